@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.26)
+project(regard VERSION 0.1.0 DESCRIPTION "Fused attention for CPUs and GPUs" LANGUAGES C CXX)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Options)
+include(Components)
+
+add_subdirectory(src)

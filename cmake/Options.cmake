@@ -1,0 +1,40 @@
+# What to build. A switch is ON, OFF, or AUTO: on where its toolchain is found.
+
+set(REGARD_CPU AUTO CACHE STRING "The cpu back end: ON, OFF or AUTO")
+set(REGARD_TILE_CUDA AUTO CACHE STRING "The tile back end for NVIDIA GPUs: ON, OFF or AUTO")
+set(REGARD_HOPPER AUTO CACHE STRING "The hopper back end: ON, OFF or AUTO")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+# Sets REGARD_WITH_<name> from the switch REGARD_<name> and whether its toolchain was found.
+function(regard_resolve_switch name found remedy)
+  if(REGARD_${name} AND NOT REGARD_${name} STREQUAL "AUTO" AND NOT found)
+    message(FATAL_ERROR "REGARD_${name} is on, but its toolchain is missing: ${remedy}")
+  endif()
+  if(REGARD_${name} AND found)
+    set(REGARD_WITH_${name} ON PARENT_SCOPE)
+  else()
+    set(REGARD_WITH_${name} OFF PARENT_SCOPE)
+  endif()
+endfunction()
+
+if(REGARD_CPU)
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+regard_resolve_switch(CPU "${OpenMP_CXX_FOUND}" "install a C++ compiler with OpenMP")
+
+if(REGARD_TILE_CUDA OR REGARD_HOPPER)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+set(cuda_remedy "install the CUDA toolkit and put nvcc on PATH")
+regard_resolve_switch(TILE_CUDA "${CMAKE_CUDA_COMPILER}" "${cuda_remedy}")
+regard_resolve_switch(HOPPER "${CMAKE_CUDA_COMPILER}" "${cuda_remedy}")
+
+if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_HOPPER)
+  set(REGARD_WITH_CUDA ON)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+endif()

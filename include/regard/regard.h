@@ -1,0 +1,226 @@
+/* Regard: fused scaled-dot-product attention. docs/c-api.md is the guide, docs/semantics.md the contract.
+ *
+ * A struct that begins with `struct_size` may grow in later releases. Zero it, set `struct_size` to its
+ * sizeof, and fill in what you need: zero is every field's default.
+ *
+ * The caller owns all memory. No call allocates device memory or waits for a device, and every function
+ * is safe from many threads. */
+#ifndef REGARD_REGARD_H
+#define REGARD_REGARD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__GNUC__)
+#define REGARD_API __attribute__((visibility("default")))
+#else
+#define REGARD_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Status ---- */
+
+typedef int32_t regard_status;
+enum {
+  REGARD_OK = 0,
+  REGARD_INVALID_VALUE = 1, /* a bad shape, stride, device or option; nothing was written */
+  REGARD_INVALID_TYPE = 2,  /* a bad element type; nothing was written */
+  REGARD_UNSUPPORTED = 3,   /* a legal call that the named back end, or this build, cannot run */
+  REGARD_OUT_OF_MEMORY = 4, /* host memory */
+  REGARD_DEVICE_ERROR = 5,
+  REGARD_INTERNAL_ERROR = 6
+};
+
+/* Why this thread's latest call failed. Valid until this thread's next failing call. */
+REGARD_API const char* regard_last_error(void);
+
+/* "major.minor.patch" */
+REGARD_API const char* regard_version(void);
+
+/* ---- Tensors ---- */
+
+typedef int32_t regard_dtype;
+enum {
+  REGARD_ABSENT = 0, /* the tensor is not given */
+  REGARD_FLOAT32 = 1,
+  REGARD_FLOAT16 = 2,
+  REGARD_BFLOAT16 = 3,
+  REGARD_INT32 = 4,
+  REGARD_INT64 = 5,
+  REGARD_BOOL = 6 /* one byte; any value but 0 is true */
+};
+
+enum { REGARD_MAX_RANK = 4 };
+
+/* A strided view of the caller's memory. This struct never grows. */
+typedef struct regard_tensor {
+  void* data; /* element (0, 0, ...), aligned to the element size */
+  regard_dtype dtype;
+  int32_t rank;
+  int64_t shape[REGARD_MAX_RANK];
+  int64_t strides[REGARD_MAX_RANK]; /* in elements; negative is legal, and so is 0 in an input */
+} regard_tensor;
+
+typedef int32_t regard_device_type;
+enum { REGARD_DEVICE_CPU = 0, REGARD_DEVICE_CUDA = 1, REGARD_DEVICE_HIP = 2 };
+
+/* This struct never grows. */
+typedef struct regard_device {
+  regard_device_type type;
+  int32_t index;
+} regard_device;
+
+/* ---- The problem ---- */
+
+/* The order of the axes of q, k, v, out and their gradients: batch, sequence, head, dim, packed tokens. */
+typedef int32_t regard_layout;
+enum { REGARD_BSHD = 0, REGARD_BHSD = 1, REGARD_SBHD = 2, REGARD_THD = 3 };
+
+/* Which key lies on query i's diagonal, for causal, window and ALiBi. */
+typedef int32_t regard_align;
+enum {
+  REGARD_ALIGN_DEFAULT = 0,      /* bottom right, but an error where that is probably a mistake */
+  REGARD_ALIGN_TOP_LEFT = 1,     /* key i */
+  REGARD_ALIGN_BOTTOM_RIGHT = 2, /* key i + keys - queries, by each sequence's real lengths */
+  REGARD_ALIGN_SHIFT = 3         /* key i + shift, for a block of a larger problem */
+};
+
+/* The inputs and options, which forward and backward share. Only q, k and v are required. */
+typedef struct regard_problem {
+  size_t struct_size;
+  regard_device device; /* where every tensor of the call lies */
+  regard_layout layout;
+  regard_align align;
+  regard_tensor q, k, v;
+
+  bool causal;
+  bool deterministic; /* backward gives the same bits every time, as forward always does */
+  bool has_scale, has_softcap, has_window_left, has_window_right; /* whether each value below is given */
+  double scale;                                                   /* by default 1 / sqrt(dim) */
+  double softcap;
+  int64_t window_left, window_right; /* keys visible on each side of the diagonal */
+  int64_t shift;                     /* with REGARD_ALIGN_SHIFT */
+
+  regard_tensor mask;         /* bool; broadcasts to [b, h, sq, skv] */
+  regard_tensor bias;         /* q's type or float32; broadcasts to [b, h, sq, skv] */
+  regard_tensor alibi_slopes; /* [h] or [b, h] */
+  regard_tensor sinks;        /* [h] */
+
+  /* Index tensors: int32 or int64. */
+  regard_tensor seqlens_q, seqlens_kv;           /* [b] */
+  regard_tensor cu_seqlens_q, cu_seqlens_kv;     /* [b + 1], with REGARD_THD */
+  regard_tensor segment_ids_q, segment_ids_kv;   /* [b, s]; 0 is padding */
+  regard_tensor segment_pos_q, segment_pos_kv;   /* [b, s] */
+  regard_tensor page_table;                      /* [b, pages]; k and v are [total, page size, heads, dim] */
+  int64_t max_seqlen_q, max_seqlen_kv;           /* hints that never change a result; 0 is no hint */
+
+  double dropout_p;
+  uint64_t dropout_seed, dropout_offset;
+  regard_tensor rng_state;   /* int64 [2]: seed and offset, read on the device in place of the two above */
+  int64_t dropout_origin[4]; /* added to (b, h, i, j), so that a shard drops what the whole would */
+
+  /* NULL follows REGARD_BACKEND, or else takes the fastest. A named back end runs or fails. */
+  const char* backend;
+} regard_problem;
+
+/* What forward writes and backward reads. */
+typedef struct regard_outputs {
+  size_t struct_size;
+  regard_tensor out; /* q's type and layout, with v's head dim */
+  regard_tensor lse; /* optional; float32 [b, h, sq], or [h, tokens] with REGARD_THD */
+  /* Needed only for backward: float32, lse's shape and then 2. The contents are opaque, and good only
+   * for the same build of the library. */
+  regard_tensor stats;
+} regard_outputs;
+
+/* Each gradient has the shape and type of what it belongs to. Only those given are computed. */
+typedef struct regard_gradients {
+  size_t struct_size;
+  regard_tensor dout;                        /* read */
+  regard_tensor dlse;                        /* read; optional */
+  regard_tensor dq, dk, dv, dbias, dsinks;   /* written; optional */
+} regard_gradients;
+
+/* ---- Running ---- */
+
+enum { REGARD_WORKSPACE_ALIGNMENT = 16 };
+
+typedef struct regard_execution {
+  size_t struct_size;
+  void* stream;    /* a cudaStream_t or hipStream_t */
+  void* workspace; /* on the problem's device; its contents do not matter, before or after */
+  size_t workspace_bytes;
+  int64_t threads; /* on the CPU; 0 follows OpenMP */
+} regard_execution;
+
+/* `execution` may be NULL where the defaults do and the plan needs no workspace. */
+REGARD_API regard_status regard_forward(const regard_problem* problem, const regard_outputs* outputs,
+                                        const regard_execution* execution);
+REGARD_API regard_status regard_backward(const regard_problem* problem, const regard_outputs* outputs,
+                                         const regard_gradients* gradients,
+                                         const regard_execution* execution);
+
+/* ---- Asking ----
+ *
+ * These describe backward where `gradients` is given, and forward where it is NULL. They read no tensor's
+ * data: a pointer matters only by its alignment, and may be NULL, which counts as aligned. */
+
+typedef struct regard_plan {
+  size_t struct_size;
+  size_t workspace_bytes;
+  char backend[32];
+  char kernel[128]; /* for people to read */
+} regard_plan;
+
+/* What the call would run, and the workspace that it needs. */
+REGARD_API regard_status regard_get_plan(const regard_problem* problem, const regard_outputs* outputs,
+                                         const regard_gradients* gradients, regard_plan* plan);
+
+typedef int32_t regard_state;
+enum {
+  REGARD_CHOSEN = 0,
+  REGARD_ABLE = 1,
+  REGARD_REFUSED = 2,
+  REGARD_NOT_BUILT = 3,
+  REGARD_NO_DEVICE = 4
+};
+
+typedef struct regard_verdict {
+  size_t struct_size;
+  regard_state state;
+  char backend[32];
+  char code[28];    /* with REGARD_REFUSED, a word for programs, such as "head_dim" */
+  char reason[256]; /* unless chosen, a sentence with the limit and the actual value */
+} regard_verdict;
+
+/* Back ends are numbered from 0, whether built or not. */
+REGARD_API int32_t regard_backend_count(void);
+
+/* One back end's verdict on a call. It succeeds for every legal call, also where none would run it. */
+REGARD_API regard_status regard_explain(const regard_problem* problem, const regard_outputs* outputs,
+                                        const regard_gradients* gradients, int32_t backend,
+                                        regard_verdict* verdict);
+
+typedef struct regard_backend_info {
+  size_t struct_size;
+  regard_state state;   /* REGARD_ABLE, REGARD_NOT_BUILT or REGARD_NO_DEVICE */
+  regard_device device; /* with REGARD_ABLE, the first device that it runs on */
+  bool experimental;    /* it has not run on such hardware, and is chosen only on request */
+  char name[35];
+  char detail[256]; /* the device's name, or why there is none */
+  /* Its kernel families on that device, with commas between. "name:variant" as a problem's `backend`
+   * forces one. They are for tests, and differ between releases. */
+  char variants[256];
+} regard_backend_info;
+
+REGARD_API regard_status regard_describe_backend(int32_t backend, regard_backend_info* info);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

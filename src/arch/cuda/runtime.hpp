@@ -1,0 +1,42 @@
+// The host's view of CUDA. With no driver or no GPU, there are simply no devices.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string>
+#include <vector>
+
+namespace regard::cuda {
+
+struct DeviceInfo {
+  std::string name;
+  int architecture = 0;  // 90 for sm_90
+  int multiprocessors = 0;
+  int shared_bytes_per_block = 0;  // the most that a kernel can opt in to
+  int shared_bytes_per_multiprocessor = 0;
+  int l2_bytes = 0;
+};
+
+// By index; asked of the driver once.
+const std::vector<DeviceInfo>& devices();
+
+// Why `devices()` has no such index.
+std::string why_no_device(int index);
+
+// Throws REGARD_DEVICE_ERROR, naming the action, unless `result` is success.
+void check(cudaError_t result, const char* action);
+
+// Makes a device current for a scope, on a thread that may never have used CUDA.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int index);
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
+
+ private:
+  int previous_ = 0;
+  int current_;
+};
+
+}  // namespace regard::cuda

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/portable.hpp"
+
+namespace regard {
+
+// Cuts the caller's workspace into arrays. Run over no memory, the same code measures what it needs.
+class Workspace {
+ public:
+  static constexpr size_t alignment = 256;
+
+  explicit Workspace(void* memory = nullptr)
+      : base_(static_cast<std::byte*>(memory) + -reinterpret_cast<uintptr_t>(memory) % alignment) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const size_t start = used_;
+    used_ += round_up(static_cast<size_t>(count) * sizeof(T), alignment);
+    return base_ != nullptr ? reinterpret_cast<T*>(base_ + start) : nullptr;
+  }
+
+  size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + alignment; }
+
+ private:
+  std::byte* base_;
+  size_t used_ = 0;
+};
+
+}  // namespace regard

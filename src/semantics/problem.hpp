@@ -1,0 +1,100 @@
+// A validated call in one normal form. Everything here is plain data that a GPU kernel can take by value.
+#pragma once
+
+#include "base/view.hpp"
+#include "semantics/dropout.hpp"
+#include "semantics/visibility.hpp"
+
+namespace regard {
+
+// The queries' side of the problem, or the keys'.
+struct Side {
+  // Rows that a batch entry has room for: the sequence axis, all the packed tokens, or all of its pages.
+  int32_t capacity = 0;
+  // No sequence is longer. Below `capacity` only where a packed call's bias, mask or segments cover less.
+  int32_t max_length = 0;
+  // The caller's guess at the longest sequence, or else `max_length`. It must never change a result.
+  int32_t length_hint = 0;
+  IndexView lengths;      // (batch)
+  IndexView offsets;      // (batch), and one more. Given exactly where this side is packed.
+  IndexView segment_ids;  // (batch, index)
+  IndexView positions;    // (batch, index)
+
+  REGARD_INLINE bool packed() const { return offsets.given(); }
+  // Whether lengths are known only to the device.
+  REGARD_INLINE bool ragged() const { return offsets.given() || lengths.given(); }
+};
+
+// With pages, the batch axis of k and v numbers the pages.
+struct Paging {
+  IndexView table;  // (batch, page)
+  int32_t page_size = 0;
+  int32_t total_pages = 0;
+
+  REGARD_INLINE bool given() const { return table.given(); }
+};
+
+struct Problem {
+  int32_t batch = 0;
+  int32_t heads = 0;
+  int32_t kv_heads = 0;
+  int32_t group = 1;  // query heads to a key-value head; at least 1
+  int32_t dim = 0;
+  int32_t dim_v = 0;
+
+  // A packed tensor has batch stride 0, and a sequence's rows start at its `Span::first_row`.
+  View q, k, v;
+  Side queries, keys;
+  Paging paging;
+
+  Band band;
+  // The diagonal is `shift` keys to the right, or with `bottom_right` ends at the last query and key.
+  bool bottom_right = false;
+  int32_t shift = 0;
+
+  float scale = 1;
+  float softcap = 0;  // 0: none
+  // Rows and columns count within a sequence, whether packed or not.
+  View mask, bias;
+  View slopes, sinks;  // (batch, head)
+  Dropout dropout;
+  bool deterministic = false;
+
+  REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
+  REGARD_INLINE bool uses_positions() const { return band.bounded() || slopes.given(); }
+  // Whether positions count from the start of a segment's run, so that each id must form one run.
+  REGARD_INLINE bool segments_are_runs() const {
+    return segmented() && uses_positions() && !queries.positions.given();
+  }
+};
+
+// What forward hands to backward about one query: key j's weight is exp(x - max) / sum, with x a float32.
+// `max` need only be near the largest x or the sink, and `sum` includes the sink. A query whose lse is
+// -inf has {0, 0}, and its dout and dlse are never used.
+struct RowStats {
+  float max = 0;
+  float sum = 0;
+};
+
+// Rows are numbered as q's are.
+struct Outputs {
+  View out;
+  View lse;    // optional
+  View stats;  // optional in forward; columns 0 and 1 hold a RowStats
+};
+
+struct Shape {
+  int32_t batch = 1;
+  int32_t heads = 1;
+  int32_t rows = 1;
+  int32_t columns = 1;
+};
+
+struct Gradients {
+  View dout;
+  View dlse;                       // optional
+  View dq, dk, dv, dbias, dsinks;  // each optional
+  Shape bias_shape;                // dbias is summed over the axes of size 1, where its stride is 0
+};
+
+}  // namespace regard
