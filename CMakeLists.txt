@@ -6,3 +6,8 @@ include(Options)
 include(Components)
 
 add_subdirectory(src)
+
+if(REGARD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -4,6 +4,8 @@ set(REGARD_CPU AUTO CACHE STRING "The cpu back end: ON, OFF or AUTO")
 set(REGARD_TILE_CUDA AUTO CACHE STRING "The tile back end for NVIDIA GPUs: ON, OFF or AUTO")
 set(REGARD_HOPPER AUTO CACHE STRING "The hopper back end: ON, OFF or AUTO")
 
+option(REGARD_TESTS "Build the tests, which need GoogleTest" OFF)
+
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
@@ -20,9 +22,7 @@ function(regard_resolve_switch name found remedy)
   endif()
 endfunction()
 
-if(REGARD_CPU)
-  find_package(OpenMP COMPONENTS CXX)
-endif()
+find_package(OpenMP COMPONENTS CXX)  # the reference uses it too, where it is there
 regard_resolve_switch(CPU "${OpenMP_CXX_FOUND}" "install a C++ compiler with OpenMP")
 
 if(REGARD_TILE_CUDA OR REGARD_HOPPER)

@@ -1,0 +1,147 @@
+// With P the probabilities, and dP[j] = kept[j] * dot(dout, v[j]), a query's scores have the gradient
+//   dx[j] = P[j] * (dP[j] - dot(P, dP) + dlse),
+// and the sink is one more key whose dP is 0. Every sum runs in an order that no thread count changes.
+#include "backends/reference/head.hpp"
+#include "backends/reference/parallel.hpp"
+#include "backends/reference/passes.hpp"
+
+namespace regard::reference {
+namespace {
+
+// Sums dx over the axes along which the bias repeats.
+class BiasGradient {
+ public:
+  explicit BiasGradient(const Gradients& gradients)
+      : view_(gradients.dbias),
+        shape_(gradients.bias_shape),
+        sums_(int64_t{shape_.batch} * shape_.heads * shape_.rows, shape_.columns) {}
+
+  void add(const Head& head, int32_t i, std::span<const Pair> pairs) {
+    if (!view_.given() || pairs.empty()) return;
+    // On an axis of size 1 the remainder is 0, and on any other it is the index.
+    const int64_t plane =
+        int64_t{head.entry().batch % shape_.batch} * shape_.heads + head.index() % shape_.heads;
+    const std::span<double> row = sums_[plane * shape_.rows + i % shape_.rows];
+    for (int32_t j = 0; j < head.keys(); ++j) {
+      if (pairs[j].visible) row[j % shape_.columns] += pairs[j].dx;
+    }
+  }
+
+  void store() const {
+    int64_t row = 0;
+    for_each_row(view_, shape_, [&](int64_t first) { store_row(view_, first, sums_[row++]); });
+  }
+
+ private:
+  const View& view_;
+  Shape shape_;
+  Matrix<double> sums_;
+};
+
+struct KeyGradients {
+  Matrix<double> dk, dv;
+};
+
+class Backward {
+ public:
+  Backward(const Problem& problem, const Gradients& gradients, int threads)
+      : problem_(problem),
+        gradients_(gradients),
+        threads_(threads),
+        dbias_(gradients),
+        dsinks_(gradients.dsinks.given() ? problem.heads : 0, 1) {}
+
+  void run() {
+    // Padding keeps these values.
+    fill(gradients_.dq, shape_along(problem_, problem_.queries, problem_.heads, problem_.dim), 0);
+    fill(gradients_.dk, shape_along(problem_, problem_.keys, problem_.kv_heads, problem_.dim), 0);
+    fill(gradients_.dv, shape_along(problem_, problem_.keys, problem_.kv_heads, problem_.dim_v), 0);
+
+    const bool has_queries = problem_.heads > 0 && problem_.queries.capacity > 0;
+    for (int32_t batch = 0; has_queries && batch < problem_.batch; ++batch) {
+      const Entry entry(problem_, batch);
+      for (int32_t kv_head = 0; kv_head < problem_.kv_heads; ++kv_head) run_group(entry, kv_head);
+    }
+    dbias_.store();
+    int64_t head = 0;
+    for_each_row(gradients_.dsinks, {.heads = problem_.heads},
+                 [&](int64_t first) { store_row(gradients_.dsinks, first, dsinks_[head++]); });
+  }
+
+ private:
+  void run_group(const Entry& entry, int32_t kv_head) {
+    const Span keys = entry.sequence.keys;
+    const KeysAndValues kv(problem_, entry, kv_head);
+    KeyGradients sums{{keys.length, problem_.dim}, {keys.length, problem_.dim_v}};
+    for (int32_t member = 0; member < problem_.group; ++member) {
+      run_head(Head(problem_, entry, kv, kv_head * problem_.group + member), sums);
+    }
+    for (int32_t j = 0; j < keys.length; ++j) {
+      store_row(gradients_.dk, gradients_.dk.offset(entry.batch, kv_head, keys.first_row + j), sums.dk[j]);
+      store_row(gradients_.dv, gradients_.dv.offset(entry.batch, kv_head, keys.first_row + j), sums.dv[j]);
+    }
+  }
+
+  void run_head(const Head& head, KeyGradients& sums) {
+    const int64_t dims = problem_.dim + problem_.dim_v;
+    Matrix<Pair> pairs(head.block_size(), head.keys());
+    Matrix<double> dout(head.queries(), problem_.dim_v);
+    Matrix<double> dq(head.queries(), problem_.dim);
+    std::vector<double> dsink(head.queries());
+    for_each_block(head, [&](Interval block) {
+      parallel_for(block.size(), head.keys() * dims, threads_, [&](int32_t n) {
+        const int32_t i = block.begin + n;
+        load_row(gradients_.dout, head.offset_in(gradients_.dout, i), dout[i]);
+        dsink[i] = differentiate_query(head, i, dout[i], pairs[n], dq[i]);
+        store_row(gradients_.dq, head.offset_in(gradients_.dq, i), dq[i]);
+      });
+      parallel_for(head.keys(), block.size() * dims, threads_, [&](int32_t j) {
+        for (int32_t i = block.begin; i < block.end; ++i) {
+          const Pair& pair = pairs[i - block.begin][j];
+          if (!pair.visible) continue;
+          add_scaled(sums.dk[j], pair.dx * pair.x_per_dot, head.q(i));
+          add_scaled(sums.dv[j], pair.probability * pair.kept, dout[i]);
+        }
+      });
+      for (int32_t i = block.begin; i < block.end; ++i) dbias_.add(head, i, pairs[i - block.begin]);
+    });
+    if (gradients_.dsinks.given())
+      dsinks_[head.index()][0] += std::accumulate(dsink.begin(), dsink.end(), 0.0);
+  }
+
+  // Fills in query i's pairs and its dq, and returns its share of the sink's gradient.
+  double differentiate_query(const Head& head, int32_t i, std::span<const double> dout, std::span<Pair> pairs,
+                             std::span<double> dq) const {
+    const Softmax softmax = head.attend(i, pairs);
+    if (softmax.sum == 0) return 0;
+
+    double mean_dp = 0;
+    for (int32_t j = 0; j < head.keys(); ++j) {
+      if (!pairs[j].visible) continue;
+      pairs[j].dx = pairs[j].kept * dot(dout, head.v(j));  // dP, until the mean is known
+      mean_dp += pairs[j].probability * pairs[j].dx;
+    }
+    const double dlse =
+        gradients_.dlse.given() ? gradients_.dlse.load(head.offset_in(gradients_.dlse, i)) : 0;
+    for (int32_t j = 0; j < head.keys(); ++j) {
+      if (!pairs[j].visible) continue;
+      pairs[j].dx = pairs[j].probability * (pairs[j].dx - mean_dp + dlse);
+      add_scaled(dq, pairs[j].dx * pairs[j].x_per_dot, head.k(j));
+    }
+    return softmax.sink_probability * (dlse - mean_dp);
+  }
+
+  const Problem& problem_;
+  const Gradients& gradients_;
+  int threads_;
+  BiasGradient dbias_;
+  Matrix<double> dsinks_;
+};
+
+}  // namespace
+
+void backward(const Problem& problem, const Gradients& gradients, int threads) {
+  Backward(problem, gradients, threads).run();
+}
+
+}  // namespace regard::reference

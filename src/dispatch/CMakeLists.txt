@@ -1,0 +1,2 @@
+# table.cpp is not here: regard_add_library compiles it for each library, with that library's switches.
+regard_library_part(regard_dispatch choose.cpp run.cpp)
