@@ -21,6 +21,6 @@ struct ValidProblem {
 
 Outputs validate_written_outputs(const ValidProblem& valid, const regard_outputs& outputs);  // for forward
 Outputs validate_saved_outputs(const ValidProblem& valid, const regard_outputs& outputs);    // for backward
-Gradients validate_gradients(const ValidProblem& valid, const regard_gradients& gradients);
+Gradients validate_gradients(const ValidProblem& valid, const regard_gradients& given);
 
 }  // namespace regard
