@@ -4,6 +4,7 @@ project(regard VERSION 0.1.0 DESCRIPTION "Fused attention for CPUs and GPUs" LAN
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Options)
 include(Components)
+include(Kernels)
 
 add_subdirectory(src)
 

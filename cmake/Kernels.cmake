@@ -1,0 +1,28 @@
+# Kernels written over an Arch (src/arch/kernel.hpp). One source serves every kind of device.
+
+set(REGARD_CUDA_ARCHITECTURES "80;90" CACHE STRING
+    "NVIDIA architectures that get machine code of the tile back end. Later ones run the oldest one's PTX")
+
+# Compiles the sources for CUDA where `for_cuda` is on, and lists them in the global property
+# REGARD_KERNEL_SOURCES for the other devices.
+function(regard_kernels name for_cuda)
+  list(TRANSFORM ARGN PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" OUTPUT_VARIABLE sources)
+  set_property(GLOBAL APPEND PROPERTY REGARD_KERNEL_SOURCES ${sources})
+  if(NOT for_cuda)
+    return()
+  endif()
+
+  # Compiled to PTX once, which is then assembled for each architecture.
+  set(architectures ${REGARD_CUDA_ARCHITECTURES})
+  list(SORT architectures COMPARE NATURAL)
+  list(GET architectures 0 oldest)
+  if(oldest LESS 80)
+    message(FATAL_ERROR "REGARD_CUDA_ARCHITECTURES names ${oldest}, but the oldest that works is 80")
+  endif()
+  list(JOIN architectures ",sm_" machines)
+  regard_library_part(${name} ${sources})
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(${name} PRIVATE
+    "--generate-code=arch=compute_${oldest},code=[sm_${machines},compute_${oldest}]")
+  target_link_libraries(${name} PUBLIC regard_cuda_runtime)
+endfunction()

@@ -1,0 +1,199 @@
+// The Arch of NVIDIA GPUs from sm_80 on. Operations marked "wave" need all of a wave's lanes together.
+#pragma once
+
+#include <type_traits>
+
+#include "arch/kernel.hpp"
+
+namespace regard::cuda {
+
+struct Arch {
+  using Layout = arch::MmaLayout;
+  using Sums = arch::Sums<Layout>;
+  using LaneMask = uint32_t;
+  static constexpr int wave_size = Layout::wave_size;
+
+  // ---- Lanes, waves and blocks ----
+
+  REGARD_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  REGARD_DEVICE static int lane() { return static_cast<int>(threadIdx.x % wave_size); }
+  REGARD_DEVICE static int wave() { return static_cast<int>(threadIdx.x / wave_size); }
+
+  // Each orders the shared memory accesses before it against those after it.
+  REGARD_DEVICE static void barrier() { __syncthreads(); }
+  REGARD_DEVICE static void wave_barrier() { __syncwarp(); }
+
+  // Wave.
+  REGARD_DEVICE static uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
+  REGARD_DEVICE static uint32_t shuffle_xor(uint32_t value, int bits) {
+    return __shfl_xor_sync(~0U, value, bits);
+  }
+  REGARD_DEVICE static LaneMask ballot(bool vote) { return __ballot_sync(~0U, vote); }
+  REGARD_DEVICE static bool any(bool vote) { return __any_sync(~0U, vote) != 0; }
+
+  // `lanes` is not 0.
+  REGARD_DEVICE static int lowest(LaneMask lanes) { return __ffs(static_cast<int>(lanes)) - 1; }
+  REGARD_DEVICE static int count(LaneMask lanes) { return __popc(lanes); }
+
+  // ---- Memory ----
+
+  template <class T>
+  REGARD_DEVICE static T load(const T* from) {
+    return *from;
+  }
+  template <class T>
+  REGARD_DEVICE static void store(T* to, T value) {
+    *to = value;
+  }
+
+  // These return what was there before.
+  REGARD_DEVICE static int32_t atomic_add(int32_t* to, int32_t value) { return atomicAdd(to, value); }
+  REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) { return atomicMax(to, value); }
+  REGARD_DEVICE static uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value) {
+    return atomicCAS(reinterpret_cast<unsigned long long*>(to), expected, value);
+  }
+
+  // T is one, two or four words.
+  template <class T>
+  REGARD_DEVICE static T load_shared(arch::SharedAddress from) {
+    return *reinterpret_cast<const T*>(shared() + from);
+  }
+  template <class T>
+  REGARD_DEVICE static void store_shared(arch::SharedAddress to, T value) {
+    *reinterpret_cast<T*>(shared() + to) = value;
+  }
+
+  // Starts to copy an aligned chunk, or zeros in its place: then `from` is never read.
+  REGARD_DEVICE static void copy_async(arch::SharedAddress to, const void* from, bool present = true) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(absolute(to)), "l"(from),
+                 "r"(present ? arch::Chunk::bytes : 0));
+  }
+  // Closes this lane's group of copies.
+  REGARD_DEVICE static void commit_copies() { asm volatile("cp.async.commit_group;"); }
+  // Waits for all of this lane's groups but the latest few. Other lanes see them after a barrier.
+  template <int Latest = 0>
+  REGARD_DEVICE static void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
+  }
+
+  // ---- Products of fragments, with T Float16 or BFloat16. All are wave operations. ----
+
+  // Opaque to kernels.
+  struct Left {
+    uint32_t word[4];
+  };
+  struct Right {
+    uint32_t word[4];
+  };
+
+  // The depth of the product runs along the columns of `from`.
+  REGARD_DEVICE static Left load_left(arch::SharedFragment from) {
+    return load_matrices<Left>(from.at(lane() & 15, lane() >> 4 << 3));
+  }
+  REGARD_DEVICE static Right load_right(arch::SharedFragment from) {
+    return load_matrices<Right>(from.at((lane() & 7) + (lane() >> 4 << 3), lane() & 8));
+  }
+  // The depth runs down the rows.
+  REGARD_DEVICE static Right load_right_transposed(arch::SharedFragment from) {
+    Right right;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(right.word[0]), "=r"(right.word[1]), "=r"(right.word[2]), "=r"(right.word[3])
+                 : "r"(absolute(from.at(lane() & 15, lane() >> 4 << 3))));
+    return right;
+  }
+
+  // The sums' columns become the depth.
+  template <class T>
+  REGARD_DEVICE static Left to_left(const Sums& sums) {
+    const auto& at = sums.at;
+    return {{pack<T>(at[0][0], at[0][1]), pack<T>(at[1][0], at[1][1]), pack<T>(at[0][2], at[0][3]),
+             pack<T>(at[1][2], at[1][3])}};
+  }
+
+  template <class T>
+  REGARD_DEVICE static void store_fragment(arch::SharedFragment to, const Sums& sums) {
+    const Left packed = to_left<T>(sums);
+    REGARD_UNROLL
+    for (int n = 0; n < 4; ++n) {
+      store_shared(to.at(Layout::first_row(lane()), Layout::first_column(lane()) + n / 2 * 8) +
+                       n % 2 * 8 * arch::SharedFragment::row_bytes,
+                   packed.word[n]);
+    }
+  }
+
+  // sums += left * right
+  template <class T>
+  REGARD_DEVICE static void multiply(Sums& sums, const Left& left, const Right& right) {
+#define REGARD_MMA(type)                                                                                    \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                       \
+               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                       \
+               : "+f"(sums.at[0][c]), "+f"(sums.at[0][c + 1]), "+f"(sums.at[1][c]), "+f"(sums.at[1][c + 1]) \
+               : "r"(left.word[0]), "r"(left.word[1]), "r"(left.word[2]), "r"(left.word[3]),                \
+                 "r"(right.word[c]), "r"(right.word[c + 1]))
+    REGARD_UNROLL
+    for (int c = 0; c < 4; c += 2) {
+      if constexpr (std::is_same_v<T, Float16>) {
+        REGARD_MMA("f16");
+      } else {
+        REGARD_MMA("bf16");
+      }
+    }
+#undef REGARD_MMA
+  }
+
+  // ---- Arithmetic ----
+
+  // Rounds to nearest even.
+  template <class T>
+  REGARD_DEVICE static uint32_t pack(float low, float high) {
+    uint32_t pair = 0;
+    if constexpr (std::is_same_v<T, Float16>) {
+      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    } else {
+      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    }
+    return pair;
+  }
+
+  REGARD_DEVICE static float widen(BFloat16 value) { return value.value(); }
+  REGARD_DEVICE static float widen(Float16 value) {
+    float wide = 0;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
+    return wide;
+  }
+
+  // Rounded, and never fused with an addition.
+  REGARD_DEVICE static float product(float a, float b) { return __fmul_rn(a, b); }
+
+  // Each is good to about two units in the last place, and may take subnormal numbers for 0.
+  REGARD_DEVICE static float exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  REGARD_DEVICE static float reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+  }
+  REGARD_DEVICE static float log(float x) { return logf(x); }
+
+ private:
+  REGARD_DEVICE static char* shared() {
+    extern __shared__ __align__(128) char block_memory[];
+    return block_memory;
+  }
+
+  REGARD_DEVICE static uint32_t absolute(arch::SharedAddress address) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(shared())) + address;
+  }
+
+  template <class Operand>
+  REGARD_DEVICE static Operand load_matrices(arch::SharedAddress row) {
+    Operand operand;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(operand.word[0]), "=r"(operand.word[1]), "=r"(operand.word[2]), "=r"(operand.word[3])
+                 : "r"(absolute(row)));
+    return operand;
+  }
+};
+
+}  // namespace regard::cuda

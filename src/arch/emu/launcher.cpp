@@ -1,0 +1,49 @@
+#include "arch/emu/launcher.hpp"
+
+#include <cstring>
+#include <map>
+#include <utility>
+
+#include "base/error.hpp"
+
+namespace regard::emu {
+namespace {
+
+using LayoutAndName = std::pair<std::string_view, std::string_view>;
+
+std::map<LayoutAndName, Kernel>& kernels() {
+  static std::map<LayoutAndName, Kernel> known;
+  return known;
+}
+
+}  // namespace
+
+bool add_kernel(std::string_view layout, std::string_view name, const Kernel& kernel) noexcept {
+  return kernels().emplace(LayoutAndName{layout, name}, kernel).second;
+}
+
+void Launcher::allow(const void* memory, size_t bytes, bool writable) {
+  const auto* begin = static_cast<const std::byte*>(memory);
+  if (bytes != 0) regions_.push_back({begin, begin + bytes, writable});
+}
+
+void Launcher::zero(void* memory, size_t bytes) {
+  if (bytes != 0) std::memset(memory, 0, bytes);
+}
+
+void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,
+                     size_t params_bytes) {
+  const auto found = kernels().find({layout_, kernel});
+  if (found == kernels().end() || found->second.params_bytes != params_bytes ||
+      found->second.waves != grid.waves) {
+    fail(REGARD_INTERNAL_ERROR, "no emulated kernel ", kernel, " has the layout ", layout_, ", ", grid.waves,
+         " waves and ", params_bytes, " bytes of parameters");
+  }
+  if (grid.shared_bytes > limits().shared_bytes) {
+    fail(REGARD_DEVICE_ERROR, "the kernel ", kernel, " needs ", grid.shared_bytes,
+         " bytes of shared memory, and the emulated device has ", limits().shared_bytes);
+  }
+  run({kernel, found->second.body, params, grid, limits().wave_size, regions_});
+}
+
+}  // namespace regard::emu

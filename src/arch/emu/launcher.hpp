@@ -1,0 +1,38 @@
+#pragma once
+
+#include <vector>
+
+#include "arch/emu/machine.hpp"
+#include "arch/launcher.hpp"
+
+namespace regard::emu {
+
+struct Kernel {
+  KernelBody body = nullptr;
+  int waves = 0;
+  size_t params_bytes = 0;
+};
+
+// For REGARD_KERNEL, while the library loads.
+bool add_kernel(std::string_view layout, std::string_view name, const Kernel& kernel) noexcept;
+
+// Runs each kernel at once, on this thread, as compiled for the named layout.
+class Launcher final : public arch::Launcher {
+ public:
+  Launcher(std::string_view layout, const arch::DeviceLimits& limits)
+      : arch::Launcher(limits), layout_(layout) {}
+
+  // Any other access to global memory is stray.
+  void allow(const void* memory, size_t bytes, bool writable);
+
+  void zero(void* memory, size_t bytes) override;
+
+ private:
+  void start(std::string_view kernel, const arch::Grid& grid, const void* params,
+             size_t params_bytes) override;
+
+  std::string_view layout_;
+  std::vector<Region> regions_;
+};
+
+}  // namespace regard::emu

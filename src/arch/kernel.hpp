@@ -1,0 +1,116 @@
+// What a GPU kernel is written in. It runs once for each lane, over an `Arch` type that stands for the
+// machine: arch/cuda/arch.cuh lists the operations, and every other Arch has the same ones.
+//
+// A kernel is a class template over Arch with
+//   using Params = ...;                          // plain data
+//   static constexpr int waves, resident_blocks; // a block's size, and how many share a multiprocessor
+//   static void run(const Params&, int64_t block);
+// arch/entry.hpp gives it a name, by which a `Launcher` starts it.
+#pragma once
+
+#include "base/dtype.hpp"
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define REGARD_DEVICE __attribute__((device, always_inline)) inline
+#define REGARD_UNROLL _Pragma("unroll")
+#define REGARD_NO_UNROLL _Pragma("unroll 1")
+#else
+#define REGARD_DEVICE inline
+#define REGARD_UNROLL
+#define REGARD_NO_UNROLL
+#endif
+
+namespace regard::arch {
+
+// Matrices are multiplied in square fragments of this side.
+inline constexpr int side = 16;
+
+// A layout says which elements of a fragment of sums a lane holds: those at
+// (first_row(lane) + row_step(r), first_column(lane) + column_step(c)) for r < rows and c < columns.
+// The two terms of each sum share no bits. Lanes that differ only in `row_lanes` hold the same rows.
+struct MmaLayout {
+  static constexpr const char* name = "mma";
+  static constexpr int wave_size = 32;
+  static constexpr int rows = 2;
+  static constexpr int columns = 4;
+  static constexpr int row_lanes = 0b11;
+
+  REGARD_INLINE static constexpr int first_row(int lane) { return lane >> 2; }
+  REGARD_INLINE static constexpr int first_column(int lane) { return (lane & 3) * 2; }
+  REGARD_INLINE static constexpr int row_step(int r) { return r * 8; }
+  REGARD_INLINE static constexpr int column_step(int c) { return c / 2 * 8 + c % 2; }
+};
+
+// One lane's part of a fragment of float32 sums.
+template <class Layout>
+struct Sums {
+  float at[Layout::rows][Layout::columns];
+};
+
+// The unit of copies.
+struct alignas(16) Chunk {
+  static constexpr int bytes = 16;
+  uint32_t word[4];
+};
+
+// A byte offset in the block's shared memory.
+using SharedAddress = uint32_t;
+
+// One fragment of a `SharedMatrix`.
+struct SharedFragment {
+  static constexpr uint32_t row_bytes = 128;
+  SharedAddress first_row;
+  uint32_t column_bytes;
+
+  REGARD_INLINE constexpr SharedAddress at(uint32_t row, uint32_t column) const {
+    return first_row + ((row * row_bytes + column * 2) ^ ((row & 7) * Chunk::bytes) ^ column_bytes);
+  }
+};
+
+// 16-bit elements in panels of 64 columns. A row's chunks are permuted by its number, so that eight rows
+// of one column lie in different banks.
+template <int Rows, int Columns>
+struct SharedMatrix {
+  static constexpr uint32_t panel_columns = 64;
+  static constexpr uint32_t panel_bytes = Rows * SharedFragment::row_bytes;
+  static constexpr uint32_t bytes = ceil_div<uint32_t>(Columns, panel_columns) * panel_bytes;
+  SharedAddress start;
+
+  // `row` is a multiple of 8, and `column` one of 16.
+  REGARD_INLINE constexpr SharedFragment fragment(uint32_t row, uint32_t column) const {
+    return {start + column / panel_columns * panel_bytes + row * SharedFragment::row_bytes,
+            column % panel_columns * 2};
+  }
+
+  REGARD_INLINE constexpr SharedAddress at(uint32_t row, uint32_t column) const {
+    return fragment(0, column / panel_columns * panel_columns).at(row, column % panel_columns);
+  }
+};
+
+struct Sum {
+  template <class T>
+  REGARD_INLINE T operator()(T a, T b) const {
+    return a + b;
+  }
+};
+
+struct Least {
+  REGARD_INLINE int32_t operator()(int32_t a, int32_t b) const { return lesser(a, b); }
+};
+
+struct Greatest {
+  REGARD_INLINE int32_t operator()(int32_t a, int32_t b) const { return greater(a, b); }
+  REGARD_INLINE float operator()(float a, float b) const { return __builtin_fmaxf(a, b); }
+};
+
+// Joins the values of the lanes that differ only in the bits `Lanes`, and gives each of them the result.
+template <class Arch, int Lanes = Arch::wave_size - 1, class T, class Join>
+REGARD_DEVICE T reduce(T value, Join join) {
+  REGARD_UNROLL
+  for (int bit = 1; bit <= Lanes; bit *= 2) {
+    if ((Lanes & bit) != 0) value = join(value, bits_as<T>(Arch::shuffle_xor(bits_as<uint32_t>(value), bit)));
+  }
+  return value;
+}
+
+}  // namespace regard::arch

@@ -1,0 +1,62 @@
+// How host code starts kernels, the same for every kind of device.
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <type_traits>
+
+#include "base/portable.hpp"
+
+namespace regard::arch {
+
+struct DeviceLimits {
+  int wave_size = 0;
+  int multiprocessors = 0;
+  int shared_bytes = 0;  // the most that one block can have
+  int l2_bytes = 0;
+};
+
+struct Grid {
+  int64_t blocks = 0;  // any number, 0 included
+  int waves = 0;       // as the kernel declares
+  int shared_bytes = 0;
+};
+
+// Queues work on one stream of one device.
+class Launcher {
+ public:
+  explicit Launcher(const DeviceLimits& limits) : limits_(limits) {}
+  Launcher(const Launcher&) = delete;
+  Launcher& operator=(const Launcher&) = delete;
+  virtual ~Launcher() = default;
+
+  const DeviceLimits& limits() const { return limits_; }
+
+  // `kernel` is a name given to REGARD_KERNEL.
+  template <class Params>
+  void launch(std::string_view kernel, const Grid& grid, const Params& params) {
+    static_assert(std::is_trivially_copyable_v<Params>);
+    if (grid.blocks > 0) start(kernel, grid, &params, sizeof(Params));
+  }
+
+  virtual void zero(void* memory, size_t bytes) = 0;
+
+ private:
+  virtual void start(std::string_view kernel, const Grid& grid, const void* params, size_t params_bytes) = 0;
+
+  DeviceLimits limits_;
+};
+
+// Starts nothing. With an empty `Workspace`, it lets the code that runs a call also measure it.
+class DryRun final : public Launcher {
+ public:
+  using Launcher::Launcher;
+
+  void zero(void* /*memory*/, size_t /*bytes*/) override {}
+
+ private:
+  void start(std::string_view /*kernel*/, const Grid& /*grid*/, const void* /*params*/,
+             size_t /*params_bytes*/) override {}
+};
+
+}  // namespace regard::arch
