@@ -1,7 +1,7 @@
 add_subdirectory(semantics)
 
 if(REGARD_WITH_CUDA)
-  regard_library_part(regard_cuda_runtime arch/cuda/readback.cpp arch/cuda/runtime.cpp)
+  regard_library_part(regard_cuda_runtime arch/cuda/launcher.cpp arch/cuda/readback.cpp arch/cuda/runtime.cpp)
   target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static)
 endif()
 
@@ -18,6 +18,9 @@ foreach(backend cpu tile hopper cudnn)
 endforeach()
 if(REGARD_WITH_CPU)
   add_subdirectory(backends/cpu)
+endif()
+if(REGARD_WITH_CUDA OR REGARD_WITH_TILE_HIP OR REGARD_TESTS)
+  add_subdirectory(backends/gpu)
 endif()
 if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_TILE_HIP)
   add_subdirectory(backends/tile)

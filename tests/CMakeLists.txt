@@ -8,3 +8,5 @@ function(regard_test name)
   target_link_libraries(${name}_test PRIVATE regard_settings GTest::gtest_main ${arg_LIBRARIES})
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
 endfunction()
+
+add_subdirectory(cpp/emulator)

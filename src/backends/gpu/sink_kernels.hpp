@@ -1,0 +1,57 @@
+// dsinks in two steps of fixed order: a wave sums a part of a head's queries, and then one sums the parts.
+#pragma once
+
+#include "backends/gpu/query_terms_kernel.hpp"
+
+namespace regard::gpu {
+
+struct SinkParams {
+  View sinks, stats, deltas, dsinks;
+  int64_t queries = 0;  // of one head, over all batch entries
+  int32_t rows = 0;     // of one batch entry
+  int32_t heads = 0;
+  int32_t parts = 0;
+  float* sums = nullptr;  // [heads][parts]
+};
+
+template <class Arch>
+struct SumSinkParts : SmallKernel {
+  using Params = SinkParams;
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    const int64_t task = block * waves + Arch::wave();
+    const int64_t head = task / params.parts;
+    if (head >= params.heads) return;
+    const float sink = load_float<Arch>(params.sinks, params.sinks.offset(0, head));
+    float sum = 0;
+    for (int64_t query = task % params.parts * Arch::wave_size + Arch::lane(); query < params.queries;
+         query += int64_t{params.parts} * Arch::wave_size) {
+      const int64_t batch = query / params.rows;
+      const int64_t row = query % params.rows;
+      const RowStats stats = load_stats<Arch>(params.stats, batch, head, row);
+      if (stats.sum == 0) continue;
+      const float weight = Arch::exp2((sink - stats.max) * log2_e) / stats.sum;
+      sum -= weight * Arch::load(params.deltas.at<float>(params.deltas.offset(batch, head, row)));
+    }
+    sum = arch::reduce<Arch>(sum, arch::Sum{});
+    if (Arch::lane() == 0) Arch::store(params.sums + task, sum);
+  }
+};
+
+template <class Arch>
+struct JoinSinkParts : SmallKernel {
+  using Params = SinkParams;
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    const int64_t head = block * waves + Arch::wave();
+    if (head >= params.heads) return;
+    float sum = 0;
+    for (int part = Arch::lane(); part < params.parts; part += Arch::wave_size) {
+      sum += Arch::load(params.sums + head * params.parts + part);
+    }
+    sum = arch::reduce<Arch>(sum, arch::Sum{});
+    if (Arch::lane() == 0) store_float<Arch>(params.dsinks, params.dsinks.offset(0, head), sum);
+  }
+};
+
+}  // namespace regard::gpu

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "arch/launcher.hpp"
+
+namespace regard::gpu {
+
+// The shape of the kernels around attention.
+struct SmallKernel {
+  static constexpr int waves = 4;
+  static constexpr int resident_blocks = 4;
+
+  static constexpr arch::Grid grid(int64_t blocks) { return {blocks, waves, 0}; }
+};
+
+}  // namespace regard::gpu

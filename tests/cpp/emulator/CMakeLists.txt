@@ -1,0 +1,11 @@
+set(emu "${PROJECT_SOURCE_DIR}/src/arch/emu")
+regard_component(regard_emulator
+  ${emu}/fiber.cpp ${emu}/launcher.cpp ${emu}/machine.cpp ${emu}/product.cpp ${emu}/shared_memory.cpp)
+target_compile_options(regard_emulator PRIVATE -O3)
+
+get_property(kernel_sources GLOBAL PROPERTY REGARD_KERNEL_SOURCES)
+set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
+regard_component(regard_emulated_kernels ${kernel_sources})
+target_compile_options(regard_emulated_kernels PRIVATE -O1 -ffp-contract=off)
+
+regard_test(emulator SOURCES machine_test.cpp LIBRARIES regard_emulator)
