@@ -7,6 +7,7 @@ include(Components)
 include(Kernels)
 
 add_subdirectory(src)
+add_subdirectory(python)
 
 if(REGARD_TESTS)
   enable_testing()

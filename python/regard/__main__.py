@@ -1,0 +1,16 @@
+"""The `regard` command, which is a native program inside the package."""
+
+import os
+import signal
+import sys
+
+from regard._abi import native_file
+
+
+def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
+    os.execv(native_file("bin/regard"), ["regard", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,182 @@
+"""The public call."""
+
+import inspect
+from typing import Literal, TypedDict, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from regard._options import Options, environment_flag, window_sides
+from regard._reports import Explanation
+from regard._tensors import INPUTS
+from regard.torch._autograd import attend, needs_backward
+from regard.torch._dropout import draw_rng_state
+from regard.torch._launch import explain_launch
+
+Window = tuple[int | None, int | None]
+
+# The types that autocast converts. A float32 bias is legal as it is, and more exact.
+_HALVES = (torch.float16, torch.bfloat16)
+_AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
+
+
+class Keywords(TypedDict, total=False):
+    """Those of `attention` but `return_lse`, which decides the type of its result."""
+
+    layout: str
+    scale: float | None
+    causal: bool
+    window: Window | None
+    align: str | None
+    mask: Tensor | None
+    bias: Tensor | None
+    alibi_slopes: Tensor | None
+    softcap: float | None
+    sinks: Tensor | None
+    dropout_p: float
+    rng_state: Tensor | None
+    seqlens_q: Tensor | None
+    seqlens_kv: Tensor | None
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_kv: Tensor | None
+    max_seqlen_q: int | None
+    max_seqlen_kv: int | None
+    segment_ids_q: Tensor | None
+    segment_ids_kv: Tensor | None
+    segment_pos_q: Tensor | None
+    segment_pos_kv: Tensor | None
+    page_table: Tensor | None
+    deterministic: bool | None
+    backend: str | None
+
+
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords]
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **keywords: Unpack[Keywords]
+) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str | None = None,
+    mask: Tensor | None = None,
+    bias: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    rng_state: Tensor | None = None,
+    seqlens_q: Tensor | None = None,
+    seqlens_kv: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_kv: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    segment_ids_q: Tensor | None = None,
+    segment_ids_kv: Tensor | None = None,
+    segment_pos_q: Tensor | None = None,
+    segment_pos_kv: Tensor | None = None,
+    page_table: Tensor | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Fused attention. All options combine; docs/semantics.md defines them exactly.
+
+    Args:
+        q, k, v: float32, float16 or bfloat16, with any strides. k and v may have fewer heads than q.
+        layout: the order of their axes: "bshd", "bhsd", "sbhd", or "thd" for packed sequences.
+        scale: multiplies q·k. By default 1 / sqrt(dim).
+        causal: hides the keys after each query's diagonal.
+        window: how many keys are visible (left, right) of the diagonal. None leaves a side open.
+        align: where the diagonal lies: "top_left", or "bottom_right", the default.
+        mask: boolean, true where a key is visible. It broadcasts to [b, h, sq, skv].
+        bias: added to the scores. It broadcasts to [b, h, sq, skv], and has q's type or float32.
+        alibi_slopes: [h] or [b, h]. Scores fall by the slope times the distance from the diagonal.
+        softcap: scaled scores become softcap * tanh(score / softcap).
+        sinks: [h], one more logit in each softmax, with no value.
+        dropout_p: the probability that a weight is dropped.
+        rng_state: two int64 values that decide the dropout mask. By default PyTorch's generator draws them.
+        seqlens_q, seqlens_kv: [b], the real lengths of padded sequences.
+        cu_seqlens_q, cu_seqlens_kv: [b + 1], where each sequence starts, with "thd".
+        max_seqlen_q, max_seqlen_kv: hints at the longest sequence, which never change the result.
+        segment_ids_q, segment_ids_kv: [b, s]. A token sees only its own segment, and 0 is padding.
+        segment_pos_q, segment_pos_kv: [b, s], positions within the segments.
+        page_table: [b, pages]. k and v are then [total pages, page size, heads, dim]. Forward only.
+        deterministic: whether backward gives the same bits every time. None follows
+            `torch.use_deterministic_algorithms` and REGARD_DETERMINISTIC.
+        return_lse: also return the logarithm of each softmax's sum: float32 [b, h, sq], or [h, tokens].
+        backend: the back end that must run the call. By default the fastest does.
+
+    Returns:
+        `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
+
+    Raises:
+        TypeError, ValueError: for bad input.
+        regard.Unsupported: if the named back end cannot run the call.
+    """
+    if dropout_p and rng_state is None:
+        rng_state = draw_rng_state(q.device)
+    # fmt: off
+    tensors = _given(
+        q, k, v, mask, bias, alibi_slopes, sinks, rng_state, seqlens_q, seqlens_kv, cu_seqlens_q,
+        cu_seqlens_kv, segment_ids_q, segment_ids_kv, segment_pos_q, segment_pos_kv, page_table,
+    )
+    options = Options(
+        layout, scale, causal, *window_sides(window), align, softcap, dropout_p, max_seqlen_q, max_seqlen_kv,
+        _resolve_deterministic(deterministic), backend,
+    )
+    # fmt: on
+    outputs = attend(options, tensors, return_lse)
+    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+
+
+def explain(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Unpack[Keywords]
+) -> Explanation:
+    """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
+    bound = inspect.signature(attention).bind(q, k, v, **keywords)
+    bound.apply_defaults()
+    arguments = bound.arguments
+    arguments["window_left"], arguments["window_right"] = window_sides(arguments["window"])
+    arguments["deterministic"] = _resolve_deterministic(arguments["deterministic"])
+    options = Options(**{name: arguments[name] for name in Options._fields if name in arguments})
+    tensors = _given(*(arguments[name] for name in INPUTS))
+    results = ("out", "lse") if return_lse else ("out",)
+    return explain_launch(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
+
+
+def _resolve_deterministic(deterministic: bool | None) -> bool:
+    if deterministic is None:
+        return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
+    return deterministic
+
+
+def _given(*values: Tensor | None) -> dict[str, Tensor]:
+    """Those of `INPUTS` that are given, by name, in the types that autocast asks for."""
+    tensors = {name: value for name, value in zip(INPUTS, values, strict=True) if value is not None}
+    for name in ("q", "k", "v", *tensors):
+        if not isinstance(tensors.get(name), Tensor):
+            raise TypeError(f"{name} has type {type(tensors.get(name)).__name__}; it must be a torch.Tensor")
+    return _autocast(tensors) if torch._C._is_any_autocast_enabled() else tensors
+
+
+def _autocast(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    device_type = tensors["q"].device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return {name: t.to(dtype) if t.dtype in _AUTOCAST.get(name, ()) else t for name, t in tensors.items()}

@@ -1,0 +1,139 @@
+"""Derivatives, and the choice between the direct path to the library and the operators."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from regard._options import Options
+from regard._tensors import GRADIENTS, INPUTS
+from regard.torch import _operators as operators
+from regard.torch._launch import Tensors, launch
+
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+
+
+def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
+    """Differentiable `[out]`, or `[out, lse]`."""
+    results = ("out", "lse") if return_lse else ("out",)
+    if _transformed():
+        outputs: Sequence[Tensor] = _Transformable.apply(*operators.flatten(INPUTS, options, tensors))
+        return outputs[: len(results)]
+    if _observed(tensors):
+        return operators.forward(options, tensors, results)
+    if needs_backward(tensors):
+        return _Direct.apply(*tensors.values(), tuple(tensors), options, results)  # type: ignore[no-any-return]
+    return launch(options, tensors, results)
+
+
+def needs_backward(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+
+
+def _transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _observed(tensors: Tensors) -> bool:
+    """Whether a compiler, a tracer, a mode or a subclass needs the call to go through the dispatcher."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or not _PLAIN_TYPES.issuperset(map(type, tensors.values()))
+        or tensors["q"].is_meta
+    )
+
+
+def _save(ctx: Any, options: Options, arguments: Sequence[str], tensors: Tensors) -> None:
+    """`arguments` names the function's leading arguments, which are its tensors."""
+    ctx.options, ctx.arguments, ctx.names = options, arguments, tuple(tensors)
+    ctx.save_for_backward(*tensors.values())
+    ctx.set_materialize_grads(False)
+
+
+def _backward(
+    ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any
+) -> tuple[Tensor | None, ...]:
+    learned = [name for name, needed in zip(ctx.arguments, ctx.needs_input_grad, strict=False) if needed]
+    if "alibi_slopes" in learned:
+        raise NotImplementedError("attention has no gradient for alibi_slopes; detach them, or learn a bias")
+    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
+    if dlse is not None:
+        tensors["dlse"] = dlse
+    results = tuple(f"d{name}" for name in learned if f"d{name}" in GRADIENTS)
+
+    if torch.is_grad_enabled() or _transformed():
+        gradients = _FirstOrder.apply(ctx.options, tuple(tensors), results, *tensors.values())
+    else:
+        gradients = (operators.backward if _observed(tensors) else launch)(ctx.options, tensors, results)
+    by_input = {GRADIENTS[name]: gradient for name, gradient in zip(results, gradients, strict=True)}
+    return (*map(by_input.get, ctx.arguments), *[None] * (len(ctx.needs_input_grad) - len(ctx.arguments)))
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError("attention has no forward-mode derivative")
+
+
+def _refuse_second_order(*_: Any) -> NoReturn:
+    raise NotImplementedError("attention has no second derivative")
+
+
+class _Direct(Function):
+    """For plain eager calls. A function without `setup_context` costs far less host time."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        *values, names, options, results = arguments
+        tensors = dict(zip(names, values, strict=True))
+        *outputs, stats = launch(options, tensors, (*results, "stats"))
+        _save(ctx, options, names, tensors | {"out": outputs[0], "stats": stats})
+        return tuple(outputs)
+
+    backward = staticmethod(_backward)
+
+
+def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
+    options, tensors = operators.unflatten(INPUTS, inputs)
+    out, _, stats = output
+    ctx.mark_non_differentiable(stats)
+    _save(ctx, options, INPUTS, tensors | {"out": out, "stats": stats})
+
+
+class _Transformable(Function):
+    """The forward operator for `torch.func`, which cannot use the derivative registered with an operator."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*arguments: Any) -> Any:
+        return torch.ops.regard.forward(*arguments)
+
+    setup_context = staticmethod(_setup_operator)
+    backward = staticmethod(_backward)
+    jvp = staticmethod(_refuse_forward_mode)
+
+
+class _FirstOrder(Function):
+    """The backward operator inside a graph, where a derivative of it must fail and not count as zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(options: Options, names: Sequence[str], results: tuple[str, ...], *values: Tensor) -> Any:
+        return tuple(operators.backward(options, dict(zip(names, values, strict=True)), results))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+    backward = staticmethod(_refuse_second_order)
+    jvp = staticmethod(_refuse_forward_mode)
+
+
+torch.library.register_autograd("regard::forward", _backward, setup_context=_setup_operator)
+torch.library.register_autograd("regard::backward", _refuse_second_order)

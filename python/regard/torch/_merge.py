@@ -1,0 +1,47 @@
+"""Joining attention over disjoint sets of keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from regard._abi import LAYOUTS
+from regard._options import choice
+from regard._tensors import lse_axes
+
+
+def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd") -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over all keys, from those over disjoint sets of them. Differentiable.
+
+    Give sinks to one part only. A float32 lse of size L carries a part's weight to about L * 2^-24, so
+    parts whose scores all lie beside a huge bias, such as -1e9, do not merge exactly.
+    """
+    _check(outs, lses, layout)
+    stacked = torch.stack(tuple(lses))
+    peak = stacked.detach().amax(0)
+    empty = peak == -math.inf  # kept out of the arithmetic, where such rows would get NaN gradients
+    peak = peak.masked_fill(empty, 0)
+    weights = (stacked - peak).exp()
+    total = weights.sum(0).masked_fill(empty, 1)
+
+    order = [lse_axes(layout).index(axis) for axis in layout[:-1]]
+    shares = [share.permute(order).unsqueeze(-1) for share in weights / total]
+    out = outs[0] * shares[0]
+    for part, share in zip(outs[1:], shares[1:], strict=True):
+        out = out.addcmul(part, share)
+    return out.to(outs[0].dtype), (peak + total.log()).masked_fill(empty, -math.inf)
+
+
+def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
+    choice("layout", layout, LAYOUTS)
+    if len(outs) != len(lses) or len(outs) == 0:
+        raise ValueError(f"there are {len(outs)} outs and {len(lses)} lses; give as many of each, 1 or more")
+    shape = list(outs[0].shape)
+    if len(shape) != len(layout):
+        raise ValueError(f"outs[0] has shape {shape}; layout {layout!r} needs {len(layout)} axes")
+    rows = [shape[layout.index(axis)] for axis in lse_axes(layout)]
+    for name, parts, expected in (("outs", outs, shape), ("lses", lses, rows)):
+        for index, part in enumerate(parts):
+            if list(part.shape) != expected:
+                raise ValueError(f"{name}[{index}] has shape {list(part.shape)}; it must be {expected}")

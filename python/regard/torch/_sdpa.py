@@ -1,0 +1,115 @@
+"""A stand-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Unpack
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regard.torch._attention import Keywords, attention
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function, with its conventions.
+
+    Tensors are [..., heads, tokens, dim], and their leading axes broadcast. `is_causal` starts at the top
+    left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
+    """
+    _check(query=query, key=key, value=value)
+    align = "top_left"
+    if attn_mask is not None and hasattr(attn_mask, "variant"):  # from torch.nn.attention.bias, with no data
+        if is_causal:
+            raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
+        align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
+        attn_mask, is_causal = None, True
+
+    given_rank = max(query.dim(), key.dim(), value.dim())
+    if attn_mask is not None and attn_mask.dim() > given_rank:
+        raise ValueError(f"attn_mask has shape {list(attn_mask.shape)}, with more axes than the scores")
+    rank = max(given_rank, 4)
+    q, k, v = _broadcast(*(_with_rank(tensor, rank) for tensor in (query, key, value)), enable_gqa)
+    mask = None if attn_mask is None else _with_rank(attn_mask, rank)
+    out = _attend(q, k, v, mask, causal=is_causal, align=align, scale=scale, dropout_p=dropout_p)
+    return out if rank == given_rank else out.reshape(out.shape[rank - given_rank :])
+
+
+@contextmanager
+def patch() -> Iterator[None]:
+    """Makes `torch.nn.functional.scaled_dot_product_attention` Regard's, in all threads, until it ends.
+
+    PyTorch's attention modules then run on Regard, unless they are asked for their weights. Code that took
+    the function by `from ... import` beforehand keeps PyTorch's.
+    """
+    stock, fast_path = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
+    F.scaled_dot_product_attention = scaled_dot_product_attention
+    torch.backends.mha.set_fastpath_enabled(False)  # in inference, it would go around the function
+    try:
+        yield
+    finally:
+        F.scaled_dot_product_attention = stock
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+def _check(**tensors: Tensor) -> None:
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor; for ragged batches, use attention(layout='thd')")
+        if tensor.dim() < 2:
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [..., tokens, dim]")
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.dim() == rank else tensor[(None,) * (rank - tensor.dim())]
+
+
+def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Tensor]:
+    """Gives all three one batch shape, and k and v one number of heads, which divides q's."""
+    if q.shape[:-2] == k.shape[:-2] == v.shape[:-2]:
+        return q, k, v
+    grouped = -3 if enable_gqa else -2
+    try:
+        leading = torch.broadcast_shapes(q.shape[:grouped], k.shape[:grouped], v.shape[:grouped])
+    except RuntimeError:
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (q, k, v))
+        raise ValueError(
+            f"query, key and value have shapes {shapes}, which do not broadcast with enable_gqa={enable_gqa}"
+        ) from None
+    q = q.expand(*leading, *q.shape[grouped:])
+    if k.shape[-3] != v.shape[-3]:
+        heads = math.lcm(k.shape[-3], v.shape[-3])
+        k, v = (
+            t.unsqueeze(-3).expand(*t.shape[:-2], heads // t.shape[-3], -1, -1).flatten(-4, -3)
+            for t in (k, v)
+        )
+    return q, k.expand(*q.shape[:-3], -1, -1, -1), v.expand(*q.shape[:-3], -1, -1, -1)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **keywords: Unpack[Keywords]) -> Tensor:
+    batch = q.shape[:-3]
+    if len(batch) == 1:
+        if mask is not None and mask.dtype == torch.bool:
+            keywords["mask"] = mask
+        else:
+            keywords["bias"] = mask
+        keywords["layout"] = "bhsd"
+        return attention(q, k, v, **keywords)
+    if mask is not None and mask.shape[:-3] != batch and mask.shape[:-3].numel() != 1 and q.numel() > 0:
+        # With the batch axes joined, this mask would have to be copied for each entry that shares it.
+        parts = zip(q, k, v, mask.expand(batch[0], *mask.shape[1:]), strict=True)
+        return torch.stack([_attend(*part, **keywords) for part in parts])
+    q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
+    joined = None if mask is None or q.numel() == 0 else mask.flatten(0, -4)
+    return _attend(q, k, v, joined, **keywords).unflatten(0, batch)
