@@ -1,0 +1,247 @@
+#include <gtest/gtest.h>
+
+#include "capi/small_call.hpp"
+
+namespace regard::test {
+namespace {
+
+// Each test spoils a legal call, and `refuses` checks the outcome and makes the call legal again.
+class Validation : public testing::Test, protected SmallCall {
+ protected:
+  Validation() {
+    problem.backend = "reference";
+    keep();
+  }
+
+  void keep() {
+    legal_problem_ = problem;
+    legal_outputs_ = outputs;
+    legal_gradients_ = gradients;
+  }
+
+  void restore() {
+    problem = legal_problem_;
+    outputs = legal_outputs_;
+    gradients = legal_gradients_;
+  }
+
+  void expect_refusal(regard_status status, const char* message,
+                      regard_status expected = REGARD_INVALID_VALUE) {
+    EXPECT_EQ(status, expected) << message;
+    EXPECT_TRUE(last_error_has(message)) << "wanted: " << message << "\n   got: " << regard_last_error();
+    EXPECT_TRUE(wrote_nothing()) << message;
+    restore();
+  }
+
+  void refuses(const char* message) { expect_refusal(forward(), message); }
+  void refuses_type(const char* message) { expect_refusal(forward(), message, REGARD_INVALID_TYPE); }
+  void refuses_backward(const char* message) { expect_refusal(backward(), message); }
+
+  void accepts() {
+    EXPECT_EQ(forward(), REGARD_OK) << regard_last_error();
+    restore();
+  }
+
+ private:
+  regard_problem legal_problem_{};
+  regard_outputs legal_outputs_{};
+  regard_gradients legal_gradients_{};
+};
+
+TEST_F(Validation, Types) {
+  problem.q.dtype = REGARD_INT32;
+  refuses_type("q is int32, but must be float32, float16 or bfloat16");
+  problem.v.dtype = REGARD_FLOAT16;
+  refuses_type("v is float16, but must be float32, as q is");
+  problem.k.dtype = 262;
+  refuses_type("k has type 262");
+  outputs.lse.dtype = REGARD_BFLOAT16;
+  refuses_type("lse is bfloat16, but must be float32");
+  problem.mask = input({3, 5});
+  refuses_type("mask is float32, but must be bool");
+  problem.bias = indices({1}, {0});
+  refuses_type("bias is int64");
+  problem.seqlens_q = input({2});
+  refuses_type("seqlens_q is float32, but must be int32 or int64");
+  problem.rng_state = input({2});
+  refuses_type("rng_state is float32, but must be int64");
+}
+
+TEST_F(Validation, Shapes) {
+  problem.k = {};
+  refuses("k is not given");
+  problem.q.rank = 5;
+  refuses("q has 5 axes");
+  problem.q = input({3, 4, 8});
+  refuses("q has shape [3, 4, 8], but must be [batch, sequence, heads, dim]");
+  problem.q.shape[1] = -1;
+  refuses("each size must be from 0 to 2^31 - 1");
+  problem.q = input({2, 3, 4, 513});
+  refuses("head dim must be from 1 to 512");
+  problem.v = input({2, 6, 2, 6});
+  refuses("v has shape [2, 6, 2, 6], but must be [2, 5, 2, 6]");
+  problem.k = input({2, 5, 3, 8});
+  problem.v = input({2, 5, 3, 6});
+  refuses("its 3 heads must divide q's 4");
+  outputs.out = result({2, 3, 4, 8});
+  refuses("out has shape [2, 3, 4, 8], but must be [2, 3, 4, 6]");
+  outputs.lse = result({2, 3, 4});
+  refuses("lse has shape [2, 3, 4], but must be [2, 4, 3]");
+  problem.bias = input({2, 3, 5});
+  refuses("bias has shape [2, 3, 5], but must broadcast to [2, 4, 3, 5]");
+  problem.alibi_slopes = input({2});
+  refuses("alibi_slopes has shape [2], but must be [4]");
+  problem.sinks = input({1, 4});
+  refuses("sinks has shape [1, 4], but must be [4]");
+}
+
+TEST_F(Validation, Memory) {
+  problem.q.data = nullptr;
+  refuses("q has shape [2, 3, 4, 8], but its data is NULL");
+  problem.q.data = static_cast<char*>(problem.q.data) + 2;
+  refuses("must be aligned to its element size, 4");
+  problem.k.strides[1] = INT64_MIN;
+  refuses("it must span less than 2^56 elements");
+  problem.q = tensor(problem.q.data, REGARD_FLOAT32, {INT32_MAX, INT32_MAX, INT32_MAX, 8}, {0, 0, 0, 0});
+  refuses("its sizes must multiply to less than 2^56");
+  outputs.out.strides[2] = 0;
+  refuses("no two of its elements may share an address");
+  outputs.out.strides[0] = 1;
+  refuses("no two of its elements may share an address");
+}
+
+TEST_F(Validation, OptionValues) {
+  problem.layout = 4;
+  refuses("layout is 4");
+  problem.align = -1;
+  refuses("align is -1");
+  problem.device.type = 3;
+  refuses("device.type is 3");
+  problem.device.index = 1;
+  refuses("device.index is 1");
+  problem.has_scale = true;
+  problem.scale = NAN;
+  refuses("scale is nan");
+  problem.has_softcap = true;
+  refuses("softcap is 0, but must be positive");
+  problem.has_window_left = true;
+  problem.window_left = -1;
+  refuses("the window's left side is -1");
+  problem.dropout_p = 1.5;
+  refuses("dropout_p is 1.5, but must be from 0 to 1");
+  problem.dropout_origin[2] = int64_t{1} << 31;
+  refuses("dropout_origin is 2147483648");
+  problem.shift = 2;
+  refuses("shift is 2, but must be 0 without REGARD_ALIGN_SHIFT");
+  problem.max_seqlen_kv = -3;
+  refuses("max_seqlen_kv is -3");
+}
+
+TEST_F(Validation, ARightPaddedBatchMustNameItsAlignment) {
+  problem.k.shape[1] = problem.v.shape[1] = 3;
+  problem.seqlens_kv = indices({2}, {3, 1});
+  problem.causal = true;
+  keep();
+  refuses("give seqlens_q or align top_left");
+  problem.align = REGARD_ALIGN_BOTTOM_RIGHT;
+  accepts();
+  problem.seqlens_q = problem.seqlens_kv;
+  accepts();
+  problem.causal = false;
+  accepts();
+}
+
+TEST_F(Validation, LengthsAndOffsets) {
+  problem.seqlens_kv = indices({2}, {5, 6});
+  refuses("seqlens_kv[1] is 6, but must be from 0 to 5");
+  problem.cu_seqlens_q = indices({3}, {0, 3, 6});
+  refuses("need the layout thd");
+  pack();
+  keep();
+  problem.cu_seqlens_kv = {};
+  refuses("cu_seqlens_kv is not given");
+  problem.cu_seqlens_kv = indices({2}, {0, 10});
+  refuses("cu_seqlens_kv has shape [2], but must be [3]");
+  problem.cu_seqlens_q = indices({3}, {0, 4, 3});
+  refuses("cu_seqlens_q[2] is 3, but must be from 4 to 6");
+  problem.cu_seqlens_kv = indices({3}, {0, 7, 11});
+  refuses("cu_seqlens_kv[2] is 11");
+  problem.seqlens_q = indices({2}, {3, 1});
+  refuses("seqlens_q[0] is 3, but must be from 0 to 2");
+  problem.bias = input({4, 6});
+  refuses("sequence 0 has 7 tokens, but bias, mask and segments must cover the longest");
+  problem.bias = input({4, 7});
+  problem.max_seqlen_kv = 1;
+  accepts();
+}
+
+TEST_F(Validation, Pages) {
+  page();
+  keep();
+  problem.seqlens_kv = {};
+  refuses("page_table needs seqlens_kv");
+  problem.seqlens_kv = indices({2}, {6, 5});
+  refuses("page_table[1, 1] is -1, but must number one of k's 5 pages");
+  problem.seqlens_kv = indices({2}, {9, 0});
+  refuses("seqlens_kv[0] is 9, but must be from 0 to 8");
+  refuses_backward("pages are for forward only");
+  accepts();
+  pack();
+  page();
+  accepts();
+}
+
+TEST_F(Validation, Segments) {
+  problem.segment_ids_q = indices({2, 3}, {1, 1, 2, 1, 2, 1});
+  problem.segment_ids_kv = indices({2, 5}, {1, 0, 2, 0, 0, 1, 1, 2, 2, 2});
+  problem.causal = true;
+  keep();
+  refuses("segment_ids_q[1, 2] is 1, which starts a second run");
+  problem.segment_ids_kv = {};
+  refuses("segment_ids_kv is not given");
+  problem.segment_pos_q = problem.segment_ids_q;
+  refuses("segment_pos_kv is not given");
+  problem.segment_pos_q = indices({2, 3}, {0, int64_t{1} << 31, 0, 0, 0, 1});
+  problem.segment_pos_kv = problem.segment_ids_kv;
+  refuses("segment_pos_q[0, 1] is 2147483648, but must fit in int32");
+  problem.segment_pos_q = problem.segment_ids_q;
+  problem.segment_pos_kv = problem.segment_ids_kv;
+  accepts();
+  problem.causal = false;
+  accepts();
+  problem.seqlens_q = indices({2}, {3, 2});
+  accepts();
+}
+
+TEST_F(Validation, Gradients) {
+  outputs.stats = {};
+  refuses_backward("stats is not given");
+  gradients.dout = {};
+  refuses_backward("dout is not given");
+  gradients.dk = result({2, 5, 4, 8});
+  refuses_backward("dk has shape [2, 5, 4, 8], but must be [2, 5, 2, 8]");
+  gradients.dbias = result({3, 5});
+  refuses_backward("bias is not given");
+  problem.bias = input({1, 5});
+  gradients.dbias = result({3, 5});
+  refuses_backward("dbias has shape [3, 5], but must be [1, 5]");
+  gradients.dsinks = result({4});
+  refuses_backward("sinks is not given");
+}
+
+TEST_F(Validation, AcceptsWhatIsOddButLegal) {
+  problem.k.data = static_cast<float*>(problem.k.data) + 7;
+  problem.k.strides[3] = -1;
+  problem.v.strides[2] = 0;
+  accepts();
+  problem.bias = input({});
+  problem.has_window_right = true;
+  problem.window_right = INT64_MAX;
+  accepts();
+  problem.k = tensor(nullptr, REGARD_FLOAT32, {2, 0, 2, 8});
+  problem.v = tensor(nullptr, REGARD_FLOAT32, {2, 0, 2, 6});
+  accepts();
+}
+
+}  // namespace
+}  // namespace regard::test
