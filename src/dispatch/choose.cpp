@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "dispatch/environment.hpp"
+#include "base/environment.hpp"
 
 namespace regard {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "dispatch/environment.hpp"
+#include "base/environment.hpp"
 #include "semantics/check_indices.hpp"
 
 namespace regard {

@@ -1,0 +1,46 @@
+// Elementary functions. The polynomials are minimax fits for relative error.
+#pragma once
+
+#include REGARD_ISA_HEADER
+
+namespace regard::simd::REGARD_ISA {
+
+// Coefficients from the constant one up.
+template <class... Higher>
+REGARD_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
+  if constexpr (sizeof...(higher) == 0) {
+    return splat(constant);
+  } else {
+    return multiply_add(polynomial(x, higher...), x, splat(constant));
+  }
+}
+
+// For x < 88. Exactly 1 at 0, and exactly 0 below -87 and at -inf. NaN stays NaN.
+REGARD_INLINE Floats exponential(Floats x) {
+  const Floats power = x * log2_e;
+  const Floats whole = nearest_integer(power);
+  const Floats fraction = power - whole;
+  if constexpr (isa == Isa::avx512_bf16) {  // within 1e-7
+    return times_power_of_two(
+        polynomial(fraction, 1, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151765F, 0.00132647424F),
+        whole);
+  } else {  // within 2e-9
+    return times_power_of_two(polynomial(fraction, 1, 0.693147182F, 0.240226477F, 0.0555033237F,
+                                         0.00961843692F, 0.00133988785F, 0.000153533751F),
+                              whole);
+  }
+}
+
+REGARD_INLINE Floats hyperbolic_tangent(Floats x) {
+  const Bits sign = bits_as<Bits>(x) & 0x80000000U;
+  const auto size = bits_as<Floats>(bits_as<Bits>(x) ^ sign);
+  const Floats decay = exponential(-2 * size);
+  const Floats far = 1 - (decay + decay) / (1 + decay);
+  // Near 0 that difference cancels.
+  const Floats square = x * x;
+  const Floats series =
+      polynomial(square, -0.333332807F, 0.133314416F, -0.0537397005F, 0.0206390414F, -0.00570493331F);
+  return size < 0.625F ? multiply_add(series, square * x, x) : bits_as<Floats>(bits_as<Bits>(far) | sign);
+}
+
+}  // namespace regard::simd::REGARD_ISA

@@ -1,0 +1,24 @@
+regard_library_part(regard_cpu
+  ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp forward.cpp scratch.cpp threads.cpp)
+target_link_libraries(regard_cpu PUBLIC OpenMP::OpenMP_CXX)
+
+# The kernels for one instruction set, and the compiler's switches for it.
+function(regard_cpu_kernels isa)
+  regard_library_part(regard_cpu_${isa} kernels/kernels.cpp)
+  target_compile_definitions(regard_cpu_${isa} PRIVATE
+    REGARD_ISA=${isa} REGARD_ISA_HEADER="arch/simd/${isa}.hpp" REGARD_ISA_KERNELS=${isa}_kernels)
+  # Optimised in every build, so that nothing shared is left out of line. Without contraction, forward and
+  # backward round alike.
+  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fopenmp-simd ${ARGN})
+endfunction()
+
+regard_cpu_kernels(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  regard_cpu_kernels(avx2 ${avx2})
+  regard_cpu_kernels(avx512 ${avx512})
+  regard_cpu_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  regard_cpu_kernels(neon)
+endif()

@@ -1,0 +1,310 @@
+// Backward's schedule. Whoever computes them, dq takes its tiles in the order of rising keys, and dk and dv
+// take theirs in the order of falling queries. So the thread count may choose the cuts and change no bit.
+//
+// A *unit* is the heads that must be summed together: one key-value head of one entry, or all of those that
+// share a dbias. Its queries and keys are cut into a grid of *cells*. A small unit goes to one thread whole.
+// The threads share large units by taking the cells of one diagonal at a time, which have no sum in common.
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "backends/cpu/bias_gradient.hpp"
+#include "backends/cpu/passes.hpp"
+
+namespace regard::cpu {
+namespace {
+
+// A unit is large if fewer than this many of its size would be a thread's share.
+constexpr int units_per_thread = 3;
+
+struct Unit {
+  std::span<const Entry> entries;
+  Interval kv_heads;
+  double work = 0;
+
+  int64_t heads() const { return std::ssize(entries) * kv_heads.size(); }
+};
+
+// A unit in progress.
+struct Grid {
+  const Unit* unit = nullptr;
+  Interval queries, keys;
+  int32_t cell_queries = 0, cell_keys = 0;
+  std::vector<HeadSums> heads;
+
+  int32_t rows() const { return ceil_div(queries.end, cell_queries); }
+  int32_t columns() const { return ceil_div(keys.end, cell_keys); }
+  Interval queries_of(int32_t row) const { return part_of(queries, cell_queries, row); }
+  Interval keys_of(int32_t column) const { return part_of(keys, cell_keys, column); }
+};
+
+class BackwardPass {
+ public:
+  BackwardPass(const Call& call, const Kernels& kernels, int threads)
+      : call_(call),
+        problem_(call.problem),
+        gradients_(call.gradients),
+        kernels_(kernels),
+        entries_(problem_),
+        threads_(threads, 2.5 * entries_.work()),
+        bias_form_(bias_form_of(gradients_)) {
+    if (bias_form_ == BiasForm::by_key) bias_by_key_.emplace(call, entries_);
+  }
+
+  void run() {
+    clear_unreached();
+    Scratch scratch;
+    deltas_ = scratch.take<float>(entries_.total_queries() * problem_.heads);
+
+    const std::vector<Unit> units = make_units();
+    const auto is_large = [&](const Unit& unit) {
+      return threads_.count() > 1 && unit.work * units_per_thread * threads_.count() > entries_.work();
+    };
+    const auto small = std::ranges::partition_point(units, is_large);
+    run_shared({units.begin(), small});
+    threads_.for_each(units.end() - small, [&](int64_t n) { run_alone(small[n]); });
+
+    if (bias_by_key_) bias_by_key_->write();
+    write_gradients_from_deltas(call_, entries_, deltas_);
+  }
+
+ private:
+  void clear_unreached() const {
+    const auto clear = [&](const View& view, const Side& side, int32_t heads, int32_t columns) {
+      if (entries_.all().empty()) {
+        fill(view, {side.packed() ? 1 : problem_.batch, heads, side.capacity, columns}, 0);
+      } else {
+        fill_padding(threads_, problem_, side, view, heads, columns, 0);
+      }
+    };
+    clear(gradients_.dq, problem_.queries, problem_.heads, problem_.dim);
+    clear(gradients_.dk, problem_.keys, problem_.kv_heads, problem_.dim);
+    clear(gradients_.dv, problem_.keys, problem_.kv_heads, problem_.dim_v);
+    if (entries_.all().empty()) fill(gradients_.dbias, gradients_.bias_shape, 0);
+  }
+
+  // The largest first.
+  std::vector<Unit> make_units() const {
+    const bool by_pair = bias_form_ == BiasForm::by_pair;
+    const std::span<const Entry> all = entries_.all();
+    const size_t entries = by_pair && gradients_.bias_shape.batch == 1 ? all.size() : 1;
+    const int32_t kv_heads = by_pair && gradients_.bias_shape.heads == 1 ? problem_.kv_heads : 1;
+    std::vector<Unit> units;
+    for (size_t first = 0; first < all.size(); first += entries) {
+      double work = 0;
+      for (const Entry& entry : all.subspan(first, entries)) work += kv_heads * work_of_head(problem_, entry);
+      for (int32_t kv_head = 0; kv_head < problem_.kv_heads; kv_head += kv_heads) {
+        units.push_back({all.subspan(first, entries), {kv_head, kv_head + kv_heads}, work});
+      }
+    }
+    std::ranges::stable_sort(units, std::greater{}, &Unit::work);
+    return units;
+  }
+
+  void run_alone(const Unit& unit) {
+    Scratch scratch;
+    const Grid grid = make_grid(scratch, unit, 1);
+    for (const HeadSums& head : grid.heads) start(head, grid.queries, grid.keys);
+    for (int32_t row = grid.rows() - 1; row >= 0; --row) {
+      for (int32_t column = 0; column < grid.columns(); ++column) run_cell(grid, row, column);
+    }
+    for (const HeadSums& head : grid.heads) finish(head, grid.queries, grid.keys);
+  }
+
+  void run_shared(std::span<const Unit> units) {
+    if (units.empty()) return;
+    Scratch scratch;
+    // Enough cells that most diagonals have several for each thread.
+    const auto cuts = static_cast<int32_t>(ceil_div<int64_t>(6 * threads_.count(), std::ssize(units)));
+    std::vector<Grid> grids;
+    for (const Unit& unit : units) grids.push_back(make_grid(scratch, unit, cuts));
+
+    for_each_strip(grids, &BackwardPass::start);
+    for (int32_t diagonal = 0; run_diagonal(grids, diagonal); ++diagonal) {
+    }
+    for_each_strip(grids, &BackwardPass::finish);
+  }
+
+  // Runs `step` over all queries and keys of all heads, a row and a column of cells at a time.
+  void for_each_strip(std::span<const Grid> grids,
+                      void (BackwardPass::*step)(const HeadSums&, Interval, Interval) const) const {
+    struct Strip {
+      const HeadSums* head;
+      Interval queries, keys;
+    };
+    std::vector<Strip> strips;
+    for (const Grid& grid : grids) {
+      for (const HeadSums& head : grid.heads) {
+        for (int32_t n = 0; n < greater(grid.rows(), grid.columns()); ++n) {
+          strips.push_back({&head, grid.queries_of(n), grid.keys_of(n)});
+        }
+      }
+    }
+    threads_.for_each(std::ssize(strips),
+                      [&](int64_t n) { (this->*step)(*strips[n].head, strips[n].queries, strips[n].keys); });
+  }
+
+  // Diagonals count from the last queries and the first keys. Returns whether any grid has this one.
+  bool run_diagonal(std::span<const Grid> grids, int32_t diagonal) {
+    struct Cell {
+      const Grid* grid;
+      int32_t row, column;
+    };
+    std::vector<Cell> cells;
+    bool exists = false;
+    for (const Grid& grid : grids) {
+      exists = exists || diagonal < grid.rows() + grid.columns() - 1;
+      for (int32_t column = 0; column < grid.columns(); ++column) {
+        const int32_t row = grid.rows() - 1 - (diagonal - column);
+        if (row >= 0 && row < grid.rows() && has_work(grid, row, column))
+          cells.push_back({&grid, row, column});
+      }
+    }
+    threads_.for_each(std::ssize(cells),
+                      [&](int64_t n) { run_cell(*cells[n].grid, cells[n].row, cells[n].column); });
+    return exists;
+  }
+
+  // Cuts each axis into about `cuts` cells of whole tiles, and takes the sums.
+  Grid make_grid(Scratch& scratch, const Unit& unit, int32_t cuts) const {
+    const bool by_pair = bias_form_ == BiasForm::by_pair;
+    const Shape& bias = gradients_.bias_shape;
+    Grid grid{.unit = &unit,
+              .queries = {0, by_pair ? bias.rows : unit.entries[0].queries()},
+              .keys = {0, by_pair ? bias.columns : unit.entries[0].keys()}};
+    const auto cell_size = [&](int32_t length, int32_t tile, int32_t most_tiles) {
+      return tile *
+             clamped(ceil_div(ceil_div(length, tile), cuts), 1, by_pair ? most_tiles : INT32_MAX / tile);
+    };
+    // A cell's window of dbias has to stay in the cache.
+    grid.cell_queries =
+        cell_size(grid.queries.end, backward_panel_rows, bias.heads == 1 ? 3 : ceil_div(3, problem_.group));
+    grid.cell_keys = cell_size(grid.keys.end, backward_block_keys, 4);
+
+    int64_t floats = 0;
+    for (const Entry& entry : unit.entries) floats += unit.kv_heads.size() * sizes_of(entry).total();
+    auto* next = scratch.take<float>(floats);
+    const auto take = [&](const View& gradient, int64_t size) {
+      return gradient.given() ? std::exchange(next, next + size) : nullptr;
+    };
+    for (const Entry& entry : unit.entries) {
+      const SumSizes sizes = sizes_of(entry);
+      for (int32_t kv_head = unit.kv_heads.begin; kv_head < unit.kv_heads.end; ++kv_head) {
+        grid.heads.push_back({&entry, kv_head, take(gradients_.dq, sizes.dq), take(gradients_.dk, sizes.dk),
+                              take(gradients_.dv, sizes.dv)});
+      }
+    }
+    return grid;
+  }
+
+  struct SumSizes {
+    int64_t dq, dk, dv;
+
+    int64_t total() const { return dq + dk + dv; }
+  };
+
+  SumSizes sizes_of(const Entry& entry) const {
+    const PanelGrid panels = panels_of(entry);
+    const int64_t keys = entry.keys();
+    return {gradients_.dq.given() ? panels.count() * panels.rows() * pitch_for(problem_.dim) : 0,
+            gradients_.dk.given() ? keys * pitch_for(problem_.dim) : 0,
+            gradients_.dv.given() ? keys * pitch_for(problem_.dim_v) : 0};
+  }
+
+  PanelGrid panels_of(const Entry& entry) const {
+    return {entry.queries(), problem_.group, backward_panel_rows};
+  }
+
+  bool has_work(const Grid& grid, int32_t row, int32_t column) const {
+    if (bias_form_ == BiasForm::by_pair) return true;
+    return !(keys_seen(problem_, grid.unit->entries[0], grid.queries_of(row)) & grid.keys_of(column)).empty();
+  }
+
+  void run_cell(const Grid& grid, int32_t row, int32_t column) {
+    const Interval queries = grid.queries_of(row);
+    const Interval keys = grid.keys_of(column);
+    if (bias_form_ == BiasForm::by_pair) {
+      Scratch scratch;
+      const BiasWindow window(scratch, call_, grid.unit->kv_heads, queries, keys);
+      for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, window.sums());
+      window.write(kernels_, grid.unit->entries[0].batch);
+    } else {
+      const HeadSums& head = grid.heads[0];
+      accumulate(head, queries, keys, bias_by_key_ ? bias_by_key_->sums(*head.entry) : BiasSums{});
+    }
+  }
+
+  void accumulate(const HeadSums& head, Interval queries, Interval keys, const BiasSums& dbias) const {
+    if (head.dq == nullptr && head.dk == nullptr && head.dv == nullptr && dbias.data == nullptr) return;
+    const PanelGrid panels = panels_of(*head.entry);
+    const int copies = kernels_.operand_bytes == 2 ? 2 : 1;
+    const int row_bytes =
+        (problem_.dim + problem_.dim_v) * kernels_.operand_bytes * copies + problem_.dim * 4;
+    const int64_t fitting = greater(task_cache_bytes / (panels.rows() * row_bytes), 3);
+    const int64_t first = panels.first_from(queries.begin);
+    for (int64_t end = panels.first_from(queries.end); end > first;) {
+      const int64_t count = ceil_div(end - first, ceil_div(end - first, fitting));
+      end -= count;
+      kernels_.backward(call_, {head, {end, static_cast<int32_t>(count)}, keys, dbias, deltas_});
+    }
+  }
+
+  // Calls `visit(panel, its sums of dq)` for the panels of these queries.
+  template <class Visit>
+  void for_each_panel(const HeadSums& head, Interval queries, Visit visit) const {
+    const PanelGrid panels = panels_of(*head.entry);
+    const int64_t floats = panels.rows() * pitch_for(problem_.dim);
+    for (int64_t n = panels.first_from(queries.begin); n < panels.first_from(queries.end); ++n) {
+      visit(panels.panel(head.kv_head, n), head.dq != nullptr ? head.dq + n * floats : nullptr);
+    }
+  }
+
+  void start(const HeadSums& head, Interval queries, Interval keys) const {
+    for_each_panel(head, queries, [&](const Panel& panel, float* dq) {
+      kernels_.compute_deltas(call_, *head.entry, panel, deltas_);
+      if (dq != nullptr) std::fill_n(dq, panel.rows() * pitch_for(problem_.dim), 0.0F);
+    });
+    keys = keys & Interval{0, head.entry->keys()};
+    const auto clear = [&](float* sums, int64_t pitch) {
+      if (sums != nullptr && !keys.empty()) std::fill_n(sums + keys.begin * pitch, keys.size() * pitch, 0.0F);
+    };
+    clear(head.dk, pitch_for(problem_.dim));
+    clear(head.dv, pitch_for(problem_.dim_v));
+  }
+
+  void finish(const HeadSums& head, Interval queries, Interval keys) const {
+    const Entry& entry = *head.entry;
+    for_each_panel(head, head.dq != nullptr ? queries : Interval{}, [&](const Panel& panel, const float* dq) {
+      panel.for_each_row([&](int row, int32_t query_head, int32_t i) {
+        kernels_.write_row(gradients_.dq, entry.query_offset(gradients_.dq, query_head, i),
+                           dq + row * pitch_for(problem_.dim), problem_.dim, problem_.scale);
+      });
+    });
+    const auto write = [&](const View& view, const float* sums, int dim, float factor) {
+      for (int64_t j = keys.begin; sums != nullptr && j < lesser(keys.end, entry.keys()); ++j) {
+        const int64_t offset = view.offset(entry.batch, head.kv_head, entry.sequence.keys.first_row + j);
+        kernels_.write_row(view, offset, sums + j * pitch_for(dim), dim, factor);
+      }
+    };
+    write(gradients_.dk, head.dk, problem_.dim, problem_.scale);
+    write(gradients_.dv, head.dv, problem_.dim_v, problem_.dropout.keep_scale);
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  const Gradients& gradients_;
+  const Kernels& kernels_;
+  Entries entries_;
+  Threads threads_;
+  BiasForm bias_form_;
+  std::optional<BiasByKey> bias_by_key_;
+  float* deltas_ = nullptr;
+};
+
+}  // namespace
+
+void run_backward(const Call& call, const Kernels& kernels, int threads) {
+  BackwardPass(call, kernels, threads).run();
+}
+
+}  // namespace regard::cpu

@@ -1,0 +1,52 @@
+// The gradients of the bias and of the sinks, which sum over axes that the other gradients keep.
+#pragma once
+
+#include "backends/cpu/entries.hpp"
+#include "backends/cpu/kernels.hpp"
+#include "backends/cpu/scratch.hpp"
+
+namespace regard::cpu {
+
+// Along which of the two token axes dbias has elements of its own.
+enum class BiasForm : uint8_t {
+  none,
+  by_pair,   // summed a window at a time, since all of it may be quadratic
+  by_key,    // summed for each head of each entry, as dk is, and reduced at the end
+  by_query,  // or along neither; it follows from the deltas alone
+};
+
+BiasForm bias_form_of(const Gradients& gradients);
+
+// The sums of a `by_pair` dbias over some queries and keys, for the heads that read some key-value heads.
+class BiasWindow {
+ public:
+  BiasWindow(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys);
+
+  const BiasSums& sums() const { return sums_; }
+  void write(const Kernels& kernels, int32_t batch) const;
+
+ private:
+  const View& dbias_;
+  Interval heads_, queries_, keys_;
+  BiasSums sums_;
+};
+
+// The sums of a `by_key` dbias.
+class BiasByKey {
+ public:
+  BiasByKey(const Call& call, const Entries& entries);
+
+  BiasSums sums(const Entry& entry);
+  void write();
+
+ private:
+  const Call& call_;
+  const Entries& entries_;
+  std::vector<int64_t> starts_;  // of each entry's [heads][keys], in `sums_`
+  std::vector<float> sums_;
+};
+
+// Writes dsinks and a `by_query` dbias, where they are wanted.
+void write_gradients_from_deltas(const Call& call, const Entries& entries, const float* deltas);
+
+}  // namespace regard::cpu

@@ -1,0 +1,88 @@
+#include "backends/cpu/cpu.hpp"
+
+#include <algorithm>
+
+#include "arch/simd/isa.hpp"
+#include "backends/cpu/passes.hpp"
+#include "base/environment.hpp"
+
+namespace regard {
+namespace {
+
+using simd::all_isas;
+using simd::Isa;
+
+const cpu::Kernels& kernels_of([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::avx2) return cpu::avx2_kernels;
+  if (isa == Isa::avx512) return cpu::avx512_kernels;
+  if (isa == Isa::avx512_bf16) return cpu::avx512_bf16_kernels;
+#elif defined(__aarch64__)
+  if (isa == Isa::neon) return cpu::neon_kernels;
+#endif
+  return cpu::baseline_kernels;
+}
+
+// The end of `all_isas` where none has that name.
+const Isa* find_isa(std::string_view name) {
+  return std::ranges::find(all_isas, name, [](Isa isa) { return std::string_view(simd::name_of(isa)); });
+}
+
+DeviceSupport support_up_to(Isa cap) {
+  DeviceSupport support{.usable = true};
+  for (const Isa isa : all_isas) {
+    if (isa <= cap && simd::processor_has(isa)) support.variants.emplace_back(simd::name_of(isa));
+  }
+  support.detail = "this CPU, with " + support.variants.back();
+  return support;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend() {
+    std::string names;
+    for (const Isa cap : all_isas) {
+      support_by_cap_.push_back(support_up_to(cap));
+      names += sentence(names.empty() ? "" : ", ", simd::name_of(cap));
+    }
+    support_by_cap_.push_back({.detail = "REGARD_CPU_ISA must be one of " + names});
+  }
+
+  regard_device_type device_type() const override { return REGARD_DEVICE_CPU; }
+
+  const DeviceSupport& support(int /*device_index*/) const override {
+    const std::string_view cap = environment_text("REGARD_CPU_ISA");
+    return support_by_cap_[(cap.empty() ? std::end(all_isas) - 1 : find_isa(cap)) - all_isas];
+  }
+
+  std::optional<Refusal> check(const Call& /*call*/) const override { return std::nullopt; }
+  size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
+
+  std::string kernel_name(const Call& call) const override {
+    return sentence(simd::name_of(isa_for(call)), call.pass == Pass::forward ? " forward" : " backward");
+  }
+
+  void run(const Call& call, const Execution& execution) const override {
+    const auto pass = call.pass == Pass::forward ? cpu::run_forward : cpu::run_backward;
+    pass(call, kernels_of(isa_for(call)), execution.threads);
+  }
+
+ private:
+  Isa isa_for(const Call& call) const {
+    const std::vector<std::string>& allowed = support(0).variants;
+    if (allowed.empty()) return Isa::baseline;
+    const Isa isa = *find_isa(call.variant.empty() ? allowed.back() : call.variant);
+    return isa == Isa::avx512_bf16 && call.problem.q.dtype != DType::bfloat16 ? Isa::avx512 : isa;
+  }
+
+  std::vector<DeviceSupport> support_by_cap_;  // as `all_isas`, and then for a name that is not one of them
+};
+
+}  // namespace
+
+const Backend& cpu_backend() {
+  static const CpuBackend backend;
+  return backend;
+}
+
+}  // namespace regard

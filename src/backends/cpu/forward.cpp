@@ -1,0 +1,134 @@
+// Forward's tasks. A query's result depends on its panel and on how its keys are split, which follow from its
+// own sequence alone. The thread count only decides how many panels make a task.
+#include <algorithm>
+
+#include "backends/cpu/entries.hpp"
+#include "backends/cpu/passes.hpp"
+#include "backends/cpu/scratch.hpp"
+
+namespace regard::cpu {
+namespace {
+
+// Enough for the last ones to even out the threads' loads.
+constexpr int tasks_per_thread = 6;
+
+// Where few queries meet many keys, the keys are split into parts whose results are merged.
+struct KeySplit {
+  int32_t part_keys;
+  Interval parts;
+
+  KeySplit(const Problem& problem, const Entry& entry) {
+    // With 32 keys to a row or more, the partial results are small beside the values.
+    const int64_t rows = lesser<int64_t>(int64_t{entry.queries()} * problem.group, INT32_MAX / 64);
+    part_keys = static_cast<int32_t>(round_up<int64_t>(greater<int64_t>(32 * rows, 1024), max_block_keys));
+    parts = keys_seen(problem, entry, {0, entry.queries()}).tiles_touched(part_keys);
+  }
+
+  int32_t count() const { return greater(parts.size(), 1); }
+};
+
+class ForwardPass {
+ public:
+  ForwardPass(const Call& call, const Kernels& kernels, int threads)
+      : call_(call),
+        problem_(call.problem),
+        kernels_(kernels),
+        entries_(problem_),
+        threads_(threads, entries_.work()) {}
+
+  void run() {
+    fill_query_padding(call_.outputs.out, problem_.dim_v, 0);
+    fill_query_padding(call_.outputs.lse, 1, -infinity);
+    fill_query_padding(call_.outputs.stats, 2, 0);
+
+    Scratch scratch;
+    int64_t floats = 0;
+    for (const Entry& entry : entries_.all()) floats += partials_needed(entry, KeySplit(problem_, entry));
+    partials_ = scratch.take<float>(floats);
+    for (const Entry& entry : entries_.all()) plan(entry);
+
+    std::ranges::stable_sort(tasks_, std::greater{}, &WeighedTask::work);
+    threads_.for_each(std::ssize(tasks_), [&](int64_t n) { kernels_.forward(call_, tasks_[n].task); });
+    threads_.for_each(std::ssize(merges_), [&](int64_t n) { kernels_.merge(call_, merges_[n]); });
+  }
+
+ private:
+  struct WeighedTask {
+    ForwardTask task;
+    double work;
+  };
+
+  void fill_query_padding(const View& view, int32_t columns, float value) const {
+    fill_padding(threads_, problem_, problem_.queries, view, problem_.heads, columns, value);
+  }
+
+  int64_t partials_needed(const Entry& entry, const KeySplit& split) const {
+    if (split.count() == 1) return 0;
+    return int64_t{split.count()} * problem_.heads * entry.queries() * partial_floats(problem_);
+  }
+
+  void plan(const Entry& entry) {
+    if (entry.queries() == 0) return;
+    const PanelGrid grid(entry.queries(), problem_.group, forward_panel_rows);
+    const KeySplit split(problem_, entry);
+    const int64_t most = panels_per_task(entry, grid, split);
+    if (split.count() == 1) {
+      add_tasks({.entry = &entry, .keys = {0, entry.keys()}}, grid, most);
+      return;
+    }
+    for (int32_t head = 0; head < problem_.heads; ++head)
+      merges_.push_back({&entry, head, partials_, split.count()});
+    for (int32_t part = split.parts.begin; part < split.parts.end; ++part) {
+      const Interval keys = part_of({0, entry.keys()}, split.part_keys, part);
+      add_tasks({.entry = &entry, .keys = keys, .partials = partials_}, grid, most);
+      partials_ += partials_needed(entry, split) / split.count();
+    }
+  }
+
+  // As many as the cache holds, since they share the packing of the keys, unless threads would go idle.
+  int64_t panels_per_task(const Entry& entry, const PanelGrid& grid, const KeySplit& split) const {
+    const int row_bytes = problem_.dim * kernels_.operand_bytes + (problem_.dim_v + line_floats) * 4;
+    const int64_t fitting = greater(task_cache_bytes / (grid.rows() * row_bytes), 4);
+    if (threads_.count() == 1) return fitting;
+    const double panel_work =
+        work_of_head(problem_, entry) / static_cast<double>(grid.count() * split.count());
+    const double fair = entries_.work() / (tasks_per_thread * threads_.count()) / panel_work;
+    return static_cast<int64_t>(clamped(fair, 1.0, static_cast<double>(fitting)));
+  }
+
+  // Covers all heads and panels for the keys of `task`. Where a task holds whole heads it takes neighbours,
+  // whose keys often lie side by side.
+  void add_tasks(ForwardTask task, const PanelGrid& grid, int64_t most_panels) {
+    const auto even_size = [](int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); };
+    const int64_t panels = even_size(grid.count(), most_panels);
+    const auto heads =
+        static_cast<int32_t>(even_size(problem_.kv_heads, greater<int64_t>(most_panels / grid.count(), 1)));
+    for (int64_t first = 0; first < grid.count(); first += panels) {
+      task.panels = {first, static_cast<int32_t>(lesser(panels, grid.count() - first))};
+      const Interval queries =
+          hull(grid.panel(0, first).queries, grid.panel(0, first + task.panels.count - 1).queries);
+      const double keys = (keys_seen(problem_, *task.entry, queries) & task.keys).size();
+      for (int32_t part = 0; part < ceil_div(problem_.kv_heads, heads); ++part) {
+        task.kv_heads = part_of({0, problem_.kv_heads}, heads, part);
+        tasks_.push_back({task, keys * task.kv_heads.size() * task.panels.count * grid.rows()});
+      }
+    }
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  const Kernels& kernels_;
+  Entries entries_;
+  Threads threads_;
+  std::vector<WeighedTask> tasks_;
+  std::vector<MergeTask> merges_;
+  float* partials_ = nullptr;  // those not yet given to a task
+};
+
+}  // namespace
+
+void run_forward(const Call& call, const Kernels& kernels, int threads) {
+  ForwardPass(call, kernels, threads).run();
+}
+
+}  // namespace regard::cpu

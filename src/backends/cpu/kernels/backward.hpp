@@ -1,0 +1,290 @@
+// Backward: five products a tile. With P the probabilities and dP = dout v', the scores have the gradient
+//   dx = P * (dP - delta), and then dv = P' dout, dq = dx k, dk = dx' q.
+// The factors `scale` and 1 / (1 - p) wait until the sums are written out.
+#pragma once
+
+#include "backends/cpu/kernels/dropout.hpp"
+#include "backends/cpu/kernels/scores.hpp"
+
+namespace regard::cpu::REGARD_ISA {
+
+// The dot products run in the order of dP's, so that where one key has all the weight, dx is exactly 0.
+inline void compute_deltas(const Call& call, const Entry& entry, const Panel& panel, float* deltas) {
+  const int dim_v = call.problem.dim_v;
+  Scratch scratch;
+  const auto transposed = [&](const View& view) {
+    Rows rows(scratch, view, dim_v);
+    rows.list_queries(entry, panel);
+    const Matrix<Word> packed = take_transposed(scratch, max_panel_rows, dim_v);
+    pack_transposed(rows, packed);
+    return packed;
+  };
+  const Matrix<Word> dout = transposed(call.gradients.dout);
+  const Matrix<Word> out = transposed(call.outputs.out);
+
+  float dots[max_panel_rows];
+  for (int row = 0; row < panel.rows(); row += lanes) {
+    Floats dot{};
+    for (int word = 0; word < words_for(dim_v); ++word) {
+      dot = multiply_add(load<Words>(dout[word] + row), load<Words>(out[word] + row), dot);
+    }
+    store(dots + row, dot);
+  }
+  const View& dlse = call.gradients.dlse;
+  panel.for_each_row([&](int row, int32_t head, int32_t i) {
+    const float delta = dlse.given() ? dots[row] - dlse.load(entry.query_offset(dlse, head, i)) : dots[row];
+    deltas[entry.row_number(call.problem.heads, head, i)] =
+        entry.stats(call.outputs.stats, head, i).sum == 0 ? 0 : delta;
+  });
+}
+
+// The rows of q or dout in both forms that backward needs. Unpaired, the two are one.
+struct PackedTwice {
+  Matrix<Word> rows, stacked;
+
+  static PackedTwice take(Scratch& scratch, int count, int columns) {
+    const auto rows = take_matrix<Word>(scratch, count, words_for(columns));
+    return {rows, paired ? take_matrix<Word>(scratch, count / 2, columns) : rows};
+  }
+
+  // `row` is even.
+  PackedTwice from(int row) const { return {rows.from(row), stacked.from(words_for(row))}; }
+
+  void pack(const Rows& source) const {
+    pack_rows(source, rows);
+    if (paired) pack_stacked(source, stacked);
+  }
+};
+
+class Backward {
+ public:
+  Backward(const Call& call, const BackwardTask& task)
+      : call_(call),
+        problem_(call.problem),
+        task_(task),
+        sums_(task.sums),
+        entry_(*task.sums.entry),
+        grid_(entry_.queries(), problem_.group, backward_panel_rows),
+        needs_dx_(sums_.dq != nullptr || sums_.dk != nullptr || task.dbias.data != nullptr),
+        scores_(scratch_, problem_, entry_, grid_.rows(), block_keys),
+        kept_(scratch_, problem_.dropout, entry_.batch, grid_.rows(), block_keys),
+        k_rows_(scratch_, problem_.k, problem_.dim),
+        v_rows_(scratch_, problem_.v, problem_.dim_v),
+        k_transposed_(take_transposed(scratch_, block_keys, problem_.dim)),
+        v_transposed_(take_transposed(scratch_, block_keys, problem_.dim_v)),
+        k_stacked_(take_matrix<Word>(scratch_, words_for(block_keys), problem_.dim)),
+        dx_(take_matrix<float>(scratch_, grid_.rows(), block_keys)),
+        restacked_(take_matrix<Word>(scratch_, paired ? words_for(grid_.rows()) : 0, block_keys)) {}
+
+  // Blocks go up and panels go down, as the scheduler's tasks do.
+  void run() {
+    start();
+    const Interval blocks = keys_.tiles_touched(block_keys);
+    for (int32_t number = blocks.begin; number < blocks.end; ++number) {
+      const Interval block = part_of(keys_, block_keys, number);
+      bool packed = false;
+      for (int n = task_.panels.count - 1; n >= 0; --n) {
+        const Tile tile = scores_.trim(panels_[n].sighted, block);
+        if (tile.keys.empty()) continue;
+        if (!packed) pack_block(block);
+        packed = true;
+        differentiate_tile(tile, tile.keys.begin - block.begin, panels_[n]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int block_keys = backward_block_keys;
+
+  struct RowTerms {
+    float max, inverse_sum, delta;
+  };
+
+  struct PanelState {
+    SightedPanel sighted;
+    PackedTwice q, dout;
+    RowTerms* terms;
+    int64_t first_dq_row;
+  };
+
+  void start() {
+    const int count = task_.panels.count;
+    const int rows = round_up(grid_.rows(), 2);
+    const auto q = PackedTwice::take(scratch_, count * rows, problem_.dim);
+    const auto dout = PackedTwice::take(scratch_, count * rows, problem_.dim_v);
+    auto* terms = scratch_.take<RowTerms>(count * rows);
+    Rows q_rows(scratch_, problem_.q, problem_.dim);
+    Rows dout_rows(scratch_, call_.gradients.dout, problem_.dim_v);
+    panels_ = scratch_.take<PanelState>(count);
+    for (int n = 0; n < count; ++n) {
+      const int64_t number = task_.panels.first + n;
+      panels_[n] = {{problem_, entry_, grid_.panel(sums_.kv_head, number)},
+                    q.from(n * rows),
+                    dout.from(n * rows),
+                    terms + n * rows,
+                    number * grid_.rows()};
+      const Interval seen = aligned(panels_[n].sighted.any_sees & task_.keys);
+      keys_ = hull(keys_, seen);
+      if (!seen.empty()) pack_panel(panels_[n], q_rows, dout_rows);
+    }
+  }
+
+  void pack_panel(const PanelState& state, Rows& q_rows, Rows& dout_rows) const {
+    const Panel& panel = state.sighted.panel;
+    q_rows.list_queries(entry_, panel);
+    dout_rows.list_queries(entry_, panel);
+    panel.for_each_row([&](int row, int32_t head, int32_t i) {
+      const RowStats stats = entry_.stats(call_.outputs.stats, head, i);
+      if (stats.sum == 0) dout_rows.replace_by_zeros(row);
+      state.terms[row] = {stats.max, stats.sum == 0 ? 0 : 1 / stats.sum,
+                          task_.deltas[entry_.row_number(problem_.heads, head, i)]};
+    });
+    state.q.pack(q_rows);
+    state.dout.pack(dout_rows);
+  }
+
+  void pack_block(Interval block) {
+    k_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
+    pack_transposed(k_rows_, k_transposed_);
+    if (sums_.dq != nullptr) pack_stacked(k_rows_, k_stacked_);
+    if (!needs_dx_) return;
+    v_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
+    pack_transposed(v_rows_, v_transposed_);
+  }
+
+  // The tile starts at key `first` of the packed block.
+  void differentiate_tile(const Tile& tile, int first, const PanelState& state) {
+    const Matrix<float> p = scores_.compute(tile, state.q.rows, k_transposed_.from(0, first));
+    kept_.draw(tile);
+    if (needs_dx_) {
+      multiply({.a = state.dout.rows,
+                .b = v_transposed_.from(0, first),
+                .c = dx_,
+                .rows = tile.rows(),
+                .columns = tile.columns(),
+                .depth = words_for(problem_.dim_v),
+                .scale = problem_.dropout.keep_scale});
+    }
+    differentiate_softmax(tile, p, state.terms);
+    if (sums_.dv != nullptr) add_to_keys(tile, p, state.dout.stacked, sums_.dv, problem_.dim_v);
+    if (task_.dbias.data != nullptr) add_to_bias(tile);
+    if (sums_.dq == nullptr && sums_.dk == nullptr) return;
+
+    if (delays_rounding()) round_dx(tile);
+    if (sums_.dk != nullptr) add_to_keys(tile, dx_, state.q.stacked, sums_.dk, problem_.dim);
+    if (sums_.dq != nullptr) {
+      multiply({.a = as_words(dx_),
+                .b = k_stacked_.from(words_for(first)),
+                .c = Matrix<float>{sums_.dq, pitch_for(problem_.dim)}.from(state.first_dq_row),
+                .rows = tile.rows(),
+                .columns = problem_.dim,
+                .depth = words_for(tile.columns()),
+                .accumulates = true});
+    }
+  }
+
+  // Whether dx is needed in float32 before it becomes an operand.
+  bool delays_rounding() const { return problem_.softcap > 0 || (paired && task_.dbias.data != nullptr); }
+
+  // Turns scores into the probabilities that dropout keeps, as operands, and dP into dx.
+  void differentiate_softmax(const Tile& tile, Matrix<float> x, const RowTerms* terms) const {
+    const int rows = tile.rows();
+    const int columns = tile.columns();
+    const bool needs_dx = needs_dx_;
+    const bool stays_float = delays_rounding();
+    for (int row = 0; row < rows; ++row) {
+      const auto [max, inverse_sum, delta] = terms[row];
+      const KeptRow kept = kept_[row];
+      float* scores = x[row];
+      float* gradients = dx_[row];
+      for (int column = 0; column < columns; column += lanes) {
+        const Floats p = exponential(load<Floats>(scores + column) - max) * inverse_sum;
+        store_operands(as_operands(scores) + column, kept(p, column));
+        if (!needs_dx) continue;
+        // A hidden value is finite, but its product with dout need not be.
+        const Floats dx = p != 0 ? p * (kept(load<Floats>(gradients + column), column) - delta) : Floats{};
+        if (stays_float) {
+          store(gradients + column, dx);
+        } else {
+          store_operands(as_operands(gradients) + column, dx);
+        }
+      }
+    }
+  }
+
+  void round_dx(const Tile& tile) const {
+    const Matrix<float> slopes = scores_.softcap_slopes();
+    const int columns = tile.columns();
+    for (int row = 0; row < tile.rows(); ++row) {
+      float* gradients = dx_[row];
+      for (int column = 0; column < columns; column += lanes) {
+        auto dx = load<Floats>(gradients + column);
+        if (slopes.data != nullptr) dx = dx != 0 ? dx * load<Floats>(slopes[row] + column) : dx;
+        store_operands(as_operands(gradients) + column, dx);
+      }
+    }
+  }
+
+  void add_to_bias(const Tile& tile) const {
+    const BiasSums& dbias = task_.dbias;
+    const int queries = tile.panel.queries.size();
+    // Rows that share a sum are added up first, which keeps the chain of roundings short.
+    const int together = dbias.row_stride == 0 ? queries : 1;
+    tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
+      if (together > 1 && i != tile.panel.queries.begin) return;
+      const Matrix<float> dx = dx_.from(row);
+      update_row(dbias.at(head, i, tile.keys.begin), tile.columns(), [&](Floats sum, int column) {
+        auto part = load<Floats>(dx[0] + column);
+        for (int n = 1; n < together; ++n) part += load<Floats>(dx[n] + column);
+        return sum + part;
+      });
+    });
+  }
+
+  // sums[key] += the tile's column of `weights`, times the panel's rows of q or dout.
+  void add_to_keys(const Tile& tile, Matrix<float> weights, Matrix<Word> stacked, float* sums,
+                   int dim) const {
+    multiply({.a = restack(tile, weights),
+              .a_transposed = true,
+              .b = stacked,
+              .c = Matrix<float>{sums, pitch_for(dim)}.from(tile.keys.begin),
+              .rows = tile.columns(),
+              .columns = dim,
+              .depth = words_for(tile.rows()),
+              .accumulates = true});
+  }
+
+  // Pairs a tile's operands by queries, not by keys.
+  Matrix<Word> restack(const Tile& tile, Matrix<float> weights) const {
+    if constexpr (paired) {
+      const int rows = tile.rows();
+      for (int row = 0; row < rows; row += 2) {
+        pair_rows(as_operands(weights[row]), row + 1 < rows ? as_operands(weights[row + 1]) : nullptr,
+                  tile.columns(), restacked_[row / 2]);
+      }
+      return restacked_;
+    }
+    return as_words(weights);
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  const BackwardTask& task_;
+  const HeadSums& sums_;
+  const Entry& entry_;
+  PanelGrid grid_;
+  bool needs_dx_;
+  Scratch scratch_;
+  Scores scores_;
+  Kept kept_;
+  Rows k_rows_, v_rows_;
+  Matrix<Word> k_transposed_, v_transposed_, k_stacked_;  // the present block
+  Matrix<float> dx_;
+  Matrix<Word> restacked_;
+  PanelState* panels_ = nullptr;
+  Interval keys_;  // all that the task's panels see
+};
+
+inline void backward(const Call& call, const BackwardTask& task) { Backward(call, task).run(); }
+
+}  // namespace regard::cpu::REGARD_ISA

@@ -1,0 +1,16 @@
+// The two passes. Each cuts a call into tasks for the kernels, in a way that no thread count changes a bit
+// of.
+#pragma once
+
+#include "backends/cpu/kernels.hpp"
+
+namespace regard::cpu {
+
+// `threads` is the most to use; 0 follows OpenMP.
+void run_forward(const Call& call, const Kernels& kernels, int threads);
+void run_backward(const Call& call, const Kernels& kernels, int threads);
+
+// What a task may keep in the second-level cache, beside its block of keys.
+inline constexpr int task_cache_bytes = 384 << 10;
+
+}  // namespace regard::cpu

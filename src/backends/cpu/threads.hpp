@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace regard::cpu {
+
+class Threads {
+ public:
+  // `most` threads, or for 0 as many as OpenMP says; but one where `work`, in multiplications, is small.
+  Threads(int most, double work);
+
+  int count() const { return count_; }
+
+  // Runs `step` for each index below `steps`, handing them out in order. An exception reaches the caller.
+  void for_each(int64_t steps, const std::function<void(int64_t)>& step) const;
+
+ private:
+  int count_;
+};
+
+}  // namespace regard::cpu
