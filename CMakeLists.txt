@@ -8,6 +8,7 @@ include(Kernels)
 
 add_subdirectory(src)
 add_subdirectory(python)
+include(Package)
 
 if(REGARD_TESTS)
   enable_testing()

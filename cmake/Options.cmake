@@ -3,6 +3,7 @@
 set(REGARD_CPU AUTO CACHE STRING "The cpu back end: ON, OFF or AUTO")
 set(REGARD_TILE_CUDA AUTO CACHE STRING "The tile back end for NVIDIA GPUs: ON, OFF or AUTO")
 set(REGARD_HOPPER AUTO CACHE STRING "The hopper back end: ON, OFF or AUTO")
+set(REGARD_CUDNN AUTO CACHE STRING "The cudnn back end: ON, OFF or AUTO")
 
 option(REGARD_TESTS "Build the tests, which need GoogleTest" OFF)
 
@@ -25,7 +26,7 @@ endfunction()
 find_package(OpenMP COMPONENTS CXX)  # the reference uses it too, where it is there
 regard_resolve_switch(CPU "${OpenMP_CXX_FOUND}" "install a C++ compiler with OpenMP")
 
-if(REGARD_TILE_CUDA OR REGARD_HOPPER)
+if(REGARD_TILE_CUDA OR REGARD_HOPPER OR REGARD_CUDNN)
   include(CheckLanguage)
   check_language(CUDA)
 endif()
@@ -33,7 +34,13 @@ set(cuda_remedy "install the CUDA toolkit and put nvcc on PATH")
 regard_resolve_switch(TILE_CUDA "${CMAKE_CUDA_COMPILER}" "${cuda_remedy}")
 regard_resolve_switch(HOPPER "${CMAKE_CUDA_COMPILER}" "${cuda_remedy}")
 
-if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_HOPPER)
+if(REGARD_CUDNN AND CMAKE_CUDA_COMPILER)
+  find_package(CudnnHeaders 1.18)
+endif()
+regard_resolve_switch(CUDNN "${CudnnHeaders_FOUND}"
+  "install the CUDA toolkit, cuDNN 9's headers, and its front end (pip install nvidia-cudnn-frontend)")
+
+if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_HOPPER OR REGARD_WITH_CUDNN)
   set(REGARD_WITH_CUDA ON)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)

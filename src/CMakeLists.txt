@@ -36,4 +36,5 @@ add_subdirectory(dispatch)
 add_subdirectory(capi)
 
 regard_add_library(regard)
+set_target_properties(regard PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 add_library(regard::regard ALIAS regard)

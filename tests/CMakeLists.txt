@@ -1,19 +1,46 @@
-find_package(GTest REQUIRED)
+if(CMAKE_CROSSCOMPILING)
+  # Debian has GoogleTest's library for the host alone, but its source too.
+  set(BUILD_GMOCK OFF)
+  set(INSTALL_GTEST OFF)
+  add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)
+  target_compile_options(gtest PRIVATE -O0)
+else()
+  find_package(GTest REQUIRED)
+endif()
 
-# One program and one CTest test for an area: regard_test(NAME SOURCES ... LIBRARIES ...).
+# What `make test` also builds for Arm and runs under qemu: the tests with the label `arm`.
+add_custom_target(arm_tests)
+
+# One program and one CTest test for an area: regard_test(NAME [ARM] SOURCES ... LIBRARIES ...).
 function(regard_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "ARM" "" "SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
   target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
   target_link_libraries(${name}_test PRIVATE regard_settings GTest::gtest_main ${arg_LIBRARIES})
   target_compile_options(${name}_test PRIVATE -O1)  # GoogleTest's macros are slow to optimise
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  if(arg_ARM)
+    add_dependencies(arm_tests ${name}_test)
+    set_property(TEST ${name} APPEND PROPERTY LABELS arm)
+  endif()
 endfunction()
 
 add_subdirectory(cpp/emulator)
 
-regard_test(semantics
+regard_test(semantics ARM
   SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
 regard_test(dispatch SOURCES cpp/dispatch/dispatch_test.cpp LIBRARIES regard_capi regard_dispatch regard_semantics)
 regard_test(capi SOURCES cpp/capi/abi_test.cpp cpp/capi/fuzz_test.cpp cpp/capi/validation_test.cpp LIBRARIES regard)
+foreach(switch CPU CUDNN HOPPER)
+  target_compile_definitions(capi_test PRIVATE "REGARD_WITH_${switch}=$<BOOL:${REGARD_WITH_${switch}}>")
+endforeach()
+target_compile_definitions(capi_test PRIVATE
+  "REGARD_WITH_TILE=$<OR:$<BOOL:${REGARD_WITH_TILE_CUDA}>,$<BOOL:${REGARD_WITH_TILE_HIP}>>")
+
+add_subdirectory("${PROJECT_SOURCE_DIR}/examples" examples EXCLUDE_FROM_ALL)  # for clang-tidy
+foreach(name package switches)
+  add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/build/${name}_test.sh"
+    "${CMAKE_COMMAND}" "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
+  set_property(TEST ${name} PROPERTY LABELS build)
+endforeach()

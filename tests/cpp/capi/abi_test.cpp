@@ -81,6 +81,14 @@ TEST_F(Abi, ListsEveryBackEndWhetherBuiltOrNot) {
   EXPECT_EQ(names, "cpu hopper tile cudnn reference ");
 }
 
+TEST_F(Abi, ExplainSaysNotBuiltExactlyWhereASwitchIsOff) {
+  const int built[] = {REGARD_WITH_CPU, REGARD_WITH_HOPPER, REGARD_WITH_TILE, REGARD_WITH_CUDNN, 1};
+  const std::vector<regard_verdict> verdicts = explain(problem, outputs);
+  for (size_t n = 0; n < std::size(built); ++n) {
+    EXPECT_EQ(verdicts.at(n).state == REGARD_NOT_BUILT, built[n] == 0) << verdicts[n].backend;
+  }
+}
+
 TEST_F(Abi, TheCppLayerThrowsTheStatusAndTheMessage) {
   problem.dropout_p = -1;
   try {

@@ -1,0 +1,101 @@
+# make run      build, then check and time a forward and backward pass on the best device here
+# make test     every linter and test; each of CHECKS is a target too
+# make format   rewrite the sources in the project's style
+#
+# They set themselves up: Python's tools go in .venv, and builds in build/. See docs/building.md.
+
+PYTHON ?= python3
+VENV := $(CURDIR)/.venv
+export PATH := $(VENV)/bin:$(PATH)
+export CMAKE_GENERATOR := Ninja
+# Checks run side by side, where threads that spin would starve each other.
+export OMP_WAIT_POLICY := passive
+
+CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-python lint-format
+RUN_PACKAGES := g++
+TEST_PACKAGES := $(RUN_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
+
+BUILD_TOOLS := $(VENV)/build.installed
+TEST_TOOLS := $(VENV)/test.installed
+NATIVE_SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' '*.hip')
+CTEST := ctest --output-on-failure --no-tests=error --timeout 1200
+PIP := $(VENV)/bin/python -m pip --quiet
+# The wheel and the C++ tests share this build, so that the kernels are compiled once.
+IN_RELEASE_BUILD := --no-deps --no-build-isolation --config-settings=build-dir=build/release
+# The second and third builds have only the cpu back end, and show that it needs no GPU toolchain.
+CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HIP HOPPER CUDNN,-DREGARD_$(switch)=OFF) \
+  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON --no-warn-unused-cli --log-level=WARNING
+SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+
+.PHONY: run test format clean run-packages test-packages wheel arm-build $(CHECKS)
+
+run: run-packages $(BUILD_TOOLS)
+	@echo "Building Regard. With CUDA, the first build takes some minutes."
+	$(PIP) install $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=OFF --force-reinstall .
+	$(VENV)/bin/regard info
+	$(VENV)/bin/regard bench
+
+test: test-packages
+	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(CHECKS)
+
+format: $(TEST_TOOLS)
+	clang-format -i $(NATIVE_SOURCES)
+	ruff format
+
+clean:
+	rm -rf build
+
+# ---- Set-up ----
+
+run-packages:
+	@tools/ensure-packages.sh $(RUN_PACKAGES)
+
+test-packages:
+	@tools/ensure-packages.sh $(TEST_PACKAGES)
+
+$(BUILD_TOOLS): requirements/build.txt
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --requirement $<
+	@touch $@
+
+$(TEST_TOOLS): requirements/test.txt $(BUILD_TOOLS)
+	$(PIP) install --no-compile --requirement $<
+	@touch $@
+
+# ---- Builds ----
+
+wheel: test-packages $(BUILD_TOOLS)
+	rm -rf build/wheel
+	$(PIP) wheel $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=ON --wheel-dir build/wheel .
+
+arm-build: test-packages $(BUILD_TOOLS)
+	cmake -B build/arm $(CPU_ONLY) --toolchain cmake/aarch64-qemu.cmake
+	cmake --build build/arm --target arm_tests -- --quiet
+
+# ---- Checks ----
+
+test-cpp: wheel
+	$(CTEST) --test-dir build/release
+
+test-python: wheel $(TEST_TOOLS)
+	$(PIP) install --no-deps --force-reinstall build/wheel/*.whl
+	python -m pytest --quiet
+
+test-sanitized: test-packages $(BUILD_TOOLS)
+	cmake -B build/sanitized $(CPU_ONLY) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
+	cmake --build build/sanitized -- --quiet
+	$(CTEST) --test-dir build/sanitized --label-exclude build
+
+test-arm: arm-build
+	$(CTEST) --test-dir build/arm --label-regex arm
+
+lint-cpp: wheel arm-build $(TEST_TOOLS)
+	python tools/tidy.py build/release build/arm
+
+lint-python: $(TEST_TOOLS)
+	ruff check
+	mypy
+
+lint-format: $(TEST_TOOLS)
+	@clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	ruff format --check
