@@ -38,3 +38,6 @@ add_subdirectory(capi)
 regard_add_library(regard)
 set_target_properties(regard PROPERTIES SOVERSION ${PROJECT_VERSION_MAJOR})
 add_library(regard::regard ALIAS regard)
+
+add_subdirectory(conformance)
+add_subdirectory(cli)

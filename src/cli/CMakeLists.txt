@@ -1,0 +1,10 @@
+add_executable(regard_cli bench.cpp check.cpp explain.cpp flags.cpp info.cpp json.cpp main.cpp request.cpp)
+target_link_libraries(regard_cli PRIVATE regard_conformance regard)
+target_compile_options(regard_cli PRIVATE -Og)  # nothing here is hot, and it halves the build time
+
+# It looks for the library beside itself, so the two can be copied anywhere. Installing adds a path.
+set_target_properties(regard_cli PROPERTIES
+  OUTPUT_NAME regard
+  RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/src"
+  BUILD_RPATH "$ORIGIN"
+  INSTALL_RPATH "$ORIGIN")

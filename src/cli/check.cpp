@@ -1,0 +1,177 @@
+#include "conformance/check.hpp"
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+
+#include "base/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/json.hpp"
+
+namespace regard::cli {
+namespace {
+
+using namespace conformance;
+
+constexpr double quick_budget = 6e8;
+constexpr int64_t failures_shown = 10;  // for each target
+
+struct Settings {
+  std::vector<std::string> backends;
+  std::string only;
+  uint64_t seed = 0;
+  bool large = false, quick = false, list = false, verbose = false, json = false;
+  CheckOptions options;
+};
+
+std::vector<Flag> flags_for(Settings& settings) {
+  using Text = const std::string&;
+  CheckOptions& options = settings.options;
+  const auto count = [](Text text, int low) { return static_cast<int>(parse_integer(text, low, 100'000)); };
+  return {{"backend", "NAME", "NAME and its variants, NAME:VARIANT, NAME: alone, or auto; may be repeated",
+           [&](Text t) { settings.backends.push_back(t); }},
+          {"only", "REGEX", "the cases in whose names this is found", [&](Text t) { settings.only = t; }},
+          {"seed", "N", "other data, sizes and combinations of options",
+           [&](Text t) { settings.seed = parse_integer(t, 0, INT64_MAX); }},
+          switch_flag("quick", "a few small cases, for sanitizers and emulators", settings.quick),
+          switch_flag("large", "instead, the cases with billions of elements", settings.large),
+          {"repeats", "N", "runs of each case that must give the same bits; by default 2 on a GPU",
+           [&, count](Text t) { options.trial.repeats = count(t, 1) - 1; }},
+          {"jobs", "N", "cases in flight; by default one for each processor",
+           [&, count](Text t) { options.jobs = count(t, 1); }},
+          {"timeout", "SECONDS", "when a GPU kernel counts as hung; by default 10",
+           [&, count](Text t) { options.trial.timeout = count(t, 1); }},
+          switch_flag("list", "print the cases' names, and run nothing", settings.list),
+          switch_flag("verbose", "print every failure, and every kernel that ran", settings.verbose),
+          json_flag(settings.json)};
+}
+
+std::vector<Case> select_cases(const Settings& settings) {
+  if (settings.large && settings.quick) throw UsageError("--large and --quick exclude each other");
+  std::vector<Case> cases =
+      matching(settings.large ? large_cases(settings.seed) : standard_cases(settings.seed), settings.only);
+  if (settings.quick) cases = within_budget(std::move(cases), quick_budget);
+  if (cases.empty()) throw UsageError(sentence("no case matches '", settings.only, "'"));
+  return cases;
+}
+
+void list(const std::vector<Case>& cases, bool json) {
+  std::vector<Json> names;
+  for (const Case& spec : cases) {
+    names.emplace_back(name_of(spec));
+    if (!json) std::puts(name_of(spec).c_str());
+  }
+  if (json) Json::object({{"cases", Json::array(names)}}).print();
+}
+
+void print_counts(const char* title, const Counts& counts, const char* separator = ", ") {
+  std::string text;
+  for (const auto& [name, count] : counts)
+    text += sentence(text.empty() ? "" : separator, name, " (", count, ')');
+  if (!text.empty()) std::printf("  %s: %s\n", title, text.c_str());
+}
+
+void print(const std::string& target, const Tally& tally, bool verbose) {
+  std::string line = sentence(target, ": ", tally.passed, " passed, ", tally.failed, " failed, on ",
+                              tally.kernels.size(), " kernels");
+  if (!tally.shares.empty()) line += "; error/bound";
+  std::fputs(line.c_str(), stdout);
+  for (const auto& [result, share] : tally.shares) std::printf(" %s %.2f", result.c_str(), share);
+  std::puts("");
+  print_counts("refused", tally.refused);
+  if (!tally.owed.empty())
+    std::printf("  it should have run %zu of those, such as %s\n", tally.owed.size(), tally.owed[0].c_str());
+  print_counts("not run", tally.not_run);
+  if (verbose) print_counts("kernels", tally.kernels, "\n           ");
+}
+
+Json to_json(const Report& report, size_t cases, double seconds) {
+  Json::Members targets;
+  for (const auto& [name, tally] : report.tallies) {
+    targets.emplace_back(
+        name, Json::object({{"passed", tally.passed},
+                            {"failed", tally.failed},
+                            {"refused", Json::of(tally.refused)},
+                            {"wrongly_refused", Json::array({tally.owed.begin(), tally.owed.end()})},
+                            {"not_run", Json::of(tally.not_run)},
+                            {"kernels", Json::of(tally.kernels)},
+                            {"error_shares", Json::of(tally.shares)}}));
+  }
+  std::vector<Json> failures;
+  for (const Failure& failure : report.failures) {
+    failures.push_back(Json::object({{"target", failure.target},
+                                     {"case", failure.case_name},
+                                     {"kernel", failure.kernel},
+                                     {"complaint", failure.complaint},
+                                     {"foreign", failure.foreign}}));
+  }
+  return Json::object({{"passed", report.passed()},
+                       {"cut_short", report.cut_short},
+                       {"cases", cases},
+                       {"seconds", seconds},
+                       {"disagreement", report.disagreement},
+                       {"targets", Json::object(targets)},
+                       {"failures", Json::array(failures)}});
+}
+
+// Shows failures as they come, and the summary at the end.
+class Progress {
+ public:
+  explicit Progress(const Settings& settings) : settings_(settings) {}
+
+  void add(const Report& latest, const Report& total) {
+    ++cases_;
+    for (const Failure& failure : latest.failures) {
+      const bool shown =
+          settings_.verbose || latest.cut_short || total.tallies.at(failure.target).failed <= failures_shown;
+      if (shown && !settings_.json) std::puts(failure.line().c_str());
+      std::fflush(stdout);
+    }
+    // Other threads may be stuck on the GPU for good.
+    if (total.cut_short) std::_Exit(finish(total));
+  }
+
+  int finish(const Report& report) const {
+    const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    if (settings_.json) {
+      to_json(report, cases_, seconds).print();
+    } else {
+      for (const auto& [target, tally] : report.tallies) print(target, tally, settings_.verbose);
+      if (report.cut_short) std::puts("The GPU failed, so the check stopped early.");
+      std::printf("%s: %zu cases in %.1f s; passing results differ by at most %.2f of what the rule allows\n",
+                  report.passed() ? "PASSED" : "FAILED", cases_, seconds, report.disagreement);
+    }
+    std::fflush(stdout);
+    return report.passed() ? exit_success : exit_failure;
+  }
+
+ private:
+  const Settings& settings_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  size_t cases_ = 0;
+};
+
+}  // namespace
+
+int check(std::span<char*> arguments) {
+  Settings settings;
+  if (!parse_flags(arguments,
+                   "Compares every usable back end and variant with float64, by the accuracy rule.",
+                   flags_for(settings))) {
+    return exit_success;
+  }
+  const std::vector<Case> cases = select_cases(settings);
+  if (settings.list) {
+    list(cases, settings.json);
+    return exit_success;
+  }
+  if (settings.large && settings.options.jobs == 0) {
+    settings.options.jobs = 1;
+    settings.options.trial.threads = 0;
+  }
+  Progress progress(settings);
+  settings.options.observer = [&](const Report& latest, const Report& total) { progress.add(latest, total); };
+  return progress.finish(run_check(cases, find_targets(settings.backends), settings.options));
+}
+
+}  // namespace regard::cli

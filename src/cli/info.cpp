@@ -1,0 +1,59 @@
+#include <algorithm>
+#include <cstdio>
+
+#include "base/error.hpp"
+#include "cli/commands.hpp"
+#include "cli/json.hpp"
+#include "conformance/targets.hpp"
+
+namespace regard::cli {
+namespace {
+
+Json to_json(const regard_backend_info& backend) {
+  const std::vector<std::string> variants = conformance::variants_of(backend);
+  return Json::object(
+      {{"name", backend.name},
+       {"state", name_of_state(backend.state)},
+       {"device", backend.state == REGARD_ABLE ? Json(name_of_device(backend.device)) : Json()},
+       {"detail", backend.detail},
+       {"experimental", backend.experimental},
+       {"variants", Json::array({variants.begin(), variants.end()})}});
+}
+
+void print(const regard_backend_info& backend) {
+  const std::string state =
+      backend.state == REGARD_ABLE ? "on " + name_of_device(backend.device) : name_of_state(backend.state);
+  std::printf("  %-10s %-10s %s%s\n", backend.name, state.c_str(), backend.detail,
+              backend.experimental ? " (experimental)" : "");
+  if (backend.variants[0] != '\0') std::printf("%24svariants: %s\n", "", backend.variants);
+}
+
+}  // namespace
+
+const char* name_of_state(regard_state state) {
+  constexpr std::array names{"chosen", "able", "refused", "not built", "no device"};
+  return names.at(state);
+}
+
+std::string name_of_device(regard_device device) {
+  if (device.type == REGARD_DEVICE_CPU) return "cpu";
+  return sentence(device.type == REGARD_DEVICE_CUDA ? "cuda:" : "hip:", device.index);
+}
+
+int info(std::span<char*> arguments) {
+  bool json = false;
+  if (!parse_flags(arguments, "Lists the back ends, and whether each can run here.", {json_flag(json)}))
+    return exit_success;
+  const std::vector<regard_backend_info> backends = conformance::describe_backends();
+  if (json) {
+    std::vector<Json> items(backends.size());
+    std::ranges::transform(backends, items.begin(), to_json);
+    Json::object({{"version", regard_version()}, {"backends", Json::array(items)}}).print();
+  } else {
+    std::printf("Regard %s\n", regard_version());
+    std::ranges::for_each(backends, print);
+  }
+  return exit_success;
+}
+
+}  // namespace regard::cli

@@ -1,0 +1,24 @@
+// The call that `explain` and `bench` are asked about.
+#pragma once
+
+#include "cli/flags.hpp"
+#include "conformance/plan.hpp"
+
+namespace regard::cli {
+
+struct Request {
+  conformance::Case spec;
+  conformance::Setting setting;
+  regard_device device{};
+  bool json = false;
+};
+
+// Nothing, if help was asked for. Sizes that are not given suit the device.
+std::optional<Request> parse_request(std::span<char*> arguments, const char* summary);
+
+std::vector<conformance::Pass> passes_of(const Request& request);
+const char* name_of(conformance::Pass pass);
+// Its sizes and options in one line.
+std::string name_of(const Request& request);
+
+}  // namespace regard::cli

@@ -1,0 +1,152 @@
+#include "conformance/accuracy.hpp"
+
+namespace regard::conformance {
+namespace {
+
+// float32's unit roundoff, and the error of one approximate operation: two units in the last place.
+constexpr double w = precision_of(DType::float32).roundoff;
+constexpr double approximation = 4 * w;
+
+// From here on, a bias rounds the score away in the exact result too, so its rounding is no error.
+constexpr double huge_bias = 0x1p14;
+
+double square(double x) { return x * x; }
+
+// Values that are not finite are checked for equality, and say nothing about the others.
+void raise_to(double& largest, double value) {
+  if (std::isfinite(value) && value > largest) largest = value;
+}
+
+}  // namespace
+
+Bound bound_of(Slot result, DType type, const Evidence& evidence) {
+  const Precision precision = precision_of(type);
+  const double relative = result == Slot::lse ? approximation : 0;
+  const double roundoff = result == Slot::lse ? 0 : precision.roundoff;
+  double baseline = 0;
+  double floor = 0;
+  for (size_t n = 0; n < evidence.exact.size(); ++n) {
+    const double exact = evidence.exact[n];
+    raise_to(baseline, std::abs(rounded(type, evidence.baseline[n]) - exact) - relative * std::abs(exact));
+    raise_to(floor, roundoff * std::abs(exact) + evidence.carried[n]);
+  }
+  return {(is_gradient(result) ? 3 : 2) * baseline + floor + precision.underflow, relative};
+}
+
+RoundingAnalysis::RoundingAnalysis(const Case& spec, const KeyHead& keys, const Unfused<double>& exact)
+    : spec_(spec),
+      keys_(keys),
+      exact_(exact),
+      precision_(precision_of(spec.dtype)),
+      dk_shared_(exact.dk().rows(), spec.dim),
+      dk_squares_(keys.k.rows()),
+      dv_squares_(keys.k.rows()) {
+  for (int64_t j = 0; j < keys.k.rows(); ++j) {
+    k_sizes_.push_back(size_of(keys.k[j]));
+    v_sizes_.push_back(size_of(keys.v[j]));
+  }
+}
+
+RoundingAnalysis::Size RoundingAnalysis::size_of(std::span<const float> row) {
+  Size size;
+  for (const float value : row) {
+    size.norm += square(value);
+    size.largest = std::max<double>(size.largest, std::abs(value));
+  }
+  size.norm = std::sqrt(size.norm);
+  return size;
+}
+
+// Of a float32 score, averaged over the row by weight.
+double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row) const {
+  const double reach = std::abs(spec_.scale_or_default()) * size_of(block.q[row]).norm;
+  double sum = steps.sink_weight[row] == 0 ? 0 : steps.sink_weight[row] * std::abs(block.sink);
+  for (int64_t j = 0; j < block.keys(); ++j) {
+    const double bias = std::abs(block.bias[row][j]);
+    const double terms = (bias < huge_bias ? bias : 0) + std::abs(block.penalty[row][j]);
+    sum +=
+        steps.weights[row][j] * (reach * k_sizes_[j].norm / 2 + 2 * std::abs(steps.scores[row][j]) + terms);
+  }
+  return w * sum;
+}
+
+// Of dot(dout, v) - delta: from the rounding of out, and from two float32 sums that should cancel.
+double RoundingAnalysis::delta_error(const Block& block, const Steps<double>& steps, int64_t row) const {
+  double terms = 0;
+  double values = 0;
+  for (int64_t d = 0; d < spec_.dim_v; ++d) terms += square(block.dout[row][d] * steps.out[row][d]);
+  for (int64_t j = 0; j < block.keys(); ++j) values += square(steps.kept[row][j] * v_sizes_[j].norm);
+  const double dout = size_of(block.dout[row]).norm;
+  const double from_out = 2 * (precision_.roundoff * std::sqrt(terms) + precision_.underflow * dout);
+  return from_out + approximation * (dout * std::sqrt(values) + std::abs(block.dlse[row])) +
+         w * std::sqrt(spec_.dim_v) * std::abs(steps.delta[row]);
+}
+
+// Of a weight or its gradient, on its way into a product.
+double RoundingAnalysis::term_error(double term, double relative) const {
+  return std::abs(term) * relative + std::min(std::abs(term), precision_.underflow);
+}
+
+Carried RoundingAnalysis::run(const Block& block, const Steps<double>& steps) {
+  Carried carried;
+  Matrix<float> weight_errors(block.rows(), block.keys());  // relative
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const double score = score_error(block, steps, row);
+    const auto seen = std::ranges::count_if(steps.weights[row], [](double weight) { return weight != 0; });
+    const double common = approximation + w * std::sqrt(seen) / 4;
+    double squares = 0;
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      weight_errors[row][j] = static_cast<float>(common + score * (1 - steps.weights[row][j]));
+      squares += square(term_error(steps.kept[row][j], weight_errors[row][j]) * v_sizes_[j].largest);
+    }
+    carried.out.push_back(std::sqrt(squares));
+    carried.lse.push_back(4 * (score + common));
+  }
+  if (spec_.has_backward()) analyse_backward(block, steps, weight_errors, carried);
+  return carried;
+}
+
+void RoundingAnalysis::analyse_backward(const Block& block, const Steps<double>& steps,
+                                        const Matrix<float>& weight_errors, Carried& carried) {
+  const double scale = std::abs(spec_.scale_or_default());
+  Matrix<float> ds_shared(block.rows(), block.keys());
+  Matrix<float> q_sizes = block.q;
+  std::vector<double> dq_squares(block.rows());
+  carried.dx_shared = carried.dx_independent = ds_shared;
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const double delta = delta_error(block, steps, row);
+    const double q = size_of(block.q[row]).largest;
+    const double dout = size_of(block.dout[row]).largest;
+    for (float& value : q_sizes[row]) value = std::abs(value);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const double relative = weight_errors[row][j];
+      const double shared = steps.weights[row][j] * delta;
+      const double ds = term_error(steps.ds[row][j], relative);
+      carried.dx_shared[row][j] = static_cast<float>(shared);
+      carried.dx_independent[row][j] =
+          static_cast<float>(term_error(steps.dx[row][j], relative + 2 * precision_.roundoff));
+      ds_shared[row][j] = static_cast<float>(scale * shared * exact_.cap_slope(steps.scores[row][j]));
+      dq_squares[row] += square(ds * k_sizes_[j].largest);
+      dk_squares_[j] += square(ds * q);
+      dv_squares_[j] += square(term_error(steps.kept[row][j], relative) * dout);
+    }
+    const double sink_error = carried.lse[row] + w * std::sqrt(spec_.batch * spec_.sq);
+    carried.dsink_independent.push_back(steps.sink_weight[row] *
+                                        (2 * delta + sink_error * std::abs(steps.delta[row])));
+  }
+  add_transposed_product(ds_shared, q_sizes, dk_shared_);
+  carried.dq = product(ds_shared, keys_.k);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (float& error : carried.dq[row])
+      error = std::abs(error) + static_cast<float>(std::sqrt(dq_squares[row]));
+  }
+}
+
+double RoundingAnalysis::dk(int64_t key, int64_t column) const {
+  return dk_shared_[key][column] + std::sqrt(dk_squares_[key]);
+}
+
+double RoundingAnalysis::dv(int64_t key) const { return std::sqrt(dv_squares_[key]); }
+
+}  // namespace regard::conformance

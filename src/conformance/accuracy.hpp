@@ -1,0 +1,69 @@
+// The accuracy rule. docs/accuracy.md derives each term.
+#pragma once
+
+#include <cmath>
+
+#include "conformance/precision.hpp"
+#include "conformance/unfused.hpp"
+
+namespace regard::conformance {
+
+// What is known about the elements of one result.
+struct Evidence {
+  std::vector<double> exact;
+  std::vector<float> baseline;  // before its last rounding
+  std::vector<float> carried;   // error that a correct fused kernel inherits from its own intermediates
+};
+
+struct Bound {
+  double absolute = 0;
+  double relative = 0;  // for lse alone, where one huge row must not excuse the others
+
+  double at(double exact) const { return absolute + relative * std::abs(exact); }
+};
+
+// The rule itself: how far a result of this type may be from the exact one.
+Bound bound_of(Slot result, DType type, const Evidence& evidence);
+
+// The errors carried into one block's results.
+struct Carried {
+  std::vector<double> out, lse;  // for each row
+  Matrix<float> dq;
+  // Sums over rows take `shared` errors at their worst, and `independent` ones by their root sum of squares.
+  Matrix<float> dx_shared, dx_independent;
+  std::vector<double> dsink_independent;
+};
+
+// Follows the roundings of a fused kernel through the exact values of one key-value head.
+class RoundingAnalysis {
+ public:
+  RoundingAnalysis(const Case& spec, const KeyHead& keys, const Unfused<double>& exact);
+
+  // Also adds the block's share to the errors of dk and dv.
+  Carried run(const Block& block, const Steps<double>& steps);
+
+  double dk(int64_t key, int64_t column) const;
+  double dv(int64_t key) const;
+
+ private:
+  struct Size {
+    double norm = 0, largest = 0;
+  };
+  static Size size_of(std::span<const float> row);
+
+  double score_error(const Block& block, const Steps<double>& steps, int64_t row) const;
+  double delta_error(const Block& block, const Steps<double>& steps, int64_t row) const;
+  double term_error(double term, double relative) const;
+  void analyse_backward(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
+                        Carried& carried);
+
+  const Case& spec_;
+  const KeyHead& keys_;
+  const Unfused<double>& exact_;
+  Precision precision_;
+  std::vector<Size> k_sizes_, v_sizes_;
+  Matrix<float> dk_shared_;
+  std::vector<double> dk_squares_, dv_squares_;
+};
+
+}  // namespace regard::conformance

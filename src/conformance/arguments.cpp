@@ -1,0 +1,181 @@
+#include "conformance/arguments.hpp"
+
+#include <algorithm>
+
+#include "conformance/random.hpp"
+
+namespace regard::conformance {
+namespace {
+
+std::vector<Axis> axes_of(regard_layout layout) {
+  if (layout == REGARD_BHSD) return {batch_axis, head_axis, row_axis, column_axis};
+  if (layout == REGARD_SBHD) return {row_axis, batch_axis, head_axis, column_axis};
+  if (layout == REGARD_THD) return {row_axis, head_axis, column_axis};
+  return {batch_axis, row_axis, head_axis, column_axis};
+}
+
+Storage writable(Storage storage) {
+  return storage == Storage::shared_heads || storage == Storage::broadcast ? Storage::dense : storage;
+}
+
+Geometry result_like(const Geometry& operand, Storage storage) {
+  return {operand.dtype, operand.axes, operand.shape, writable(storage)};
+}
+
+Geometry query_rows(const Case& spec, int64_t dim, Storage storage) {
+  return {
+      spec.dtype, axes_of(spec.layout), {spec.packed() ? 1 : spec.batch, spec.heads, spec.sq, dim}, storage};
+}
+
+int64_t pages_per_sequence(const Case& spec) { return ceil_div(spec.skv, spec.page_size); }
+
+Geometry key_rows(const Case& spec, int64_t rows, int64_t dim, Storage storage, int skew) {
+  if (spec.page_size != 0) {
+    const int64_t pages = spec.batch * pages_per_sequence(spec) + 1;
+    return {spec.dtype, axes_of(REGARD_BSHD), {pages, spec.kv_heads(), spec.page_size, dim}, storage, skew};
+  }
+  return {spec.dtype,
+          axes_of(spec.layout),
+          {spec.packed() ? 1 : spec.batch, spec.kv_heads(), rows, dim},
+          storage,
+          skew};
+}
+
+// `columns` floats for each query; with one, that axis is left out.
+Geometry per_query(const Case& spec, int64_t columns, Storage storage) {
+  std::vector<Axis> axes{batch_axis, head_axis, row_axis, column_axis};
+  if (columns == 1) axes.pop_back();
+  if (spec.packed()) axes.erase(axes.begin());
+  return {DType::float32,
+          axes,
+          {spec.packed() ? 1 : spec.batch, spec.heads, spec.sq, columns},
+          storage == Storage::far ? Storage::dense : storage};
+}
+
+Geometry table_of(const Case& spec, const Table& table, DType type) {
+  if (!table.given()) return {};
+  Extents shape{spec.batch, spec.heads, spec.longest_queries(), spec.longest_keys()};
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (table.axes[axis] == '1') shape[axis] = 1;
+  }
+  return {type, axes_of(REGARD_BHSD), shape, table.storage};
+}
+
+Geometry index_list(const Case& spec, const std::vector<int64_t>& values) {
+  if (values.empty()) return {};
+  return {spec.index_type, {batch_axis}, {std::ssize(values), 1, 1, 1}, spec.index_storage};
+}
+
+Geometry index_rows(const Case& spec, int64_t count) {
+  if (count == 0) return {};
+  return {
+      spec.index_type, {batch_axis, column_axis}, {spec.batch, 1, 1, count / spec.batch}, spec.index_storage};
+}
+
+void lay_out_options(const Case& spec, BySlot<Geometry>& all) {
+  using enum Slot;
+  const Geometry per_head{DType::float32, {head_axis}, {1, spec.heads, 1, 1}, spec.index_storage};
+  all[mask] = table_of(spec, spec.mask, DType::boolean);
+  all[bias] = table_of(spec, spec.bias, spec.float32_bias ? DType::float32 : spec.dtype);
+  if (spec.sinks) all[sinks] = per_head;
+  if (spec.slopes == Slopes::by_head) all[slopes] = per_head;
+  if (spec.slopes == Slopes::by_batch_and_head) {
+    all[slopes] = {
+        DType::float32, {batch_axis, head_axis}, {spec.batch, spec.heads, 1, 1}, spec.index_storage};
+  }
+  all[lengths_q] = index_list(spec, spec.queries.lengths);
+  all[lengths_kv] = index_list(spec, spec.keys.lengths);
+  all[offsets_q] = index_list(spec, spec.queries.offsets);
+  all[offsets_kv] = index_list(spec, spec.keys.offsets);
+  all[ids_q] = index_rows(spec, std::ssize(spec.queries.ids));
+  all[ids_kv] = index_rows(spec, std::ssize(spec.keys.ids));
+  all[positions_q] = index_rows(spec, std::ssize(spec.queries.positions));
+  all[positions_kv] = index_rows(spec, std::ssize(spec.keys.positions));
+  if (spec.page_size != 0) all[page_table] = index_rows(spec, spec.batch * pages_per_sequence(spec));
+  if (spec.state_on_device) all[rng_state] = {DType::int64, {batch_axis}, {2, 1, 1, 1}};
+}
+
+void lay_out_backward(const Case& spec, BySlot<Geometry>& all) {
+  using enum Slot;
+  all[stats] = per_query(spec, 2, Storage::dense);
+  all[dout] = query_rows(spec, spec.dim_v, spec.dout.storage);
+  if (spec.dlse) all[dlse] = per_query(spec, 1, spec.dout.storage);
+  if (spec.wants('q')) all[dq] = result_like(all[q], spec.q.storage);
+  if (spec.wants('k')) all[dk] = result_like(all[k], spec.k.storage);
+  if (spec.wants('v')) all[dv] = result_like(all[v], spec.v.storage);
+  if (spec.wants('b') && spec.bias.given()) all[dbias] = result_like(all[bias], spec.bias.storage);
+  if (spec.wants('s') && spec.sinks) all[dsinks] = all[sinks];
+}
+
+void set_options(const Case& spec, regard_problem& problem) {
+  problem.layout = spec.layout;
+  problem.align = spec.align;
+  problem.shift = spec.shift;
+  problem.causal = spec.causal;
+  problem.has_scale = spec.scale.has_value();
+  problem.scale = spec.scale.value_or(0);
+  problem.has_softcap = spec.softcap.has_value();
+  problem.softcap = spec.softcap.value_or(0);
+  problem.has_window_left = spec.left.has_value();
+  problem.window_left = spec.left.value_or(0);
+  problem.has_window_right = spec.right.has_value();
+  problem.window_right = spec.right.value_or(0);
+  problem.max_seqlen_q = spec.queries.hint;
+  problem.max_seqlen_kv = spec.keys.hint;
+  problem.dropout_p = spec.dropout;
+  std::copy(spec.dropout_origin.begin(), spec.dropout_origin.end(), problem.dropout_origin);
+  if (!spec.state_on_device) {
+    problem.dropout_seed = random_state_of(spec)[0];
+    problem.dropout_offset = random_state_of(spec)[1];
+  }
+}
+
+// In the order of `Slot`.
+std::array<regard_tensor*, slot_count> fields_of(Arguments& arguments) {
+  auto& [p, o, g] = arguments;
+  // clang-format off
+  return {&p.q, &p.k, &p.v, &p.mask, &p.bias, &p.alibi_slopes, &p.sinks, &p.seqlens_q, &p.seqlens_kv,
+          &p.cu_seqlens_q, &p.cu_seqlens_kv, &p.segment_ids_q, &p.segment_ids_kv, &p.segment_pos_q,
+          &p.segment_pos_kv, &p.page_table, &p.rng_state, &g.dout, &g.dlse,
+          &o.out, &o.lse, &o.stats, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks};
+  // clang-format on
+}
+
+}  // namespace
+
+const char* name_of_result(Slot slot) {
+  constexpr std::array names{"out", "lse", "stats", "dq", "dk", "dv", "dbias", "dsinks"};
+  return names.at(static_cast<size_t>(slot) - static_cast<size_t>(Slot::out));
+}
+
+BySlot<Geometry> lay_out(const Case& spec) {
+  BySlot<Geometry> all;
+  all[Slot::q] = query_rows(spec, spec.dim, spec.q.storage);
+  all[Slot::k] = key_rows(spec, spec.skv, spec.dim, spec.k.storage, 2);
+  all[Slot::v] =
+      key_rows(spec, spec.skv + (spec.flaw == Flaw::extra_value ? 1 : 0), spec.dim_v, spec.v.storage, 3);
+  all[Slot::out] = query_rows(spec, spec.dim_v, writable(spec.out));
+  if (spec.lse) all[Slot::lse] = per_query(spec, 1, writable(spec.out));
+  lay_out_options(spec, all);
+  if (spec.has_backward()) lay_out_backward(spec, all);
+  return all;
+}
+
+std::array<int64_t, 2> random_state_of(const Case& spec) {
+  return {static_cast<int64_t>(mix(spec.seed, "seed")), static_cast<int64_t>(mix(spec.seed, "offset"))};
+}
+
+Arguments::Arguments(const Case& spec, regard_device device, const BySlot<std::byte*>& buffers) {
+  problem.struct_size = sizeof problem;
+  outputs.struct_size = sizeof outputs;
+  gradients.struct_size = sizeof gradients;
+  problem.device = device;
+  set_options(spec, problem);
+  const BySlot<Geometry> geometries = lay_out(spec);
+  const auto fields = fields_of(*this);
+  for (size_t slot = 0; slot < slot_count; ++slot) {
+    *fields[slot] = geometries.items[slot].describe(buffers.items[slot]);
+  }
+}
+
+}  // namespace regard::conformance

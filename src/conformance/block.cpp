@@ -1,0 +1,133 @@
+#include "conformance/block.hpp"
+
+#include <map>
+
+#include "semantics/dropout.hpp"
+
+namespace regard::conformance {
+namespace {
+
+// Without segment ids, a sequence is one segment.
+struct Segments {
+  std::vector<int64_t> ids, positions;
+  std::map<int64_t, int64_t> sizes;
+
+  Segments(const Tokens& tokens, int64_t batch, int64_t sequence, int64_t length) {
+    const int64_t first = sequence * std::ssize(tokens.ids) / batch;
+    for (int64_t index = first; index < first + length; ++index) {
+      ids.push_back(tokens.ids.empty() ? 1 : tokens.ids[index]);
+      const int64_t earlier = sizes[ids.back()]++;
+      positions.push_back(tokens.positions.empty() ? earlier : tokens.positions[index]);
+    }
+  }
+};
+
+int64_t shift_of(const Case& spec, int64_t queries, int64_t keys) {
+  if (!spec.queries.positions.empty() || spec.align == REGARD_ALIGN_TOP_LEFT) return 0;
+  return spec.align == REGARD_ALIGN_SHIFT ? spec.shift : keys - queries;
+}
+
+bool within_reach(const Case& spec, int64_t distance) {
+  return !(spec.causal && distance > 0) && !(spec.left && distance < -*spec.left) &&
+         !(spec.right && distance > *spec.right);
+}
+
+void apply_positions(const Inputs& inputs, Block& block) {
+  const Case& spec = inputs.spec();
+  Segments queries(spec.queries, spec.batch, block.sequence, spec.query_span(block.sequence).length);
+  Segments keys(spec.keys, spec.batch, block.sequence, block.keys());
+  const Tensor& slopes = inputs[Slot::slopes];
+  const float slope = slopes.given() ? slopes.first_of({block.sequence, block.head}) : 0;
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const int64_t id = queries.ids[block.queries[row]];
+    const int64_t diagonal =
+        queries.positions[block.queries[row]] + shift_of(spec, queries.sizes[id], keys.sizes[id]);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      const int64_t distance = keys.positions[j] - diagonal;
+      block.penalty[row][j] = slope * static_cast<float>(std::abs(distance));
+      if (keys.ids[j] != id || !within_reach(spec, distance)) block.bias[row][j] = -infinity;
+    }
+  }
+}
+
+void apply_tables(const Inputs& inputs, Block& block) {
+  std::vector<float> mask(block.keys(), 1);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const RowIndex at{block.sequence, block.head, block.queries[row]};
+    if (inputs[Slot::bias].given()) inputs[Slot::bias].read(at, block.bias[row]);
+    if (inputs[Slot::mask].given()) inputs[Slot::mask].read(at, mask);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (mask[j] == 0) block.bias[row][j] = -infinity;
+    }
+  }
+}
+
+void apply_dropout(const Case& spec, Block& block) {
+  Dropout dropout;
+  dropout.set_probability(spec.dropout);
+  dropout.seed = random_state_of(spec)[0];
+  dropout.offset = random_state_of(spec)[1];
+  const PhiloxKey key = dropout.key();
+  const auto from_origin = [&](Axis axis, int64_t index) {
+    return static_cast<int32_t>(spec.dropout_origin[axis] + index);
+  };
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      const bool kept =
+          !dropout.active || !block.sees(row, j) ||
+          dropout.keep(key, from_origin(batch_axis, block.sequence), from_origin(head_axis, block.head),
+                       from_origin(row_axis, block.queries[row]), from_origin(column_axis, j));
+      block.keep[row][j] = kept ? dropout.keep_scale : 0;
+    }
+  }
+}
+
+}  // namespace
+
+KeyHead::KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head)
+    : sequence(of_sequence),
+      kv_head(of_kv_head),
+      k(inputs.spec().key_span(sequence).length, inputs.spec().dim),
+      v(k.rows(), inputs.spec().dim_v) {
+  for (int64_t j = 0; j < k.rows(); ++j) {
+    inputs[Slot::k].read(inputs.key_row(sequence, kv_head, j), k[j]);
+    inputs[Slot::v].read(inputs.key_row(sequence, kv_head, j), v[j]);
+  }
+}
+
+Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::vector<int64_t> of_queries)
+    : sequence(of_sequence),
+      head(of_head),
+      queries(std::move(of_queries)),
+      q(std::ssize(queries), inputs.spec().dim),
+      dout(q.rows(), inputs.spec().dim_v),
+      dlse(q.rows()),
+      bias(q.rows(), inputs.spec().key_span(sequence).length),
+      penalty(rows(), keys()),
+      keep(rows(), keys()) {
+  for (int64_t row = 0; row < rows(); ++row) {
+    const RowIndex at = inputs.query_row(sequence, head, queries[row]);
+    inputs[Slot::q].read(at, q[row]);
+    if (inputs[Slot::dout].given()) inputs[Slot::dout].read(at, dout[row]);
+    if (inputs[Slot::dlse].given()) dlse[row] = inputs[Slot::dlse].first_of(at);
+  }
+  if (inputs[Slot::sinks].given()) sink = inputs[Slot::sinks].first_of({0, head});
+  apply_tables(inputs, *this);
+  apply_positions(inputs, *this);
+  apply_dropout(inputs.spec(), *this);
+}
+
+std::vector<std::vector<int64_t>> query_groups(const Inputs& inputs, int64_t sequence) {
+  constexpr size_t group_size = 64;
+  const Case& spec = inputs.spec();
+  const Segments segments(spec.queries, spec.batch, sequence, spec.query_span(sequence).length);
+  std::vector<std::vector<int64_t>> groups;
+  for (int64_t i = 0; i < std::ssize(segments.ids); ++i) {
+    if (segments.ids[i] == 0 || !inputs.checks_query(sequence, i)) continue;
+    if (groups.empty() || groups.back().size() == group_size) groups.emplace_back();
+    groups.back().push_back(i);
+  }
+  return groups;
+}
+
+}  // namespace regard::conformance

@@ -1,0 +1,39 @@
+// A case cut into dense pieces, with every option spelled out for each pair of a query and a key.
+// Apart from dropout's random bits, this shares no code with the library's own semantics.
+#pragma once
+
+#include "conformance/inputs.hpp"
+#include "conformance/matrix.hpp"
+
+namespace regard::conformance {
+
+// One key-value head of one sequence.
+struct KeyHead {
+  int64_t sequence, kv_head;
+  Matrix<float> k, v;
+
+  KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head);
+};
+
+// Some queries of one head, against all the keys of their sequence. Queries of segment 0 are never in one.
+struct Block {
+  int64_t sequence, head;
+  std::vector<int64_t> queries;
+  Matrix<float> q, dout;
+  std::vector<float> dlse;
+  float sink = -infinity;
+  Matrix<float> bias;     // -inf where the key is hidden, in whatever way
+  Matrix<float> penalty;  // ALiBi's
+  Matrix<float> keep;     // dropout's factor: 0 or 1 / (1 - p)
+
+  Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::vector<int64_t> of_queries);
+
+  int64_t rows() const { return bias.rows(); }
+  int64_t keys() const { return bias.columns(); }
+  bool sees(int64_t row, int64_t key) const { return bias[row][key] != -infinity; }
+};
+
+// The queries of a sequence that are checked and are not padding, in groups that fit a cache.
+std::vector<std::vector<int64_t>> query_groups(const Inputs& inputs, int64_t sequence);
+
+}  // namespace regard::conformance

@@ -1,0 +1,123 @@
+// A few queries against a cache of keys, whole or in pages.
+#include "conformance/cases/catalogue.hpp"
+
+namespace regard::conformance {
+namespace {
+
+void use_cache(Case& spec) {
+  spec.batch = 3;
+  spec.heads = 4;
+  spec.group = 4;
+  spec.causal = true;
+  spec.gradients = "";
+  spec.keys.lengths = {spec.skv, spec.skv / 3, 17};
+}
+
+void clear_unused_slots(Case& spec) { spec.poisoned = false; }
+
+void add_whole_caches(Catalogue& all) {
+  for (const int64_t sq : {1, 3, 16}) all.in_each_dim("cache", use_cache, sq, 1100);
+  for (const int64_t group : {1, 7, 32, 72}) {
+    all.in_each_dim(
+        "group",
+        [&](Case& c) {
+          use_cache(c);
+          c.group = group;
+          c.heads = 2 * group;
+        },
+        all.random().between(1, 2), 300);
+  }
+  all.in_each_dim(
+      "no-lengths",
+      [](Case& c) {
+        c.heads = c.group = 8;
+        c.gradients = "";
+      },
+      1, 5000);
+  all.in_each_dim(
+      "uneven",
+      [&](Case& c) {
+        use_cache(c);
+        c.batch = 12;
+        c.keys.lengths = {0, 1, 63, 64, 65, c.skv, 0, 128, 129, 255, 7, 256};
+        c.twin = clear_unused_slots;
+      },
+      1, 1500);
+  all.in_each_dim(
+      "batch-invariant",
+      [](Case& c) {
+        use_cache(c);
+        c.twin = [](Case& other) {
+          other.batch = 9;
+          other.skv = 2 * other.skv + 64;
+          other.keys.lengths = {other.keys.lengths[0], other.skv, 17, 5, 600, 0, 1, 300, 900};
+        };
+      },
+      2, 900);
+  all.in_each_dim(
+      "then-backward",
+      [](Case& c) {
+        use_cache(c);
+        c.gradients = "qkv";
+      },
+      4, 700);
+}
+
+void add_pages(Catalogue& all) {
+  for (const int64_t page_size : {1, 3, 16, 48, 64, 256}) {
+    for (const bool prefill : {false, true}) {
+      all.in_each_dim(
+          prefill ? "paged-prefill" : "paged",
+          [&](Case& c) {
+            use_cache(c);
+            c.page_size = page_size;
+            c.twin = clear_unused_slots;
+            c.index_type = all.random().pick({DType::int32, DType::int64});
+            if (prefill) c.heads = c.group = 2;
+            if (prefill && all.random().one_in(2)) pack(c, {c.sq, 1, 9}, std::vector(c.keys.lengths));
+          },
+          prefill ? 130 : all.random().between(1, 4), prefill ? 300 : 600);
+    }
+  }
+}
+
+void add_options(Catalogue& all) {
+  const std::array<Shaper, 7> options{
+      [](Case& c) { c.left = 130; },
+      [](Case& c) { c.softcap = 2; },
+      [](Case& c) { c.sinks = [](const Element& e) { return 4 + e.noise; }; },
+      [](Case& c) { c.slopes = Slopes::by_batch_and_head; },
+      [](Case& c) { c.mask = {"b1qk", [](const Element& e) { return e.column < 300 ? -1 : e.noise; }}; },
+      [](Case& c) { c.bias = {"bhqk"}; },
+      [](Case& c) { c.dropout = 0.25; }};
+  for (const Shaper& option : options) {
+    all.in_each_dim(
+        "option",
+        [&](Case& c) {
+          use_cache(c);
+          option(c);
+          c.page_size = all.random().pick({0, 16});
+        },
+        all.random().between(1, 5), 720);
+  }
+  // Parts of a row merge by their lse, which beside such a bias has lost the sum.
+  all.in_each_dim(
+      "huge-bias",
+      [](Case& c) {
+        use_cache(c);
+        c.float32_bias = true;
+        c.bias = {"b11k", constant(-1e9F)};
+      },
+      1, 1100);
+}
+
+}  // namespace
+
+void add_decode_cases(Catalogue& catalogue) {
+  catalogue.family("decode");
+  add_whole_caches(catalogue);
+  add_pages(catalogue);
+  add_options(catalogue);
+}
+
+}  // namespace regard::conformance

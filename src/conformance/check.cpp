@@ -1,0 +1,96 @@
+#include "conformance/check.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <thread>
+
+#include "conformance/random.hpp"
+
+namespace regard::conformance {
+namespace {
+
+using DeviceKey = std::pair<regard_device_type, int32_t>;
+
+// Null if the target runs the case, given a device.
+const char* why_not_run(const Case& spec, const Target& target) {
+  if (spec.needs != Needs::any_device && target.device.type == REGARD_DEVICE_CPU) return "is about GPUs";
+  if (cost_of(spec) > target.cost_limit || mix(spec.seed, "thin") % target.one_in != 0) {
+    return "too slow unless this back end is named";
+  }
+  return nullptr;
+}
+
+class Worker {
+ public:
+  Worker(const std::vector<Target>& targets, const TrialOptions& options)
+      : targets_(targets), options_(options) {}
+
+  Report run(const Case& spec) {
+    Report report;
+    std::optional<Subject> subject;
+    std::map<Device*, Resident> residents;
+    for (const Target& target : targets_) {
+      try {
+        const char* reason = why_not_run(spec, target);
+        Device* device = reason == nullptr ? device_for(spec, target) : nullptr;
+        if (device == nullptr) {
+          const char* missing =
+              spec.needs == Needs::second_gpu ? "needs a second GPU" : "cannot open its device";
+          ++report.tallies[target.name].not_run[reason != nullptr ? reason : missing];
+          continue;
+        }
+        if (!subject) subject.emplace(spec);
+        Resident& resident = residents.try_emplace(device, subject->inputs(), *device).first->second;
+        run_trial(*subject, resident, target, options_, report);
+      } catch (const std::exception& error) {
+        if (gpu_is_lost()) break;
+        ++report.tallies[target.name].failed;
+        report.failures.push_back({target.name, name_of(spec), "setting up", error.what()});
+      }
+      if (report.cut_short) break;
+    }
+    return report;
+  }
+
+ private:
+  Device* device_for(const Case& spec, const Target& target) {
+    const regard_device id{target.device.type,
+                           target.device.index + (spec.needs == Needs::second_gpu ? 1 : 0)};
+    std::unique_ptr<Device>& device = devices_[{id.type, id.index}];
+    if (!device) device = open_device(id);
+    return device.get();
+  }
+
+  const std::vector<Target>& targets_;
+  const TrialOptions& options_;
+  std::map<DeviceKey, std::unique_ptr<Device>> devices_;
+};
+
+}  // namespace
+
+Report run_check(const std::vector<Case>& cases, const std::vector<Target>& targets,
+                 const CheckOptions& options) {
+  Report total;
+  std::mutex mutex;
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    Worker worker(targets, options.trial);
+    for (size_t index = next++; index < cases.size(); index = next++) {
+      const Report report = worker.run(cases[index]);
+      const std::scoped_lock lock(mutex);
+      total.add(report);
+      if (options.observer) options.observer(report, total);
+      if (total.cut_short) next = cases.size();
+    }
+  };
+  const size_t jobs =
+      options.jobs > 0 ? options.jobs : std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
+  std::vector<std::jthread> threads;
+  for (size_t job = 1; job < std::min(jobs, cases.size()); ++job) threads.emplace_back(work);
+  work();
+  threads.clear();
+  return total;
+}
+
+}  // namespace regard::conformance

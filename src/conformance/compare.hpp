@@ -1,0 +1,28 @@
+// Results against what is expected of them, and against each other.
+#pragma once
+
+#include "conformance/expected.hpp"
+
+namespace regard::conformance {
+
+struct Comparison {
+  std::string complaint;  // empty if the result is right
+  double share = 0;       // the largest error, as a share of its bound
+};
+
+Comparison compare(const Case& spec, Slot slot, const Expected& expected, const Tensor& result);
+
+// Empty if they hold the same bits. The tensors are laid out alike.
+std::string compare_bits(Slot slot, const Tensor& first, const Tensor& second);
+
+// The range that several right answers span, element by element.
+class Spread {
+ public:
+  // Returns the widest range so far, as a share of twice the bound.
+  double add(const Expected& expected, const Tensor& result);
+
+ private:
+  std::vector<float> lowest_, highest_;
+};
+
+}  // namespace regard::conformance

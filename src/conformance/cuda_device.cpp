@@ -1,0 +1,112 @@
+#include <chrono>
+#include <thread>
+
+#include "arch/cuda/runtime.hpp"
+#include "base/error.hpp"
+#include "conformance/device.hpp"
+
+namespace regard::conformance {
+namespace {
+
+using cuda::check;
+
+// The device is current only inside these functions, so the library has to select it for itself.
+class CudaDevice final : public Device {
+ public:
+  explicit CudaDevice(int index) : Device({REGARD_DEVICE_CUDA, index}) {
+    const cuda::DeviceScope scope(index);
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+    cudaMemPool_t pool = nullptr;
+    uint64_t keep = uint64_t{1} << 30;
+    check(cudaDeviceGetDefaultMemPool(&pool, index), "finding the memory pool");
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "sizing the memory pool");
+  }
+  CudaDevice(const CudaDevice&) = delete;
+  CudaDevice& operator=(const CudaDevice&) = delete;
+  ~CudaDevice() override { cudaStreamDestroy(stream_); }
+
+  void* stream() const override { return stream_; }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes) override {
+    const cuda::DeviceScope scope(id().index);
+    void* memory = nullptr;
+    check(cudaMallocAsync(&memory, bytes, stream_), "allocating memory");
+    return {static_cast<std::byte*>(memory), [this](std::byte* used) { cudaFreeAsync(used, stream_); }};
+  }
+
+  void fill(std::byte* to, std::byte value, size_t bytes) override {
+    const cuda::DeviceScope scope(id().index);
+    check(cudaMemsetAsync(to, static_cast<int>(value), bytes, stream_), "filling memory");
+  }
+
+  // With pageable host memory, this call is done with that memory when it returns.
+  void copy(std::byte* to, const std::byte* from, size_t bytes) override {
+    const cuda::DeviceScope scope(id().index);
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying memory");
+  }
+
+  void wait(double seconds) override {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+    cudaError_t state = cudaStreamQuery(stream_);
+    for (; state == cudaErrorNotReady; state = cudaStreamQuery(stream_)) {
+      if (std::chrono::steady_clock::now() > deadline)
+        fail(REGARD_DEVICE_ERROR, "hangs: no end after ", seconds, " s");
+      std::this_thread::yield();
+    }
+    check(state, "running");
+  }
+
+  void hold_up() override {
+    const auto sleep = [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(2)); };
+    check(cudaLaunchHostFunc(stream_, sleep, nullptr), "holding up the stream");
+  }
+
+  Work record(const Work& work) override {
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "beginning a capture");
+    try {
+      work();
+    } catch (...) {
+      if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      throw;
+    }
+    check(cudaStreamEndCapture(stream_, &graph), "ending a capture");
+    cudaGraphExec_t executable = nullptr;
+    const cudaError_t made = cudaGraphInstantiate(&executable, graph, 0);
+    cudaGraphDestroy(graph);
+    check(made, "instantiating a graph");
+    return [this, owned = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
+      check(cudaGraphLaunch(owned.get(), stream_), "launching a graph");
+    };
+  }
+
+  double seconds_for(const Work& work) override {
+    const cuda::DeviceScope scope(id().index);
+    const auto start = mark();
+    work();
+    const auto end = mark();
+    float milliseconds = 0;
+    check(cudaEventSynchronize(end.get()), "running");
+    check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "timing");
+    return milliseconds / 1e3;
+  }
+
+ private:
+  std::shared_ptr<CUevent_st> mark() {
+    cudaEvent_t event = nullptr;
+    check(cudaEventCreate(&event), "creating an event");
+    std::shared_ptr<CUevent_st> owned(event, cudaEventDestroy);
+    check(cudaEventRecord(event, stream_), "recording an event");
+    return owned;
+  }
+
+  cudaStream_t stream_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Device> open_cuda_device(int index) {
+  return index < std::ssize(cuda::devices()) ? std::make_unique<CudaDevice>(index) : nullptr;
+}
+
+}  // namespace regard::conformance

@@ -1,0 +1,47 @@
+// Where a call's tensors lie: memory, and one stream of work. Each thread opens its own.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+
+#include "regard/regard.h"
+
+namespace regard::conformance {
+
+using Work = std::function<void()>;
+
+// The defaults are the host's.
+class Device {
+ public:
+  explicit Device(regard_device id) : id_(id) {}
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  regard_device id() const { return id_; }
+  bool is_host() const { return id_.type == REGARD_DEVICE_CPU; }
+  virtual void* stream() const { return nullptr; }
+
+  virtual std::shared_ptr<std::byte> allocate(size_t bytes);
+  virtual void fill(std::byte* to, std::byte value, size_t bytes);
+  // In either direction. Host memory is free to use again, or holds its data, on return.
+  virtual void copy(std::byte* to, const std::byte* from, size_t bytes);
+
+  // Throws if the stream's work fails or takes longer than this.
+  virtual void wait(double /*seconds*/) {}
+  // Keeps the stream busy for a moment.
+  virtual void hold_up() {}
+  // Captures work without doing it. The result does it, each time it is called.
+  virtual Work record(const Work& work) { return work; }
+  virtual double seconds_for(const Work& work);
+
+ private:
+  regard_device id_;
+};
+
+// Null if this machine or this build has no such device.
+std::unique_ptr<Device> open_device(regard_device id);
+std::unique_ptr<Device> open_cuda_device(int index);
+
+}  // namespace regard::conformance

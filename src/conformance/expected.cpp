@@ -1,0 +1,202 @@
+#include "conformance/expected.hpp"
+
+namespace regard::conformance {
+namespace {
+
+// A result with a row for each token.
+struct TokenRows {
+  std::vector<RowIndex> rows;
+  Evidence evidence;
+
+  template <class CarriedAt>
+  void add(RowIndex at, std::span<const double> exact, std::span<const float> baseline, CarriedAt carried) {
+    rows.push_back(at);
+    evidence.exact.insert(evidence.exact.end(), exact.begin(), exact.end());
+    evidence.baseline.insert(evidence.baseline.end(), baseline.begin(), baseline.end());
+    for (int64_t d = 0; d < std::ssize(exact); ++d)
+      evidence.carried.push_back(static_cast<float>(carried(d)));
+  }
+};
+
+int64_t row_count(const Geometry& tensor) {
+  return tensor.shape[batch_axis] * tensor.shape[head_axis] * tensor.shape[row_axis];
+}
+
+// In row-major order, broadcasting.
+int64_t row_number(const Geometry& tensor, RowIndex at) {
+  const Extents& shape = tensor.shape;
+  return (at.batch % shape[batch_axis] * shape[head_axis] + at.head % shape[head_axis]) * shape[row_axis] +
+         at.row % shape[row_axis];
+}
+
+// A result that is summed over the axes along which its operand broadcasts.
+class Sums {
+ public:
+  explicit Sums(const Geometry& tensor) : tensor_(tensor), cells_(row_count(tensor) * tensor.columns()) {}
+
+  struct Cell {
+    double exact = 0;
+    float baseline = 0, shared_error = 0, squared_error = 0;
+
+    void add(double exact_term, float baseline_term, double shared, double independent) {
+      exact += exact_term;
+      baseline += baseline_term;
+      shared_error += static_cast<float>(shared);
+      squared_error += static_cast<float>(independent * independent);
+    }
+  };
+
+  std::span<Cell> row(RowIndex at) {
+    return std::span(cells_).subspan(row_number(tensor_, at) * tensor_.columns(), tensor_.columns());
+  }
+
+  TokenRows finish() const {
+    TokenRows result;
+    tensor_.for_each_row([&](RowIndex at) { result.rows.push_back(at); });
+    for (const Cell& cell : cells_) {
+      result.evidence.exact.push_back(cell.exact);
+      result.evidence.baseline.push_back(cell.baseline);
+      result.evidence.carried.push_back(cell.shared_error + std::sqrt(cell.squared_error));
+    }
+    return result;
+  }
+
+ private:
+  const Geometry& tensor_;
+  std::vector<Cell> cells_;
+};
+
+std::vector<RowIndex> rows_not_among(const Geometry& tensor, const std::vector<RowIndex>& rows) {
+  std::vector<bool> listed(row_count(tensor));
+  for (const RowIndex& at : rows) listed[row_number(tensor, at)] = true;
+  std::vector<RowIndex> others;
+  tensor.for_each_row([&](RowIndex at) {
+    if (!listed[row_number(tensor, at)]) others.push_back(at);
+  });
+  return others;
+}
+
+class Evaluation {
+ public:
+  explicit Evaluation(const Inputs& inputs)
+      : inputs_(inputs),
+        spec_(inputs.spec()),
+        tensors_(lay_out(spec_)),
+        dbias_(without_if_sampled(Slot::dbias)),
+        dsinks_(without_if_sampled(Slot::dsinks)) {}
+
+  void add_head(const KeyHead& keys) {
+    Unfused<double> exact(spec_, keys);
+    Unfused<float> baseline(spec_, keys);
+    RoundingAnalysis analysis(spec_, keys, exact);
+    seen_.assign(keys.k.rows(), 0);
+    for (const auto& queries : query_groups(inputs_, keys.sequence)) {
+      for (int64_t member = 0; member < spec_.group; ++member) {
+        const Block block(inputs_, keys.sequence, keys.kv_head * spec_.group + member, queries);
+        const Steps<double> steps = exact.run(block);
+        const Outcome outcome{block, steps, baseline.run(block), analysis.run(block, steps)};
+        for (int64_t row = 0; row < block.rows(); ++row) add_query(outcome, row);
+      }
+    }
+    for (int64_t j = 0; j < exact.dk().rows(); ++j) {
+      if (seen_[j] == 0) continue;
+      const RowIndex at = inputs_.key_row(keys.sequence, keys.kv_head, j);
+      const double dv_error = analysis.dv(j);
+      found_[Slot::dk].add(at, exact.dk()[j], baseline.dk()[j], [&](int64_t d) { return analysis.dk(j, d); });
+      found_[Slot::dv].add(at, exact.dv()[j], baseline.dv()[j], [&](int64_t) { return dv_error; });
+    }
+  }
+
+  BySlot<Expected> finish() {
+    found_[Slot::dbias] = dbias_.finish();
+    found_[Slot::dsinks] = dsinks_.finish();
+    BySlot<Expected> all;
+    for (const Slot slot : result_slots) {
+      if (!tensors_[slot].given() || slot == Slot::stats) continue;
+      auto& [rows, evidence] = found_[slot];
+      all[slot].bound = bound_of(slot, tensors_[slot].dtype, evidence);
+      if (!spec_.sampled) all[slot].blank_rows = rows_not_among(tensors_[slot], rows);
+      all[slot].rows = std::move(rows);
+      all[slot].values = std::move(evidence.exact);
+    }
+    return all;
+  }
+
+ private:
+  // A sample of the heads cannot give a sum over them, so such a result need only be written.
+  const Geometry& without_if_sampled(Slot slot) {
+    if (spec_.sampled) tensors_[slot] = {};
+    return tensors_[slot];
+  }
+
+  struct Outcome {
+    const Block& block;
+    const Steps<double>& exact;
+    Steps<float> baseline;
+    Carried carried;
+  };
+
+  void add_query(const Outcome& outcome, int64_t row) {
+    const Block& block = outcome.block;
+    const Steps<double>& exact = outcome.exact;
+    const Steps<float>& baseline = outcome.baseline;
+    const Carried& carried = outcome.carried;
+    const RowIndex at = inputs_.query_row(block.sequence, block.head, block.queries[row]);
+    bool sees_any = false;
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      sees_any = true;
+      seen_[j] = 1;
+    }
+    found_[Slot::lse].add(at, {&exact.lse[row], 1}, {&baseline.lse[row], 1},
+                          [&](int64_t) { return carried.lse[row]; });
+    if (tensors_[Slot::dsinks].given()) add_to_dsinks(outcome, row);
+    if (!sees_any) return;
+    found_[Slot::out].add(at, exact.out[row], baseline.out[row], [&](int64_t) { return carried.out[row]; });
+    if (tensors_[Slot::dq].given()) {
+      found_[Slot::dq].add(at, exact.dq[row], baseline.dq[row],
+                           [&](int64_t d) { return carried.dq[row][d]; });
+    }
+    if (tensors_[Slot::dbias].given()) add_to_dbias(outcome, row);
+  }
+
+  void add_to_dsinks(const Outcome& outcome, int64_t row) {
+    const auto& [block, exact, baseline, carried] = outcome;
+    dsinks_.row({0, block.head})[0].add(
+        -exact.sink_weight[row] * exact.delta[row],
+        rounded(spec_.dtype, -baseline.sink_weight[row] * baseline.delta[row]), 0,
+        carried.dsink_independent[row]);
+  }
+
+  void add_to_dbias(const Outcome& outcome, int64_t row) {
+    const auto& [block, exact, baseline, carried] = outcome;
+    const auto cells = dbias_.row({block.sequence, block.head, block.queries[row]});
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      cells[cells.size() == 1 ? 0 : j].add(exact.dx[row][j], baseline.dx[row][j], carried.dx_shared[row][j],
+                                           carried.dx_independent[row][j]);
+    }
+  }
+
+  const Inputs& inputs_;
+  const Case& spec_;
+  BySlot<Geometry> tensors_;
+  BySlot<TokenRows> found_;
+  Sums dbias_, dsinks_;
+  std::vector<uint8_t> seen_;  // for each key of the current head
+};
+
+}  // namespace
+
+BySlot<Expected> expect(const Inputs& inputs) {
+  const Case& spec = inputs.spec();
+  if (spec.flaw != Flaw::none) return {};
+  Evaluation evaluation(inputs);
+  for (int64_t sequence = 0; sequence < spec.batch; ++sequence) {
+    for (int64_t kv_head = 0; kv_head < spec.kv_heads(); ++kv_head) {
+      if (inputs.checks_head(sequence, kv_head)) evaluation.add_head(KeyHead(inputs, sequence, kv_head));
+    }
+  }
+  return evaluation.finish();
+}
+
+}  // namespace regard::conformance

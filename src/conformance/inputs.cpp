@@ -1,0 +1,171 @@
+#include "conformance/inputs.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "conformance/random.hpp"
+
+namespace regard::conformance {
+namespace {
+
+constexpr int64_t sampled_queries = 96;
+
+// True for the first, the last, and about `wanted` in all. The step is odd, to meet every place in a tile.
+bool in_sample(int64_t index, int64_t count, int64_t wanted) {
+  return index == count - 1 || index % (count / wanted | 1) == 0;
+}
+
+std::vector<Slot> slots_spoiled_by(Flaw flaw) {
+  if (flaw == Flaw::lengths) return {Slot::lengths_q, Slot::lengths_kv};
+  if (flaw == Flaw::offsets) return {Slot::offsets_q, Slot::offsets_kv};
+  if (flaw == Flaw::pages) return {Slot::page_table};
+  if (flaw == Flaw::segments) return {Slot::ids_q, Slot::ids_kv};
+  return {};
+}
+
+}  // namespace
+
+Inputs::Inputs(Case described) : spec_(std::move(described)) {
+  const BySlot<Geometry> geometries = lay_out(spec_);
+  for (size_t slot = 0; !is_result(static_cast<Slot>(slot)); ++slot) {
+    tensors_.items[slot] = Tensor(geometries.items[slot], spec_.poisoned ? poison : std::byte{0});
+  }
+  if (spec_.page_size != 0) assign_pages();
+  fill_indices();
+  spoil_indices();
+  for (int64_t sequence = 0; sequence < spec_.batch; ++sequence) {
+    fill_queries(sequence);
+    fill_keys(sequence);
+  }
+  fill_table(Slot::mask, spec_.mask);
+  fill_table(Slot::bias, spec_.bias);
+  fill_per_head(Slot::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
+  if (spec_.sinks) fill_per_head(Slot::sinks, *spec_.sinks);
+}
+
+RowIndex Inputs::query_row(int64_t sequence, int64_t head, int64_t index) const {
+  return {spec_.packed() ? 0 : sequence, head, spec_.query_span(sequence).first + index};
+}
+
+RowIndex Inputs::key_row(int64_t sequence, int64_t kv_head, int64_t index) const {
+  if (spec_.page_size == 0) {
+    return {spec_.packed() ? 0 : sequence, kv_head, spec_.key_span(sequence).first + index};
+  }
+  const int64_t page = pages_[sequence * tensors_[Slot::page_table].columns() + index / spec_.page_size];
+  return {page, kv_head, index % spec_.page_size};
+}
+
+bool Inputs::checks_head(int64_t sequence, int64_t kv_head) const {
+  if (!spec_.sampled) return true;
+  constexpr int64_t pairs_to_check = 400'000;
+  const int64_t pairs =
+      spec_.group * std::clamp<int64_t>(spec_.sq, 1, sampled_queries) * (spec_.skv + spec_.dim);
+  return in_sample(sequence * spec_.kv_heads() + kv_head, spec_.batch * spec_.kv_heads(),
+                   std::max<int64_t>(pairs_to_check / pairs, 2));
+}
+
+bool Inputs::checks_query(int64_t sequence, int64_t index) const {
+  return !spec_.sampled || in_sample(index, spec_.query_span(sequence).length, sampled_queries);
+}
+
+// Pages come in any order. Page 0, where clamping leads, is never used.
+void Inputs::assign_pages() {
+  pages_.resize(spec_.batch * tensors_[Slot::page_table].columns());
+  std::iota(pages_.begin(), pages_.end(), 1);
+  Random(spec_.seed).shuffle(pages_);
+}
+
+void Inputs::fill_indices() {
+  tensors_[Slot::lengths_q].write_indices(spec_.queries.lengths);
+  tensors_[Slot::lengths_kv].write_indices(spec_.keys.lengths);
+  tensors_[Slot::offsets_q].write_indices(spec_.queries.offsets);
+  tensors_[Slot::offsets_kv].write_indices(spec_.keys.offsets);
+  tensors_[Slot::ids_q].write_indices(spec_.queries.ids);
+  tensors_[Slot::ids_kv].write_indices(spec_.keys.ids);
+  tensors_[Slot::positions_q].write_indices(spec_.queries.positions);
+  tensors_[Slot::positions_kv].write_indices(spec_.keys.positions);
+  tensors_[Slot::rng_state].write_indices(random_state_of(spec_));
+
+  std::vector<int64_t> table = pages_;
+  const int64_t width = tensors_[Slot::page_table].columns();
+  for (int64_t entry = 0; entry < std::ssize(table); ++entry) {
+    const bool unused = entry % width * spec_.page_size >= spec_.key_span(entry / width).length;
+    if (unused) table[entry] = spec_.poisoned ? -1 : 0;
+  }
+  tensors_[Slot::page_table].write_indices(table);
+}
+
+void Inputs::spoil_indices() {
+  Random random(spec_.seed);
+  const int64_t huge = spec_.index_type == DType::int64 ? INT64_MAX : INT32_MAX;
+  for (const Slot slot : slots_spoiled_by(spec_.flaw)) {
+    Tensor& tensor = tensors_[slot];
+    std::vector<int64_t> values(tensor.shape[batch_axis] * tensor.columns());
+    for (int64_t& value : values) {
+      value =
+          random.pick<int64_t>({-1, -huge - 1, huge, 1'000'003, spec_.skv + 1, random.between(0, spec_.sq)});
+    }
+    if (!values.empty()) values[0] = random.pick<int64_t>({-1, huge});
+    tensor.write_indices(values);
+  }
+}
+
+void Inputs::fill_row(Slot slot, const Pattern& pattern, RowIndex at, Element element) {
+  if (!tensors_[slot].given()) return;
+  const uint64_t state =
+      mix(mix(mix(mix(spec_.seed, static_cast<uint64_t>(slot)), element.batch), element.head), element.row);
+  row_.resize(element.columns);
+  for (element.column = 0; element.column < element.columns; ++element.column) {
+    element.noise = noise_from(mix(state, element.column));
+    row_[element.column] = pattern ? pattern(element) : element.noise;
+  }
+  tensors_[slot].write(at, row_);
+}
+
+void Inputs::fill_queries(int64_t sequence) {
+  const Pattern zero = [](const Element&) { return 0.0F; };
+  const Pattern noise;
+  const int64_t length = spec_.query_span(sequence).length;
+  for (int64_t i = 0; i < length; ++i) {
+    for (int64_t head = 0; head < spec_.heads; ++head) {
+      const RowIndex at = query_row(sequence, head, i);
+      const bool silent = !checks_query(sequence, i) && checks_head(sequence, head / spec_.group);
+      fill_row(Slot::q, spec_.q.values, at, {sequence, head, i, 0, length, spec_.dim});
+      fill_row(Slot::dout, silent ? zero : spec_.dout.values, at,
+               {sequence, head, i, 0, length, spec_.dim_v});
+      fill_row(Slot::dlse, silent ? zero : noise, at, {sequence, head, i, 0, length, 1});
+    }
+  }
+}
+
+void Inputs::fill_keys(int64_t sequence) {
+  const int64_t length = spec_.key_span(sequence).length;
+  for (int64_t j = 0; j < length; ++j) {
+    for (int64_t head = 0; head < spec_.kv_heads(); ++head) {
+      const RowIndex at = key_row(sequence, head, j);
+      fill_row(Slot::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
+      fill_row(Slot::v, spec_.v.values, at, {sequence, head, j, 0, length, spec_.dim_v});
+    }
+  }
+}
+
+// A table that sequences share is filled whole, and a sequence's own only up to its lengths.
+void Inputs::fill_table(Slot slot, const Table& table) {
+  const Extents& shape = tensors_[slot].shape;
+  const bool shared = shape[batch_axis] != spec_.batch;
+  tensors_[slot].for_each_row([&](RowIndex at) {
+    const int64_t rows =
+        shared ? shape[row_axis] : std::min(shape[row_axis], spec_.query_span(at.batch).length);
+    const int64_t columns =
+        shared ? shape[column_axis] : std::min(shape[column_axis], spec_.key_span(at.batch).length);
+    if (at.row < rows) fill_row(slot, table.values, at, {at.batch, at.head, at.row, 0, rows, columns});
+  });
+}
+
+void Inputs::fill_per_head(Slot slot, const Pattern& pattern) {
+  tensors_[slot].for_each_row(
+      [&](RowIndex at) { fill_row(slot, pattern, at, {at.batch, at.head, 0, 0, 1, 1}); });
+}
+
+}  // namespace regard::conformance

@@ -1,0 +1,40 @@
+// A case's data. Only what the call may use is filled in; the rest of each buffer is NaN.
+#pragma once
+
+#include "conformance/arguments.hpp"
+
+namespace regard::conformance {
+
+class Inputs {
+ public:
+  explicit Inputs(Case described);
+
+  const Case& spec() const { return spec_; }
+  const Tensor& operator[](Slot slot) const { return tensors_[slot]; }
+
+  // Where a sequence's token lies, in any tensor that has a row for each query, or for each key.
+  RowIndex query_row(int64_t sequence, int64_t head, int64_t index) const;
+  RowIndex key_row(int64_t sequence, int64_t kv_head, int64_t index) const;
+
+  // A sampled case is checked on some key-value heads, and there on some queries. The other queries of
+  // those heads get a dout of 0, so that the keys' gradients follow from the sample alone.
+  bool checks_head(int64_t sequence, int64_t kv_head) const;
+  bool checks_query(int64_t sequence, int64_t index) const;
+
+ private:
+  void assign_pages();
+  void fill_indices();
+  void spoil_indices();
+  void fill_row(Slot slot, const Pattern& pattern, RowIndex at, Element element);
+  void fill_queries(int64_t sequence);
+  void fill_keys(int64_t sequence);
+  void fill_table(Slot slot, const Table& table);
+  void fill_per_head(Slot slot, const Pattern& pattern);
+
+  Case spec_;
+  BySlot<Tensor> tensors_;
+  std::vector<int64_t> pages_;
+  std::vector<float> row_;
+};
+
+}  // namespace regard::conformance

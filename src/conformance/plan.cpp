@@ -1,0 +1,41 @@
+#include "conformance/plan.hpp"
+
+#include "base/error.hpp"
+
+namespace regard::conformance {
+
+Arguments with_setting(Arguments arguments, const Setting& setting) {
+  arguments.problem.backend = setting.backend.empty() ? nullptr : setting.backend.c_str();
+  arguments.problem.deterministic = setting.deterministic;
+  return arguments;
+}
+
+Plan plan_for(const Arguments& arguments, Pass pass, const Setting& setting) {
+  const auto [problem, outputs, gradients] = with_setting(arguments, setting);
+  regard_plan answer{sizeof answer};
+  const regard_status status =
+      regard_get_plan(&problem, &outputs, pass == Pass::backward ? &gradients : nullptr, &answer);
+  if (status == REGARD_OK) return {status, "", "", answer.backend, answer.kernel, answer.workspace_bytes};
+  Plan plan{status, regard_last_error(), "no_backend"};
+  if (status != REGARD_UNSUPPORTED) return plan;
+  for (const regard_verdict& verdict : verdicts_on(arguments, pass, setting)) {
+    if (verdict.state == REGARD_REFUSED &&
+        setting.backend.substr(0, setting.backend.find(':')) == verdict.backend) {
+      plan.refusal = verdict.code;
+    }
+  }
+  return plan;
+}
+
+std::vector<regard_verdict> verdicts_on(const Arguments& arguments, Pass pass, const Setting& setting) {
+  const auto [problem, outputs, gradients] = with_setting(arguments, setting);
+  std::vector<regard_verdict> verdicts(regard_backend_count(), regard_verdict{sizeof(regard_verdict)});
+  for (int32_t index = 0; index < regard_backend_count(); ++index) {
+    const regard_status status = regard_explain(
+        &problem, &outputs, pass == Pass::backward ? &gradients : nullptr, index, &verdicts[index]);
+    if (status != REGARD_OK) fail(status, regard_last_error());
+  }
+  return verdicts;
+}
+
+}  // namespace regard::conformance

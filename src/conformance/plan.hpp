@@ -1,0 +1,37 @@
+// Asking the library about a call, which needs no data.
+#pragma once
+
+#include "conformance/arguments.hpp"
+
+namespace regard::conformance {
+
+enum class Pass : uint8_t { forward, backward };
+
+// One way to run a case.
+struct Setting {
+  std::string backend;  // empty leaves the choice to the library
+  bool deterministic = false;
+  int threads = 0;
+};
+
+// What the library says it would do with a pass.
+struct Plan {
+  regard_status status = REGARD_OK;
+  std::string message;  // unless the status is REGARD_OK
+  std::string refusal;  // its code, with REGARD_UNSUPPORTED
+  std::string backend, kernel;
+  size_t workspace_bytes = 0;
+
+  bool runs() const { return status == REGARD_OK; }
+  bool operator==(const Plan&) const = default;
+};
+
+// The result points into `setting`.
+Arguments with_setting(Arguments arguments, const Setting& setting);
+
+Plan plan_for(const Arguments& arguments, Pass pass, const Setting& setting);
+
+// Of every back end. Throws for a call that is not legal.
+std::vector<regard_verdict> verdicts_on(const Arguments& arguments, Pass pass, const Setting& setting);
+
+}  // namespace regard::conformance

@@ -1,0 +1,80 @@
+#include "conformance/targets.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace regard::conformance {
+namespace {
+
+std::vector<Target> all_targets() {
+  std::vector<Target> targets;
+  std::optional<regard_device> gpu;
+  for (const regard_backend_info& info : describe_backends()) {
+    if (info.state != REGARD_ABLE) continue;
+    targets.push_back({info.name, info.device});
+    for (const std::string& variant : variants_of(info)) {
+      targets.push_back({sentence(info.name, ':', variant), info.device});
+    }
+    if (!gpu && info.device.type != REGARD_DEVICE_CPU && !info.experimental) gpu = info.device;
+  }
+  // It may pair one back end's forward with another's backward.
+  if (gpu) targets.push_back({"auto", *gpu});
+  return targets;
+}
+
+bool selects(const std::string& name, const Target& target) {
+  return name == target.name || name == target.name + ':' || target.name.starts_with(name + ':');
+}
+
+}  // namespace
+
+bool Target::must_run(const Case& spec) const {
+  if (is_variant() || is_foreign()) return false;
+  if (name != "hopper") return true;
+  const auto fits = [](int64_t dim) { return dim <= 256 && dim % 8 == 0; };
+  const Storage worst =
+      std::max({spec.q.storage, spec.k.storage, spec.v.storage, spec.out, spec.dout.storage});
+  return spec.dtype != DType::float32 && fits(spec.dim) && fits(spec.dim_v) && worst <= Storage::padded;
+}
+
+std::vector<regard_backend_info> describe_backends() {
+  std::vector<regard_backend_info> all;
+  for (int32_t index = 0; index < regard_backend_count(); ++index) {
+    regard_backend_info& info = all.emplace_back(regard_backend_info{sizeof info});
+    const regard_status status = regard_describe_backend(index, &info);
+    if (status != REGARD_OK) fail(status, regard_last_error());
+  }
+  return all;
+}
+
+std::vector<std::string> variants_of(const regard_backend_info& backend) {
+  std::vector<std::string> variants;
+  std::istringstream list(backend.variants);
+  for (std::string variant; std::getline(list, variant, ',');) variants.push_back(variant);
+  return variants;
+}
+
+std::vector<Target> find_targets(const std::vector<std::string>& names) {
+  std::vector<Target> targets = all_targets();
+  for (const std::string& name : names) {
+    if (std::ranges::any_of(targets, [&](const Target& target) { return selects(name, target); })) continue;
+    std::string usable;
+    for (const Target& target : targets) usable += ' ' + target.name;
+    fail(REGARD_INVALID_VALUE, "back end '", name, "' cannot run here; these can:", usable);
+  }
+  if (!names.empty()) {
+    std::erase_if(targets, [&](const Target& target) {
+      return std::ranges::none_of(names, [&](const std::string& name) { return selects(name, target); });
+    });
+    return targets;
+  }
+  // The reference is scalar code, and cuDNN compiles a plan for each shape.
+  for (Target& target : targets) {
+    if (target.name == "reference") target.cost_limit = 1e7;
+    if (target.is_foreign()) target.one_in = 32;
+  }
+  return targets;
+}
+
+}  // namespace regard::conformance

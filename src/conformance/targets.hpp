@@ -1,0 +1,32 @@
+// What the cases run on: each usable back end, each of its variants, and the library's own choice.
+#pragma once
+
+#include <limits>
+
+#include "conformance/case.hpp"
+
+namespace regard::conformance {
+
+struct Target {
+  std::string name;  // "backend", "backend:variant", or "auto"
+  regard_device device{};
+  // Slow back ends leave out the cases that cost more, and all but one case in `one_in`.
+  double cost_limit = std::numeric_limits<double>::infinity();
+  uint64_t one_in = 1;
+
+  std::string backend() const { return name == "auto" ? "" : name; }
+  bool is_variant() const { return name.find(':') != std::string::npos; }
+  // Its wrong results are another library's, and do not fail the check.
+  bool is_foreign() const { return name.starts_with("cudnn"); }
+  // Whether the documented contract forbids it to refuse this case.
+  bool must_run(const Case& spec) const;
+};
+
+std::vector<regard_backend_info> describe_backends();
+std::vector<std::string> variants_of(const regard_backend_info& backend);
+
+// A back end's name selects its variants too; "name:" is the back end alone, and no name selects everything.
+// Throws for a name that cannot run here.
+std::vector<Target> find_targets(const std::vector<std::string>& names = {});
+
+}  // namespace regard::conformance

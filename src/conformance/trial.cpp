@@ -1,0 +1,266 @@
+#include "conformance/trial.hpp"
+
+#include <mutex>
+#include <utility>
+
+#include "base/error.hpp"
+
+namespace regard::conformance {
+namespace {
+
+// One pass at a time runs on a GPU, so that a crash or a hang is blamed on the right one.
+struct GpuTurn {
+  std::mutex mutex;
+  bool lost = false;
+};
+
+GpuTurn& gpu_turn() {
+  static GpuTurn turn;
+  return turn;
+}
+
+struct Mismatch : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+void insist(const std::string& complaint, std::string_view context = "") {
+  if (!complaint.empty()) throw Mismatch(sentence(context, complaint));
+}
+
+class Trial {
+ public:
+  Trial(Subject& subject, Resident& resident, const Target& target, const TrialOptions& options,
+        Report& report)
+      : subject_(subject),
+        spec_(subject.spec()),
+        resident_(resident),
+        target_(target),
+        options_(options),
+        report_(report),
+        tally_(report.tallies[target.name]) {}
+
+  void run() {
+    try {
+      if (expects_error()) {
+        check_error();
+      } else if (!run_both_ways()) {
+        return;
+      }
+      ++tally_.passed;
+    } catch (const std::runtime_error& error) {
+      if (!on_host() && gpu_is_lost() && !report_.cut_short) return;  // another trial's doing
+      ++tally_.failed;
+      report_.failures.push_back(
+          {target_.name, name_of(spec_), running_, error.what(), target_.is_foreign()});
+    }
+  }
+
+ private:
+  bool on_host() const { return resident_.device().is_host(); }
+  bool expects_error() const {
+    return spec_.flaw == Flaw::extra_value || (spec_.flaw != Flaw::none && on_host());
+  }
+  Setting setting(bool deterministic) const { return {target_.backend(), deterministic, options_.threads}; }
+
+  // Returns whether anything ran. Results on a CPU are always deterministic, so equal plans are run once.
+  bool run_both_ways() {
+    const auto plans = [&](bool deterministic) {
+      const Setting way = setting(deterministic);
+      return std::pair(resident_.plan(Pass::forward, way),
+                       spec_.has_backward() ? resident_.plan(Pass::backward, way) : Plan{});
+    };
+    bool ran = false;
+    for (const bool deterministic : {false, true}) {
+      const auto [forward, backward] = plans(deterministic);
+      if (!deterministic && on_host() && plans(true) == std::pair(forward, backward)) continue;
+      if (!accepted(forward, "")) continue;
+      ran = true;
+      run_pass(Pass::forward, forward, setting(deterministic));
+      if (spec_.has_backward() && accepted(backward, "backward "))
+        run_pass(Pass::backward, backward, setting(deterministic));
+      if (spec_.twin && deterministic) compare_with_twin(forward);
+    }
+    return ran;
+  }
+
+  // A case counts once among the refusals.
+  bool accepted(const Plan& plan, const std::string& prefix) {
+    if (plan.runs()) return true;
+    if (plan.status != REGARD_UNSUPPORTED) insist(plan.message, "a legal call is rejected: ");
+    if (!std::exchange(refused_, true)) {
+      ++tally_.refused[prefix + plan.refusal];
+      if (target_.must_run(spec_)) tally_.owed.push_back(name_of(spec_) + ": " + plan.message);
+    }
+    return false;
+  }
+
+  void run_pass(Pass pass, const Plan& plan, const Setting& way) {
+    running_ = plan.kernel + (way.deterministic ? " (deterministic)" : "");
+    ++tally_.kernels[plan.kernel];
+    const std::vector<Slot> slots = results_of(spec_, pass);
+    resident_.reserve(pass, plan.workspace_bytes);
+    execute(resident_, pass, way);
+    if (!resident_.workspace_guards_hold(pass)) insist("wrote outside the workspace");
+
+    std::string complaints;
+    BySlot<Tensor> first;
+    for (const Slot slot : slots) {
+      first[slot] = resident_.fetch(slot);
+      const std::string complaint = judge(slot, first[slot]);
+      if (!complaint.empty()) complaints += (complaints.empty() ? "" : "; ") + complaint;
+    }
+    insist(complaints);
+    if (pass == Pass::forward || way.deterministic) repeat(pass, way, slots, first);
+    for (const Slot slot : slots) {
+      const int64_t strays = first[slot].erase_and_count_strays();
+      if (strays != 0) insist(sentence("wrote ", strays, " bytes outside ", name_of_result(slot)));
+    }
+  }
+
+  std::string judge(Slot slot, const Tensor& result) {
+    if (slot == Slot::stats || spec_.flaw != Flaw::none) return {};
+    const Expected& expected = subject_.expected(slot);
+    const Comparison comparison = compare(spec_, slot, expected, result);
+    if (comparison.complaint.empty()) {
+      double& share = tally_.shares[name_of_result(slot)];
+      share = std::max(share, comparison.share);
+      report_.disagreement = std::max(report_.disagreement, subject_.spread(slot).add(expected, result));
+    }
+    return comparison.complaint;
+  }
+
+  // On a CPU the thread count changes too.
+  void repeat(Pass pass, Setting way, const std::vector<Slot>& slots, const BySlot<Tensor>& first) {
+    if (spec_.flaw != Flaw::none) return;
+    const int repeats = std::max(spec_.repeats, options_.repeats.value_or(on_host() ? 0 : 1));
+    for (int run = 0; run < repeats; ++run) {
+      way.threads = run % 2 == 0 ? 2 : 5;
+      execute(resident_, pass, way);
+      for (const Slot slot : slots) {
+        if (slot != Slot::stats)
+          insist(compare_bits(slot, first[slot], resident_.fetch(slot)), "not repeatable: ");
+      }
+    }
+  }
+
+  void compare_with_twin(const Plan& original) {
+    Resident twin(subject_.twin(), resident_.device());
+    const Plan plan = twin.plan(Pass::forward, setting(true));
+    if (!accepted(plan, "twin ")) return;
+    running_ = original.kernel + " and " + plan.kernel;
+    twin.reserve(Pass::forward, plan.workspace_bytes);
+    execute(twin, Pass::forward, setting(true));
+    const Tensor& out = resident_.fetch(Slot::out);
+    const Tensor& twin_out = twin.fetch(Slot::out);
+    Tensor blend = out;
+    std::vector<float> row(spec_.dim_v);
+    for (int64_t b = 0; b < std::min(spec_.batch, twin.spec().batch); ++b) {
+      const int64_t queries = spec_.query_span(b).length;
+      if (queries != twin.spec().query_span(b).length ||
+          spec_.key_span(b).length != twin.spec().key_span(b).length)
+        continue;
+      for (int64_t n = 0; n < spec_.heads * queries; ++n) {
+        twin_out.read(subject_.twin().query_row(b, n / queries, n % queries), row);
+        blend.write(subject_.inputs().query_row(b, n / queries, n % queries), row);
+      }
+    }
+    insist(compare_bits(Slot::out, out, blend), "bits depend on data outside the sequence: ");
+  }
+
+  void check_error() {
+    for (const Pass pass : {Pass::forward, Pass::backward}) {
+      if (pass == Pass::backward && !spec_.has_backward()) continue;
+      const Plan plan = resident_.plan(pass, setting(false));
+      if (plan.status == REGARD_UNSUPPORTED) continue;
+      resident_.reserve(pass, plan.workspace_bytes);
+      try {
+        execute(resident_, pass, setting(false));
+        insist("a bad call is accepted");
+      } catch (const StatusError& error) {
+        if (error.status() != REGARD_INVALID_VALUE) throw;
+      }
+      for (const Slot slot : results_of(spec_, pass)) {
+        const Tensor& result = resident_.fetch(slot);
+        insist(compare_bits(slot, Tensor(result, poison), result), "a bad call writes: ");
+      }
+    }
+  }
+
+  void execute(Resident& tensors, Pass pass, const Setting& way) {
+    if (on_host()) {
+      tensors.poison_outputs(pass);
+      tensors.launch(pass, way);
+      return;
+    }
+    if (spec_.launch == Launch::direct) tensors.poison_outputs(pass);
+    const std::scoped_lock lock(gpu_turn().mutex);
+    if (gpu_turn().lost) fail(REGARD_DEVICE_ERROR, "the GPU is lost");
+    try {
+      launch_on_gpu(tensors, pass, way);
+    } catch (const StatusError&) {
+      wait_for_gpu();
+      throw;
+    }
+    wait_for_gpu();
+  }
+
+  void launch_on_gpu(Resident& tensors, Pass pass, const Setting& way) const {
+    Work launch = [&] { tensors.launch(pass, way); };
+    if (spec_.launch == Launch::late_stream) tensors.device().hold_up();
+    if (spec_.launch == Launch::replayed) {
+      tensors.set_random_state({1, 2});
+      launch = tensors.device().record(launch);
+      launch();
+      tensors.set_random_state(random_state_of(spec_));
+    }
+    if (spec_.launch != Launch::direct) tensors.poison_outputs(pass);
+    launch();
+  }
+
+  void wait_for_gpu() {
+    try {
+      resident_.device().wait(options_.timeout);
+    } catch (const StatusError&) {
+      gpu_turn().lost = report_.cut_short = true;
+      throw;
+    }
+  }
+
+  Subject& subject_;
+  const Case& spec_;
+  Resident& resident_;
+  const Target& target_;
+  const TrialOptions& options_;
+  Report& report_;
+  Tally& tally_;
+  std::string running_ = "no kernel";
+  bool refused_ = false;
+};
+
+}  // namespace
+
+const Expected& Subject::expected(Slot slot) {
+  if (!expected_) expected_ = expect(inputs_);
+  return (*expected_)[slot];
+}
+
+const Inputs& Subject::twin() {
+  if (!twin_) {
+    Case other = spec();
+    spec().twin(other);
+    twin_.emplace(other);
+  }
+  return *twin_;
+}
+
+void run_trial(Subject& subject, Resident& resident, const Target& target, const TrialOptions& options,
+               Report& report) {
+  Trial(subject, resident, target, options, report).run();
+}
+
+bool gpu_is_lost() {
+  const std::scoped_lock lock(gpu_turn().mutex);
+  return gpu_turn().lost;
+}
+
+}  // namespace regard::conformance

@@ -1,0 +1,121 @@
+#include "conformance/unfused.hpp"
+
+#include <cmath>
+
+#include "conformance/precision.hpp"
+
+namespace regard::conformance {
+namespace {
+
+float stored(DType type, float value) { return rounded(type, value); }
+double stored(DType /*type*/, double value) { return value; }
+
+// Whether a row with this largest score overflows in the type, or loses its scores to rounding.
+bool too_coarse(DType type, double largest) {
+  return std::abs(largest) * precision_of(type).roundoff >= 0.25;
+}
+
+}  // namespace
+
+template <class Real>
+Unfused<Real>::Unfused(const Case& spec, const KeyHead& keys)
+    : spec_(spec),
+      scale_(spec.scale_or_default()),
+      cap_(static_cast<float>(spec.softcap.value_or(0))),
+      k_(keys.k),
+      v_(keys.v),
+      k_transposed_(k_.transposed()) {
+  if (!spec.has_backward()) return;
+  v_transposed_ = v_.transposed();
+  dk_ = Matrix<Real>(k_.rows(), spec.dim);
+  dv_ = Matrix<Real>(v_.rows(), spec.dim_v);
+}
+
+template <class Real>
+Real Unfused<Real>::cap_slope(Real score) const {
+  if (cap_ == 0) return 1;
+  const Real squashed = std::tanh(score / cap_);
+  return 1 - squashed * squashed;
+}
+
+// Leaves them in `weights`, and returns the largest. NaN is larger than any number.
+template <class Real>
+Real Unfused<Real>::softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const {
+  const bool has_terms = spec_.bias.given() || spec_.slopes != Slopes::none;
+  Real largest = -infinity;
+  for (int64_t j = 0; j < block.keys(); ++j) {
+    Real x = -infinity;
+    if (block.sees(row, j)) {
+      x = stored(type, steps.scores[row][j]);
+      if (cap_ != 0) x = stored(type, cap_ * std::tanh(x / cap_));
+      if (has_terms)
+        x = stored(type, Real{static_cast<float>(x) + block.bias[row][j] - block.penalty[row][j]});
+    }
+    steps.weights[row][j] = x;
+    if (x > largest || std::isnan(x)) largest = x;
+  }
+  return largest;
+}
+
+template <class Real>
+void Unfused<Real>::softmax(const Block& block, int64_t row, Steps<Real>& steps) const {
+  const DType type = spec_.dtype;
+  for (Real& score : steps.scores[row]) score *= scale_;
+  Real largest = softmax_inputs(block, row, type, steps);
+  if (std::is_same_v<Real, float> && too_coarse(type, largest)) {
+    largest = softmax_inputs(block, row, DType::float32, steps);
+  }
+  largest = std::max<Real>(largest, block.sink);
+
+  const auto exponential = [&](Real x) { return x == -infinity ? 0 : std::exp(x - largest); };
+  double sum = exponential(block.sink);
+  for (Real& weight : steps.weights[row]) sum += weight = exponential(weight);
+  const auto inverse = static_cast<Real>(sum == 0 ? 0 : 1 / sum);
+  steps.lse.push_back(largest + static_cast<Real>(std::log(sum)));
+  steps.sink_weight.push_back(exponential(block.sink) * inverse);
+  for (int64_t j = 0; j < block.keys(); ++j) {
+    const Real weight = steps.weights[row][j] = stored(type, steps.weights[row][j] * inverse);
+    steps.kept[row][j] = spec_.dropout > 0 ? stored(type, weight * block.keep[row][j]) : weight;
+  }
+}
+
+// `dx` arrives holding dot(dout, v).
+template <class Real>
+void Unfused<Real>::softmax_backward(const Block& block, int64_t row, Steps<Real>& steps) const {
+  const DType type = spec_.dtype;
+  const std::span<Real> dx = steps.dx[row];
+  double sum = 0;
+  for (int64_t j = 0; j < block.keys(); ++j) {
+    dx[j] = block.sees(row, j) ? stored(type, dx[j] * block.keep[row][j]) : 0;
+    sum += steps.weights[row][j] * dx[j];
+  }
+  const Real delta = steps.delta.emplace_back(static_cast<Real>(sum) - block.dlse[row]);
+  for (int64_t j = 0; j < block.keys(); ++j) {
+    if (!block.sees(row, j)) continue;
+    dx[j] = stored(type, steps.weights[row][j] * (dx[j] - delta));
+    steps.ds[row][j] = stored(type, dx[j] * cap_slope(steps.scores[row][j]) * scale_);
+  }
+}
+
+template <class Real>
+Steps<Real> Unfused<Real>::run(const Block& block) {
+  const Matrix<Real> q(block.q);
+  Steps<Real> steps{product(q, k_transposed_), {block.rows(), block.keys()}, {block.rows(), block.keys()}};
+  for (int64_t row = 0; row < block.rows(); ++row) softmax(block, row, steps);
+  steps.out = product(steps.kept, v_);
+  if (!spec_.has_backward()) return steps;
+
+  const Matrix<Real> dout(block.dout);
+  steps.dx = product(dout, v_transposed_);
+  steps.ds = Matrix<Real>(block.rows(), block.keys());
+  for (int64_t row = 0; row < block.rows(); ++row) softmax_backward(block, row, steps);
+  steps.dq = product(steps.ds, k_);
+  add_transposed_product(steps.ds, q, dk_);
+  add_transposed_product(steps.kept, dout, dv_);
+  return steps;
+}
+
+template class Unfused<float>;
+template class Unfused<double>;
+
+}  // namespace regard::conformance

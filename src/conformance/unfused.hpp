@@ -1,0 +1,49 @@
+// Attention as separate operations on whole matrices. With doubles it is the truth. With floats, and each
+// operation's result rounded to the case's type, it is the baseline of the accuracy rule.
+#pragma once
+
+#include "conformance/block.hpp"
+
+namespace regard::conformance {
+
+// Everything computed for one block. The results proper are not yet rounded.
+template <class Real>
+struct Steps {
+  Matrix<Real> scores;   // scaled, before the cap
+  Matrix<Real> weights;  // P
+  Matrix<Real> kept;     // P after dropout
+  Matrix<Real> out;
+  std::vector<Real> lse, sink_weight;
+
+  std::vector<Real> delta;  // rowsum(dout * out) - dlse
+  Matrix<Real> dx;          // of the softmax's input, and so of the bias
+  Matrix<Real> ds;          // of dot(q, k)
+  Matrix<Real> dq;
+};
+
+template <class Real>
+class Unfused {
+ public:
+  Unfused(const Case& spec, const KeyHead& keys);
+
+  // Also adds the block's share to dk and dv.
+  Steps<Real> run(const Block& block);
+
+  // The cap's derivative at a score.
+  Real cap_slope(Real score) const;
+
+  const Matrix<Real>& k() const { return k_; }
+  const Matrix<Real>& dk() const { return dk_; }
+  const Matrix<Real>& dv() const { return dv_; }
+
+ private:
+  Real softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const;
+  void softmax(const Block& block, int64_t row, Steps<Real>& steps) const;
+  void softmax_backward(const Block& block, int64_t row, Steps<Real>& steps) const;
+
+  const Case& spec_;
+  Real scale_, cap_;
+  Matrix<Real> k_, v_, k_transposed_, v_transposed_, dk_, dv_;
+};
+
+}  // namespace regard::conformance
