@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 #ifdef __x86_64__
 extern "C" void regard_switch_stacks(void** save, void* resume);
 asm(R"(
@@ -22,6 +26,9 @@ namespace regard::emu {
 
 void Fiber::restart(void (*body)()) {
   if (!stack_) stack_ = std::make_unique_for_overwrite<Stack>();
+#ifdef __SANITIZE_ADDRESS__
+  ASAN_UNPOISON_MEMORY_REGION(stack_->bytes, stack_bytes);  // dropped frames leave their red zones behind
+#endif
 #ifdef __x86_64__
   // Six saved registers, the address that the switch returns to, and a null one for `body`'s caller.
   void** frame = reinterpret_cast<void**>(std::end(stack_->bytes)) - 8;
