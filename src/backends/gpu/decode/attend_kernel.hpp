@@ -1,0 +1,200 @@
+// The decode kernel: a block attends to one share of the keys, for one track.
+#pragma once
+
+#include "backends/gpu/decode/running_rows.hpp"
+#include "backends/gpu/decode/scores.hpp"
+
+namespace regard::gpu::decode {
+
+// A block's rows in one piece, and how its waves divide the work: by fragments of rows as far as there
+// are any, and then by fragments of keys.
+struct Crew {
+  int32_t kv_head;
+  int32_t first_row;
+  int32_t rows;
+  int row_waves;
+  int key_waves;
+
+  REGARD_INLINE Crew(const Params& params, const Piece& piece, int32_t track)
+      : kv_head(track / params.row_tiles()),
+        first_row(track % params.row_tiles() * tile_rows),
+        rows(lesser(piece.queries.size() * params.problem.group - first_row, int32_t{tile_rows})),
+        row_waves(rows > 2 * arch::side ? block_waves : (rows > arch::side ? 2 : 1)),
+        key_waves(lesser(block_waves / row_waves, params.schedule.tile_keys / arch::side)) {}
+
+  // Within the tiles.
+  REGARD_INLINE int first_row_of(int wave) const { return (wave & (row_waves - 1)) * arch::side; }
+  REGARD_INLINE int first_key_of(int wave) const { return wave / row_waves * arch::side; }
+};
+
+template <class Arch, class T, int Dim>
+struct Attend {
+  using Params = decode::Params;
+  static constexpr int waves = block_waves;
+  static constexpr int resident_blocks = Tiling{Dim}.resident_blocks();
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    const int32_t share = static_cast<int32_t>(block) / params.tracks();
+    const int32_t track = static_cast<int32_t>(block) % params.tracks();
+    const bool writes_joins = params.parts.joins != nullptr && track == 0 && Arch::thread() == 0;
+    if (writes_joins && params.schedule.cuts_freely()) Arch::store(params.parts.joins + share, Join{});
+
+    Walk walk = start_walk<Arch>(params, share);
+    for (Piece piece; walk.next(params, piece);) {
+      if (writes_joins) ask_to_join(params, piece, share);
+      const Crew crew(params, piece, track);
+      if (crew.rows > 0) finish(params, piece, crew, attend(params, piece, crew));
+    }
+  }
+
+ private:
+  using Layout = typename Arch::Layout;
+  using Rows = RunningRows<Arch, T, Dim>;
+  using Queries = arch::SharedMatrix<tile_rows, Dim>;
+  static constexpr int threads = waves * Arch::wave_size;
+  static constexpr int chunk_columns = Partial<Arch>::columns;
+
+  // With free cuts, each share that continues a pass also helps to join it.
+  REGARD_DEVICE static void ask_to_join(const Params& params, const Piece& piece, int32_t share) {
+    Join join{piece.first_slot, piece.parts, piece.batch,
+              piece.sequence.queries.first_row + piece.queries.begin, piece.queries.size()};
+    if (!params.schedule.cuts_freely()) {
+      if (piece.part == 0) Arch::store(params.parts.joins + piece.batch, join);
+    } else if (piece.part > 0) {
+      join.workers = piece.parts - 1;
+      join.worker = piece.part - 1;
+      Arch::store(params.parts.joins + share, join);
+    }
+  }
+
+  // The stages form a ring. The queries pass through the one that is filled last.
+  REGARD_DEVICE static Rows attend(const Params& params, const Piece& piece, const Crew& crew) {
+    Loader<Arch, Dim> loader(params.problem, piece, crew.kv_head);
+    int emptied = params.stages - 1;
+    const Queries queries{Stage<Dim>(emptied).k.start};
+    static_assert(Queries::bytes <= Stage<Dim>::bytes);
+    copy_queries(params.problem, piece, crew, queries);
+    REGARD_NO_UNROLL
+    for (int stage = 0; stage < emptied; ++stage) loader.copy_next(Stage<Dim>(stage));
+
+    const int first_row = crew.first_row_of(Arch::wave());
+    const int first_key = first_row < crew.rows ? crew.first_key_of(Arch::wave()) : Stage<Dim>::keys;
+    const Scorer<Arch, T> scorer(params.problem, piece, crew.kv_head, crew.first_row + first_row);
+    wait_for_stage(params);
+    Rows rows(queries, first_row);
+
+    for (Interval left = piece.keys; !left.empty();) {
+      wait_for_stage(params);
+      loader.copy_next(Stage<Dim>(emptied));
+      emptied = emptied + 1 < params.stages ? emptied + 1 : 0;
+      const Stage<Dim> stage(emptied);
+      const Interval tile = take_tile<Dim>(left);
+      REGARD_NO_UNROLL
+      for (int key = first_key; key < tile.size(); key += crew.key_waves * arch::side) {
+        typename Arch::Sums scores = rows.dot_products(stage.k, key);
+        scorer.score(scores, {tile.begin + key, tile.end});
+        rows.add(scores, stage.v, key);
+      }
+    }
+    return rows;
+  }
+
+  // Afterwards the oldest stage is full, and no wave still reads the one before it.
+  REGARD_DEVICE static void wait_for_stage(const Params& params) {
+    if (params.stages == 2) {
+      Arch::template wait_for_copies<0>();
+    } else {
+      Arch::template wait_for_copies<1>();
+    }
+    Arch::barrier();
+  }
+
+  REGARD_DEVICE static void copy_queries(const Problem& problem, const Piece& piece, const Crew& crew,
+                                         Queries to) {
+    constexpr int lanes_per_row = Dim / chunk_columns;
+    const int column = Arch::thread() % lanes_per_row * chunk_columns;
+    const int32_t first_query = piece.sequence.queries.first_row + piece.queries.begin;
+    REGARD_NO_UNROLL
+    for (int n = Arch::thread() / lanes_per_row; n < crew.row_waves * arch::side;
+         n += threads / lanes_per_row) {
+      const Row row = row_of(problem, crew.kv_head, crew.first_row + lesser(n, crew.rows - 1));
+      const int64_t offset = problem.q.offset(piece.batch, row.head, first_query + row.query, column);
+      Arch::copy_async(to.at(n, column), problem.q.at<T>(offset), n < crew.rows && column < problem.dim);
+    }
+  }
+
+  // ---- The waves' results meet in shared memory, a panel of columns at a time. ----
+
+  static constexpr int panel_columns = lesser(Dim, 128);
+
+  // A row's stats follow its columns, and the gap also spreads the rows over the banks.
+  REGARD_DEVICE static arch::SharedAddress panel_at(int row, int column) {
+    constexpr int row_bytes = (panel_columns + chunk_columns) * sizeof(float);
+    static_assert(tile_rows * row_bytes <= 2 * Stage<Dim>::bytes);
+    return row * row_bytes + column * static_cast<int>(sizeof(float));
+  }
+
+  REGARD_DEVICE static void finish(const Params& params, const Piece& piece, const Crew& crew,
+                                   const Rows& rows) {
+    Arch::barrier();
+    REGARD_UNROLL
+    for (int first_column = 0; first_column < Dim; first_column += panel_columns) {
+      store_panel(crew, rows, first_column);
+      Arch::barrier();
+      write_panel(params, piece, crew, first_column);
+      Arch::barrier();
+    }
+  }
+
+  REGARD_DEVICE static void store_panel(const Crew& crew, const Rows& rows, int first_column) {
+    const int column = Layout::first_column(Arch::lane());
+    REGARD_UNROLL
+    for (int r = 0; r < Layout::rows; ++r) {
+      const RowStats stats = rows.stats(r);
+      const int in_fragment = Layout::first_row(Arch::lane()) + Layout::row_step(r);
+      if (crew.first_row_of(Arch::wave()) + in_fragment >= crew.rows) continue;
+      const int row = Arch::wave() * arch::side + in_fragment;
+      if (column == 0) Arch::store_shared(panel_at(row, panel_columns), stats);
+      REGARD_UNROLL
+      for (int n = 0; n < panel_columns; n += arch::side) {
+        REGARD_UNROLL
+        for (int c = 0; c < Layout::columns; ++c) {
+          Arch::store_shared(panel_at(row, n + column + Layout::column_step(c)),
+                             rows.out((first_column + n) / arch::side).at[r][c]);
+        }
+      }
+    }
+  }
+
+  REGARD_DEVICE static Partial<Arch> load_from_panel(int row, int column) {
+    return {Arch::template load_shared<RowStats>(panel_at(row, panel_columns)),
+            {Arch::template load_shared<Elements<float>>(panel_at(row, column)),
+             Arch::template load_shared<Elements<float>>(panel_at(row, column + Elements<float>::count))}};
+  }
+
+  REGARD_DEVICE static void write_panel(const Params& params, const Piece& piece, const Crew& crew,
+                                        int first_column) {
+    constexpr int lanes_per_row = panel_columns / chunk_columns;
+    const int in_panel = Arch::thread() % lanes_per_row * chunk_columns;
+    const int column = first_column + in_panel;
+    if (column >= params.problem.dim_v) return;
+    REGARD_NO_UNROLL
+    for (int n = Arch::thread() / lanes_per_row; n < crew.rows; n += threads / lanes_per_row) {
+      Partial<Arch> partial = load_from_panel(n, in_panel);
+      REGARD_NO_UNROLL
+      for (int other = 1; other < crew.key_waves; ++other) {
+        partial.join(load_from_panel(other * crew.row_waves * arch::side + n, in_panel));
+      }
+      if (piece.parts > 1) {
+        const int64_t slot = piece.first_slot + piece.part;
+        partial.store(params, params.part_row(slot, crew.kv_head, crew.first_row + n), column);
+      } else {
+        const Row row = row_of(params.problem, crew.kv_head, crew.first_row + n);
+        const int32_t query = piece.sequence.queries.first_row + piece.queries.begin + row.query;
+        partial.template write_result<T>(params, piece.batch, row.head, query, column);
+      }
+    }
+  }
+};
+
+}  // namespace regard::gpu::decode

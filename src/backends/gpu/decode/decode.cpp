@@ -1,0 +1,49 @@
+#include "backends/gpu/decode/decode.hpp"
+
+#include "backends/gpu/decode/merge_kernel.hpp"
+#include "backends/gpu/decode/plan.hpp"
+#include "backends/gpu/prepasses.hpp"
+
+namespace regard::gpu::decode {
+namespace {
+
+constexpr int32_t largest_dim = 256;
+constexpr int32_t most_heads = 1 << 20;  // so that the chunks of a pass's output can be counted in int32
+
+bool takes_tensors(const Problem& problem, const Outputs& outputs) {
+  return size_of(problem.q.dtype) == sizeof(uint16_t) && greater(problem.dim, problem.dim_v) <= largest_dim &&
+         is_chunked(problem.q, problem.dim) && is_chunked(problem.k, problem.dim) &&
+         is_chunked(problem.v, problem.dim_v) && is_chunked(outputs.out, problem.dim_v);
+}
+
+}  // namespace
+
+bool takes(const Call& call) {
+  const Problem& problem = call.problem;
+  const int32_t queries = queries_per_pass(problem);
+  if (call.pass != Pass::forward || queries < 1 || queries > most_queries) return false;
+  if (problem.batch == 0 || problem.heads == 0 || problem.heads > most_heads) return false;
+  if (problem.dropout.active || problem.segmented()) return false;
+  // Whether a packed call gets here depends on all of its sequences, and so would each one's bits.
+  if (problem.deterministic && problem.queries.packed()) return false;
+  return takes_tensors(problem, call.outputs);
+}
+
+std::string kernel_name(const Problem& problem) {
+  return std::string("decode_") + name_of(problem.q.dtype) + "_" + std::to_string(tiling_for(problem).dim);
+}
+
+void run(const Problem& problem, const Outputs& outputs, Workspace& workspace, arch::Launcher& launcher,
+         Splitting splitting) {
+  const Params params = plan(problem, outputs, launcher.limits(), splitting, workspace);
+  pad_outputs(problem, outputs, launcher);
+  const int64_t blocks = int64_t{params.schedule.shares} * params.tracks();
+  launcher.launch(kernel_name(problem),
+                  {blocks, block_waves, params.stages * tiling_for(problem).stage_bytes()}, params);
+  if (params.parts.joins == nullptr) return;
+  const int64_t joins = params.schedule.cuts_freely() ? params.schedule.shares : problem.batch;
+  launcher.launch(problem.q.dtype == DType::float16 ? "decode_merge_float16" : "decode_merge_bfloat16",
+                  SmallKernel::grid(joins * blocks_per_join(params, launcher.limits().wave_size)), params);
+}
+
+}  // namespace regard::gpu::decode

@@ -1,0 +1,116 @@
+// Turns a fragment of dot products into scores, with -inf for the keys that a row does not see.
+#pragma once
+
+#include "backends/gpu/decode/schedule.hpp"
+#include "backends/gpu/elements.hpp"
+
+namespace regard::gpu::decode {
+
+// Good to a few units in the last place, also near 0, where a large softcap would magnify any error.
+template <class Arch>
+REGARD_DEVICE float tanh(float x) {
+  const float square = x * x;
+  const float series = -1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835)));
+  const float far = 1 - 2 * Arch::reciprocal(Arch::exp2(x * (2 * log2_e)) + 1);
+  return square < 0.0625F ? x + x * square * series : far;
+}
+
+template <class Arch, class T>
+class Scorer {
+ public:
+  using Layout = typename Arch::Layout;
+  using Sums = typename Arch::Sums;
+
+  // For the fragment of rows from `first_row` on. Rows past the last stand in for the last.
+  REGARD_DEVICE Scorer(const Problem& problem, const Piece& piece, int32_t kv_head, int32_t first_row)
+      : problem_(problem), batch_(piece.batch), shift_(piece.sequence.shift) {
+    const int32_t last_row = piece.queries.size() * problem.group - 1;
+    seen_by_all_ = piece.sequence.keys_seen(problem.band).of_all(piece.queries) & piece.keys;
+    REGARD_UNROLL
+    for (int r = 0; r < Layout::rows; ++r) {
+      const int32_t row = first_row + Layout::first_row(Arch::lane()) + Layout::row_step(r);
+      rows_[r] = row_of(problem, kv_head, lesser(row, last_row));
+      rows_[r].query += piece.queries.begin;
+    }
+  }
+
+  // `keys` are those of the fragment's columns that exist.
+  REGARD_DEVICE void score(Sums& sums, Interval keys) const {
+    each(sums, [&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
+    if (problem_.softcap != 0) {
+      const float per_cap = Arch::reciprocal(problem_.softcap);
+      each(sums, [&](float& x, int, int) { x = Arch::product(problem_.softcap, tanh<Arch>(x * per_cap)); });
+    }
+    if (problem_.bias.dtype == DType::float32) {
+      add_bias<float>(sums, keys);
+    } else if (problem_.bias.given()) {
+      add_bias<T>(sums, keys);
+    }
+    if (problem_.slopes.given()) add_alibi(sums, keys);
+    if (problem_.mask.given()) apply_mask(sums, keys);
+    if (keys.begin < seen_by_all_.begin || seen_by_all_.end - keys.begin < arch::side) apply_band(sums, keys);
+  }
+
+ private:
+  template <class Action>
+  REGARD_DEVICE static void each(Sums& sums, Action action) {
+    REGARD_UNROLL
+    for (int r = 0; r < Layout::rows; ++r) {
+      REGARD_UNROLL
+      for (int c = 0; c < Layout::columns; ++c) {
+        action(sums.at[r][c], r, Layout::first_column(Arch::lane()) + Layout::column_step(c));
+      }
+    }
+  }
+
+  // Columns past the last key read the last key's element, so that no load waits for a branch.
+  template <class Element>
+  REGARD_DEVICE Element element_of(const View& view, int r, int column, Interval keys) const {
+    const int32_t key = keys.begin + lesser(column, keys.end - keys.begin - 1);
+    return Arch::load(view.at<Element>(view.offset(batch_, rows_[r].head, rows_[r].query, key)));
+  }
+
+  // From a row's diagonal to the fragment's first key.
+  REGARD_DEVICE int64_t distance_to(Interval keys, int r) const {
+    return int64_t{keys.begin} - rows_[r].query - shift_;
+  }
+
+  template <class Element>
+  REGARD_DEVICE void add_bias(Sums& sums, Interval keys) const {
+    each(sums, [&](float& x, int r, int column) {
+      const float bias = to_float<Arch>(element_of<Element>(problem_.bias, r, column, keys));
+      x = bias == -infinity ? bias : x + bias;
+    });
+  }
+
+  REGARD_DEVICE void add_alibi(Sums& sums, Interval keys) const {
+    float slope[Layout::rows];
+    REGARD_UNROLL
+    for (int r = 0; r < Layout::rows; ++r) {
+      slope[r] = load_float<Arch>(problem_.slopes, problem_.slopes.offset(batch_, rows_[r].head));
+    }
+    each(sums, [&](float& x, int r, int column) {
+      x -= slope[r] * __builtin_fabsf(static_cast<float>(distance_to(keys, r)) + static_cast<float>(column));
+    });
+  }
+
+  REGARD_DEVICE void apply_mask(Sums& sums, Interval keys) const {
+    each(sums, [&](float& x, int r, int column) {
+      if (element_of<uint8_t>(problem_.mask, r, column, keys) == 0) x = -infinity;
+    });
+  }
+
+  REGARD_DEVICE void apply_band(Sums& sums, Interval keys) const {
+    each(sums, [&](float& x, int r, int column) {
+      if (!problem_.band.around(-distance_to(keys, r), {0, keys.size()}).contains(column)) x = -infinity;
+    });
+  }
+
+  const Problem& problem_;
+  int32_t batch_;
+  int32_t shift_;
+  Interval seen_by_all_;
+  Row rows_[Layout::rows];
+};
+
+}  // namespace regard::gpu::decode
