@@ -25,11 +25,15 @@ function(regard_test name)
   endif()
 endfunction()
 
+add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
 
 regard_test(semantics ARM
   SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
+regard_test(cli SOURCES cpp/cli/cli_test.cpp)
+target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
+add_dependencies(cli_test regard_cli)
 regard_test(dispatch SOURCES cpp/dispatch/dispatch_test.cpp LIBRARIES regard_capi regard_dispatch regard_semantics)
 regard_test(capi SOURCES cpp/capi/abi_test.cpp cpp/capi/fuzz_test.cpp cpp/capi/validation_test.cpp LIBRARIES regard)
 foreach(switch CPU CUDNN HOPPER)

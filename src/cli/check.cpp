@@ -27,7 +27,7 @@ struct Settings {
 std::vector<Flag> flags_for(Settings& settings) {
   using Text = const std::string&;
   CheckOptions& options = settings.options;
-  const auto count = [](Text text, int low) { return static_cast<int>(parse_integer(text, low, 100'000)); };
+  const auto count = [](Text text, int low) { return static_cast<int>(parse_integer(text, low, 1000)); };
   return {{"backend", "NAME", "NAME and its variants, NAME:VARIANT, NAME: alone, or auto; may be repeated",
            [&](Text t) { settings.backends.push_back(t); }},
           {"only", "REGEX", "the cases in whose names this is found", [&](Text t) { settings.only = t; }},
@@ -165,8 +165,9 @@ int check(std::span<char*> arguments) {
     list(cases, settings.json);
     return exit_success;
   }
-  if (settings.large && settings.options.jobs == 0) {
-    settings.options.jobs = 1;
+  if (settings.large) {
+    settings.options.jobs = std::max(settings.options.jobs, 1);
+    settings.options.trial.repeats = settings.options.trial.repeats.value_or(0);
     settings.options.trial.threads = 0;
   }
   Progress progress(settings);

@@ -1,11 +1,10 @@
 #include "conformance/check.hpp"
 
-#include <algorithm>
 #include <atomic>
 #include <mutex>
-#include <thread>
 
 #include "conformance/random.hpp"
+#include "conformance/threads.hpp"
 
 namespace regard::conformance {
 namespace {
@@ -26,7 +25,8 @@ class Worker {
   Worker(const std::vector<Target>& targets, const TrialOptions& options)
       : targets_(targets), options_(options) {}
 
-  Report run(const Case& spec) {
+  // It delivers the report before it frees anything, which on a hung GPU might never end.
+  void run(const Case& spec, const std::function<void(const Report&)>& deliver) {
     Report report;
     std::optional<Subject> subject;
     std::map<Device*, Resident> residents;
@@ -50,7 +50,7 @@ class Worker {
       }
       if (report.cut_short) break;
     }
-    return report;
+    deliver(report);
   }
 
  private:
@@ -74,22 +74,16 @@ Report run_check(const std::vector<Case>& cases, const std::vector<Target>& targ
   Report total;
   std::mutex mutex;
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
-    Worker worker(targets, options.trial);
-    for (size_t index = next++; index < cases.size(); index = next++) {
-      const Report report = worker.run(cases[index]);
-      const std::scoped_lock lock(mutex);
-      total.add(report);
-      if (options.observer) options.observer(report, total);
-      if (total.cut_short) next = cases.size();
-    }
+  const auto deliver = [&](const Report& report) {
+    const std::scoped_lock lock(mutex);
+    total.add(report);
+    if (options.observer) options.observer(report, total);
+    if (total.cut_short) next = cases.size();
   };
-  const size_t jobs =
-      options.jobs > 0 ? options.jobs : std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
-  std::vector<std::jthread> threads;
-  for (size_t job = 1; job < std::min(jobs, cases.size()); ++job) threads.emplace_back(work);
-  work();
-  threads.clear();
+  on_threads(options.jobs > 0 ? options.jobs : default_threads(), [&](int) {
+    Worker worker(targets, options.trial);
+    for (size_t index = next++; index < cases.size(); index = next++) worker.run(cases[index], deliver);
+  });
   return total;
 }
 

@@ -31,8 +31,7 @@ class Mistakes {
     text << name_of_result(slot) << "[b" << worst_[0] << " h" << worst_[1] << " r" << worst_[2] << " c"
          << worst_[3] << "] got " << values_[0] << " want " << values_[1];
     text.precision(2);
-    text << " bound " << values_[2] << ", " << count_ << '/'
-         << tensor.shape[0] * tensor.shape[1] * tensor.shape[2] * tensor.shape[3] << " bad";
+    text << " bound " << values_[2] << ", " << count_ << '/' << tensor.elements() << " bad";
     if (nans_ != 0) text << " (" << nans_ << " NaN)";
     text << " in";
     for (size_t axis = 0; axis < low_.size(); ++axis) {

@@ -39,10 +39,10 @@ class CudaDevice final : public Device {
     check(cudaMemsetAsync(to, static_cast<int>(value), bytes, stream_), "filling memory");
   }
 
-  // With pageable host memory, this call is done with that memory when it returns.
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     const cuda::DeviceScope scope(id().index);
     check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying memory");
+    check(cudaStreamSynchronize(stream_), "copying memory");
   }
 
   void wait(double seconds) override {

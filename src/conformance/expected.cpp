@@ -18,21 +18,10 @@ struct TokenRows {
   }
 };
 
-int64_t row_count(const Geometry& tensor) {
-  return tensor.shape[batch_axis] * tensor.shape[head_axis] * tensor.shape[row_axis];
-}
-
-// In row-major order, broadcasting.
-int64_t row_number(const Geometry& tensor, RowIndex at) {
-  const Extents& shape = tensor.shape;
-  return (at.batch % shape[batch_axis] * shape[head_axis] + at.head % shape[head_axis]) * shape[row_axis] +
-         at.row % shape[row_axis];
-}
-
 // A result that is summed over the axes along which its operand broadcasts.
 class Sums {
  public:
-  explicit Sums(const Geometry& tensor) : tensor_(tensor), cells_(row_count(tensor) * tensor.columns()) {}
+  explicit Sums(const Geometry& tensor) : tensor_(tensor), cells_(tensor.elements()) {}
 
   struct Cell {
     double exact = 0;
@@ -47,7 +36,7 @@ class Sums {
   };
 
   std::span<Cell> row(RowIndex at) {
-    return std::span(cells_).subspan(row_number(tensor_, at) * tensor_.columns(), tensor_.columns());
+    return std::span(cells_).subspan(tensor_.number_of(at) * tensor_.columns(), tensor_.columns());
   }
 
   TokenRows finish() const {
@@ -67,11 +56,11 @@ class Sums {
 };
 
 std::vector<RowIndex> rows_not_among(const Geometry& tensor, const std::vector<RowIndex>& rows) {
-  std::vector<bool> listed(row_count(tensor));
-  for (const RowIndex& at : rows) listed[row_number(tensor, at)] = true;
+  std::vector<bool> listed(tensor.rows());
+  for (const RowIndex& at : rows) listed[tensor.number_of(at)] = true;
   std::vector<RowIndex> others;
   tensor.for_each_row([&](RowIndex at) {
-    if (!listed[row_number(tensor, at)]) others.push_back(at);
+    if (!listed[tensor.number_of(at)]) others.push_back(at);
   });
   return others;
 }

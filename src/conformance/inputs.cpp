@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "conformance/random.hpp"
+#include "conformance/threads.hpp"
 
 namespace regard::conformance {
 namespace {
@@ -14,6 +15,15 @@ constexpr int64_t sampled_queries = 96;
 // True for the first, the last, and about `wanted` in all. The step is odd, to meet every place in a tile.
 bool in_sample(int64_t index, int64_t count, int64_t wanted) {
   return index == count - 1 || index % (count / wanted | 1) == 0;
+}
+
+// On every processor, if that many elements are worth starting threads for.
+void for_each_index(int64_t count, int64_t elements_each, const std::function<void(int64_t)>& visit) {
+  const int threads = count * elements_each < 2'000'000 ? 1 : default_threads();
+  on_threads(threads, [&](int thread) {
+    for (int64_t index = count * thread / threads; index < count * (thread + 1) / threads; ++index)
+      visit(index);
+  });
 }
 
 std::vector<Slot> slots_spoiled_by(Flaw flaw) {
@@ -101,7 +111,7 @@ void Inputs::spoil_indices() {
   const int64_t huge = spec_.index_type == DType::int64 ? INT64_MAX : INT32_MAX;
   for (const Slot slot : slots_spoiled_by(spec_.flaw)) {
     Tensor& tensor = tensors_[slot];
-    std::vector<int64_t> values(tensor.shape[batch_axis] * tensor.columns());
+    std::vector<int64_t> values(tensor.elements());
     for (int64_t& value : values) {
       value =
           random.pick<int64_t>({-1, -huge - 1, huge, 1'000'003, spec_.skv + 1, random.between(0, spec_.sq)});
@@ -115,19 +125,20 @@ void Inputs::fill_row(Slot slot, const Pattern& pattern, RowIndex at, Element el
   if (!tensors_[slot].given()) return;
   const uint64_t state =
       mix(mix(mix(mix(spec_.seed, static_cast<uint64_t>(slot)), element.batch), element.head), element.row);
-  row_.resize(element.columns);
+  thread_local std::vector<float> row;
+  row.resize(element.columns);
   for (element.column = 0; element.column < element.columns; ++element.column) {
     element.noise = noise_from(mix(state, element.column));
-    row_[element.column] = pattern ? pattern(element) : element.noise;
+    row[element.column] = pattern ? pattern(element) : element.noise;
   }
-  tensors_[slot].write(at, row_);
+  tensors_[slot].write(at, row);
 }
 
 void Inputs::fill_queries(int64_t sequence) {
   const Pattern zero = [](const Element&) { return 0.0F; };
   const Pattern noise;
   const int64_t length = spec_.query_span(sequence).length;
-  for (int64_t i = 0; i < length; ++i) {
+  for_each_index(length, spec_.heads * spec_.dim, [&](int64_t i) {
     for (int64_t head = 0; head < spec_.heads; ++head) {
       const RowIndex at = query_row(sequence, head, i);
       const bool silent = !checks_query(sequence, i) && checks_head(sequence, head / spec_.group);
@@ -136,25 +147,26 @@ void Inputs::fill_queries(int64_t sequence) {
                {sequence, head, i, 0, length, spec_.dim_v});
       fill_row(Slot::dlse, silent ? zero : noise, at, {sequence, head, i, 0, length, 1});
     }
-  }
+  });
 }
 
 void Inputs::fill_keys(int64_t sequence) {
   const int64_t length = spec_.key_span(sequence).length;
-  for (int64_t j = 0; j < length; ++j) {
+  for_each_index(length, spec_.kv_heads() * spec_.dim, [&](int64_t j) {
     for (int64_t head = 0; head < spec_.kv_heads(); ++head) {
       const RowIndex at = key_row(sequence, head, j);
       fill_row(Slot::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
       fill_row(Slot::v, spec_.v.values, at, {sequence, head, j, 0, length, spec_.dim_v});
     }
-  }
+  });
 }
 
 // A table that sequences share is filled whole, and a sequence's own only up to its lengths.
 void Inputs::fill_table(Slot slot, const Table& table) {
   const Extents& shape = tensors_[slot].shape;
   const bool shared = shape[batch_axis] != spec_.batch;
-  tensors_[slot].for_each_row([&](RowIndex at) {
+  for_each_index(tensors_[slot].rows(), tensors_[slot].columns(), [&](int64_t number) {
+    const RowIndex at = tensors_[slot].row_numbered(number);
     const int64_t rows =
         shared ? shape[row_axis] : std::min(shape[row_axis], spec_.query_span(at.batch).length);
     const int64_t columns =

@@ -34,7 +34,6 @@ class Inputs {
   Case spec_;
   BySlot<Tensor> tensors_;
   std::vector<int64_t> pages_;
-  std::vector<float> row_;
 };
 
 }  // namespace regard::conformance

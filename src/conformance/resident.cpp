@@ -76,7 +76,7 @@ void Resident::set_random_state(std::array<int64_t, 2> state) {
                reinterpret_cast<const std::byte*>(state.data()), sizeof state);
 }
 
-Tensor& Resident::fetch(Slot slot) {
+const Tensor& Resident::fetch(Slot slot) {
   device_.copy(results_[slot].buffer.data(), buffers_[slot], results_[slot].bytes);
   return results_[slot];
 }

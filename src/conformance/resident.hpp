@@ -26,7 +26,8 @@ class Resident {
   void set_random_state(std::array<int64_t, 2> state);
 
   // Copies a result to the host. The next launch may change it there.
-  Tensor& fetch(Slot slot);
+  const Tensor& fetch(Slot slot);
+  const Tensor& fetched(Slot slot) const { return results_[slot]; }
   bool workspace_guards_hold(Pass pass);
 
  private:

@@ -32,6 +32,18 @@ Extents strides_for(const std::vector<Axis>& axes, const Extents& shape, Storage
   return strides;
 }
 
+// Quick over long stretches of poison, in which each byte equals the next.
+int64_t count_written(std::span<const std::byte> bytes) {
+  constexpr size_t stretch = 4096;
+  int64_t count = 0;
+  for (size_t first = 0; first < bytes.size(); first += stretch) {
+    const auto part = bytes.subspan(first, std::min(stretch, bytes.size() - first));
+    if (part[0] == poison && std::memcmp(part.data(), part.data() + 1, part.size() - 1) == 0) continue;
+    count += std::ssize(part) - std::ranges::count(part, poison);
+  }
+  return count;
+}
+
 template <class Stored, class Decode>
 void gather(const std::byte* from, int64_t step, std::span<float> values, Decode decode) {
   for (float& value : values) {
@@ -63,6 +75,16 @@ Geometry::Geometry(DType type, std::vector<Axis> order, Extents extents, Storage
   }
   origin = static_cast<int64_t>(guard_bytes) + before * size_of(dtype);
   bytes = origin + after * size_of(dtype) + guard_bytes;
+}
+
+int64_t Geometry::number_of(RowIndex at) const {
+  return (at.batch % shape[batch_axis] * shape[head_axis] + at.head % shape[head_axis]) * shape[row_axis] +
+         at.row % shape[row_axis];
+}
+
+RowIndex Geometry::row_numbered(int64_t number) const {
+  const int64_t outer = number / shape[row_axis];
+  return {outer / shape[head_axis], outer % shape[head_axis], number % shape[row_axis]};
 }
 
 int64_t Geometry::offset(RowIndex at) const {
@@ -125,16 +147,20 @@ void Tensor::write_indices(std::span<const int64_t> values) {
   });
 }
 
-int64_t Tensor::erase_and_count_strays() {
+int64_t Tensor::count_strays() const {
+  const std::span all(buffer);
+  const size_t element = size_of(dtype);
+  if (bytes == elements() * element + 2 * guard_bytes) {
+    return count_written(all.first(guard_bytes)) + count_written(all.last(guard_bytes));
+  }
+  int64_t strays = count_written(all);
   const int64_t run = strides[column_axis] == 1 ? columns() : 1;
   for_each_row([&](RowIndex at) {
     for (int64_t j = 0; j < columns(); j += run) {
-      std::fill_n(&buffer[offset(at) + j * column_step()], run * size_of(dtype), poison);
+      strays -= count_written(all.subspan(offset(at) + j * column_step(), run * element));
     }
   });
-  const bool uniform = std::memcmp(buffer.data(), buffer.data() + 1, bytes - 1) == 0;
-  if (uniform && buffer[0] == poison) return 0;
-  return std::ssize(buffer) - std::count(buffer.begin(), buffer.end(), poison);
+  return strays;
 }
 
 }  // namespace regard::conformance

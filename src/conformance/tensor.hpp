@@ -32,8 +32,14 @@ struct Geometry {
 
   bool given() const { return dtype != DType::absent; }
   int64_t columns() const { return shape[column_axis]; }
+  int64_t rows() const { return shape[batch_axis] * shape[head_axis] * shape[row_axis]; }
+  int64_t elements() const { return rows() * columns(); }
 
-  // In bytes. An axis of size 1 broadcasts.
+  // Rows are numbered in row-major order. An axis of size 1 broadcasts.
+  int64_t number_of(RowIndex at) const;
+  RowIndex row_numbered(int64_t number) const;
+
+  // In bytes.
   int64_t offset(RowIndex at) const;
   int64_t column_step() const { return columns() == 1 ? 0 : strides[column_axis] * size_of(dtype); }
 
@@ -64,8 +70,8 @@ struct Tensor : Geometry {
   // Every element of an index tensor, in row-major order.
   void write_indices(std::span<const int64_t> values);
 
-  // Poisons every element, and then counts the bytes of the buffer that are not poison.
-  int64_t erase_and_count_strays();
+  // How many bytes that belong to no element are not poison. Elements must not overlap.
+  int64_t count_strays() const;
 };
 
 // The nearest value of a floating type.

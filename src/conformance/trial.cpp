@@ -3,6 +3,7 @@
 #include <mutex>
 #include <utility>
 
+#include "base/environment.hpp"
 #include "base/error.hpp"
 
 namespace regard::conformance {
@@ -41,12 +42,7 @@ class Trial {
 
   void run() {
     try {
-      if (expects_error()) {
-        check_error();
-      } else if (!run_both_ways()) {
-        return;
-      }
-      ++tally_.passed;
+      if (expects_error() ? check_error() : run_both_ways()) ++tally_.passed;
     } catch (const std::runtime_error& error) {
       if (!on_host() && gpu_is_lost() && !report_.cut_short) return;  // another trial's doing
       ++tally_.failed;
@@ -58,7 +54,8 @@ class Trial {
  private:
   bool on_host() const { return resident_.device().is_host(); }
   bool expects_error() const {
-    return spec_.flaw == Flaw::extra_value || (spec_.flaw != Flaw::none && on_host());
+    const bool checks_indices = on_host() || environment_flag("REGARD_CHECK");
+    return spec_.flaw == Flaw::extra_value || (spec_.flaw != Flaw::none && checks_indices);
   }
   Setting setting(bool deterministic) const { return {target_.backend(), deterministic, options_.threads}; }
 
@@ -103,21 +100,17 @@ class Trial {
     if (!resident_.workspace_guards_hold(pass)) insist("wrote outside the workspace");
 
     std::string complaints;
-    BySlot<Tensor> first;
     for (const Slot slot : slots) {
-      first[slot] = resident_.fetch(slot);
-      const std::string complaint = judge(slot, first[slot]);
+      const std::string complaint = judge(slot, resident_.fetch(slot));
       if (!complaint.empty()) complaints += (complaints.empty() ? "" : "; ") + complaint;
     }
     insist(complaints);
-    if (pass == Pass::forward || way.deterministic) repeat(pass, way, slots, first);
-    for (const Slot slot : slots) {
-      const int64_t strays = first[slot].erase_and_count_strays();
-      if (strays != 0) insist(sentence("wrote ", strays, " bytes outside ", name_of_result(slot)));
-    }
+    if (pass == Pass::forward || way.deterministic) repeat(pass, way, slots);
   }
 
   std::string judge(Slot slot, const Tensor& result) {
+    const int64_t strays = result.count_strays();
+    if (strays != 0) return sentence("wrote ", strays, " bytes outside ", name_of_result(slot));
     if (slot == Slot::stats || spec_.flaw != Flaw::none) return {};
     const Expected& expected = subject_.expected(slot);
     const Comparison comparison = compare(spec_, slot, expected, result);
@@ -130,9 +123,11 @@ class Trial {
   }
 
   // On a CPU the thread count changes too.
-  void repeat(Pass pass, Setting way, const std::vector<Slot>& slots, const BySlot<Tensor>& first) {
-    if (spec_.flaw != Flaw::none) return;
+  void repeat(Pass pass, Setting way, const std::vector<Slot>& slots) {
     const int repeats = std::max(spec_.repeats, options_.repeats.value_or(on_host() ? 0 : 1));
+    if (repeats == 0 || spec_.flaw != Flaw::none) return;
+    BySlot<Tensor> first;
+    for (const Slot slot : slots) first[slot] = resident_.fetched(slot);
     for (int run = 0; run < repeats; ++run) {
       way.threads = run % 2 == 0 ? 2 : 5;
       execute(resident_, pass, way);
@@ -167,11 +162,12 @@ class Trial {
     insist(compare_bits(Slot::out, out, blend), "bits depend on data outside the sequence: ");
   }
 
-  void check_error() {
+  // Returns whether the back end took the call far enough to find the error.
+  bool check_error() {
     for (const Pass pass : {Pass::forward, Pass::backward}) {
       if (pass == Pass::backward && !spec_.has_backward()) continue;
       const Plan plan = resident_.plan(pass, setting(false));
-      if (plan.status == REGARD_UNSUPPORTED) continue;
+      if (plan.status == REGARD_UNSUPPORTED) return accepted(plan, "");
       resident_.reserve(pass, plan.workspace_bytes);
       try {
         execute(resident_, pass, setting(false));
@@ -184,6 +180,7 @@ class Trial {
         insist(compare_bits(slot, Tensor(result, poison), result), "a bad call writes: ");
       }
     }
+    return true;
   }
 
   void execute(Resident& tensors, Pass pass, const Setting& way) {

@@ -7,7 +7,7 @@ namespace regard::conformance {
 
 std::vector<Case> standard_cases(uint64_t seed = 0);
 
-// Those with billions of elements. Each may take 17 GB, so run them one at a time.
+// Those with billions of elements. Each may take 9 GB, so run them one at a time.
 std::vector<Case> large_cases(uint64_t seed = 0);
 
 // Those in whose names a regular expression is found.

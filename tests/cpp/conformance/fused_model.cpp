@@ -1,0 +1,183 @@
+#include "conformance/fused_model.hpp"
+
+#include <cmath>
+#include <numeric>
+
+#include "conformance/block.hpp"
+#include "conformance/random.hpp"
+
+namespace regard::conformance {
+namespace {
+
+using Row = std::vector<float>;
+using Values = std::span<const float>;
+
+float dot(Values a, Values b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0F); }
+
+void add_scaled(std::span<float> sum, float factor, Values row) {
+  for (size_t d = 0; d < sum.size(); ++d) sum[d] += factor * row[d];
+}
+
+float with_bits_cut(float value, int bits) {
+  return bits_as<float>(bits_as<uint32_t>(value) >> bits << bits);
+}
+
+class Model {
+ public:
+  Model(const Inputs& inputs, Shortcut shortcut)
+      : inputs_(inputs), spec_(inputs.spec()), shortcut_(shortcut) {
+    for (const Slot slot : result_slots) {
+      const Geometry& result = geometries_[slot];
+      if (result.given()) sums_[slot] = Tensor({DType::float32, result.axes, result.shape}, std::byte{0});
+    }
+    Tensor& lse = sums_[Slot::lse];
+    lse.for_each_row([&](RowIndex at) { lse.write(at, Row{-infinity}); });
+  }
+
+  void add_head(const KeyHead& keys) {
+    dk_ = Matrix<float>(keys.k.rows(), spec_.dim);
+    dv_ = Matrix<float>(keys.k.rows(), spec_.dim_v);
+    for (int64_t member = 0; member < spec_.group; ++member) {
+      for (const auto& queries : query_groups(inputs_, keys.sequence)) {
+        const Block block(inputs_, keys.sequence, keys.kv_head * spec_.group + member, queries);
+        for (int64_t row = 0; row < block.rows(); ++row) add_query(keys, block, row);
+      }
+    }
+    for (int64_t j = 0; j < keys.k.rows(); ++j) {
+      add(Slot::dk, inputs_.key_row(keys.sequence, keys.kv_head, j), dk_[j]);
+      add(Slot::dv, inputs_.key_row(keys.sequence, keys.kv_head, j), dv_[j]);
+    }
+  }
+
+  BySlot<Tensor> results() const {
+    BySlot<Tensor> all;
+    for (const Slot slot : result_slots) {
+      all[slot] = Tensor(geometries_[slot], poison);
+      Row row(all[slot].columns());
+      all[slot].for_each_row([&](RowIndex at) {
+        sums_[slot].read(at, row);
+        all[slot].write(at, row);
+      });
+    }
+    return all;
+  }
+
+ private:
+  struct Query {
+    Row x, cap_slope, out;
+    float max = -infinity, sum = 0;
+  };
+
+  float narrow(float value) const { return rounded(spec_.dtype, value); }
+
+  float exponential(float x, float max) const {
+    if (x == -infinity) return 0;
+    const float error = noise_from(mix(0, bits_as<uint32_t>(x - max))) / 3.5F;
+    return std::exp2((x - max) * log2_e) *
+           (1 + error * (shortcut_ == Shortcut::rough_exp ? 0x1p-13F : 0x1p-22F));
+  }
+
+  Query score(const KeyHead& keys, const Block& block, int64_t row) const {
+    Query query{Row(block.keys(), -infinity), Row(block.keys(), 1), Row(spec_.dim_v)};
+    Row q(block.q[row].begin(), block.q[row].end());
+    for (float& value : q) value = with_bits_cut(value, shortcut_ == Shortcut::tf32_scores ? 13 : 0);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      float x = dot(q, keys.k[j]) * spec_.scale_or_default();
+      if (spec_.softcap) {
+        const float squashed = std::tanh(x / static_cast<float>(*spec_.softcap));
+        query.cap_slope[j] = 1 - squashed * squashed;
+        x = static_cast<float>(*spec_.softcap) * squashed;
+      }
+      query.x[j] = x + block.bias[row][j] - block.penalty[row][j];
+    }
+    return query;
+  }
+
+  void forward(const KeyHead& keys, const Block& block, int64_t row, Query& query) const {
+    constexpr int64_t tile = 64;
+    query.max = block.sink;
+    query.sum = block.sink == -infinity ? 0 : 1;
+    for (int64_t first = 0; first < block.keys(); first += tile) {
+      const int64_t end = std::min(first + tile, block.keys());
+      const float max =
+          std::max(query.max, *std::max_element(query.x.begin() + first, query.x.begin() + end));
+      const float rescale = exponential(query.max, max);
+      if (shortcut_ != Shortcut::stale_sum || rescale < 0.95F) query.sum *= rescale;
+      for (float& value : query.out) value *= rescale;
+      query.max = max;
+      for (int64_t j = first; j < end; ++j) {
+        const float weight = exponential(query.x[j], max);
+        query.sum += weight;
+        if (block.keep[row][j] == 0) continue;
+        add_scaled(query.out,
+                   shortcut_ == Shortcut::truncated_weights ? with_bits_cut(weight, 16) : narrow(weight),
+                   keys.v[j]);
+        if (shortcut_ == Shortcut::narrow_sums)
+          std::ranges::transform(query.out, query.out.begin(), [&](float x) { return narrow(x); });
+      }
+    }
+    const auto keep_scale = static_cast<float>(spec_.dropout < 1 ? 1 / (1 - spec_.dropout) : 0);
+    for (float& value : query.out) value = query.sum == 0 ? 0 : narrow(value * (keep_scale / query.sum));
+  }
+
+  void add_query(const KeyHead& keys, const Block& block, int64_t row) {
+    const RowIndex at = inputs_.query_row(block.sequence, block.head, block.queries[row]);
+    Query query = score(keys, block, row);
+    forward(keys, block, row, query);
+    if (query.sum == 0) return;
+    const float lse = query.max + std::log(query.sum);
+    add(Slot::out, at, query.out);
+    if (spec_.lse) sums_[Slot::lse].write(at, Row{lse});
+
+    const auto weight_of = [&](float x) {
+      return shortcut_ == Shortcut::lse_for_backward ? exponential(x, lse)
+                                                     : exponential(x, query.max) / query.sum;
+    };
+    const float delta = dot(block.dout[row], query.out) - block.dlse[row];
+    Row dq(spec_.dim);
+    Row dx(block.keys());
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const float weight = weight_of(query.x[j]);
+      const float unrounded = weight * (dot(block.dout[row], keys.v[j]) * block.keep[row][j] - delta);
+      const float ds = narrow(unrounded * query.cap_slope[j]) * spec_.scale_or_default();
+      dx[j] = narrow(unrounded);
+      add_scaled(dq, ds, keys.k[j]);
+      add_scaled(dk_[j], ds, block.q[row]);
+      add_scaled(dv_[j], narrow(weight) * block.keep[row][j], block.dout[row]);
+    }
+    if (sums_[Slot::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
+    add(Slot::dq, at, dq);
+    add(Slot::dbias, {block.sequence, block.head, block.queries[row]}, dx);
+    add(Slot::dsinks, {0, block.head}, Row{-weight_of(block.sink) * delta});
+  }
+
+  void add(Slot slot, RowIndex at, Values values) {
+    if (!sums_[slot].given()) return;
+    Row sum(values.size());
+    sums_[slot].read(at, sum);
+    add_scaled(sum, 1, values);
+    sums_[slot].write(at, sum);
+  }
+
+  const Inputs& inputs_;
+  const Case& spec_;
+  Shortcut shortcut_;
+  BySlot<Geometry> geometries_ = lay_out(spec_);
+  BySlot<Tensor> sums_;
+  Matrix<float> dk_, dv_;
+};
+
+}  // namespace
+
+BySlot<Tensor> run_fused_model(const Inputs& inputs, Shortcut shortcut) {
+  Model model(inputs, shortcut);
+  for (int64_t sequence = 0; sequence < inputs.spec().batch; ++sequence) {
+    for (int64_t head = 0; head < inputs.spec().kv_heads(); ++head)
+      model.add_head(KeyHead(inputs, sequence, head));
+  }
+  return model.results();
+}
+
+}  // namespace regard::conformance
