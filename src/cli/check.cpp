@@ -98,6 +98,7 @@ Json to_json(const Report& report, size_t cases, double seconds) {
                             {"error_shares", Json::of(tally.shares)}}));
   }
   std::vector<Json> failures;
+  failures.reserve(report.failures.size());
   for (const Failure& failure : report.failures) {
     failures.push_back(Json::object({{"target", failure.target},
                                      {"case", failure.case_name},

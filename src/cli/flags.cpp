@@ -71,6 +71,7 @@ bool parse_flags(std::span<char*> arguments, const char* summary, std::vector<Fl
   options.push_back({});
 
   const auto count = static_cast<int>(arguments.size());
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread has started
   const auto next = [&] { return getopt_long(count, arguments.data(), "+:h", options.data(), nullptr); };
   for (int code = next(), at = 1; code != -1; at = optind, code = next()) {
     if (code == ':') throw UsageError(sentence(arguments[at], " needs a value"));
