@@ -3,7 +3,6 @@
 #include <atomic>
 #include <mutex>
 
-#include "conformance/random.hpp"
 #include "conformance/threads.hpp"
 
 namespace regard::conformance {
@@ -14,9 +13,7 @@ using DeviceKey = std::pair<regard_device_type, int32_t>;
 // Null if the target runs the case, given a device.
 const char* why_not_run(const Case& spec, const Target& target) {
   if (spec.needs != Needs::any_device && target.device.type == REGARD_DEVICE_CPU) return "is about GPUs";
-  if (cost_of(spec) > target.cost_limit || mix(spec.seed, "thin") % target.one_in != 0) {
-    return "too slow unless this back end is named";
-  }
+  if (target.affords && !target.affords(spec)) return "too slow unless this back end is named";
   return nullptr;
 }
 

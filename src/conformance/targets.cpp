@@ -69,10 +69,12 @@ std::vector<Target> find_targets(const std::vector<std::string>& names) {
     });
     return targets;
   }
-  // The reference is scalar code, and cuDNN compiles a plan for each shape.
+  // The reference is scalar code, and cuDNN takes seconds to compile a plan for each shape.
   for (Target& target : targets) {
-    if (target.name == "reference") target.cost_limit = 1e7;
-    if (target.is_foreign()) target.one_in = 32;
+    if (target.name == "reference") target.affords = [](const Case& spec) { return cost_of(spec) <= 1e7; };
+    if (target.is_foreign()) {
+      target.affords = [](const Case& spec) { return spec.kind == "plain/whole-tiles" && spec.dim == 128; };
+    }
   }
   return targets;
 }

@@ -1,8 +1,6 @@
 // What the cases run on: each usable back end, each of its variants, and the library's own choice.
 #pragma once
 
-#include <limits>
-
 #include "conformance/case.hpp"
 
 namespace regard::conformance {
@@ -10,9 +8,8 @@ namespace regard::conformance {
 struct Target {
   std::string name;  // "backend", "backend:variant", or "auto"
   regard_device device{};
-  // Slow back ends leave out the cases that cost more, and all but one case in `one_in`.
-  double cost_limit = std::numeric_limits<double>::infinity();
-  uint64_t one_in = 1;
+  // Where given, a slow back end runs only the cases for which this holds.
+  std::function<bool(const Case&)> affords;
 
   std::string backend() const { return name == "auto" ? "" : name; }
   bool is_variant() const { return name.find(':') != std::string::npos; }

@@ -12,7 +12,8 @@ constexpr bool slow_build = false;
 
 std::vector<Case> cases_for(const std::string& backend) {
   if (slow_build) return within_budget(standard_cases(), REGARD_UNDER_EMULATION ? 1e8 : 6e8);
-  if (backend == "cudnn") return within_budget(standard_cases(), 1e9);  // it compiles a plan for each
+  if (backend == "cudnn")
+    return matching(standard_cases(), "^plain/(whole-tiles|grouped) b?f16 d128");  // seconds for each plan
   return backend == "reference" ? within_budget(standard_cases(), 3e9) : standard_cases();
 }
 
