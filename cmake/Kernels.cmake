@@ -2,6 +2,11 @@
 
 set(REGARD_CUDA_ARCHITECTURES "80;90" CACHE STRING
     "NVIDIA architectures that get machine code of the tile back end. Later ones run the oldest one's PTX")
+list(SORT REGARD_CUDA_ARCHITECTURES COMPARE NATURAL)
+list(GET REGARD_CUDA_ARCHITECTURES 0 REGARD_OLDEST_CUDA_ARCHITECTURE)
+if(REGARD_OLDEST_CUDA_ARCHITECTURE LESS 80)
+  message(FATAL_ERROR "REGARD_CUDA_ARCHITECTURES is ${REGARD_CUDA_ARCHITECTURES}, but the oldest that works is 80")
+endif()
 
 # Compiles the sources for CUDA where `for_cuda` is on, and lists them in the global property
 # REGARD_KERNEL_SOURCES for the other devices.
@@ -13,13 +18,8 @@ function(regard_kernels name for_cuda)
   endif()
 
   # Compiled to PTX once, which is then assembled for each architecture.
-  set(architectures ${REGARD_CUDA_ARCHITECTURES})
-  list(SORT architectures COMPARE NATURAL)
-  list(GET architectures 0 oldest)
-  if(oldest LESS 80)
-    message(FATAL_ERROR "REGARD_CUDA_ARCHITECTURES names ${oldest}, but the oldest that works is 80")
-  endif()
-  list(JOIN architectures ",sm_" machines)
+  set(oldest ${REGARD_OLDEST_CUDA_ARCHITECTURE})
+  list(JOIN REGARD_CUDA_ARCHITECTURES ",sm_" machines)
   regard_library_part(${name} ${sources})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(${name} PRIVATE

@@ -67,13 +67,18 @@ struct SharedFragment {
   }
 };
 
+inline constexpr int panel_columns = 64;
+
+REGARD_INLINE constexpr uint32_t shared_matrix_bytes(int rows, int columns) {
+  return ceil_div(columns, panel_columns) * rows * SharedFragment::row_bytes;
+}
+
 // 16-bit elements in panels of 64 columns. A row's chunks are permuted by its number, so that eight rows
 // of one column lie in different banks.
 template <int Rows, int Columns>
 struct SharedMatrix {
-  static constexpr uint32_t panel_columns = 64;
-  static constexpr uint32_t panel_bytes = Rows * SharedFragment::row_bytes;
-  static constexpr uint32_t bytes = ceil_div<uint32_t>(Columns, panel_columns) * panel_bytes;
+  static constexpr uint32_t panel_bytes = shared_matrix_bytes(Rows, panel_columns);
+  static constexpr uint32_t bytes = shared_matrix_bytes(Rows, Columns);
   SharedAddress start;
 
   // `row` is a multiple of 8, and `column` one of 16.

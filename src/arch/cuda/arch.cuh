@@ -15,7 +15,10 @@ struct Arch {
 
   // ---- Lanes, waves and blocks ----
 
-  REGARD_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  REGARD_DEVICE static int thread() {
+    __builtin_assume(threadIdx.x < 1024);
+    return static_cast<int>(threadIdx.x);
+  }
   REGARD_DEVICE static int lane() { return static_cast<int>(threadIdx.x % wave_size); }
   REGARD_DEVICE static int wave() { return static_cast<int>(threadIdx.x / wave_size); }
 
@@ -65,8 +68,10 @@ struct Arch {
 
   // Starts to copy an aligned chunk, or zeros in its place: then `from` is never read.
   REGARD_DEVICE static void copy_async(arch::SharedAddress to, const void* from, bool present = true) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(absolute(to)), "l"(from),
-                 "r"(present ? arch::Chunk::bytes : 0));
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "  cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }" ::"r"(absolute(to)),
+        "l"(from), "r"(static_cast<uint32_t>(present)));
   }
   // Closes this lane's group of copies.
   REGARD_DEVICE static void commit_copies() { asm volatile("cp.async.commit_group;"); }

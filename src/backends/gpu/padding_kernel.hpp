@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/elements.hpp"
+#include "backends/gpu/search.hpp"
 #include "backends/gpu/small_kernel.hpp"
 #include "semantics/sequence.hpp"
 
@@ -43,11 +44,8 @@ struct WritePadding : SmallKernel {
  private:
   REGARD_DEVICE static bool is_padding(const Params& params, int32_t entry, int32_t row) {
     if (params.batch == 0) return true;
-    int32_t sequence = entry;
-    for (int32_t end = params.side.packed() ? params.batch : 0; end - sequence > 1;) {
-      const int32_t middle = sequence + (end - sequence) / 2;
-      (params.side.offsets(middle) <= row ? sequence : end) = middle;
-    }
+    const auto starts_by_then = [&](int32_t batch) { return params.side.offsets(batch) <= row; };
+    const int32_t sequence = params.side.packed() ? last_where(params.batch, starts_by_then) : entry;
     const Span span = span_of(params.side, sequence);
     return row < span.first_row || row - span.first_row >= span.length;
   }

@@ -8,4 +8,9 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 regard_component(regard_emulated_kernels ${kernel_sources})
 target_compile_options(regard_emulated_kernels PRIVATE -O1 -ffp-contract=off)
 
+# libregard, with the tile back end on the CPU device.
+regard_component(regard_tile_emulated "${PROJECT_SOURCE_DIR}/src/backends/tile/emulated_backend.cpp")
+regard_add_library(regard_emulated
+  PARTS regard_emulator regard_emulated_kernels regard_tile_emulated WITH TILE_EMULATED)
+
 regard_test(emulator SOURCES machine_test.cpp LIBRARIES regard_emulator)

@@ -1,0 +1,117 @@
+// Backward, for either side. A block that owns queries sums dq = dS * k. One that owns keys holds the same
+// tiles transposed, and sums dk = dS * q and dv = P * dout. No two blocks share a sum, so the bits repeat.
+#pragma once
+
+#include "backends/tile/backward_block.hpp"
+
+namespace regard::tile {
+
+template <class Arch, Config config>
+class Backward {
+ public:
+  REGARD_DEVICE Backward(const Params& params, int64_t block)
+      : block_(params, assignment_of<config>(params, block)) {}
+
+  REGARD_DEVICE void run() {
+    if (block_.empty()) return;
+    block_.prepare();
+    if constexpr (config.pieced()) {
+      walk_in_pieces();
+    } else if constexpr (config.job == Job::dv) {
+      walk_for_dv();
+    } else {
+      walk();
+    }
+    block_.arrive();
+    write_results();
+  }
+
+ private:
+  using Scores = typename Block<Arch, config>::Scores;
+  using Weights = typename Block<Arch, config>::Weights;
+
+  // The other side's two tensors have one buffer each, and one is fetched while the other is multiplied.
+  REGARD_DEVICE void walk() {
+    block_.fetch_own_vo();
+    block_.fetch_own_qk();
+    block_.survey();
+    Step step = block_.first_step();
+    if (step.exists) block_.fetch_other_vo(step);
+    REGARD_NO_UNROLL
+    while (step.exists) {
+      const Step next = block_.step_after(step);
+      block_.arrive();
+      block_.fetch_other_qk(step);
+      block_.fetch_terms(step);
+      Scores vo = block_.vo_products();
+      block_.arrive();
+      if (!config.writes_vo() && next.exists) block_.fetch_other_vo(next);
+      Scores qk = block_.qk_products();
+      block_.differentiate(qk, vo, step);
+      const Weights ds(vo);
+      if constexpr (config.writes_vo()) {
+        Weights(qk).add_to(dvo_, block_.other_vo());
+        Arch::barrier();
+        if (next.exists) block_.fetch_other_vo(next);
+      }
+      ds.add_to(dqk_, block_.other_qk());
+      step = next;
+    }
+  }
+
+  REGARD_DEVICE void walk_for_dv() {
+    block_.fetch_own_qk();
+    block_.survey();
+    Step step = block_.first_step();
+    if (step.exists) block_.fetch_other_qk(step);
+    REGARD_NO_UNROLL
+    while (step.exists) {
+      const Step next = block_.step_after(step);
+      block_.arrive();
+      block_.fetch_other_vo(step);
+      block_.fetch_terms(step);
+      Scores qk = block_.qk_products();
+      block_.arrive();
+      if (next.exists) block_.fetch_other_qk(next);
+      Scores unused{};
+      block_.differentiate(qk, unused, step);
+      Weights(qk).add_to(dvo_, block_.other_vo());
+      step = next;
+    }
+  }
+
+  REGARD_DEVICE void walk_in_pieces() {
+    block_.survey();
+    REGARD_NO_UNROLL
+    for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
+      if constexpr (config.writes_qk()) block_.fetch_other_qk(step);
+      if constexpr (config.writes_vo()) block_.fetch_other_vo(step);
+      block_.fetch_terms(step);
+      Scores vo = config.writes_qk() ? block_.pieced_vo_products(step) : Scores{};
+      Scores qk = block_.pieced_qk_products(step);
+      block_.differentiate(qk, vo, step);
+      if constexpr (config.writes_vo()) Weights(qk).add_to(dvo_, block_.other_vo());
+      if constexpr (config.writes_qk()) Weights(vo).add_to(dqk_, block_.other_qk());
+      Arch::barrier();
+    }
+  }
+
+  // A gradient that is not asked for has no columns.
+  REGARD_DEVICE void write_results() {
+    const Problem& problem = block_.problem();
+    if constexpr (config.writes_qk()) {
+      dqk_.for_each([&](float& x, int, int) { x *= problem.scale; });
+      block_.write_qk(dqk_);
+    }
+    if constexpr (config.writes_vo()) {
+      if (block_.drops()) dvo_.for_each([&](float& x, int, int) { x *= problem.dropout.keep_scale; });
+      block_.write_vo(dvo_);
+    }
+  }
+
+  BackwardBlock<Arch, config> block_;
+  Tile<Arch, config.wave_rows(), config.dim> dqk_{};
+  Tile<Arch, config.wave_rows(), config.dim_v> dvo_{};
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,94 @@
+// One tile of backward, between its first products and its last. With x the scores:
+//   P = exp(x - max) / sum,   dx = P * (keep * dot(dout, v) / (1 - p) - delta).
+#pragma once
+
+#include "backends/tile/block.hpp"
+
+namespace regard::tile {
+
+template <class Arch, Config config>
+class BackwardBlock : public Block<Arch, config> {
+ public:
+  using Scores = typename Block<Arch, config>::Scores;
+
+  REGARD_DEVICE BackwardBlock(const Params& params, const Assignment& assignment)
+      : Block<Arch, config>(params, assignment) {}
+
+  // Once, on a block that is not empty.
+  REGARD_DEVICE void prepare() {
+    if (this->drops()) dropout_key_ = this->problem().dropout.key();
+    if constexpr (!config.owns_keys()) {
+      REGARD_UNROLL
+      for (int r = 0; r < Scores::lane_rows; ++r) {
+        const int row = lesser(Arch::wave() * config.wave_rows() + Scores::row(r), this->rows() - 1);
+        row_terms_[r] = Arch::load(terms_of({}, this->own()) + this->first_token() + row);
+      }
+    }
+  }
+
+  // Where the queries are the columns, each step has terms of its own to fetch.
+  REGARD_DEVICE void fetch_terms(Step step) const {
+    static_assert(config.columns <= config.waves * Arch::wave_size);
+    if (!config.owns_keys() || Arch::thread() >= config.columns) return;
+    const int32_t first = step.tile * config.columns;
+    Arch::copy_async(terms_address(Arch::thread()), terms_of(step, this->other()) + first + Arch::thread(),
+                     Arch::thread() < this->other().length - first);
+  }
+
+  // Turns q.k into keep * P, and dout.v into the gradient of scale * q.k, or for dbias into dx.
+  // A kernel that needs only one of them leaves the other to the compiler to drop.
+  REGARD_DEVICE void differentiate(Scores& qk, Scores& vo, Step step) const {
+    const Problem& problem = this->problem();
+    KeepBits<Arch, config> keep;
+    if (this->drops()) {
+      keep.draw(*this, step, dropout_key_);
+      if constexpr (config.job != Job::dv) keep.apply(vo);
+    }
+    const float keep_scale = config.general() ? problem.dropout.keep_scale : 1;
+    if constexpr (config.general()) {
+      for_each_with_terms(vo, [&](float& dp, const gpu::QueryTerms& terms, int, int) {
+        dp = __builtin_fmaf(dp, keep_scale, -terms.delta);
+      });
+    }
+    Scorer<Arch, config>(*this, step).score(qk, [&](float cap_derivative, int r, int c) {
+      if constexpr (config.job != Job::dbias) vo(r, c) *= cap_derivative;
+    });
+    for_each_with_terms(qk, [&](float& x, const gpu::QueryTerms& terms, int r, int c) {
+      // Rounded as forward rounded its max: beside a huge score, no other value would do.
+      const float score = config.general() ? x : Arch::product(x, problem.scale);
+      x = Arch::exp2(__builtin_fmaf(score - terms.max, log2_e, -terms.log2_sum));
+      vo(r, c) = x * (config.general() ? vo(r, c) : vo(r, c) - terms.delta);
+    });
+    if (config.writes_vo() && this->drops()) keep.apply(qk);
+  }
+
+ private:
+  REGARD_DEVICE static arch::SharedAddress terms_address(int column) {
+    return Block<Arch, config>::shared().query_terms + column * sizeof(gpu::QueryTerms);
+  }
+
+  REGARD_DEVICE const gpu::QueryTerms* terms_of(Step step, Span queries) const {
+    const View& view = this->params().query_terms;
+    return reinterpret_cast<const gpu::QueryTerms*>(
+               view.at<float>(view.offset(this->batch(), this->query_head(step)))) +
+           queries.first_row;
+  }
+
+  template <class Visit>
+  REGARD_DEVICE void for_each_with_terms(Scores& tile, Visit visit) const {
+    gpu::QueryTerms terms;
+    tile.for_each([&](float& x, int r, int c) {
+      if (!config.owns_keys()) {
+        terms = row_terms_[r];
+      } else if (r == 0) {
+        terms = Arch::template load_shared<gpu::QueryTerms>(terms_address(Scores::column(c)));
+      }
+      visit(x, terms, r, c);
+    });
+  }
+
+  gpu::QueryTerms row_terms_[Scores::lane_rows];
+  PhiloxKey dropout_key_;
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,87 @@
+// The shape of one compiled kernel. A block *owns* some tokens of one side, the rows of its tiles, and walks
+// over the *other* side a tile of columns at a time.
+#pragma once
+
+#include "arch/kernel.hpp"
+#include "backends/gpu/prepasses.hpp"
+
+namespace regard::tile {
+
+// What a kernel writes.
+enum class Job : uint8_t { out, dq, dk, dv, dkv, dbias };
+
+enum class Features : uint8_t {
+  // Whatever gives each token one interval to see, and sinks; tensors of aligned chunks; a positive scale.
+  plain,
+  general,
+};
+
+// A float32 is the sum of three bfloat16s, each in a plane of its own.
+REGARD_INLINE constexpr int planes_of(DType type) { return type == DType::float32 ? 3 : 1; }
+
+struct Config {
+  DType type;
+  Job job;
+  Features features;
+  // With `piece` 0, the largest head dims; the block's own tokens then stay in shared memory. Otherwise any
+  // head dim will do: products take `piece` columns at a time, and a block writes a slice this wide.
+  int dim, dim_v, piece;
+  int rows, columns;
+  int waves, resident_blocks;
+
+  REGARD_INLINE constexpr bool general() const { return features == Features::general; }
+  REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
+  REGARD_INLINE constexpr bool owns_keys() const {
+    return job == Job::dk || job == Job::dv || job == Job::dkv;
+  }
+  // Whether it writes something as wide as q and k, and something as wide as v and out.
+  REGARD_INLINE constexpr bool writes_qk() const {
+    return job == Job::dq || job == Job::dk || job == Job::dkv;
+  }
+  REGARD_INLINE constexpr bool writes_vo() const {
+    return job == Job::out || job == Job::dv || job == Job::dkv;
+  }
+  REGARD_INLINE constexpr int wave_rows() const { return rows / waves; }
+};
+
+// Where things lie in a block's shared memory.
+struct SharedPlan {
+  arch::SharedAddress tokens = 0, query_terms = 0;
+  arch::SharedAddress own_qk = 0, own_vo = 0, other_qk = 0, other_vo = 0;
+  arch::SharedAddress own_piece = 0, other_piece = 0;
+  arch::SharedAddress result_qk = 0, result_vo = 0;  // over the operands, once they are done with
+  uint32_t bytes = 0;
+
+  REGARD_INLINE constexpr explicit SharedPlan(const Config& config) {
+    const bool resident = !config.pieced();
+    const int planes = planes_of(config.type);
+    tokens = take(config.rows * sizeof(SegmentToken));
+    query_terms = take(config.owns_keys() ? config.columns * sizeof(gpu::QueryTerms) : 0);
+    const uint32_t operands = bytes;
+    own_qk = take_matrix(resident, planes * config.rows, config.dim);
+    own_vo = take_matrix(resident && config.writes_qk(), planes * config.rows, config.dim_v);
+    other_qk = take_matrix(resident || config.writes_qk(), planes * config.columns, config.dim);
+    other_vo = take_matrix(resident || config.writes_vo(), planes * config.columns, config.dim_v);
+    own_piece = take_matrix(!resident, planes * config.rows, config.piece);
+    other_piece = take_matrix(!resident, planes * config.columns, config.piece);
+
+    const uint32_t while_walking = bytes;
+    bytes = operands;
+    result_qk = take_matrix(planes == 1 && config.job != Job::out && config.job != Job::dv, config.rows,
+                            config.job == Job::dbias ? config.columns : config.dim);
+    result_vo = take_matrix(planes == 1 && config.writes_vo(), config.rows, config.dim_v);
+    bytes = greater(bytes, while_walking);
+  }
+
+ private:
+  REGARD_INLINE constexpr arch::SharedAddress take(size_t count) {
+    bytes += count;
+    return bytes - count;
+  }
+
+  REGARD_INLINE constexpr arch::SharedAddress take_matrix(bool needed, int rows, int columns) {
+    return take(needed ? arch::shared_matrix_bytes(rows, columns) : 0);
+  }
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,73 @@
+// The kernels that are compiled. These lists drive both the build (kernels/) and the choice (passes.cpp):
+// a call takes the first one for its job that covers it and fits in the device's shared memory.
+#pragma once
+
+#include "backends/tile/config.hpp"
+
+// clang-format off
+//        job    features dim  dim_v piece rows columns waves resident blocks
+#define REGARD_TILE_FORWARD_16(X, type)                       \
+  X(type, out,   plain,    64,  64,    0, 128,  64,     4,    2) \
+  X(type, out,   plain,   128, 128,    0, 128,  64,     4,    2) \
+  X(type, out,   plain,   256, 256,    0,  64,  64,     4,    2) \
+  X(type, out,   general,  64,  64,    0,  64,  64,     4,    3) \
+  X(type, out,   general, 128, 128,    0,  64,  64,     4,    2) \
+  X(type, out,   general, 256, 256,    0,  64,  32,     4,    2) \
+  X(type, out,   general, 256, 256,  128,  64,  32,     4,    2)
+
+#define REGARD_TILE_BACKWARD_16(X, type)                      \
+  X(type, dq,    plain,    64,  64,    0, 128,  64,     4,    2) \
+  X(type, dq,    plain,   128, 128,    0, 128,  32,     4,    2) \
+  X(type, dq,    plain,   256, 256,    0, 128,  64,     8,    1) \
+  X(type, dq,    general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, dq,    general, 128, 128,    0,  64,  32,     4,    2) \
+  X(type, dq,    general, 256, 256,    0,  64,  32,     4,    2) \
+  X(type, dq,    general, 256, 256,  128,  64,  32,     4,    2) \
+  X(type, dkv,   plain,    64,  64,    0, 128,  32,     4,    2) \
+  X(type, dkv,   plain,   128, 128,    0,  64,  64,     4,    2) \
+  X(type, dk,    plain,   256, 256,    0, 128,  64,     8,    1) \
+  X(type, dv,    plain,   256, 256,    0,  64,  64,     4,    2) \
+  X(type, dkv,   general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, dkv,   general, 128, 128,    0,  64,  32,     4,    2) \
+  X(type, dk,    general, 256, 256,    0,  64,  32,     4,    2) \
+  X(type, dv,    general, 256, 256,    0,  64,  32,     4,    2) \
+  X(type, dkv,   general, 128, 128,  128,  64,  32,     4,    2) \
+  X(type, dbias, general,  64,  64,   64,  64,  64,     4,    2)
+
+#define REGARD_TILE_FLOAT32(X, type)                          \
+  X(type, out,   general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, out,   general, 128, 128,   64,  64,  32,     4,    2) \
+  X(type, dq,    general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, dq,    general, 128, 128,   64,  64,  32,     4,    2) \
+  X(type, dkv,   general,  64,  64,    0,  64,  32,     4,    2) \
+  X(type, dkv,   general,  64,  64,   64,  64,  32,     4,    2) \
+  X(type, dbias, general,  64,  64,   64,  64,  32,     4,    2)
+
+#define REGARD_TILE_INSTANCES(X)         \
+  REGARD_TILE_FORWARD_16(X, float16)     \
+  REGARD_TILE_FORWARD_16(X, bfloat16)    \
+  REGARD_TILE_BACKWARD_16(X, float16)    \
+  REGARD_TILE_BACKWARD_16(X, bfloat16)   \
+  REGARD_TILE_FLOAT32(X, float32)
+// clang-format on
+
+#define REGARD_TILE_NAME(type, job, features, dim, dim_v, piece, rows, columns, ...) \
+  tile_##job##_##type##_##features##_d##dim##_v##dim_v##_p##piece##_##rows##x##columns
+#define REGARD_TILE_CONFIG(type, job, features, ...) \
+  Config { DType::type, Job::job, Features::features, __VA_ARGS__ }
+
+#define REGARD_TILE_QUOTE_EXPANDED(name) #name
+#define REGARD_TILE_QUOTE(name) REGARD_TILE_QUOTE_EXPANDED(name)
+// As the X of a list, gives the elements of an array of `Instance`.
+#define REGARD_TILE_INSTANCE(...) \
+  Instance{REGARD_TILE_QUOTE(REGARD_TILE_NAME(__VA_ARGS__)), REGARD_TILE_CONFIG(__VA_ARGS__)},
+
+namespace regard::tile {
+
+struct Instance {
+  std::string_view name;
+  Config config;
+  int shared_bytes = static_cast<int>(SharedPlan(config).bytes);
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,7 @@
+#include "backends/tile/kernels/define.hpp"
+
+namespace regard::tile {
+
+REGARD_TILE_BACKWARD_16(REGARD_TILE_KERNEL, bfloat16)
+
+}  // namespace regard::tile

@@ -1,0 +1,179 @@
+#include "backends/tile/passes.hpp"
+
+#include "backends/tile/bias_gradient.hpp"
+#include "backends/tile/mask_summary.hpp"
+
+namespace regard::tile {
+namespace {
+
+Tensor tensor_of(const View& view, int32_t columns) {
+  return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{};
+}
+
+// Packed in row-major order, with stride 0 on axes of size 1.
+View dense_view(void* data, const Shape& shape, DType type) {
+  const int64_t plane = int64_t{shape.rows} * shape.columns;
+  return {data,
+          shape.batch > 1 ? shape.heads * plane : 0,
+          shape.heads > 1 ? plane : 0,
+          shape.rows > 1 ? shape.columns : 0,
+          shape.columns > 1 ? 1 : 0,
+          type};
+}
+
+class PassRunner {
+ public:
+  PassRunner(const Call& call, Workspace& workspace, arch::Launcher& launcher)
+      : call_(call), problem_(call.problem), workspace_(workspace), launcher_(launcher) {
+    params_.problem = problem_;
+    params_.tokens = gpu::resolve_segments(problem_, workspace, launcher);
+    if (problem_.mask.given()) summarise_mask();
+  }
+
+  void forward(const Instance& instance) {
+    params_.lse = call_.outputs.lse;
+    params_.stats = call_.outputs.stats;
+    gpu::pad_outputs(problem_, call_.outputs, launcher_);
+    launch_strips(instance, {}, call_.outputs.out);
+  }
+
+  void backward(const Selection& selection) {
+    const Gradients& gradients = call_.gradients;
+    params_.query_terms = gpu::prepare_query_terms(problem_, call_.outputs, gradients, workspace_, launcher_);
+    gpu::pad_gradients(problem_, gradients, launcher_);
+    gpu::sum_sink_gradients(problem_, call_.outputs, gradients, gpu::deltas_in(params_.query_terms),
+                            workspace_, launcher_);
+    if (selection.queries != nullptr) launch_strips(*selection.queries, gradients.dq, {});
+    if (selection.keys != nullptr) launch_strips(*selection.keys, gradients.dk, gradients.dv);
+    if (selection.values != nullptr) launch_strips(*selection.values, {}, gradients.dv);
+    if (selection.bias != nullptr) sum_bias_gradient(*selection.bias);
+  }
+
+ private:
+  TensorPair pair_of(const View& qk, const View& vo) const {
+    return {tensor_of(qk, problem_.dim), tensor_of(vo, problem_.dim_v)};
+  }
+
+  void launch(const Instance& instance, int64_t blocks) {
+    params_.own = pair_of(problem_.q, call_.gradients.dout);
+    params_.other = pair_of(problem_.k, problem_.v);
+    if (instance.config.owns_keys()) std::swap(params_.own, params_.other);
+    launcher_.launch(instance.name, {blocks, instance.config.waves, instance.shared_bytes}, params_);
+  }
+
+  void launch_strips(const Instance& instance, const View& result_qk, const View& result_vo) {
+    params_.results = pair_of(result_qk, result_vo);
+    const Schedule& schedule = params_.schedule = schedule_for(instance.config);
+    launch(instance, schedule.units * schedule.tiles * schedule.slices);
+  }
+
+  Schedule schedule_for(const Config& config) const {
+    const Side& own = config.owns_keys() ? problem_.keys : problem_.queries;
+    Schedule schedule{.heads = config.owns_keys() ? problem_.kv_heads : problem_.heads};
+    schedule.units = int64_t{schedule.heads} * (own.packed() ? lesser(problem_.batch, 1) : problem_.batch);
+    schedule.tiles = own.packed() ? int64_t{own.capacity} / config.rows + problem_.batch
+                                  : ceil_div(own.max_length, config.rows);
+    if (config.pieced()) {
+      schedule.slices = greater(ceil_div(params_.results.qk.columns, config.dim),
+                                ceil_div(params_.results.vo.columns, config.dim_v));
+    }
+    // Under a band some strips are longer than others, and those should start first.
+    if (problem_.band.bounded()) {
+      schedule.last_first = config.owns_keys() == (problem_.band.left < problem_.band.right);
+      schedule.section = units_in_cache(config);
+    }
+    return schedule;
+  }
+
+  // How many units' other sides fit in a part of the L2 cache that is likely to be free.
+  int32_t units_in_cache(const Config& config) const {
+    constexpr int64_t most = 1024;
+    const Side& other = config.owns_keys() ? problem_.queries : problem_.keys;
+    const int64_t head_bytes =
+        int64_t{greater(other.length_hint, 1)} * (problem_.dim + problem_.dim_v) * size_of(config.type);
+    const int64_t heads = launcher_.limits().l2_bytes / 3 / head_bytes;
+    const int64_t units =
+        config.owns_keys() ? heads / problem_.group : greater<int64_t>(heads, 1) * problem_.group;
+    return static_cast<int32_t>(clamped<int64_t>(units, 1, most));
+  }
+
+  void summarise_mask() {
+    const View& mask = problem_.mask;
+    const auto size = [](int64_t stride, int32_t full) { return stride != 0 ? full : lesser(full, 1); };
+    const int32_t rows = size(mask.row_stride, problem_.queries.max_length);
+    const int32_t columns = size(mask.column_stride, problem_.keys.max_length);
+    const Shape squares{size(mask.batch_stride, problem_.batch), size(mask.head_stride, problem_.heads),
+                        ceil_div(rows, MaskSummary::side), ceil_div(columns, MaskSummary::side)};
+    auto* summary = workspace_.take<uint8_t>(count_of(squares));
+    params_.mask = {dense_view(summary, squares, DType::boolean)};
+    launcher_.launch("summarise_mask",
+                     gpu::SmallKernel::grid(ceil_div<int64_t>(count_of(squares), gpu::SmallKernel::waves)),
+                     MaskSummaryParams{tensor_of(mask, columns), rows, squares, summary});
+  }
+
+  BiasSchedule bias_schedule(const Config& config) const {
+    constexpr int64_t blocks_per_multiprocessor = 8;
+    const Shape& shape = call_.gradients.bias_shape;
+    const auto if_summed = [](int32_t size, int32_t then, int32_t otherwise) {
+      return size == 1 ? then : otherwise;
+    };
+    BiasSchedule schedule{
+        .owned = {shape.batch, shape.heads, ceil_div(shape.rows, config.rows),
+                  ceil_div(shape.columns, config.columns)},
+        .repeats = {if_summed(shape.batch, problem_.batch, 1), if_summed(shape.heads, problem_.heads, 1),
+                    if_summed(shape.rows, ceil_div(problem_.queries.max_length, config.rows), 1),
+                    if_summed(shape.columns, ceil_div(problem_.keys.max_length, config.columns), 1)},
+        .sums = {shape.batch, shape.heads,
+                 if_summed(shape.rows, clamped(problem_.queries.max_length, 1, config.rows), shape.rows),
+                 if_summed(shape.columns, clamped(problem_.keys.max_length, 1, config.columns),
+                           shape.columns)},
+    };
+    const int64_t wanted =
+        blocks_per_multiprocessor * launcher_.limits().multiprocessors / count_of(schedule.owned);
+    schedule.parts = static_cast<int32_t>(greater<int64_t>(lesser(wanted, count_of(schedule.repeats)), 1));
+    return schedule;
+  }
+
+  void sum_bias_gradient(const Instance& instance) {
+    const View& dbias = call_.gradients.dbias;
+    const Shape& shape = call_.gradients.bias_shape;
+    if (count_of(shape) == 0) return;
+    const BiasSchedule& schedule = params_.bias = bias_schedule(instance.config);
+    const Shape terms{schedule.parts, 1, schedule.sums.rows / shape.rows,
+                      schedule.sums.columns / shape.columns};
+    Shape all_parts = schedule.sums;
+    all_parts.batch *= schedule.parts;
+    const bool is_whole_sum = count_of(terms) == 1;
+    const View sums =
+        is_whole_sum ? dbias
+                     : dense_view(workspace_.take<float>(count_of(all_parts)), all_parts, DType::float32);
+    params_.results.qk = tensor_of(sums, schedule.sums.columns);
+    launch(instance, count_of(schedule.owned) * schedule.parts);
+    if (is_whole_sum) return;
+
+    const int wave_size = launcher_.limits().wave_size;
+    const bool by_waves = count_of(terms) >= wave_size;
+    const int64_t elements_per_block = int64_t{gpu::SmallKernel::waves} * (by_waves ? 1 : wave_size);
+    launcher_.launch("join_bias_sums", gpu::SmallKernel::grid(ceil_div(count_of(shape), elements_per_block)),
+                     BiasSumParams{sums, dbias, shape, terms, by_waves});
+  }
+
+  const Call& call_;
+  const Problem& problem_;
+  Workspace& workspace_;
+  arch::Launcher& launcher_;
+  Params params_;
+};
+
+}  // namespace
+
+void run_pass(const Call& call, const Selection& selection, Workspace& workspace, arch::Launcher& launcher) {
+  PassRunner runner(call, workspace, launcher);
+  if (call.pass == Pass::forward) {
+    runner.forward(*selection.out);
+  } else {
+    runner.backward(selection);
+  }
+}
+
+}  // namespace regard::tile

@@ -1,0 +1,137 @@
+// From a tile of dot products to the scores of the contract, with -inf for what is hidden. Each option costs
+// one branch for a tile.
+#pragma once
+
+#include "backends/tile/strip.hpp"
+
+namespace regard::tile {
+
+// To a few units in the last place, where the hardware's own has only eleven bits.
+template <class Arch>
+REGARD_DEVICE float tanh_of(float x) {
+  const float square = x * x;
+  float series = -0.005919774F;
+  series = __builtin_fmaf(series, square, 0.020818185F);
+  series = __builtin_fmaf(series, square, -0.053790808F);
+  series = __builtin_fmaf(series, square, 0.13332012F);
+  series = __builtin_fmaf(series, square, -0.33333302F);
+  const float near_zero = __builtin_fmaf(series * square, x, x);
+  const float elsewhere = __builtin_fmaf(-2, Arch::reciprocal(Arch::exp2(2 * log2_e * x) + 1), 1);
+  return square < 0.36F ? near_zero : elsewhere;
+}
+
+template <class Arch, Config config>
+class Scorer {
+ public:
+  using Scores = Tile<Arch, config.wave_rows(), config.columns>;
+
+  REGARD_DEVICE Scorer(const Strip<Arch, config>& strip, Step step)
+      : strip_(strip), problem_(strip.problem()), step_(step) {}
+
+  // A plain kernel's scores are left unscaled. Under a soft cap, it calls on_cap(derivative, r, c).
+  template <class OnCap>
+  REGARD_DEVICE void score(Scores& scores, OnCap on_cap) const {
+    if constexpr (config.general()) {
+      scores.for_each([&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
+      if (problem_.softcap != 0) cap(scores, on_cap);
+      if (problem_.bias.dtype == DType::float32) {
+        add_bias<float>(scores);
+      } else if (config.type != DType::float32 && problem_.bias.given()) {
+        add_bias<ElementOf<config.type>>(scores);
+      }
+      if (problem_.slopes.given() || tests_segments()) relate_tokens(scores);
+      if (step_.masked) {
+        for_each_in<uint8_t>(problem_.mask, scores,
+                             [](float& x, uint8_t shown) { x = shown != 0 ? x : -infinity; });
+      }
+    }
+    if (!strip_.is_whole(step_)) hide_outside_intervals(scores);
+  }
+
+  REGARD_DEVICE void score(Scores& scores) const {
+    score(scores, [](float, int, int) {});
+  }
+
+ private:
+  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
+  REGARD_DEVICE int32_t first_column() const { return step_.tile * config.columns; }
+
+  // Beyond its side's length, a row or a column stands for the last token.
+  REGARD_DEVICE int32_t row_index(int r) const {
+    return strip_.first_token() + lesser(block_row(r), strip_.rows() - 1);
+  }
+  REGARD_DEVICE int32_t column_index(int c) const {
+    return first_column() + lesser(Scores::column(c), strip_.other().length - 1 - first_column());
+  }
+
+  REGARD_DEVICE bool tests_segments() const { return problem_.segmented() && !problem_.segments_are_runs(); }
+
+  template <class OnCap>
+  REGARD_DEVICE void cap(Scores& scores, OnCap on_cap) const {
+    const float inverse = 1 / problem_.softcap;
+    scores.for_each([&](float& x, int r, int c) {
+      const float squashed = tanh_of<Arch>(x * inverse);
+      x = Arch::product(squashed, problem_.softcap);
+      on_cap(__builtin_fmaf(-squashed, squashed, 1), r, c);
+    });
+  }
+
+  // Calls visit(score, element) with the elements of a view over (batch, head, query, key).
+  template <class T, class Visit>
+  REGARD_DEVICE void for_each_in(const View& view, Scores& scores, Visit visit) const {
+    const int64_t row_stride = config.owns_keys() ? view.column_stride : view.row_stride;
+    const int64_t column_stride = config.owns_keys() ? view.row_stride : view.column_stride;
+    const T* plane = view.at<T>(view.offset(strip_.batch(), strip_.query_head(step_)));
+    scores.for_each([&](float& x, int r, int c) {
+      visit(x, Arch::load(plane + row_index(r) * row_stride + column_index(c) * column_stride));
+    });
+  }
+
+  template <class T>
+  REGARD_DEVICE void add_bias(Scores& scores) const {
+    for_each_in<T>(problem_.bias, scores, [](float& x, T bias) { x += gpu::to_float<Arch>(bias); });
+  }
+
+  // ALiBi, and segments that are not just intervals.
+  REGARD_DEVICE void relate_tokens(Scores& scores) const {
+    const View& slopes = problem_.slopes;
+    const float slope = slopes.given() ? gpu::load_float<Arch>(
+                                             slopes, slopes.offset(strip_.batch(), strip_.query_head(step_)))
+                                       : 0;
+    const Band band = config.owns_keys() ? problem_.band.mirrored() : problem_.band;
+    const auto reach_back = static_cast<uint32_t>(lesser<int64_t>(band.left, UINT32_MAX));
+    const auto reach_on = static_cast<uint32_t>(lesser<int64_t>(band.right, UINT32_MAX));
+    SegmentToken rows[Scores::lane_rows];
+    SegmentToken column;
+    REGARD_UNROLL
+    for (int r = 0; r < Scores::lane_rows; ++r) rows[r] = strip_.row_token(block_row(r));
+    scores.for_each([&](float& x, int r, int c) {
+      if (r == 0) column = strip_.column_token(column_index(c));
+      const bool ahead = column.position > rows[r].position;
+      const uint32_t forward =
+          static_cast<uint32_t>(column.position) - static_cast<uint32_t>(rows[r].position);
+      const uint32_t distance = ahead ? forward : -forward;
+      const bool seen = column.segment == rows[r].segment && distance <= (ahead ? reach_on : reach_back);
+      x = seen ? x - Arch::product(slope, static_cast<float>(distance)) : -infinity;
+    });
+  }
+
+  REGARD_DEVICE void hide_outside_intervals(Scores& scores) const {
+    REGARD_UNROLL
+    for (int r = 0; r < Scores::lane_rows; ++r) {
+      const Interval sees = strip_.row_token(block_row(r)).sees;
+      const uint32_t begin = static_cast<uint32_t>(sees.begin) - first_column() - Scores::column(0);
+      const auto size = static_cast<uint32_t>(sees.size());
+      REGARD_UNROLL
+      for (int c = 0; c < Scores::lane_columns; ++c) {
+        if (Scores::column_step(c) - begin >= size) scores(r, c) = -infinity;
+      }
+    }
+  }
+
+  const Strip<Arch, config>& strip_;
+  const Problem& problem_;
+  Step step_;
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,83 @@
+// The running softmax of a wave's rows.
+#pragma once
+
+#include <cfloat>
+
+#include "backends/tile/fragments.hpp"
+
+namespace regard::tile {
+
+template <class Arch, int Rows>
+class RunningSoftmax {
+ public:
+  static constexpr int lane_rows = Tile<Arch, Rows, side>::lane_rows;
+
+  struct Row {
+    RowStats stats;
+    float lse;
+    float out_factor;
+  };
+
+  // The scores are `scale` times what `weigh` is given; it is positive.
+  REGARD_DEVICE explicit RunningSoftmax(float scale) : scale_(scale) {
+    REGARD_UNROLL
+    for (float& max : max_) max = -FLT_MAX;  // finite, so that a hidden score less the max is never NaN
+  }
+
+  // Turns scores into weights, and brings `out` to the same footing. `Quick` saves an instruction for each
+  // score, at an error of 2^-17 in the weights.
+  template <bool Quick, int Columns, int Width>
+  REGARD_DEVICE void weigh(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
+    constexpr float quick_limit = 256;
+    const float to_exponent = scale_ * log2_e;
+    float max[lane_rows];
+    float factor[lane_rows];
+    float offset[lane_rows];
+    bool large = false;
+    REGARD_UNROLL
+    for (int r = 0; r < lane_rows; ++r) max[r] = max_[r];
+    scores.for_each([&](float x, int r, int) { max[r] = __builtin_fmaxf(max[r], x); });
+    REGARD_UNROLL
+    for (int r = 0; r < lane_rows; ++r) {
+      max[r] = across_row(max[r], arch::Greatest{});
+      factor[r] = Arch::exp2((max_[r] - max[r]) * to_exponent);
+      max_[r] = max[r];
+      sum_[r] *= factor[r];
+      offset[r] = max[r] * to_exponent;
+      large |= __builtin_fabsf(offset[r]) > quick_limit;
+    }
+    if (!Quick || Arch::any(large)) {
+      scores.for_each([&](float& x, int r, int) { x -= max[r]; });
+      REGARD_UNROLL
+      for (float& value : offset) value = 0;
+    }
+    out.for_each([&](float& x, int r, int) { x *= factor[r]; });
+    scores.for_each([&](float& x, int r, int) {
+      x = Arch::exp2(__builtin_fmaf(x, to_exponent, -offset[r]));
+      sum_[r] += x;
+    });
+  }
+
+  // A wave operation. The sink may be -inf.
+  REGARD_DEVICE Row finish(int r, float sink) const {
+    const float keys_sum = across_row(sum_[r], arch::Sum{});
+    const float keys_max = keys_sum == 0 ? -infinity : Arch::product(max_[r], scale_);
+    const float max = __builtin_fmaxf(__builtin_fmaxf(keys_max, sink), -FLT_MAX);
+    const float factor = Arch::exp2((keys_max - max) * log2_e);
+    const float sum = keys_sum * factor + Arch::exp2((sink - max) * log2_e);
+    const bool empty = sum == 0;
+    return {{empty ? 0 : max, sum}, max + Arch::log(sum), empty ? 0 : factor * Arch::reciprocal(sum)};
+  }
+
+ private:
+  template <class Join>
+  REGARD_DEVICE static float across_row(float value, Join join) {
+    return arch::reduce<Arch, Arch::Layout::row_lanes>(value, join);
+  }
+
+  float scale_;
+  float max_[lane_rows];
+  float sum_[lane_rows] = {};  // over this lane's columns
+};
+
+}  // namespace regard::tile

@@ -1,0 +1,34 @@
+// The host side of the tile back end, less what depends on the kind of device.
+#pragma once
+
+#include "backends/tile/selection.hpp"
+
+namespace regard::tile {
+
+// What sm_86, sm_89 and sm_120 give a block. The variant "compact" stays within it on any device, and
+// "large" takes only the calls that have a kernel beyond it.
+inline constexpr int compact_shared_bytes = 99 * 1024;
+
+std::vector<std::string> variants_for(const arch::DeviceLimits& limits);
+
+// The list of instances.hpp, for NVIDIA GPUs and their emulation.
+std::span<const Instance> mma_instances();
+
+class TileBackend : public Backend {
+ public:
+  std::optional<Refusal> check(const Call& call) const override;
+  std::string kernel_name(const Call& call) const override;
+  size_t workspace_bytes(const Call& call) const override;
+
+ protected:
+  // For `run`, which makes the launcher.
+  void launch(const Call& call, const Execution& execution, arch::Launcher& launcher) const;
+
+ private:
+  virtual arch::DeviceLimits limits(const Call& call) const = 0;
+  virtual std::span<const Instance> instances(const Call& call) const = 0;
+
+  Selection select(const Call& call) const;
+};
+
+}  // namespace regard::tile
