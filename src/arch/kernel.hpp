@@ -118,4 +118,12 @@ REGARD_DEVICE T reduce(T value, Join join) {
   return value;
 }
 
+template <class Arch>
+REGARD_DEVICE int64_t shuffle_wide(int64_t value, int lane) {
+  const auto bits = static_cast<uint64_t>(value);
+  const uint64_t low = Arch::shuffle(static_cast<uint32_t>(bits), lane);
+  const uint64_t high = Arch::shuffle(static_cast<uint32_t>(bits >> 32), lane);
+  return static_cast<int64_t>(high << 32 | low);
+}
+
 }  // namespace regard::arch

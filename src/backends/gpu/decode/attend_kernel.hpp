@@ -3,28 +3,34 @@
 
 #include "backends/gpu/decode/running_rows.hpp"
 #include "backends/gpu/decode/scores.hpp"
+#include "backends/gpu/decode/share_search.hpp"
 
 namespace regard::gpu::decode {
 
 // A block's rows in one piece, and how its waves divide the work: by fragments of rows as far as there
-// are any, and then by fragments of keys.
+// are any, and then by halves of a tile of keys.
 struct Crew {
   int32_t kv_head;
   int32_t first_row;
   int32_t rows;
-  int row_waves;
+  int row_bits;  // there are 2^row_bits waves side by side on the same keys
   int key_waves;
 
   REGARD_INLINE Crew(const Params& params, const Piece& piece, int32_t track)
-      : kv_head(track / params.row_tiles()),
-        first_row(track % params.row_tiles() * tile_rows),
+      : kv_head(track / params.row_tiles),
+        first_row(track % params.row_tiles * tile_rows),
         rows(lesser(piece.queries.size() * params.problem.group - first_row, int32_t{tile_rows})),
-        row_waves(rows > 2 * arch::side ? block_waves : (rows > arch::side ? 2 : 1)),
-        key_waves(lesser(block_waves / row_waves, params.schedule.tile_keys / arch::side)) {}
+        row_bits(rows > 2 * arch::side ? 2 : (rows > arch::side ? 1 : 0)),
+        key_waves(lesser(block_waves >> row_bits, 2)) {}
+
+  REGARD_INLINE int padded_rows() const { return arch::side << row_bits; }
 
   // Within the tiles.
-  REGARD_INLINE int first_row_of(int wave) const { return (wave & (row_waves - 1)) * arch::side; }
-  REGARD_INLINE int first_key_of(int wave) const { return wave / row_waves * arch::side; }
+  REGARD_INLINE int first_row_of(int wave) const { return wave * arch::side & (padded_rows() - 1); }
+  REGARD_INLINE int first_step_of(int wave) const { return wave >> row_bits; }
+  REGARD_INLINE bool employs(int wave) const {
+    return first_row_of(wave) < rows && first_step_of(wave) < key_waves;
+  }
 };
 
 template <class Arch, class T, int Dim>
@@ -34,12 +40,12 @@ struct Attend {
   static constexpr int resident_blocks = Tiling{Dim}.resident_blocks();
 
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
-    const int32_t share = static_cast<int32_t>(block) / params.tracks();
-    const int32_t track = static_cast<int32_t>(block) % params.tracks();
+    const int32_t share = static_cast<int32_t>(block) / params.tracks;
+    const int32_t track = static_cast<int32_t>(block) % params.tracks;
     const bool writes_joins = params.parts.joins != nullptr && track == 0 && Arch::thread() == 0;
     if (writes_joins && params.schedule.cuts_freely()) Arch::store(params.parts.joins + share, Join{});
 
-    Walk walk = start_walk<Arch>(params, share);
+    Walk walk = ShareSearch<Arch>::start_walk(params, share);
     for (Piece piece; walk.next(params, piece);) {
       if (writes_joins) ask_to_join(params, piece, share);
       const Crew crew(params, piece, track);
@@ -51,6 +57,7 @@ struct Attend {
   using Layout = typename Arch::Layout;
   using Rows = RunningRows<Arch, T, Dim>;
   using Queries = arch::SharedMatrix<tile_rows, Dim>;
+  static constexpr int step_keys = Tiling{Dim}.step_keys();
   static constexpr int threads = waves * Arch::wave_size;
   static constexpr int chunk_columns = Partial<Arch>::columns;
 
@@ -69,17 +76,18 @@ struct Attend {
 
   // The stages form a ring. The queries pass through the one that is filled last.
   REGARD_DEVICE static Rows attend(const Params& params, const Piece& piece, const Crew& crew) {
-    Loader<Arch, Dim> loader(params.problem, piece, crew.kv_head);
+    Loader<Arch, Dim> loader(params, piece, crew.kv_head);
     int emptied = params.stages - 1;
     const Queries queries{Stage<Dim>(emptied).k.start};
     static_assert(Queries::bytes <= Stage<Dim>::bytes);
-    copy_queries(params.problem, piece, crew, queries);
+    copy_queries(params, piece, crew, queries);
     REGARD_NO_UNROLL
     for (int stage = 0; stage < emptied; ++stage) loader.copy_next(Stage<Dim>(stage));
 
     const int first_row = crew.first_row_of(Arch::wave());
-    const int first_key = first_row < crew.rows ? crew.first_key_of(Arch::wave()) : Stage<Dim>::keys;
-    const Scorer<Arch, T> scorer(params.problem, piece, crew.kv_head, crew.first_row + first_row);
+    const int first_key =
+        crew.employs(Arch::wave()) ? crew.first_step_of(Arch::wave()) * step_keys : Stage<Dim>::keys;
+    const Scorer<Arch, T, step_keys> scorer(params, piece, crew.kv_head, crew.first_row + first_row);
     wait_for_stage(params);
     Rows rows(queries, first_row);
 
@@ -90,8 +98,8 @@ struct Attend {
       const Stage<Dim> stage(emptied);
       const Interval tile = take_tile<Dim>(left);
       REGARD_NO_UNROLL
-      for (int key = first_key; key < tile.size(); key += crew.key_waves * arch::side) {
-        typename Arch::Sums scores = rows.dot_products(stage.k, key);
+      for (int key = first_key; key < tile.size(); key += crew.key_waves * step_keys) {
+        auto scores = rows.dot_products(stage.k, key);
         scorer.score(scores, {tile.begin + key, tile.end});
         rows.add(scores, stage.v, key);
       }
@@ -109,15 +117,15 @@ struct Attend {
     Arch::barrier();
   }
 
-  REGARD_DEVICE static void copy_queries(const Problem& problem, const Piece& piece, const Crew& crew,
+  REGARD_DEVICE static void copy_queries(const Params& params, const Piece& piece, const Crew& crew,
                                          Queries to) {
+    const Problem& problem = params.problem;
     constexpr int lanes_per_row = Dim / chunk_columns;
     const int column = Arch::thread() % lanes_per_row * chunk_columns;
     const int32_t first_query = piece.sequence.queries.first_row + piece.queries.begin;
     REGARD_NO_UNROLL
-    for (int n = Arch::thread() / lanes_per_row; n < crew.row_waves * arch::side;
-         n += threads / lanes_per_row) {
-      const Row row = row_of(problem, crew.kv_head, crew.first_row + lesser(n, crew.rows - 1));
+    for (int n = Arch::thread() / lanes_per_row; n < crew.padded_rows(); n += threads / lanes_per_row) {
+      const Row row = params.row_of(crew.kv_head, crew.first_row + lesser(n, crew.rows - 1));
       const int64_t offset = problem.q.offset(piece.batch, row.head, first_query + row.query, column);
       Arch::copy_async(to.at(n, column), problem.q.at<T>(offset), n < crew.rows && column < problem.dim);
     }
@@ -139,7 +147,7 @@ struct Attend {
     Arch::barrier();
     REGARD_UNROLL
     for (int first_column = 0; first_column < Dim; first_column += panel_columns) {
-      store_panel(crew, rows, first_column);
+      if (crew.employs(Arch::wave())) store_panel(crew, rows, first_column);
       Arch::barrier();
       write_panel(params, piece, crew, first_column);
       Arch::barrier();
@@ -181,15 +189,12 @@ struct Attend {
     REGARD_NO_UNROLL
     for (int n = Arch::thread() / lanes_per_row; n < crew.rows; n += threads / lanes_per_row) {
       Partial<Arch> partial = load_from_panel(n, in_panel);
-      REGARD_NO_UNROLL
-      for (int other = 1; other < crew.key_waves; ++other) {
-        partial.join(load_from_panel(other * crew.row_waves * arch::side + n, in_panel));
-      }
+      if (crew.key_waves == 2) partial.join(load_from_panel(crew.padded_rows() + n, in_panel));
       if (piece.parts > 1) {
         const int64_t slot = piece.first_slot + piece.part;
         partial.store(params, params.part_row(slot, crew.kv_head, crew.first_row + n), column);
       } else {
-        const Row row = row_of(params.problem, crew.kv_head, crew.first_row + n);
+        const Row row = params.row_of(crew.kv_head, crew.first_row + n);
         const int32_t query = piece.sequence.queries.first_row + piece.queries.begin + row.query;
         partial.template write_result<T>(params, piece.batch, row.head, query, column);
       }

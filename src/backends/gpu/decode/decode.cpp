@@ -1,8 +1,9 @@
 #include "backends/gpu/decode/decode.hpp"
 
-#include "backends/gpu/decode/merge_kernel.hpp"
 #include "backends/gpu/decode/plan.hpp"
+#include "backends/gpu/elements.hpp"
 #include "backends/gpu/prepasses.hpp"
+#include "backends/gpu/small_kernel.hpp"
 
 namespace regard::gpu::decode {
 namespace {
@@ -37,13 +38,13 @@ void run(const Problem& problem, const Outputs& outputs, Workspace& workspace, a
          Splitting splitting) {
   const Params params = plan(problem, outputs, launcher.limits(), splitting, workspace);
   pad_outputs(problem, outputs, launcher);
-  const int64_t blocks = int64_t{params.schedule.shares} * params.tracks();
+  const int64_t blocks = int64_t{params.schedule.shares} * params.tracks.value();
   launcher.launch(kernel_name(problem),
                   {blocks, block_waves, params.stages * tiling_for(problem).stage_bytes()}, params);
-  if (params.parts.joins == nullptr) return;
-  const int64_t joins = params.schedule.cuts_freely() ? params.schedule.shares : problem.batch;
+
   launcher.launch(problem.q.dtype == DType::float16 ? "decode_merge_float16" : "decode_merge_bfloat16",
-                  SmallKernel::grid(joins * blocks_per_join(params, launcher.limits().wave_size)), params);
+                  SmallKernel::grid(int64_t{params.parts.join_count} * params.blocks_per_join.value()),
+                  params);
 }
 
 }  // namespace regard::gpu::decode

@@ -27,8 +27,9 @@ REGARD_DEVICE Interval take_tile(Interval& keys) {
 template <class Arch, int Dim>
 class Loader {
  public:
-  REGARD_DEVICE Loader(const Problem& problem, const Piece& piece, int32_t kv_head)
-      : problem_(problem),
+  REGARD_DEVICE Loader(const Params& params, const Piece& piece, int32_t kv_head)
+      : problem_(params.problem),
+        page_size_(params.page_size),
         batch_(piece.batch),
         first_row_(piece.sequence.keys.first_row),
         kv_head_(kv_head),
@@ -65,10 +66,10 @@ class Loader {
       return;
     }
     const IndexView& table = problem_.paging.table;
-    const int32_t page = key / problem_.paging.page_size;
-    const int64_t entry = batch_ * table.outer_stride + page * table.inner_stride;
+
+    const int64_t entry = batch_ * table.outer_stride + key / page_size_ * table.inner_stride;
     const int words = table.dtype == DType::int64 ? 2 : 1;
-    slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key - page * problem_.paging.page_size};
+    slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % page_size_};
   }
 
   REGARD_DEVICE void copy_rows(typename Stage<Dim>::Matrix to, const View& from, int32_t columns, Slot slot,
@@ -81,11 +82,13 @@ class Loader {
       const int in_wave = first + Arch::lane() / lanes_per_key;
       const int in_tile = Arch::wave() * keys_per_wave + in_wave;
       Arch::copy_async(to.at(in_tile, column),
-                       from.at<uint16_t>(shuffle_wide<Arch>(offset, in_wave) + column), in_tile < present);
+                       from.at<uint16_t>(arch::shuffle_wide<Arch>(offset, in_wave) + column),
+                       in_tile < present);
     }
   }
 
   const Problem& problem_;
+  const Divisor& page_size_;
   int32_t batch_;
   int32_t first_row_;
   int32_t kv_head_;

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "arch/kernel.hpp"
+#include "backends/gpu/divisor.hpp"
 #include "semantics/problem.hpp"
 
 namespace regard::gpu::decode {
@@ -18,20 +19,30 @@ struct Tiling {
   int dim = 0;
 
   constexpr int tile_keys() const { return dim <= 128 ? 64 : 32; }
+  constexpr int step_keys() const { return tile_keys() / 2; }  // that a wave takes at once
   constexpr int stage_bytes() const { return 2 * tile_keys() * dim * static_cast<int>(sizeof(uint16_t)); }
-  constexpr int resident_blocks() const { return dim <= 64 ? 4 : 2; }
+  constexpr int resident_blocks() const { return dim <= 64 ? 3 : 2; }
 };
 
 // How the keys of the whole batch are divided; see schedule.hpp.
 struct Schedule {
   int32_t shares = 1;
-  int32_t tile_keys = 0;
-  int32_t queries_per_pass = 0;
+  Divisor tile_keys, queries_per_pass;
+  Divisor shares_per_sequence;  // where `shares` is a multiple of the batch; otherwise 1
   // With `most_parts` 0, keys are cut wherever a share ends. Otherwise a sequence's own length decides.
   int32_t most_parts = 0;
-  int32_t least_part_tiles = 1;
+  Divisor least_part_tiles;
+  // Where all sequences are alike, the host knows these. Otherwise they are 0.
+  int64_t share_length = 0;
+  int32_t stretch_length = 0;
 
   REGARD_INLINE bool cuts_freely() const { return most_parts == 0; }
+
+  // On the line. Finishing counts as a tile, unless each of a batch of equal sequences has shares to itself.
+  REGARD_INLINE int32_t pass_length(int32_t tiles) const {
+    if (shares_per_sequence.value() == 1) return tiles + 1;
+    return shares_per_sequence.units_in(greater(tiles, 1)) * shares_per_sequence.value();
+  }
 
   // Where it does not cut freely. It grows with `tiles`.
   REGARD_INLINE int32_t parts_allowed(int32_t tiles) const {
@@ -57,24 +68,7 @@ struct Parts {
   // One for each share where cuts are free, and otherwise for each sequence. Null if nothing is cut.
   Join* joins = nullptr;
   int32_t slots_per_sequence = 0;  // where cuts are not free
-};
-
-struct Params {
-  Problem problem;
-  Outputs outputs;
-  Schedule schedule;
-  Parts parts;
-  int32_t stages = 2;
-
-  // Under one key-value head.
-  REGARD_INLINE int32_t rows_per_pass() const { return problem.group * schedule.queries_per_pass; }
-  REGARD_INLINE int32_t row_tiles() const { return ceil_div(rows_per_pass(), tile_rows); }
-  REGARD_INLINE int32_t tracks() const { return problem.kv_heads * row_tiles(); }
-
-  // The index in `parts`.
-  REGARD_INLINE int64_t part_row(int64_t slot, int32_t kv_head, int32_t row) const {
-    return (slot * problem.kv_heads + kv_head) * rows_per_pass() + row;
-  }
+  int32_t join_count = 0;
 };
 
 // A row's coordinates, with the query counted from its pass's first.
@@ -83,8 +77,26 @@ struct Row {
   int32_t query = 0;
 };
 
-REGARD_INLINE Row row_of(const Problem& problem, int32_t kv_head, int32_t row) {
-  return {kv_head * problem.group + row % problem.group, row / problem.group};
-}
+// The wait for a block's first keys is a good part of a small call, so the host prepares every divisor.
+struct Params {
+  Problem problem;
+  Outputs outputs;
+  Schedule schedule;
+  Parts parts;
+  int32_t stages = 2;
+  Divisor group, page_size, tracks;
+  Divisor rows_per_pass, row_tiles;  // under one key-value head
+  Divisor chunks_per_row;            // of out
+  Divisor blocks_per_join;
+
+  REGARD_INLINE Row row_of(int32_t kv_head, int32_t row) const {
+    return {kv_head * group.value() + row % group, row / group};
+  }
+
+  // The index in `parts`.
+  REGARD_INLINE int64_t part_row(int64_t slot, int32_t kv_head, int32_t row) const {
+    return (slot * problem.kv_heads + kv_head) * rows_per_pass.value() + row;
+  }
+};
 
 }  // namespace regard::gpu::decode

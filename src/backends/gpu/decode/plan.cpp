@@ -1,21 +1,49 @@
 #include "backends/gpu/decode/plan.hpp"
 
+#include "backends/gpu/decode/schedule.hpp"
+#include "backends/gpu/elements.hpp"
+#include "backends/gpu/small_kernel.hpp"
+
 namespace regard::gpu::decode {
 namespace {
 
 // A block that has memory to itself reads about this many tiles in the time that a merge takes.
 constexpr int64_t merge_tiles = 4;
 
+// Memory stays busy while a few multiprocessors idle.
+constexpr double slack = 1.15;
+
 // Where cuts are fixed, these bound the workspace and the merge's longest loop.
-constexpr int32_t least_fixed_part_keys = 256;
+constexpr int32_t least_fixed_part_keys = 512;
 constexpr int32_t most_fixed_parts = 64;
 
-int resident_blocks(Tiling tiling, int stages, const arch::DeviceLimits& limits) {
-  return clamped(limits.shared_bytes / (stages * tiling.stage_bytes()), 1, tiling.resident_blocks());
+// With `Splitting::always`. A prime, so that cuts fall anywhere.
+constexpr int32_t least_forced_shares = 7;
+
+int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
+  return clamped(limits.shared_bytes / (2 * tiling.stage_bytes()), 1, tiling.resident_blocks());
 }
 
-int stages_for(Tiling tiling, const arch::DeviceLimits& limits) {
-  return resident_blocks(tiling, 3, limits) == tiling.resident_blocks() ? 3 : 2;
+// Two stages in each of several blocks fill the memory system, and more only lengthen its queues.
+int stages_for(Tiling tiling, int64_t blocks, const arch::DeviceLimits& limits) {
+  return blocks <= limits.multiprocessors && 3 * tiling.stage_bytes() <= limits.shared_bytes ? 3 : 2;
+}
+
+void prepare_divisors(Params& params, Tiling tiling, int wave_size) {
+  const Problem& problem = params.problem;
+  const int32_t queries = queries_per_pass(problem);
+  const int32_t row_tiles = ceil_div(problem.group * queries, tile_rows);
+  const int32_t chunks_per_row = problem.dim_v / Elements<uint16_t>::count;
+  params.schedule.tile_keys = Divisor(tiling.tile_keys());
+  params.schedule.queries_per_pass = Divisor(queries);
+  params.group = Divisor(problem.group);
+  params.page_size = Divisor(greater(problem.paging.page_size, 1));
+  params.tracks = Divisor(problem.kv_heads * row_tiles);
+  params.rows_per_pass = Divisor(problem.group * queries);
+  params.row_tiles = Divisor(row_tiles);
+  params.chunks_per_row = Divisor(chunks_per_row);
+  params.blocks_per_join =
+      Divisor(ceil_div(problem.heads * queries * chunks_per_row, SmallKernel::waves * wave_size));
 }
 
 // That any pass can have.
@@ -23,7 +51,7 @@ int32_t most_tiles(const Params& params) {
   const Problem& problem = params.problem;
   const int64_t in_band = problem.band.left + problem.band.right + problem.queries.max_length;
   const auto keys = static_cast<int32_t>(lesser<int64_t>(problem.keys.max_length, in_band));
-  return ceil_div(keys, params.schedule.tile_keys);
+  return params.schedule.tile_keys.units_in(keys);
 }
 
 // As few shares as give each the same number of whole sequences.
@@ -39,41 +67,61 @@ bool cutting_pays(const Params& params, const arch::DeviceLimits& limits) {
 
   // The sequences, under one track each, that the busiest multiprocessor would have, and an even part.
   const int32_t shares = shares_of_whole_sequences(problem.batch, params.schedule.shares);
-  const int64_t busiest = ceil_div<int64_t>(int64_t{shares} * params.tracks(), limits.multiprocessors) *
+  const int64_t busiest = ceil_div<int64_t>(int64_t{shares} * params.tracks.value(), limits.multiprocessors) *
                           ceil_div(problem.batch, shares);
-  const double even = static_cast<double>(problem.batch) * params.tracks() / limits.multiprocessors;
-  // Memory stays busy while a few multiprocessors idle.
-  constexpr double slack = 1.15;
+  const double even = static_cast<double>(problem.batch) * params.tracks.value() / limits.multiprocessors;
+
   return (static_cast<double>(busiest) - slack * even) * static_cast<double>(tiles) > merge_tiles;
 }
 
 void choose_cuts(Params& params, const arch::DeviceLimits& limits, int32_t blocks, Splitting splitting) {
   const Problem& problem = params.problem;
   Schedule& schedule = params.schedule;
-  schedule.shares = greater(blocks / params.tracks(), splitting == Splitting::always ? 7 : 1);
   const bool forced = splitting == Splitting::always;
   if (splitting == Splitting::never) {
     schedule.most_parts = 1;
   } else if (problem.deterministic) {
     // Nothing here may depend on the batch, the queries or the cache's capacity.
     schedule.most_parts = forced ? most_fixed_parts : clamped(blocks / problem.kv_heads, 1, most_fixed_parts);
-    schedule.least_part_tiles = forced ? 1 : least_fixed_part_keys / schedule.tile_keys;
+    schedule.least_part_tiles = Divisor(forced ? 1 : least_fixed_part_keys / schedule.tile_keys);
   } else if (!forced && (schedule.shares == 1 || !cutting_pays(params, limits))) {
     schedule.most_parts = 1;
   }
-  if (schedule.most_parts == 1 && !problem.queries.packed()) {
-    schedule.shares = shares_of_whole_sequences(problem.batch, schedule.shares);
+}
+
+// A share that reaches into a second sequence has to start twice. So where it costs little, this gives up
+// shares until, for sequences of one length, none does so needlessly.
+void align_shares(Params& params) {
+  Schedule& schedule = params.schedule;
+  const int32_t batch = params.problem.batch;
+  if (schedule.most_parts == 1) {
+    schedule.shares = shares_of_whole_sequences(batch, schedule.shares);
+    return;
   }
+  const int32_t aligned = batch <= schedule.shares ? schedule.shares / batch * batch
+                                                   : shares_of_whole_sequences(batch, schedule.shares);
+  const double tiles = static_cast<double>(batch) * most_tiles(params);
+  if (tiles / aligned > slack * tiles / schedule.shares + 1) return;
+  schedule.shares = aligned;
+  schedule.shares_per_sequence = Divisor(greater(aligned / batch, 1));
+}
+
+void measure_line(Params& params) {
+  Schedule& schedule = params.schedule;
+  schedule.stretch_length = stretch_of(params, 0).pass_length;
+  schedule.share_length =
+      ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.stretch_length, schedule.shares);
 }
 
 Parts take_parts(const Params& params, Workspace& workspace) {
   const Schedule& schedule = params.schedule;
   const int32_t slots_per_sequence = schedule.cuts_freely() ? 0 : schedule.parts_allowed(most_tiles(params));
   if (slots_per_sequence == 1) return {};
-  const int64_t joins = schedule.cuts_freely() ? schedule.shares : params.problem.batch;
-  const int64_t rows = params.part_row(joins * (schedule.cuts_freely() ? 2 : slots_per_sequence), 0, 0);
+  const int32_t joins = schedule.cuts_freely() ? schedule.shares : params.problem.batch;
+  const int64_t rows =
+      params.part_row(int64_t{joins} * (schedule.cuts_freely() ? 2 : slots_per_sequence), 0, 0);
   return {workspace.take<RowStats>(rows), workspace.take<float>(rows * params.problem.dim_v),
-          workspace.take<Join>(joins), slots_per_sequence};
+          workspace.take<Join>(joins), slots_per_sequence, joins};
 }
 
 }  // namespace
@@ -96,11 +144,15 @@ Params plan(const Problem& problem, const Outputs& outputs, const arch::DeviceLi
             Splitting splitting, Workspace& workspace) {
   const Tiling tiling = tiling_for(problem);
   Params params{problem, outputs};
-  params.stages = stages_for(tiling, limits);
-  params.schedule.tile_keys = tiling.tile_keys();
-  params.schedule.queries_per_pass = queries_per_pass(problem);
-  choose_cuts(params, limits, limits.multiprocessors * resident_blocks(tiling, params.stages, limits),
-              splitting);
+
+  prepare_divisors(params, tiling, limits.wave_size);
+  const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
+  params.schedule.shares =
+      greater(blocks / params.tracks, splitting == Splitting::always ? least_forced_shares : 1);
+  choose_cuts(params, limits, blocks, splitting);
+  if (splitting != Splitting::always) align_shares(params);
+  if (!problem.queries.ragged() && !problem.keys.ragged()) measure_line(params);
+  params.stages = stages_for(tiling, int64_t{params.schedule.shares} * params.tracks.value(), limits);
   params.parts = take_parts(params, workspace);
   return params;
 }

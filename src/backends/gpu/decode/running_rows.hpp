@@ -3,6 +3,7 @@
 
 #include "backends/gpu/decode/loader.hpp"
 #include "backends/gpu/decode/partial.hpp"
+#include "backends/gpu/decode/scores.hpp"
 
 namespace regard::gpu::decode {
 
@@ -12,6 +13,7 @@ class RunningRows {
   using Layout = typename Arch::Layout;
   using Sums = typename Arch::Sums;
   using Matrix = typename Stage<Dim>::Matrix;
+  using Step = Scores<Arch, Tiling{Dim}.step_keys()>;
 
   REGARD_DEVICE RunningRows(arch::SharedMatrix<tile_rows, Dim> queries, int first_row) {
     REGARD_UNROLL
@@ -20,32 +22,26 @@ class RunningRows {
     for (RowStats& stats : stats_) stats = {-infinity, 0};
   }
 
-  // With a fragment of keys.
-  REGARD_DEVICE Sums dot_products(Matrix k, int first_key) const {
-    Sums sums{};
-    REGARD_UNROLL
-    for (int n = 0; n < fragments; ++n) {
-      Arch::template multiply<T>(sums, q_[n], Arch::load_right(k.fragment(first_key, n * arch::side)));
-    }
-    return sums;
+  REGARD_DEVICE Step dot_products(Matrix k, int first_key) const {
+    Step step;
+    each_fragment(k, first_key, [&](int keys, int columns, arch::SharedFragment from) {
+      Arch::template multiply<T>(step.fragment[keys], q_[columns], Arch::load_right(from));
+    });
+    return step;
   }
 
-  REGARD_DEVICE void add(Sums scores, Matrix v, int first_key) {
+  REGARD_DEVICE void add(Step scores, Matrix v, int first_key) {
     raise_maxima(scores);
+    scores.each([&](float& x, int r, int) {
+      x = weight_of<Arch>(x, stats_[r].max);
+      stats_[r].sum += x;
+    });
+    typename Arch::Left weights[Step::fragments];
     REGARD_UNROLL
-    for (int r = 0; r < Layout::rows; ++r) {
-      REGARD_UNROLL
-      for (float& x : scores.at[r]) {
-        x = weight_of<Arch>(x, stats_[r].max);
-        stats_[r].sum += x;
-      }
-    }
-    const typename Arch::Left weights = Arch::template to_left<T>(scores);
-    REGARD_UNROLL
-    for (int n = 0; n < fragments; ++n) {
-      Arch::template multiply<T>(out_[n], weights,
-                                 Arch::load_right_transposed(v.fragment(first_key, n * arch::side)));
-    }
+    for (int n = 0; n < Step::fragments; ++n) weights[n] = Arch::template to_left<T>(scores.fragment[n]);
+    each_fragment(v, first_key, [&](int keys, int columns, arch::SharedFragment from) {
+      Arch::template multiply<T>(out_[columns], weights[keys], Arch::load_right_transposed(from));
+    });
   }
 
   // Wave. Of this lane's row `r`.
@@ -58,16 +54,28 @@ class RunningRows {
  private:
   static constexpr int fragments = Dim / arch::side;
 
+  template <class Action>
+  REGARD_DEVICE static void each_fragment(Matrix matrix, int first_key, Action action) {
+    REGARD_UNROLL
+    for (int columns = 0; columns < fragments; ++columns) {
+      REGARD_UNROLL
+      for (int keys = 0; keys < Step::fragments; ++keys) {
+        action(keys, columns, matrix.fragment(first_key + keys * arch::side, columns * arch::side));
+      }
+    }
+  }
+
   // After the first few keys a maximum rarely grows, so one vote usually settles it.
-  REGARD_DEVICE void raise_maxima(const Sums& scores) {
+  REGARD_DEVICE void raise_maxima(Step& scores) {
     float max[Layout::rows];
+    REGARD_UNROLL
+    for (float& value : max) value = -infinity;
+    scores.each([&](float x, int r, int) { max[r] = arch::Greatest{}(max[r], x); });
     bool grows = false;
     REGARD_UNROLL
     for (int r = 0; r < Layout::rows; ++r) {
-      max[r] = stats_[r].max;
-      REGARD_UNROLL
-      for (const float x : scores.at[r]) max[r] = arch::Greatest{}(max[r], x);
       grows |= max[r] > stats_[r].max;
+      max[r] = arch::Greatest{}(max[r], stats_[r].max);
     }
     if (!Arch::any(grows)) return;
     REGARD_UNROLL

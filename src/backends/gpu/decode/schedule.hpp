@@ -16,18 +16,21 @@ struct Stretch {
   Interval keys;  // that any query sees
   int32_t tiles = 0;
   int32_t passes = 1;
+  int32_t pass_length = 1;
 
-  REGARD_INLINE int32_t pass_length() const { return tiles + 1; }
-  REGARD_INLINE int64_t length() const { return int64_t{passes} * pass_length(); }
+  REGARD_INLINE int64_t length() const { return int64_t{passes} * pass_length; }
 };
 
 REGARD_INLINE Stretch stretch_of(const Params& params, int32_t batch) {
-  const Sequence sequence = sequence_of(params.problem, batch);
+  const Problem& problem = params.problem;
+  const Sequence sequence = sequence_of(problem, batch);
   const int32_t queries = sequence.queries.length;
   if (queries == 0) return {sequence};
-  const Interval keys = sequence.keys_seen(params.problem.band).of_any({0, queries});
-  return {sequence, keys, ceil_div(keys.size(), params.schedule.tile_keys),
-          ceil_div(queries, params.schedule.queries_per_pass)};
+  Interval keys{0, sequence.keys.length};
+  if (problem.band.bounded()) keys = sequence.keys_seen(problem.band).of_any({0, queries});
+  const Schedule& schedule = params.schedule;
+  const int32_t tiles = schedule.tile_keys.units_in(keys.size());
+  return {sequence, keys, tiles, schedule.queries_per_pass.units_in(queries), schedule.pass_length(tiles)};
 }
 
 struct Piece {
@@ -62,12 +65,12 @@ class Walk {
         ++batch_;
         continue;
       }
-      const auto pass = static_cast<int32_t>(stretch.passes == 1 ? 0 : offset / stretch.pass_length());
-      const int64_t pass_start = start_ + int64_t{pass} * stretch.pass_length();
+      const auto pass = static_cast<int32_t>(stretch.passes == 1 ? 0 : offset / stretch.pass_length);
+      const int64_t pass_start = start_ + int64_t{pass} * stretch.pass_length;
       const Cut cut = params.schedule.cuts_freely() ? free_cut(stretch.tiles, pass_start)
                                                     : fixed_cut(params, stretch.tiles, pass_start);
       const bool is_mine = cut.part < cut.parts && pass_start + cut.tiles.begin < end_;
-      position_ = pass_start + (cut.part + 1 < cut.parts ? cut.tiles.end : stretch.pass_length());
+      position_ = pass_start + (cut.part + 1 < cut.parts ? cut.tiles.end : stretch.pass_length);
       if (!is_mine) continue;
       piece = piece_of(params, stretch, pass, cut);
       return true;
@@ -89,7 +92,7 @@ class Walk {
   REGARD_INLINE Cut free_cut(int32_t tiles, int64_t pass_start) const {
     const auto first = static_cast<int32_t>(position_ - pass_start);
     if (first == 0 && pass_start + tiles <= end_) return {{0, tiles}};
-    if (first == tiles) return {.part = 1};
+    if (first >= tiles) return {.part = 1};
     const auto first_share = static_cast<int32_t>(pass_start / share_length_);
     const auto last_share = static_cast<int32_t>((pass_start + tiles - 1) / share_length_);
     return {{first, static_cast<int32_t>(lesser<int64_t>(tiles, end_ - pass_start))},
@@ -99,6 +102,7 @@ class Walk {
   }
 
   REGARD_INLINE Cut fixed_cut(const Params& params, int32_t tiles, int64_t pass_start) const {
+    if (params.parts.slots_per_sequence < 2) return {{0, tiles}, position_ == pass_start ? 0 : 1};
     const int32_t part_tiles = greater(ceil_div(tiles, params.schedule.parts_allowed(tiles)), 1);
     const int32_t part = ceil_div(static_cast<int32_t>(position_ - pass_start), part_tiles);
     return {{part * part_tiles, lesser((part + 1) * part_tiles, tiles)},
@@ -110,13 +114,13 @@ class Walk {
   REGARD_INLINE Piece piece_of(const Params& params, const Stretch& stretch, int32_t pass,
                                const Cut& cut) const {
     const auto key_at = [&](int64_t tile) {
-      const int64_t key = stretch.keys.begin + tile * params.schedule.tile_keys;
+      const int64_t key = stretch.keys.begin + tile * params.schedule.tile_keys.value();
       return static_cast<int32_t>(lesser<int64_t>(key, stretch.keys.end));
     };
     const Sequence& sequence = stretch.sequence;
-    const int32_t first = pass * params.schedule.queries_per_pass;
-    const Interval queries{first,
-                           first + lesser(params.schedule.queries_per_pass, sequence.queries.length - first)};
+    const int32_t most = params.schedule.queries_per_pass.value();
+    const int32_t first = pass * most;
+    const Interval queries{first, first + lesser(most, sequence.queries.length - first)};
     Interval keys{key_at(cut.tiles.begin), key_at(cut.tiles.end)};
     if (stretch.passes > 1) keys = keys & sequence.keys_seen(params.problem.band).of_any(queries);
     return {batch_, sequence, queries, keys, cut.part, cut.parts, cut.first_slot};
@@ -129,38 +133,5 @@ class Walk {
   int64_t position_ = 0;
   int64_t end_ = 0;
 };
-
-template <class Arch>
-REGARD_DEVICE int64_t shuffle_wide(int64_t value, int lane) {
-  const auto bits = static_cast<uint64_t>(value);
-  const uint64_t low = Arch::shuffle(static_cast<uint32_t>(bits), lane);
-  const uint64_t high = Arch::shuffle(static_cast<uint32_t>(bits >> 32), lane);
-  return static_cast<int64_t>(high << 32 | low);
-}
-
-// Every wave measures the line for itself, each lane a run of sequences. That is cheaper than a launch.
-template <class Arch>
-REGARD_DEVICE Walk start_walk(const Params& params, int32_t share) {
-  const Problem& problem = params.problem;
-  const int32_t run = ceil_div(problem.batch, Arch::wave_size);
-  const int64_t first = int64_t{Arch::lane()} * run;
-  int64_t length = 0;
-  REGARD_NO_UNROLL
-  for (int64_t batch = first; batch < lesser<int64_t>(first + run, problem.batch); ++batch) {
-    length += stretch_of(params, static_cast<int32_t>(batch)).length();
-  }
-  int64_t end = length;
-  REGARD_UNROLL
-  for (int distance = 1; distance < Arch::wave_size; distance *= 2) {
-    const int64_t earlier = shuffle_wide<Arch>(end, greater(Arch::lane() - distance, 0));
-    if (Arch::lane() >= distance) end += earlier;
-  }
-  const int64_t line_length = shuffle_wide<Arch>(end, Arch::wave_size - 1);
-  const int64_t share_length = ceil_div<int64_t>(line_length, params.schedule.shares);
-  const auto reaching = Arch::ballot(end > share * share_length);
-  if (reaching == 0) return {};
-  const int lane = Arch::lowest(reaching);
-  return {share, share_length, line_length, lane * run, shuffle_wide<Arch>(end - length, lane)};
-}
 
 }  // namespace regard::gpu::decode
