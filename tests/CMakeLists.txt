@@ -31,6 +31,7 @@ add_subdirectory(cpp/emulator)
 regard_test(semantics ARM
   SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
+regard_test(decode SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/decode/plan.cpp")
 regard_test(cli SOURCES cpp/cli/cli_test.cpp)
 target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
 add_dependencies(cli_test regard_cli)

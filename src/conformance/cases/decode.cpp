@@ -63,6 +63,65 @@ void add_whole_caches(Catalogue& all) {
       4, 700);
 }
 
+void add_mixed_batches(Catalogue& all) {
+  all.in_each_dim(
+      "many-sequences",
+      [&](Case& c) {
+        use_cache(c);
+        c.batch = all.random().between(70, 170);
+        c.heads = c.group = 2;
+        c.sinks = Pattern{};
+        c.keys.lengths.resize(c.batch);
+        for (int64_t& length : c.keys.lengths)
+          length = all.random().one_in(25) ? c.skv : all.random().between(0, 2);
+      },
+      1, 330);
+  all.in_each_dim(
+      "uneven-queries",
+      [](Case& c) {
+        use_cache(c);
+        c.queries.lengths = {3, 0, c.sq};
+        c.twin = [](Case& other) { other.sq = other.queries.lengths[2] = 4; };
+      },
+      9, 1100);
+  for (const int64_t hint : {0, 1, 9}) {
+    all.in_each_dim(
+        "packed-queries",
+        [&](Case& c) {
+          use_cache(c);
+          c.batch = 5;
+          c.left = 300;
+          c.page_size = all.random().pick({0, 5});
+          pack(c, {1, 9, 0, 2, 1}, {400, 370, 30, 1, 0}, all.random().between(0, 1), 2);
+          c.queries.hint = hint;
+        },
+        1, 400);
+  }
+  all.in_each_dim(
+      "paged-invariant",
+      [](Case& c) {
+        use_cache(c);
+        c.left = 1100;
+        c.page_size = 16;
+        c.twin = [](Case& other) {
+          other.batch = 1;
+          other.page_size = 7;
+          other.keys.lengths.resize(1);
+        };
+      },
+      1, 1232);
+}
+
+void add_head_dims(Catalogue& all) {
+  for (const auto& [dim, dim_v] : {std::pair{8, 8}, {72, 40}, {192, 128}, {32, 248}}) {
+    all.add("head-dims", all.random().pick({DType::bfloat16, DType::float16}), {5, 700, dim},
+            [dim_v](Case& c) {
+              use_cache(c);
+              c.dim_v = dim_v;
+            });
+  }
+}
+
 void add_pages(Catalogue& all) {
   for (const int64_t page_size : {1, 3, 16, 48, 64, 256}) {
     for (const bool prefill : {false, true}) {
@@ -118,6 +177,8 @@ void add_decode_cases(Catalogue& catalogue) {
   add_whole_caches(catalogue);
   add_pages(catalogue);
   add_options(catalogue);
+  add_mixed_batches(catalogue);
+  add_head_dims(catalogue);
 }
 
 }  // namespace regard::conformance

@@ -1,0 +1,153 @@
+// How decode divides its keys, at the size of a real GPU. The conformance cases check the results.
+#include "backends/gpu/decode/schedule.hpp"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <set>
+#include <utility>
+
+#include "backends/gpu/decode/plan.hpp"
+
+namespace regard::gpu::decode {
+namespace {
+
+constexpr arch::DeviceLimits h100{32, 132, 227 * 1024, 50 << 20};
+
+using Lengths = std::vector<int32_t>;
+using Share = std::vector<Piece>;
+
+// One query and 32 heads in groups of 4. Without lengths on the device, every cache is full.
+Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = true) {
+  Problem problem{.batch = static_cast<int32_t>(lengths.size()),
+                  .heads = 32,
+                  .kv_heads = 8,
+                  .group = 4,
+                  .dim = 128,
+                  .dim_v = 128,
+                  .queries = {1, 1, 1},
+                  .keys = {capacity, capacity, capacity}};
+  if (on_device) problem.keys.lengths = {lengths.data(), 1, 0, DType::int32};
+  return problem;
+}
+
+Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
+  Workspace workspace;
+  return plan(problem, {}, h100, splitting, workspace);
+}
+
+std::vector<Share> shares_of(const Params& params) {
+  int64_t line = 0;
+  for (int32_t batch = 0; batch < params.problem.batch; ++batch) line += stretch_of(params, batch).length();
+  std::vector<Share> shares(params.schedule.shares);
+  for (int32_t share = 0; share < params.schedule.shares; ++share) {
+    Walk walk(share, ceil_div<int64_t>(line, params.schedule.shares), line, 0, 0);
+    for (Piece piece; walk.next(params, piece);) shares[share].push_back(piece);
+  }
+  return shares;
+}
+
+std::vector<Piece> pieces_of(const Params& params, int32_t batch) {
+  std::vector<Piece> pieces;
+  for (const Share& share : shares_of(params)) {
+    std::ranges::copy_if(share, std::back_inserter(pieces),
+                         [&](const Piece& piece) { return piece.batch == batch; });
+  }
+  return pieces;
+}
+
+void expect_each_key_once(const Params& params, const Lengths& lengths) {
+  const int64_t slots = int64_t{params.parts.join_count} *
+                        (params.schedule.cuts_freely() ? 2 : params.parts.slots_per_sequence);
+  std::set<int64_t> slots_used;
+  Lengths reached(lengths.size());
+  Lengths parts_seen(lengths.size());
+  for (const Share& share : shares_of(params)) {
+    for (const Piece& piece : share) {
+      EXPECT_EQ(piece.keys.begin, std::exchange(reached[piece.batch], piece.keys.end));
+      EXPECT_EQ(piece.part, parts_seen[piece.batch]++);
+      EXPECT_EQ(piece.part + 1 == piece.parts, piece.keys.end == lengths[piece.batch]);
+      if (piece.parts == 1) continue;
+      EXPECT_LT(piece.first_slot + piece.part, slots);
+      EXPECT_TRUE(slots_used.insert(piece.first_slot + piece.part).second);
+    }
+  }
+  EXPECT_EQ(reached, lengths);
+  EXPECT_EQ(std::ranges::count(parts_seen, 0), 0) << "an empty sequence has an output to write, too";
+}
+
+TEST(DecodeSchedule, ReadsEachKeyOnceAndGivesEachPartASlotOfItsOwn) {
+  std::mt19937 random(7);  // NOLINT(*-msc*, bugprone-random-generator-seed): a failure must repeat
+  const auto up_to = [&](int32_t most) { return std::uniform_int_distribution(0, most)(random); };
+  for (int trial = 0; trial < 600 && !HasFailure(); ++trial) {
+    SCOPED_TRACE(trial);
+    const int32_t capacity = up_to(trial % 5 == 0 ? 300 : 20'000);
+    Lengths lengths(1 + up_to(trial % 7 < 4 ? 10 : 150));
+    for (int32_t& length : lengths) length = up_to(capacity) >> up_to(1) * up_to(15);
+    Problem problem = problem_of(lengths, capacity);
+    problem.deterministic = trial % 2 == 0;
+    expect_each_key_once(params_of(problem, static_cast<Splitting>(trial % 3)), lengths);
+  }
+}
+
+TEST(DecodeSchedule, ReachesTheLongestLegalCache) {
+  const Lengths lengths{INT32_MAX, 1, INT32_MAX};
+  for (const bool deterministic : {false, true}) {
+    Problem problem = problem_of(lengths, INT32_MAX);
+    problem.deterministic = deterministic;
+    expect_each_key_once(params_of(problem), lengths);
+  }
+}
+
+TEST(DecodeSchedule, SpreadsOneLongSequenceAmongShortOnes) {
+  Lengths lengths(64, 1000);
+  lengths[40] = 100'000;
+  const std::vector<Share> shares = shares_of(params_of(problem_of(lengths, 131'072)));
+  const double even = std::reduce(lengths.begin(), lengths.end()) / static_cast<double>(shares.size());
+  EXPECT_GE(shares.size() * 8, 256U);
+  for (const Share& share : shares) {
+    int64_t keys = 0;
+    for (const Piece& piece : share) keys += piece.keys.size();
+    EXPECT_LT(keys, 1.05 * even);
+  }
+}
+
+TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
+  for (const int32_t batch : {16, 32, 128, 1000}) {
+    EXPECT_EQ(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
+  }
+  for (const int32_t batch : {1, 8, 34}) {
+    EXPECT_GT(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
+  }
+}
+
+TEST(DecodeSchedule, DeterministicCutsFollowFromASequencesOwnLength) {
+  const auto cuts = [](const Lengths& lengths, int32_t capacity, int32_t batch, bool on_device) {
+    Problem problem = problem_of(lengths, capacity, on_device);
+    problem.deterministic = true;
+    Lengths ends;
+    for (const Piece& piece : pieces_of(params_of(problem), batch)) ends.push_back(piece.keys.end);
+    return ends;
+  };
+  for (const int32_t length : {0, 100, 1024, 5000, 70'001}) {
+    const Lengths alone = cuts({length}, length, 0, false);
+    EXPECT_EQ(alone.size() > 1, length >= 1024);
+    EXPECT_EQ(cuts({7, 90'000, length, 0}, 100'000, 2, true), alone);
+    EXPECT_EQ(cuts(Lengths(200, length), length + 999, 117, true), alone);
+  }
+}
+
+TEST(Divisor, DividesAsTheOperatorDoes) {
+  for (const int32_t by : {1, 2, 3, 7, 48, 64, 641, 65'537, (1 << 30) + 1, INT32_MAX}) {
+    for (const int32_t number : {0, 1, by - 1, by, INT32_MAX / by * by - 1, INT32_MAX / by * by, INT32_MAX}) {
+      EXPECT_EQ(number / Divisor(by), number / by) << number << " by " << by;
+      EXPECT_EQ(number % Divisor(by), number % by);
+      EXPECT_EQ(Divisor(by).units_in(number), ceil_div(number, by));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace regard::gpu::decode
