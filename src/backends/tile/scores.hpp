@@ -2,23 +2,10 @@
 // one branch for a tile.
 #pragma once
 
+#include "backends/gpu/tanh.hpp"
 #include "backends/tile/strip.hpp"
 
 namespace regard::tile {
-
-// To a few units in the last place, where the hardware's own has only eleven bits.
-template <class Arch>
-REGARD_DEVICE float tanh_of(float x) {
-  const float square = x * x;
-  float series = -0.005919774F;
-  series = __builtin_fmaf(series, square, 0.020818185F);
-  series = __builtin_fmaf(series, square, -0.053790808F);
-  series = __builtin_fmaf(series, square, 0.13332012F);
-  series = __builtin_fmaf(series, square, -0.33333302F);
-  const float near_zero = __builtin_fmaf(series * square, x, x);
-  const float elsewhere = __builtin_fmaf(-2, Arch::reciprocal(Arch::exp2(2 * log2_e * x) + 1), 1);
-  return square < 0.36F ? near_zero : elsewhere;
-}
 
 template <class Arch, Config config>
 class Scorer {
@@ -70,7 +57,7 @@ class Scorer {
   REGARD_DEVICE void cap(Scores& scores, OnCap on_cap) const {
     const float inverse = 1 / problem_.softcap;
     scores.for_each([&](float& x, int r, int c) {
-      const float squashed = tanh_of<Arch>(x * inverse);
+      const float squashed = gpu::tanh_of<Arch>(x * inverse);
       x = Arch::product(squashed, problem_.softcap);
       on_cap(__builtin_fmaf(-squashed, squashed, 1), r, c);
     });

@@ -1,12 +1,25 @@
 #include "backends/tile/tile_backend.hpp"
 
+#include "backends/gpu/decode/decode.hpp"
 #include "backends/tile/passes.hpp"
 
 namespace regard::tile {
+namespace {
+
+namespace decode = gpu::decode;
+
+// The variants of the general kernels keep even a few queries to those.
+bool decodes(const Call& call) {
+  return (call.variant.empty() || decode::splitting_of(call) != decode::Splitting::automatic) &&
+         decode::takes(call);
+}
+
+}  // namespace
 
 std::vector<std::string> variants_for(const arch::DeviceLimits& limits) {
-  if (limits.shared_bytes <= compact_shared_bytes) return {"compact"};
-  return {"compact", "large"};
+  std::vector<std::string> variants{decode::split_variant, decode::unsplit_variant, "compact"};
+  if (limits.shared_bytes > compact_shared_bytes) variants.emplace_back("large");
+  return variants;
 }
 
 std::span<const Instance> mma_instances() {
@@ -15,7 +28,7 @@ std::span<const Instance> mma_instances() {
 }
 
 std::optional<Refusal> TileBackend::check(const Call& call) const {
-  if (call.variant != "large") return std::nullopt;
+  if (call.variant != "large") return decode::check_variant(call);
   int most = 0;
   select(call).for_each([&](const Instance& instance) { most = greater(most, instance.shared_bytes); });
   if (most > compact_shared_bytes) return std::nullopt;
@@ -24,6 +37,7 @@ std::optional<Refusal> TileBackend::check(const Call& call) const {
 }
 
 std::string TileBackend::kernel_name(const Call& call) const {
+  if (decodes(call)) return decode::kernel_name(call.problem);
   constexpr const char* jobs[] = {"out", "dq", "dk", "dv", "dk+dv", "dbias"};
   std::string name = name_of(call.problem.q.dtype);
   select(call).for_each([&](const Instance& instance) {
@@ -38,13 +52,21 @@ std::string TileBackend::kernel_name(const Call& call) const {
 size_t TileBackend::workspace_bytes(const Call& call) const {
   Workspace workspace;
   arch::DryRun launcher(limits(call));
-  run_pass(call, select(call), workspace, launcher);
+  queue(call, workspace, launcher);
   return workspace.bytes_needed();
 }
 
 void TileBackend::launch(const Call& call, const Execution& execution, arch::Launcher& launcher) const {
   Workspace workspace(execution.workspace);
-  run_pass(call, select(call), workspace, launcher);
+  queue(call, workspace, launcher);
+}
+
+void TileBackend::queue(const Call& call, Workspace& workspace, arch::Launcher& launcher) const {
+  if (decodes(call)) {
+    decode::run(call.problem, call.outputs, workspace, launcher, decode::splitting_of(call));
+  } else {
+    run_pass(call, select(call), workspace, launcher);
+  }
 }
 
 Selection TileBackend::select(const Call& call) const {

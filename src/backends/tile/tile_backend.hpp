@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/tile/selection.hpp"
+#include "base/workspace.hpp"
 
 namespace regard::tile {
 
@@ -28,6 +29,7 @@ class TileBackend : public Backend {
   virtual arch::DeviceLimits limits(const Call& call) const = 0;
   virtual std::span<const Instance> instances(const Call& call) const = 0;
 
+  void queue(const Call& call, Workspace& workspace, arch::Launcher& launcher) const;
   Selection select(const Call& call) const;
 };
 

@@ -30,6 +30,18 @@ bool takes(const Call& call) {
   return takes_tensors(problem, call.outputs);
 }
 
+Splitting splitting_of(const Call& call) {
+  if (call.variant == split_variant) return Splitting::always;
+  return call.variant == unsplit_variant ? Splitting::never : Splitting::automatic;
+}
+
+std::optional<Refusal> check_variant(const Call& call) {
+  if (splitting_of(call) == Splitting::automatic || takes(call)) return std::nullopt;
+  return refuse("variant", call.variant, " is for forward with 1 to ", most_queries,
+                " queries, aligned 16-bit tensors and head dims to ", largest_dim,
+                ", without dropout or segments");
+}
+
 std::string kernel_name(const Problem& problem) {
   return std::string("decode_") + name_of(problem.q.dtype) + "_" + std::to_string(tiling_for(problem).dim);
 }

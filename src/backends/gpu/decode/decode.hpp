@@ -14,6 +14,12 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 bool takes(const Call& call);
 
+// A back end's variants that force the splitting. They refuse the calls that decode does not take.
+inline constexpr const char* split_variant = "decode_split";
+inline constexpr const char* unsplit_variant = "decode_unsplit";
+Splitting splitting_of(const Call& call);
+std::optional<Refusal> check_variant(const Call& call);
+
 // These two are for calls that it takes.
 std::string kernel_name(const Problem& problem);
 

@@ -3,17 +3,9 @@
 
 #include "backends/gpu/decode/schedule.hpp"
 #include "backends/gpu/elements.hpp"
+#include "backends/gpu/tanh.hpp"
 
 namespace regard::gpu::decode {
-
-// Good to a few units in the last place, also near 0, where a large softcap would magnify any error.
-template <class Arch>
-REGARD_DEVICE float tanh(float x) {
-  const float square = x * x;
-  const float series = -1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835)));
-  const float far = 1 - 2 * Arch::reciprocal(Arch::exp2(x * (2 * log2_e)) + 1);
-  return square < 0.0625F ? x + x * square * series : far;
-}
 
 // A lane's part of the scores of a fragment of rows.
 template <class Arch, int Keys>
@@ -63,8 +55,8 @@ class Scorer {
   REGARD_DEVICE void score(Step& step, Interval keys) const {
     step.each([&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
     if (problem_.softcap != 0) {
-      const float per_cap = Arch::reciprocal(problem_.softcap);
-      step.each([&](float& x, int, int) { x = Arch::product(problem_.softcap, tanh<Arch>(x * per_cap)); });
+      const float per_cap = 1 / problem_.softcap;
+      step.each([&](float& x, int, int) { x = Arch::product(problem_.softcap, tanh_of<Arch>(x * per_cap)); });
     }
     if (problem_.bias.dtype == DType::float32) {
       add_bias<float>(step, keys);
@@ -104,7 +96,8 @@ class Scorer {
       slope[r] = load_float<Arch>(problem_.slopes, problem_.slopes.offset(batch_, rows_[r].head));
     }
     step.each([&](float& x, int r, int column) {
-      x -= slope[r] * __builtin_fabsf(static_cast<float>(distance_to(keys, r)) + static_cast<float>(column));
+      const float distance = static_cast<float>(distance_to(keys, r)) + static_cast<float>(column);
+      x -= Arch::product(slope[r], __builtin_fabsf(distance));
     });
   }
 
