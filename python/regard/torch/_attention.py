@@ -128,7 +128,7 @@ def attention(
         TypeError, ValueError: for bad input.
         regard.Unsupported: if the named back end cannot run the call.
     """
-    if dropout_p and rng_state is None:
+    if dropout_p and rng_state is None and isinstance(q, Tensor):
         rng_state = draw_rng_state(q.device)
     # fmt: off
     tensors = _given(

@@ -1,0 +1,80 @@
+"""FlashAttention-2's options and results in terms of Regard's."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from regard.torch import attention, dropout_mask
+from regard.torch._attention import Keywords
+from regard.torch._dropout import draw_rng_state
+
+_WIDEST_VALUE = 512
+
+
+def translate(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: Sequence[int],
+    softcap: float,
+    alibi_slopes: Tensor | None,
+    deterministic: bool,
+) -> Keywords:
+    left, right = window_size
+    return {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": (left if left >= 0 else None, right if right >= 0 else None),
+        "align": "bottom_right",
+        "softcap": softcap or None,
+        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
+        "deterministic": deterministic or None,
+    }
+
+
+def flash_lse(lse: Tensor) -> Tensor:
+    """FlashAttention-2 gives +inf for a query that sees no key."""
+    return lse.masked_fill(lse == -math.inf, math.inf)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    rng_state = draw_rng_state(q.device) if dropout_p else None
+    with_dropout: Keywords = {**keywords, "dropout_p": dropout_p, "rng_state": rng_state}
+    if not return_attn_probs:
+        return attention(q, k, v, **with_dropout)
+    out, lse = attention(q, k, v, return_lse=True, **with_dropout)
+    if rng_state is None:
+        return out, flash_lse(lse), q.new_empty(0)
+    if keywords.get("page_table") is not None:
+        raise ValueError("return_attn_probs with dropout is not available together with block_table")
+    weights = _weights(q.detach(), k.detach(), keywords)
+    return (
+        out,
+        flash_lse(lse),
+        torch.where(dropout_mask(weights.shape, dropout_p, rng_state), weights, -weights),
+    )
+
+
+def _weights(q: Tensor, k: Tensor, keywords: Keywords) -> Tensor:
+    """The softmax's weights, [b, h, sq, skv]. They are what attention gives where v is the identity."""
+    starts_q, starts_k = keywords.get("cu_seqlens_q"), keywords.get("cu_seqlens_kv")
+    if starts_q is None or starts_k is None:
+        places = torch.arange(k.shape[1], device=k.device)
+        return _on_identity(q, k, places, k.shape[1], keywords).transpose(1, 2)
+
+    tokens = torch.arange(len(k), device=k.device)
+    places = tokens - starts_k[torch.searchsorted(starts_k.contiguous(), tokens, right=True) - 1]
+    packed = _on_identity(q, k, places, keywords["max_seqlen_kv"] or len(k), keywords)
+    rows = starts_q[:-1, None] + torch.arange(keywords["max_seqlen_q"] or len(q), device=q.device)
+    rows = torch.where(rows < starts_q[1:, None], rows, len(q))
+    return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
+
+
+def _on_identity(q: Tensor, k: Tensor, places: Tensor, width: int, keywords: Keywords) -> Tensor:
+    identity = (places[:, None, None] == torch.arange(width, device=k.device)).to(k.dtype)
+    blocks = identity.expand(*k.shape[:-1], width).split(_WIDEST_VALUE, dim=-1)
+    return torch.cat([attention(q, k, block, **keywords) for block in blocks], dim=-1)

@@ -1,0 +1,76 @@
+"""The function that a model's attention layers call."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from regard.torch import attention
+from regard.torch._attention import Keywords
+from regard.transformers._masks import Pattern
+
+# Models also pass keywords that are not meant for attention. These are, and Regard has no such thing.
+_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
+
+
+def attention_forward(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Pattern | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]."""
+    for name in _REFUSED:
+        if others.get(name) is not None and others[name] is not False:
+            raise ValueError(f'{name} is not available with attn_implementation="regard"; use "eager"')
+    batch = max(query.shape[0], key.shape[0])
+    q, k, v = (tensor.transpose(1, 2).expand(batch, -1, -1, -1) for tensor in (query, key, value))
+
+    if attention_mask is None or attention_mask.ndim == 2:
+        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        attention_mask = _implied_pattern(attention_mask, causal, sliding_window)
+    keywords = _visibility(attention_mask, position_bias)
+    keywords.update({"scale": scaling, "dropout_p": dropout, "softcap": softcap})
+    keywords.update({"sinks": others.get("sinks") if s_aux is None else s_aux})
+    keywords.update({"deterministic": others.get("deterministic") or None})
+    if others.get("cu_seq_lens_q") is not None:
+        keywords["segment_ids_q"] = _segment_ids(others["cu_seq_lens_q"], q)
+        keywords["segment_ids_kv"] = _segment_ids(others["cu_seq_lens_k"], k)
+    return attention(q, k, v, **keywords).contiguous(), None
+
+
+def _implied_pattern(padding: Any, causal: bool, sliding_window: int | None) -> Pattern:
+    """Without a finished mask, the layer's own settings apply, as they do for FlashAttention."""
+    side = None if sliding_window is None else sliding_window - 1
+    return Pattern(causal, side, side, key_mask=None if padding is None else padding[:, None, None].bool())
+
+
+def _visibility(mask: Tensor | Pattern, bias: Tensor | None) -> Keywords:
+    if isinstance(mask, Pattern):
+        return {
+            "causal": mask.causal,
+            "window": (mask.left, mask.right),
+            "segment_ids_q": mask.segment_ids,
+            "segment_ids_kv": mask.segment_ids,
+            "mask": mask.key_mask,
+            "bias": bias,
+        }
+    if mask.dtype == torch.bool:
+        return {"mask": mask, "bias": bias}
+    return {"bias": mask if bias is None else mask + bias}
+
+
+def _segment_ids(starts: Tensor, tokens: Tensor) -> Tensor:
+    """`starts` counts through the rows of the batch. Tokens after the last sequence are padding."""
+    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
+    ids = torch.searchsorted(starts.to(tokens.device).contiguous(), places, right=True)
+    return (ids % len(starts)).view(tokens.shape[:2])

@@ -1,0 +1,55 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+import regard
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    phases=(Phase.generate, Phase.shrink),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("accuracy", "models")
+
+_DEVICES = {"reference": "cpu", "cpu": "cpu", "hopper": "cuda", "tile": "cuda"}
+
+
+def _require_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and PyTorch finds none")
+    if not any(backend.state == "able" and backend.device != "cpu" for backend in regard.backends()):
+        pytest.skip("needs a GPU, and this build of Regard has no back end for it")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        _require_gpu()
+    return request.param
+
+
+@pytest.fixture(params=["cuda"])
+def gpu(request):
+    _require_gpu()
+    return request.param
+
+
+@pytest.fixture(params=[f"{name}-{device}" for name, device in _DEVICES.items()])
+def backend(request):
+    """A back end's name, and the device for its tensors."""
+    name, device = request.param.split("-")
+    if device == "cuda":
+        _require_gpu()
+    described = next(backend for backend in regard.backends() if backend.name == name)
+    if described.state != "able":
+        pytest.skip(f"needs the {name} back end: {described.detail}")
+    return name, device

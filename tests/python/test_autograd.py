@@ -1,0 +1,116 @@
+"""Which derivatives are computed, and that those which do not exist raise."""
+
+import pytest
+import torch
+from accuracy import LEARNED, assert_accurate, check_attention
+from support import Recorder, assert_same, qkv, with_gradients
+from torch.autograd import forward_ad
+
+from regard.torch import attention
+
+
+def everything_learnable(device):
+    q, k, v = qkv(device)
+    return {
+        "q": q,
+        "k": k,
+        "v": v,
+        "bias": torch.randn(4, 19, 19).to(device),
+        "sinks": torch.randn(4).to(device),
+    }
+
+
+@pytest.mark.parametrize("name", LEARNED)
+def test_only_the_gradients_asked_for_are_computed(device, name):
+    call = everything_learnable(device)
+    check_attention(**call, learned=[name])
+    call[name].requires_grad_()
+    with Recorder() as recorder:
+        attention(**call).sum().backward()
+    assert [gradient.shape for gradient in recorder.calls[-1][1]] == [call[name].shape]
+
+
+def test_gradients_flow_from_lse_alone(device):
+    call = everything_learnable(device)
+    lse = attention(**call | {"q": call["q"].requires_grad_()}, return_lse=True)[1]
+    lse.sum().backward()
+    assert_accurate({"dq": call["q"].grad}, call, dlse=torch.ones_like(lse))
+
+
+def test_the_gradient_of_a_sum_has_no_strides(device):
+    q, k, v = qkv(device, torch.bfloat16, dim=64)
+    check_attention(q=q, k=k, v=v, dout=q.new_ones(()).expand_as(q), lse_gradient=False)
+
+
+def test_one_tensor_may_be_q_k_and_v(device):
+    x = qkv(device)[0]
+    _, *parts = with_gradients(attention, x, x, x)
+    torch.testing.assert_close(with_gradients(lambda x: attention(x, x, x), x)[1], sum(parts))
+
+
+def test_a_change_in_place_before_backward_is_noticed(device):
+    out = attention(*qkv(device, grad=True))
+    out.mul_(2)
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
+
+
+def test_slopes_have_no_gradient(device):
+    out = attention(*qkv(device), alibi_slopes=torch.rand(4, device=device, requires_grad=True))
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        out.sum().backward()
+
+
+def test_pages_have_no_gradient(device):
+    table, lengths = torch.tensor([[0], [1]], device=device), torch.tensor([5, 9], device=device)
+    out = attention(*qkv(device, grad=True), page_table=table, seqlens_kv=lengths)
+    with pytest.raises(ValueError, match="page_table"):
+        out.sum().backward()
+
+
+def test_there_is_no_second_derivative(device):
+    q, k, v = qkv(device, grad=True)
+    (dq,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        (dq + q).sum().backward()
+    gradient = torch.func.grad(lambda q: attention(q, k, v).sum())
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.func.grad(lambda q: gradient(q).sum())(q)
+
+
+def test_there_is_no_forward_mode(device):
+    q, k, v = qkv(device)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
+    with forward_ad.dual_level():
+        attention(q, k, v)
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            attention(forward_ad.make_dual(q, k), k, v)
+
+
+def test_the_deterministic_switches_are_read_on_each_call(monkeypatch):
+    def deterministic(**options):
+        with Recorder() as recorder:
+            attention(*qkv("cpu"), **options)
+        return recorder.calls[0][0]["deterministic"]
+
+    monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
+    assert (deterministic(), deterministic(deterministic=False)) == (True, False)
+    monkeypatch.setenv("REGARD_DETERMINISTIC", "0")
+    assert (deterministic(), deterministic(deterministic=True)) == (False, True)
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert deterministic()
+
+
+def test_deterministic_backward_repeats_after_a_call_without_it(device):
+    inputs = (*qkv(device, torch.bfloat16, queries=300, kv_heads=1, dim=64), torch.randn(300, device=device))
+
+    def run(deterministic):
+        return with_gradients(
+            lambda q, k, v, b: attention(q, k, v, bias=b, deterministic=deterministic), *inputs
+        )
+
+    run(False)
+    first = run(True)
+    for _ in range(5):
+        assert_same(run(True), first)

@@ -1,0 +1,141 @@
+"""What only a GPU can show: graphs, streams, waiting, copies and memory."""
+
+import pytest
+import torch
+from accuracy import assert_accurate, check_attention
+from support import assert_same, fixed_dout, qkv, with_gradients
+
+import regard
+from regard.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from regard.torch import attention, dropout_mask, explain, merge, scaled_dot_product_attention
+
+
+def fastest_backend():
+    return "hopper" if any(b.name == "hopper" and b.state == "able" for b in regard.backends()) else "tile"
+
+
+def captured(function):
+    """A graph of the function, and its results, which each replay writes anew."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        return graph, function()
+
+
+def test_each_replay_draws_a_new_mask_and_gives_its_gradient(gpu):
+    identity = torch.eye(64, dtype=torch.bfloat16, device=gpu)[None, :, None].repeat(2, 1, 3, 1)
+    zeros = torch.zeros_like(identity)
+
+    def step():
+        v = identity.detach().requires_grad_()
+        out = attention(zeros, zeros, v, dropout_p=0.5)
+        return out.detach(), torch.autograd.grad(out, v, identity)[0]
+
+    graph, (out, dv) = captured(step)
+    masks = []
+    for _ in range(3):
+        graph.replay()
+        assert_same(dv, out.transpose(1, 3))
+        assert not any(torch.equal(out, mask) for mask in masks)
+        masks.append(out.clone())
+
+
+def test_one_graph_serves_every_step_of_decoding(gpu):
+    q, k, v = qkv(gpu, torch.bfloat16, queries=1, kv_heads=2, dim=64)
+    _, *caches = qkv(gpu, torch.bfloat16, keys=700, kv_heads=2, dim=64)
+    lengths = torch.tensor([0, 300], dtype=torch.int32, device=gpu)
+    graph, out = captured(lambda: flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=lengths))
+    for _ in range(3):
+        lengths += 129
+        graph.replay()
+        assert_same(caches[0][[0, 1], lengths], k[:, 0])
+        assert_accurate({"out": out}, {"q": q, "k": caches[0], "v": caches[1], "seqlens_kv": lengths + 1})
+
+
+def test_a_call_runs_on_the_current_stream(gpu):
+    inputs = qkv(gpu, torch.bfloat16, dim=64)
+    late = [torch.zeros_like(tensor) for tensor in inputs]
+    with_gradients(attention, *late)  # loading a kernel may wait for the device
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # on any other stream, attention would read the zeros
+        results = with_gradients(attention, *(a.copy_(b) for a, b in zip(late, inputs, strict=True)))
+    torch.cuda.synchronize()
+    named = dict(zip(("out", "dq", "dk", "dv"), results, strict=True))
+    assert_accurate(named, dict(zip("qkv", inputs, strict=True)), fixed_dout(results[0]))
+
+
+def test_a_call_runs_where_its_tensors_are(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs a second GPU")
+    check_attention(**dict(zip("qkv", qkv("cuda:1", torch.bfloat16, dim=64), strict=True)))
+    assert torch.cuda.current_device() == 0
+
+
+def test_no_call_waits_for_the_device(gpu):
+    """While a graph is being captured, any wait is an error, whether PyTorch's or the library's."""
+    inputs = qkv(gpu, torch.bfloat16, dim=64)
+    starts, lengths = torch.tensor([0, 7, 19], device=gpu), torch.tensor([5, 9], device=gpu)
+    ids, angles = torch.ones(2, 19, dtype=torch.int64, device=gpu), torch.ones(19, 8, device=gpu)
+
+    def forward(q, k, v):
+        out, lse = attention(q, k, v, segment_ids_q=ids, segment_ids_kv=ids, causal=True, return_lse=True)
+        packed = flash_attn_varlen_func(q[0], k[0], v[0], starts, starts, lengths.max(), lengths.max())
+        return merge([out, out], [lse, lse])[0] + packed + scaled_dot_product_attention(q, k, v)
+
+    def everything():
+        q, k, v = (tensor.clone() for tensor in inputs)
+        new = q[:, :1]
+        decoded = flash_attn_with_kvcache(
+            new, k, v, new, new, angles, angles, lengths, starts[:2] // 7, lengths - 2
+        )
+        return with_gradients(forward, *inputs)[0], decoded, dropout_mask((1, 2, 3, 4), 0.5, lengths)
+
+    graph, results = captured(everything)
+    graph.replay()
+    assert_same(results, everything())
+
+
+def test_awkward_inputs_are_copied_only_to_reach_a_faster_back_end(gpu):
+    q, k, v = qkv(gpu, torch.bfloat16, queries=130, dim=64)
+    assert explain(q, k, v).copies == ()
+    call = {"q": torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), "k": k, "v": v.mT.contiguous().mT}
+    explanation = explain(**call)
+    assert explanation.backend == fastest_backend()
+    assert explanation.copies == (("q", "v") if explanation.backend == "hopper" else ())
+    assert ("copying q, v" in str(explanation)) == bool(explanation.copies)
+    assert explain(**call, backend="tile").copies == ()
+    assert explain(**call | {"q": q[:, :1]}).copies == (), "decoding reads the cache only once"
+    check_attention(**call, dout=q.new_ones(()).expand_as(q))
+
+
+def memory_beyond_results(function, *inputs):
+    """Of forward and backward, in multiples of the first input's size."""
+    leaves, dout = [tensor.requires_grad_() for tensor in inputs], torch.randn_like(inputs[0])
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = function(*leaves)
+    results = (out, *torch.autograd.grad(out, leaves, dout))
+    extra = torch.cuda.max_memory_allocated() - before - sum(result.nbytes for result in results)
+    assert all(result.isfinite().all() for result in results)
+    return extra / inputs[0].nbytes
+
+
+def test_memory_of_a_long_sequence(gpu, record_property):
+    inputs = qkv(gpu, torch.bfloat16, batch=1, queries=131_072, heads=16, dim=128)
+    ratio = memory_beyond_results(lambda *inputs: attention(*inputs, causal=True), *inputs)
+    record_property("memory over q", ratio)
+    assert ratio < 3
+
+
+def test_memory_of_triangle_attention(gpu, record_property):
+    inputs = qkv(gpu, torch.bfloat16, batch=384, queries=384, heads=4, dim=32)
+    bias = torch.randn(1, 384, 384, 4, dtype=torch.bfloat16, device=gpu).permute(0, 3, 1, 2)
+    mask = torch.rand(384, 1, 1, 384, device=gpu) < 0.9
+    explanation = explain(*inputs, bias=bias, mask=mask)
+    assert (explanation.backend, explanation.copies) == (fastest_backend(), ("bias",))
+    ratio = memory_beyond_results(
+        lambda q, k, v, bias: attention(q, k, v, bias=bias, mask=mask), *inputs, bias
+    )
+    record_property("memory over q", ratio)
+    assert ratio < 3

@@ -1,0 +1,128 @@
+"""`scaled_dot_product_attention` and `patch`, beside PyTorch's own function."""
+
+import copy
+import inspect
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Recorder, with_gradients
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+from regard.torch import patch, scaled_dot_product_attention
+
+# The leading axes of query, key, value and the mask, and any keywords.
+CASES = {
+    "no leading axes": ((), (), (), (), {}),
+    "one leading axis": ((3,), (3,), (3,), (3,), {"scale": 0.1}),
+    "batch and heads": ((2, 3), (2, 3), (2, 3), (2, 1), {}),
+    "shared keys": ((2, 3), (1, 1), (), (), {}),
+    "shared queries": ((1,), (2, 3), (2, 1), (3,), {}),
+    "grouped": ((2, 6), (2, 2), (2, 2), (6,), {"enable_gqa": True}),
+    "grouped unevenly": ((2, 12), (1, 2), (2, 3), (2, 1), {"enable_gqa": True}),
+    "five axes": ((2, 3, 2), (2, 3, 2), (2, 3, 2), (2, 3, 1), {}),
+    "a mask for part of the batch": ((2, 3, 2), (2, 1, 2), (2, 1, 2), (2, 1, 2), {}),
+    "six axes": ((2, 1, 3, 2), (2, 2, 3, 2), (3, 2), (2, 1, 1), {}),
+}
+
+
+def in_float64(*inputs, **keywords):
+    wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in inputs]
+    with sdpa_kernel(SDPBackend.MATH):
+        return F.scaled_dot_product_attention(*wide, **keywords).float()
+
+
+@pytest.mark.parametrize("masking", ["causal", "boolean", "additive"])
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_it_matches_pytorch(device, case, masking):
+    *leading, keywords = case
+    last_axes = ((5, 8), (9, 8), (9, 12), (5, 9))
+    *inputs, noise = (torch.randn(*a, *b, device=device) for a, b in zip(leading, last_axes, strict=True))
+    if masking == "additive":
+        inputs.append(noise)
+    else:
+        keywords = keywords | ({"is_causal": True} if masking == "causal" else {"attn_mask": noise > -0.5})
+    actual, expected = (
+        with_gradients(partial(function, **keywords), *inputs)
+        for function in (scaled_dot_product_attention, in_float64)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 4)])
+def test_causal_bias_objects(device, bias, diagonal):
+    inputs = [torch.randn(2, 3, tokens, 8, device=device) for tokens in (5, 9, 9)]
+    mask = torch.ones(5, 9, dtype=torch.bool, device=device).tril(diagonal)
+    torch.testing.assert_close(scaled_dot_product_attention(*inputs, bias(5, 9)), in_float64(*inputs, mask))
+
+
+def test_it_has_pytorchs_arguments():
+    stock = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
+    ours = inspect.signature(scaled_dot_product_attention).parameters.values()
+    assert [(p.name, p.kind == p.KEYWORD_ONLY) for p in ours] == [(a.name, a.kwarg_only) for a in stock]
+
+
+def test_what_it_cannot_do_is_refused_by_name():
+    query, key = torch.randn(2, 4, 5, 8), torch.randn(2, 2, 5, 8)
+    with pytest.raises(ValueError, match="enable_gqa=False"):
+        scaled_dot_product_attention(query, key, key)
+    with pytest.raises(ValueError, match="attn_mask"):
+        scaled_dot_product_attention(key[0], key[0], key[0], torch.zeros(2, 2, 5, 5))
+    with pytest.raises(TypeError, match="query must be a dense tensor"):
+        scaled_dot_product_attention(torch.nested.nested_tensor(list(key[0]), layout=torch.jagged), key, key)
+
+
+def multihead(causal, padding):
+    module = nn.MultiheadAttention(32, 4)
+    return module, lambda m, x: m(x, x, x, padding, need_weights=False, attn_mask=causal)[0], 1
+
+
+def encoder_layer(causal, padding):
+    module = nn.TransformerEncoderLayer(32, 4, 48, dropout=0, batch_first=True)
+    return module, lambda m, x: m(x.transpose(0, 1), causal, is_causal=True).contiguous(), 1
+
+
+def decoder(causal, padding):
+    module = nn.TransformerDecoder(nn.TransformerDecoderLayer(32, 4, 48, dropout=0), 2)
+    return module, lambda m, x: m(x, x.flip(0), tgt_mask=causal, memory_key_padding_mask=padding), 4
+
+
+@pytest.mark.parametrize("build", [multihead, encoder_layer, decoder])
+def test_patched_modules_train_on_regard_and_match(device, build):
+    causal = torch.ones(7, 7, dtype=torch.bool, device=device).triu(1)
+    module, run, layers = build(causal, padding=causal[[4, 6]])
+    stock, patched = module.to(device), copy.deepcopy(module).to(device)
+    x, target = torch.randn(2, 7, 2, 32, device=device)
+
+    def step(module):
+        out = run(module, x)
+        F.mse_loss(out.flatten(), target.flatten()).backward()
+        return out, [parameter.grad for parameter in module.parameters()]
+
+    expected = step(stock)
+    with patch(), Recorder() as recorder:
+        torch.testing.assert_close(step(patched), expected)
+    assert len(recorder.calls) == 2 * layers
+
+    with patch(), Recorder() as recorder, torch.no_grad():
+        run(patched.eval(), x)
+    assert len(recorder.calls) == layers
+
+
+def test_patch_nests_and_is_undone_after_an_error():
+    stock = F.scaled_dot_product_attention
+
+    @patch()
+    def fail():
+        with patch():
+            pass
+        assert F.scaled_dot_product_attention is scaled_dot_product_attention
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        fail()
+    assert F.scaled_dot_product_attention is stock
+    assert torch.backends.mha.get_fastpath_enabled()

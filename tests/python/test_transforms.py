@@ -1,0 +1,207 @@
+"""Compilers and transforms give what eager calls give."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import assert_same, qkv, with_gradients
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from regard._options import Options
+from regard._tensors import INPUTS
+from regard.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
+from regard.torch import attention, merge, scaled_dot_product_attention
+from regard.torch._operators import BACKWARD_INPUTS, flatten
+
+compile_whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
+
+
+def with_many_options(q, k, v, bias, sinks):
+    lengths = torch.full((q.shape[0],), q.shape[1] - 2, device=q.device)
+    options = {"causal": True, "window": (q.shape[1] // 2, None), "softcap": 20.0, "dropout_p": 0.25}
+    out, lse = attention(
+        q, k, v, bias=bias, sinks=sinks, seqlens_q=lengths, seqlens_kv=lengths, return_lse=True, **options
+    )
+    return out + lse.clamp(min=0).mT[..., None]
+
+
+def inputs_for(device, batch=3, tokens=19):
+    extras = torch.randn(4, tokens, tokens, device=device), torch.randn(4, device=device)
+    return *qkv(device, batch=batch, queries=tokens, kv_heads=2), *extras
+
+
+def seeded(function, *inputs):
+    torch.manual_seed(1)
+    return with_gradients(function, *inputs)
+
+
+def test_one_compiled_graph_serves_every_shape(device):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = compile_whole(with_many_options, backend=counter, dynamic=True)
+    for batch, tokens in ((3, 19), (5, 33), (7, 12)):
+        inputs = inputs_for(device, batch, tokens)
+        assert_same(seeded(compiled, *inputs), seeded(with_many_options, *inputs))
+    assert counter.frame_count == 1
+
+
+def test_inductor_keeps_the_strides_that_were_traced(device):
+    def function(packed):
+        return attention(*packed.permute(2, 1, 0, 3, 4), causal=True)
+
+    packed = torch.randn(19, 2, 3, 4, 16, device=device)
+    assert_same(
+        with_gradients(compile_whole(function, backend="inductor"), packed), with_gradients(function, packed)
+    )
+
+
+def test_the_drop_ins_compile(device):
+    def function(q, k, v):
+        starts = torch.tensor([0, 7, 19], device=q.device)
+        packed = flash_attn_varlen_func(q[0], k[0], v[0], starts, starts, 12, 12, causal=True)
+        grouped = scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True)
+        parts = [attention(q, k[:, keys], v[:, keys], return_lse=True) for keys in (slice(7), slice(7, None))]
+        return packed + grouped.transpose(1, 2) + merge([p[0] for p in parts], [p[1] for p in parts])[0]
+
+    inputs = qkv(device, kv_heads=2)
+    torch.testing.assert_close(
+        with_gradients(compile_whole(function), *inputs), with_gradients(function, *inputs)
+    )
+
+
+def test_a_compiled_step_appends_to_the_cache(device):
+    new, (_, *caches) = qkv(device, queries=1), qkv(device)
+    lengths = torch.tensor([3, 7], device=device)
+
+    def step(function):
+        copies = [cache.clone() for cache in caches]
+        return function(new[0], *copies, *new[1:], cache_seqlens=lengths), copies
+
+    assert_same(step(compile_whole(flash_attn_with_kvcache)), step(flash_attn_with_kvcache))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_runs_on_other_shapes(device, strict):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention(q, k, v, causal=True)
+
+    sizes = {0: torch.export.Dim("batch"), 1: torch.export.Dim("tokens")}
+    program = torch.export.export(Model(), qkv(device), dynamic_shapes=(sizes,) * 3, strict=strict)
+    assert torch.ops.regard.forward.default in [node.target for node in program.graph.nodes]
+    inputs = qkv(device, batch=3, queries=40)
+    assert_same(with_gradients(program.module(), *inputs), with_gradients(Model(), *inputs))
+
+
+def test_opcheck(device):
+    tensors = dict(zip(("q", "k", "v", "bias", "sinks"), inputs_for(device), strict=True))
+    options = Options(causal=True, window_left=7, deterministic=True)
+    learning = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
+    torch.library.opcheck(torch.ops.regard.forward, flatten(INPUTS, options, learning))
+
+    out, lse, stats = torch.ops.regard.forward(*flatten(INPUTS, options, tensors))
+    tensors |= {"out": out, "stats": stats, "dout": torch.randn_like(out), "dlse": torch.randn_like(lse)}
+    torch.library.opcheck(
+        torch.ops.regard.backward, (*flatten(BACKWARD_INPUTS, options, tensors), [True] * 5)
+    )
+
+
+def test_meta_tensors_give_shapes():
+    out, lse = attention(*qkv("meta", torch.float16), return_lse=True)
+    assert (out.shape, out.dtype, lse.shape, lse.dtype) == (
+        (2, 19, 4, 16),
+        torch.float16,
+        (2, 4, 19),
+        torch.float32,
+    )
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compile_whole], ids=["eager", "compiled"])
+def test_autocast_converts_q_k_and_v_but_not_a_float32_bias(device, wrap):
+    def automatic(q, k, v, bias):
+        with torch.autocast(device, torch.bfloat16):
+            return attention(q, k, v.half(), bias=bias)
+
+    def by_hand(q, k, v, bias):
+        return attention(q.bfloat16(), k.bfloat16(), v.half().bfloat16(), bias=bias)
+
+    inputs = inputs_for(device)[:4]
+    assert_same(with_gradients(wrap(automatic), *inputs), with_gradients(by_hand, *inputs))
+
+
+def test_selective_checkpointing_can_keep_attention(device):
+    def policy(context, operator, *arguments, **keywords):
+        kept = operator is torch.ops.regard.forward.default
+        return CheckpointPolicy.MUST_SAVE if kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    checkpointed = partial(checkpoint, with_many_options, use_reentrant=False, context_fn=contexts)
+    inputs = inputs_for(device)
+    assert_same(seeded(checkpointed, *inputs), seeded(with_many_options, *inputs))
+
+
+MAPPED_AXES = {
+    "qkv": (0, 0, 0, None, None),
+    "q alone, on an inner axis": (2, None, None, None, None),
+    "bias": (None, None, None, 0, None),
+    "everything": (0, 1, 0, 3, 0),
+}
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd"])
+@pytest.mark.parametrize("learned", [(0, 1, 2), (0, 3, 4)], ids=["qkv learn", "bias and sinks learn"])
+@pytest.mark.parametrize("axes", MAPPED_AXES.values(), ids=MAPPED_AXES)
+def test_vmap_of_grad_equals_a_loop(device, axes, learned, layout):
+    def loss(q, k, v, bias, sinks):
+        q, k, v = (torch.einsum(f"bshd->{layout}", tensor) for tensor in (q, k, v))
+        lengths = torch.tensor([19, 5, 11], device=device)
+        out, lse = attention(
+            q, k, v, layout=layout, bias=bias, sinks=sinks, seqlens_kv=lengths, return_lse=True
+        )
+        return out.sin().mean() + lse.mean()
+
+    samples = [inputs_for(device) for _ in range(2)]
+    samples[1] = [a if axis is None else b for a, b, axis in zip(*samples, axes, strict=True)]
+    stacked = [
+        a if axis is None else torch.stack([a, b], axis) for a, b, axis in zip(*samples, axes, strict=True)
+    ]
+    gradients, losses = torch.vmap(torch.func.grad_and_value(loss, learned), axes)(*stacked)
+    for n, sample in enumerate(samples):
+        leaves = [tensor.detach().requires_grad_() for tensor in sample]
+        expected = loss(*leaves)
+        torch.testing.assert_close(losses[n], expected)
+        expected_gradients = torch.autograd.grad(expected, [leaves[index] for index in learned])
+        torch.testing.assert_close([gradient[n] for gradient in gradients], list(expected_gradients))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, compile_whole], ids=["eager", "compiled"])
+def test_backward_through_vmap(device, wrap):
+    def masked(q, k, v, mask):
+        return attention(q, k, v, mask=mask)
+
+    masks = torch.rand(3, 2, 1, 19, 19, device=device) < 0.8
+    inputs = [tensor.unflatten(0, (3, 2)) for tensor in qkv(device, batch=6)]
+    mapped = wrap(lambda *inputs: torch.vmap(masked)(*inputs, masks))
+    whole = with_gradients(lambda *inputs: masked(*(t.flatten(0, 1) for t in (*inputs, masks))), *inputs)
+    assert_same([t.flatten() for t in with_gradients(mapped, *inputs)], [t.flatten() for t in whole])
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_follows_its_randomness_setting(device, randomness):
+    inputs = [tensor.expand(2, *tensor.shape) for tensor in qkv(device)]
+    first, second = torch.vmap(partial(attention, dropout_p=0.5), randomness=randomness)(*inputs)
+    assert torch.equal(first, second) == (randomness == "same")
+
+
+def test_jacrev(device):
+    q, k, v = qkv(device, batch=1, queries=3, heads=1, dim=4)
+    function = partial(attention, k=k, v=v, causal=True)
+    torch.testing.assert_close(
+        torch.func.jacrev(function)(q), torch.autograd.functional.jacobian(function, q)
+    )
