@@ -1,0 +1,87 @@
+"""The package as a user meets it: installed, imported and run from outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import regard
+from regard.torch._launch import _library_device
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(folder, *arguments, packages=Path(regard.__file__).parents[1]):
+    environment = os.environ | {"PYTHONPATH": str(packages)}
+    run = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def test_importing_regard_imports_no_framework(tmp_path):
+    modules = python(tmp_path, "-c", "import sys, regard; regard.backends(); print(*sys.modules)").split()
+    assert not {"torch", "jax", "numpy", "transformers"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("binding", "missing"), [("torch", "torch"), ("flash_attn", "torch"), ("transformers", "transformers")]
+)
+def test_a_missing_framework_says_what_to_install(tmp_path, binding, missing):
+    script = f"import sys\nsys.modules['{missing}'] = None\n"
+    script += f"try:\n  import regard.{binding}\nexcept ImportError as error:\n  print(error)"
+    assert python(tmp_path, "-c", script) == f"regard.{binding} needs {missing}: pip install {missing}\n"
+
+
+def test_backends_and_the_command_agree(tmp_path):
+    backends = {backend.name: backend for backend in regard.backends()}
+    assert set(backends) >= {"reference", "cpu", "tile", "hopper", "cudnn"}
+    assert (backends["reference"].state, backends["reference"].device) == ("able", "cpu")
+    info = python(tmp_path, "-m", "regard", "info")
+    assert all(name in info for name in [*backends, regard.__version__])
+
+
+def test_rocm_tensors_go_to_hip(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    assert _library_device(torch.device("cuda", 1)) == ("hip", 1)
+
+
+def test_it_installs_from_a_git_url(tmp_path):
+    """With only the reference back end, unoptimised, which builds in seconds."""
+    switches = (
+        f"cmake.define.REGARD_{name}=OFF" for name in ("CPU", "TILE_CUDA", "TILE_HIP", "HOPPER", "CUDNN")
+    )
+    settings = (
+        f"--config-settings={s}" for s in (*switches, "cmake.build-type=None", "build.targets=regard")
+    )
+    site = tmp_path / "site"
+    install = (
+        "-m",
+        "pip",
+        "install",
+        "--no-build-isolation",
+        "--no-deps",
+        "--no-cache-dir",
+        "--target",
+        site,
+    )
+    python(tmp_path, *install, *settings, f"git+{ROOT.as_uri()}")
+
+    assert "Tag: py3-none-linux" in next(site.glob("regard-*.dist-info/WHEEL")).read_text()
+    assert (site / "regard/py.typed").exists()
+    assert (site / "bin/regard").exists()
+    script = "import regard; print(*(b.name for b in regard.backends() if b.state != 'not built'))"
+    assert python(tmp_path, "-c", script, packages=site) == "reference\n"
+
+
+def test_the_training_examples_loss_curves_fall_and_agree(tmp_path, device):
+    sizes = ("--steps=30", "--batch=4", "--context=64", "--layers=1", "--heads=1", f"--device={device}")
+    lines = python(tmp_path, ROOT / "examples/train_gpt.py", ROOT / "LICENSE", *sizes).splitlines()
+    rows = [map(float, line.split()[1:]) for line in lines if line.split()[0].isdigit()]
+    ours, theirs = zip(*rows, strict=True)
+    assert ours[-1] < ours[0] - 1
+    assert ours == pytest.approx(theirs, rel=2**-8 if device == "cuda" else 1e-4)
