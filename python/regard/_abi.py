@@ -1,9 +1,10 @@
 """regard.h in ctypes: its structs, its constants, and its statuses as exceptions."""
 
 import ctypes
+from collections.abc import Sequence
 from ctypes import Structure, c_bool, c_char, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import regard
 
@@ -44,7 +45,7 @@ class Device(Structure):
 class Sized(Structure):
     """A struct that begins with its own size."""
 
-    _fields_ = (("struct_size", c_size_t),)
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (("struct_size", c_size_t),)
 
     def __init__(self) -> None:
         super().__init__(ctypes.sizeof(self))
@@ -108,7 +109,7 @@ def native_file(pattern: str) -> Path:
 
 
 def _load() -> ctypes.CDLL:
-    loaded = ctypes.CDLL(native_file("lib/libregard.so*"))
+    loaded = ctypes.CDLL(str(native_file("lib/libregard.so*")))
     loaded.regard_version.restype = loaded.regard_last_error.restype = ctypes.c_char_p
     loaded.regard_forward.argtypes = [c_void_p] * 3
     loaded.regard_backward.argtypes = loaded.regard_get_plan.argtypes = [c_void_p] * 4

@@ -33,11 +33,18 @@ def unfused(q, k, v, *, dtype=torch.float64, layout="bshd", **options):
     shape = (batch, heads, rows, s.k.shape[2])
 
     s.scale = dim**-0.5 if given.scale is None else given.scale
-    s.products = s.scores = rounded(rounded(s.q @ s.k.mT) * s.scale)
-    if given.softcap:
-        s.scores = rounded(given.softcap * torch.tanh(s.products / given.softcap))
-
     visible, distance = _visibility(queries, keys, given)
+    dots = s.q @ s.k.mT
+    too_large = (visible & ((s.scale * dots).abs() >= 0.5 / torch.finfo(dtype).eps)).any(-1, keepdim=True)
+
+    def rounded_scores(x):
+        """Where the type would round the differences between a row's scores away, they stay wide."""
+        return torch.where(too_large, x, rounded(x))
+
+    s.products = s.scores = rounded_scores(rounded_scores(dots) * s.scale)
+    if given.softcap:
+        s.scores = rounded_scores(given.softcap * torch.tanh(s.products / given.softcap))
+
     s.bias = s.penalty = torch.zeros(shape, dtype=wide)
     if given.bias is not None:
         s.bias = _per_score(given.bias.to(wide), shape)

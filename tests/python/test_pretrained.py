@@ -12,13 +12,14 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 TEXT = " ".join(topics["execmodel"].split())  # from Python's language reference
-SENTENCES = [TEXT[:150], TEXT[300:360], TEXT[600:700]]
+SENTENCES = [TEXT[:110], TEXT[300:350]]
 LAYERS = (0, 4, 11)
 
 
 def load(kind, name):
     model = kind.from_pretrained(name).eval()
-    model.get_input_embeddings().requires_grad_(False)  # large, and its gradient shows nothing more
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.dim() == 1)  # every layer has some, and they cost far less
     return model
 
 

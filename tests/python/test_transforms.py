@@ -51,14 +51,14 @@ def test_one_compiled_graph_serves_every_shape(device):
     assert counter.frame_count == 1
 
 
-def test_inductor_keeps_the_strides_that_were_traced(device):
-    def function(packed):
-        return attention(*packed.permute(2, 1, 0, 3, 4), causal=True)
+def test_inductor_finds_the_strides_that_were_traced(device):
+    def function(*inputs):
+        return attention(*(tensor.transpose(0, 1) for tensor in inputs), causal=True)
 
-    packed = torch.randn(19, 2, 3, 4, 16, device=device)
-    assert_same(
-        with_gradients(compile_whole(function, backend="inductor"), packed), with_gradients(function, packed)
-    )
+    # There is no C++ to generate here, so Inductor need not spend half a minute probing the compiler.
+    compiled = torch.compile(function, fullgraph=True, options={"cpp.vec_isa_ok": False})
+    inputs = qkv(device)
+    assert_same(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
 
 
 def test_the_drop_ins_compile(device):

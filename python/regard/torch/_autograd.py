@@ -1,7 +1,7 @@
 """Derivatives, and the choice between the direct path to the library and the operators."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ def _observed(tensors: Tensors) -> bool:
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
         or not _PLAIN_TYPES.issuperset(map(type, tensors.values()))
         or tensors["q"].is_meta
     )
@@ -75,11 +75,11 @@ def _backward(
     return (*map(by_input.get, ctx.arguments), *[None] * (len(ctx.needs_input_grad) - len(ctx.arguments)))
 
 
-def _refuse_forward_mode(*_: Any) -> NoReturn:
+def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
     raise NotImplementedError("attention has no forward-mode derivative")
 
 
-def _refuse_second_order(*_: Any) -> NoReturn:
+def _refuse_second_order(ctx: Any, *gradients: Any) -> Any:
     raise NotImplementedError("attention has no second derivative")
 
 

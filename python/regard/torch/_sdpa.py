@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Unpack
 
 import torch
 import torch.nn.functional as F
@@ -40,9 +39,10 @@ def scaled_dot_product_attention(
     if attn_mask is not None and attn_mask.dim() > given_rank:
         raise ValueError(f"attn_mask has shape {list(attn_mask.shape)}, with more axes than the scores")
     rank = max(given_rank, 4)
-    q, k, v = _broadcast(*(_with_rank(tensor, rank) for tensor in (query, key, value)), enable_gqa)
+    q, k, v = _broadcast(_with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank), enable_gqa)
     mask = None if attn_mask is None else _with_rank(attn_mask, rank)
-    out = _attend(q, k, v, mask, causal=is_causal, align=align, scale=scale, dropout_p=dropout_p)
+    keywords: Keywords = {"causal": is_causal, "align": align, "scale": scale, "dropout_p": dropout_p}
+    out = _attend(q, k, v, mask, keywords)
     return out if rank == given_rank else out.reshape(out.shape[rank - given_rank :])
 
 
@@ -54,7 +54,7 @@ def patch() -> Iterator[None]:
     the function by `from ... import` beforehand keeps PyTorch's.
     """
     stock, fast_path = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
-    F.scaled_dot_product_attention = scaled_dot_product_attention
+    F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
     torch.backends.mha.set_fastpath_enabled(False)  # in inference, it would go around the function
     try:
         yield
@@ -97,19 +97,16 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Te
     return q, k.expand(*q.shape[:-3], -1, -1, -1), v.expand(*q.shape[:-3], -1, -1, -1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, **keywords: Unpack[Keywords]) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor:
     batch = q.shape[:-3]
     if len(batch) == 1:
-        if mask is not None and mask.dtype == torch.bool:
-            keywords["mask"] = mask
-        else:
-            keywords["bias"] = mask
-        keywords["layout"] = "bhsd"
-        return attention(q, k, v, **keywords)
-    if mask is not None and mask.shape[:-3] != batch and mask.shape[:-3].numel() != 1 and q.numel() > 0:
+        mask, bias = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
+        masked: Keywords = {**keywords, "layout": "bhsd", "mask": mask, "bias": bias}
+        return attention(q, k, v, **masked)
+    if mask is not None and mask.shape[:-3] != batch and mask.shape[:-3].numel() != 1 and batch[0] > 0:
         # With the batch axes joined, this mask would have to be copied for each entry that shares it.
-        parts = zip(q, k, v, mask.expand(batch[0], *mask.shape[1:]), strict=True)
-        return torch.stack([_attend(*part, **keywords) for part in parts])
+        masks = mask.expand(batch[0], *mask.shape[1:])
+        return torch.stack([_attend(*part, keywords) for part in zip(q, k, v, masks, strict=True)])
     q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
-    joined = None if mask is None or q.numel() == 0 else mask.flatten(0, -4)
-    return _attend(q, k, v, joined, **keywords).unflatten(0, batch)
+    joined = None if mask is None or q.shape[0] == 0 else mask.flatten(0, -4)
+    return torch.unflatten(_attend(q, k, v, joined, keywords), 0, batch)

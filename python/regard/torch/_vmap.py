@@ -46,7 +46,7 @@ def map_over(
 
     def split(name: str, result: Tensor) -> Tensor:
         axis = batch_axis(name)
-        return result.unflatten(axis, (count, stacks["q"].shape[1 + batch_axis("q")])).movedim(axis, 0)
+        return torch.unflatten(result, axis, (count, stacks["q"].shape[1 + batch_axis("q")])).movedim(axis, 0)
 
     joined = {name: tensor if name in shared else join(name) for name, tensor in tensors.items()}
     return list(map(split, results, function(options, joined, results)))
