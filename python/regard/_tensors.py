@@ -41,7 +41,7 @@ class Spec(NamedTuple):
 def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tuple[int, ...]:
     """Strides with no gaps. The last axis is innermost, and the others nest as those of `like` do.
 
-    Sizes may be symbolic, so this only multiplies and compares them.
+    Sizes may be symbolic and even unknown, so this only multiplies them.
     """
     order = list(range(len(shape)))
     if like is not None:
@@ -51,7 +51,7 @@ def dense_strides(shape: Sequence[int], like: Sequence[int] | None = None) -> tu
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
-        step = step * (shape[axis] if shape[axis] > 0 else 1)
+        step = step * shape[axis]
     return tuple(strides)
 
 

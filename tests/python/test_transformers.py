@@ -138,3 +138,10 @@ def test_attention_weights_are_refused_by_name():
     model.set_attn_implementation("regard")
     with pytest.raises(ValueError, match="output_attentions"):
         model(tokens(model, 1, 4), output_attentions=True)
+
+
+def test_a_model_with_attention_code_of_its_own_is_refused():
+    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
+    model = transformers.AutoModel.from_config(config, attn_implementation="regard")
+    with pytest.raises(ValueError, match="BloomConfig"):
+        model(tokens(model, 1, 4))

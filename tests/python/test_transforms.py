@@ -61,6 +61,16 @@ def test_inductor_finds_the_strides_that_were_traced(device):
     assert_same(with_gradients(compiled, *inputs), with_gradients(function, *inputs))
 
 
+def test_the_number_of_tokens_may_depend_on_data(device):
+    def unpadded(x, real, starts):
+        tokens = x[real]
+        return attention(tokens, tokens, tokens, layout="thd", cu_seqlens_q=starts, cu_seqlens_kv=starts)
+
+    real = torch.arange(19, device=device) < torch.tensor([[7], [12]], device=device)
+    inputs = qkv(device)[0], real, torch.tensor([0, 7, 19], device=device)
+    assert_same(compile_whole(unpadded)(*inputs), unpadded(*inputs))
+
+
 def test_the_drop_ins_compile(device):
     def function(q, k, v):
         starts = torch.tensor([0, 7, 19], device=q.device)

@@ -5,6 +5,7 @@ Regard's options under another name become a `Pattern`. Any other is evaluated i
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -40,6 +41,8 @@ def create_mask(
 ) -> Tensor | Pattern | None:
     if isinstance(attention_mask, Pattern):
         return attention_mask
+    if not torch.compiler.is_compiling():
+        _require_interface(keywords.get("config"))
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     key_mask = None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length]
     # A model that allows no skip works on the mask itself. Packing forbids the skip too, for SDPA's sake.
@@ -70,6 +73,18 @@ def create_mask(
         attention_mask=attention_mask,
         **keywords,
     )
+
+
+def _require_interface(config: object) -> None:
+    """A model with attention code of its own would never call Regard, and would misread these masks."""
+    package, _, file = type(config).__module__.partition(".configuration_")
+    module = sys.modules.get(f"{package}.modeling_{file}")
+    names = vars(module) if module else {}
+    if "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names):
+        raise ValueError(
+            f'attn_implementation="regard" needs a model that uses AttentionInterface, and that of '
+            f"{type(config).__name__} does not; try regard.torch.patch()"
+        )
 
 
 def _recognize(function: Callable[..., Any], pattern: Pattern) -> Pattern | None:
