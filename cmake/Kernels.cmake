@@ -10,19 +10,26 @@ endif()
 
 # Compiles the sources for CUDA where `for_cuda` is on, and lists them in the global property
 # REGARD_KERNEL_SOURCES for the other devices.
+#   START_EARLY  from sm_90 on, a launch overlaps the end of the one before; see arch/cuda/entry.cuh
 function(regard_kernels name for_cuda)
-  list(TRANSFORM ARGN PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" OUTPUT_VARIABLE sources)
+  cmake_parse_arguments(PARSE_ARGV 2 arg "START_EARLY" "" "")
+  list(TRANSFORM arg_UNPARSED_ARGUMENTS PREPEND "${CMAKE_CURRENT_SOURCE_DIR}/" OUTPUT_VARIABLE sources)
   set_property(GLOBAL APPEND PROPERTY REGARD_KERNEL_SOURCES ${sources})
   if(NOT for_cuda)
     return()
   endif()
 
-  # Compiled to PTX once, which is then assembled for each architecture.
+  # Compiled to PTX once, which is then assembled for each architecture. An early start needs sm_90's PTX.
   set(oldest ${REGARD_OLDEST_CUDA_ARCHITECTURE})
-  list(JOIN REGARD_CUDA_ARCHITECTURES ",sm_" machines)
   regard_library_part(${name} ${sources})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES OFF)
-  target_compile_options(${name} PRIVATE
-    "--generate-code=arch=compute_${oldest},code=[sm_${machines},compute_${oldest}]")
+  target_compile_options(${name} PRIVATE "--generate-code=arch=compute_${oldest},code=compute_${oldest}")
+  foreach(machine IN LISTS REGARD_CUDA_ARCHITECTURES)
+    set(ptx ${oldest})
+    if(arg_START_EARLY AND machine GREATER_EQUAL 90)
+      set(ptx 90)
+    endif()
+    target_compile_options(${name} PRIVATE "--generate-code=arch=compute_${ptx},code=sm_${machine}")
+  endforeach()
   target_link_libraries(${name} PUBLIC regard_cuda_runtime)
 endfunction()

@@ -8,11 +8,24 @@ namespace regard::arch {
 using Target = cuda::Arch;
 }
 
+namespace regard::cuda {
+
+// The launcher lets a kernel that comes from sm_90's PTX start before the stream's earlier work has ended,
+// which hides about 1.5 microseconds. So each such kernel begins with this.
+REGARD_DEVICE void wait_for_earlier_work() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace regard::cuda
+
 #define REGARD_KERNEL(name, ...)                                                                  \
   __global__ __launch_bounds__(                                                                   \
       __VA_ARGS__::waves* ::regard::cuda::Arch::wave_size,                                        \
       __VA_ARGS__::resident_blocks) void name(const __grid_constant__ __VA_ARGS__::Params params, \
                                               const int64_t first_block) {                        \
+    ::regard::cuda::wait_for_earlier_work();                                                      \
     __VA_ARGS__::run(params, first_block + blockIdx.x);                                           \
   }                                                                                               \
   [[maybe_unused]] static const bool name##_is_known =                                            \

@@ -11,13 +11,14 @@
 namespace regard::cuda {
 namespace {
 
-constexpr int shared_bytes_without_asking = 48 * 1024;
 constexpr int64_t most_blocks = INT32_MAX;
 
 struct Kernel {
   const void* function = nullptr;
   size_t params_bytes = 0;
-  std::atomic<uint64_t> devices_asked = 0;  // for more shared memory; devices from 64 on are asked each time
+  // A bit for each device. Devices from 64 on are asked each time.
+  std::atomic<uint64_t> devices_prepared = 0;
+  std::atomic<uint64_t> devices_starting_early = 0;
 };
 
 std::unordered_map<std::string_view, Kernel>& kernels() {
@@ -25,12 +26,18 @@ std::unordered_map<std::string_view, Kernel>& kernels() {
   return by_name;
 }
 
-void allow_shared_bytes(Kernel& kernel, int device_index, int bytes) {
+// Returns whether the device's code for this kernel waits for earlier work by itself; see entry.cuh.
+bool prepare(Kernel& kernel, int device_index, int shared_bytes) {
   const uint64_t device = device_index < 64 ? uint64_t{1} << device_index : 0;
-  if ((kernel.devices_asked & device) != 0) return;
-  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+  if ((kernel.devices_prepared & device) != 0) return (kernel.devices_starting_early & device) != 0;
+  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
         "give a kernel its shared memory");
-  kernel.devices_asked |= device;
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel.function), "ask about a kernel");
+  const bool starts_early = attributes.ptxVersion >= 90;
+  if (starts_early) kernel.devices_starting_early |= device;
+  kernel.devices_prepared |= device;
+  return starts_early;
 }
 
 }  // namespace
@@ -58,15 +65,18 @@ void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void
   if (found == kernels().end() || found->second.params_bytes != params_bytes) {
     fail(REGARD_INTERNAL_ERROR, "no CUDA kernel ", kernel, " takes ", params_bytes, " bytes of parameters");
   }
-  if (grid.shared_bytes > shared_bytes_without_asking) {
-    allow_shared_bytes(found->second, device_index_, limits().shared_bytes);
-  }
+  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{
+      .blockDim = static_cast<unsigned>(grid.waves * limits().wave_size),
+      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+      .stream = static_cast<cudaStream_t>(stream_),
+      .attrs = &early_start,
+      .numAttrs = prepare(found->second, device_index_, limits().shared_bytes) ? 1U : 0U};
   for (int64_t first_block = 0; first_block < grid.blocks; first_block += most_blocks) {
-    const auto blocks = static_cast<unsigned>(lesser(grid.blocks - first_block, most_blocks));
+    config.gridDim = static_cast<unsigned>(lesser(grid.blocks - first_block, most_blocks));
     std::array<void*, 2> arguments = {const_cast<void*>(params), &first_block};
-    check(cudaLaunchKernel(found->second.function, blocks, grid.waves * limits().wave_size, arguments.data(),
-                           grid.shared_bytes, static_cast<cudaStream_t>(stream_)),
-          "launch a kernel");
+    check(cudaLaunchKernelExC(&config, found->second.function, arguments.data()), "launch a kernel");
   }
 }
 

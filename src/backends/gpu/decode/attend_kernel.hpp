@@ -57,6 +57,7 @@ struct Attend {
   using Layout = typename Arch::Layout;
   using Rows = RunningRows<Arch, T, Dim>;
   using Queries = arch::SharedMatrix<tile_rows, Dim>;
+  static constexpr int short_tiles = 8;
   static constexpr int step_keys = Tiling{Dim}.step_keys();
   static constexpr int threads = waves * Arch::wave_size;
   static constexpr int chunk_columns = Partial<Arch>::columns;
@@ -77,7 +78,9 @@ struct Attend {
   // The stages form a ring. The queries pass through the one that is filled last.
   REGARD_DEVICE static Rows attend(const Params& params, const Piece& piece, const Crew& crew) {
     Loader<Arch, Dim> loader(params, piece, crew.kv_head);
-    int emptied = params.stages - 1;
+    const bool is_short = piece.keys.size() <= short_tiles * Stage<Dim>::keys;
+    const int stages = is_short ? params.stages : params.steady_stages;
+    int emptied = stages - 1;
     const Queries queries{Stage<Dim>(emptied).k.start};
     static_assert(Queries::bytes <= Stage<Dim>::bytes);
     copy_queries(params, piece, crew, queries);
@@ -88,13 +91,13 @@ struct Attend {
     const int first_key =
         crew.employs(Arch::wave()) ? crew.first_step_of(Arch::wave()) * step_keys : Stage<Dim>::keys;
     const Scorer<Arch, T, step_keys> scorer(params, piece, crew.kv_head, crew.first_row + first_row);
-    wait_for_stage(params);
+    wait_for_stage(stages);
     Rows rows(queries, first_row);
 
     for (Interval left = piece.keys; !left.empty();) {
-      wait_for_stage(params);
+      wait_for_stage(stages);
       loader.copy_next(Stage<Dim>(emptied));
-      emptied = emptied + 1 < params.stages ? emptied + 1 : 0;
+      emptied = emptied + 1 < stages ? emptied + 1 : 0;
       const Stage<Dim> stage(emptied);
       const Interval tile = take_tile<Dim>(left);
       REGARD_NO_UNROLL
@@ -108,8 +111,8 @@ struct Attend {
   }
 
   // Afterwards the oldest stage is full, and no wave still reads the one before it.
-  REGARD_DEVICE static void wait_for_stage(const Params& params) {
-    if (params.stages == 2) {
+  REGARD_DEVICE static void wait_for_stage(int stages) {
+    if (stages == 2) {
       Arch::template wait_for_copies<0>();
     } else {
       Arch::template wait_for_copies<1>();

@@ -43,8 +43,11 @@ class Loader {
       const int keys = take_tile<Dim>(left_).size();
       Slot slot = slot_;
       if (problem_.paging.given()) slot.batch = clamped(slot.batch, 0, problem_.paging.total_pages - 1);
-      copy_rows(stage.k, problem_.k, problem_.dim, slot, keys);
-      copy_rows(stage.v, problem_.v, problem_.dim_v, slot, keys);
+      if (Arch::any(slot.row < Arch::lane() % keys_per_wave)) {
+        copy_tile<false>(stage, slot, keys);
+      } else {
+        copy_tile<true>(stage, slot, keys);
+      }
       find_key();
     }
     Arch::commit_copies();
@@ -53,6 +56,7 @@ class Loader {
  private:
   static constexpr int chunk_columns = arch::Chunk::bytes / sizeof(uint16_t);
   static constexpr int lanes_per_key = Dim / chunk_columns;
+  static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
   static constexpr int keys_per_wave = Stage<Dim>::keys / block_waves;
 
   // This is `slot_of` a tile ahead. Any use of the page number would wait for its load, so it is clamped
@@ -72,18 +76,27 @@ class Loader {
     slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % page_size_};
   }
 
+  template <bool OnePage>
+  REGARD_DEVICE void copy_tile(Stage<Dim> stage, Slot slot, int keys) const {
+    copy_rows<OnePage>(stage.k, problem_.k, problem_.dim, slot, keys);
+    copy_rows<OnePage>(stage.v, problem_.v, problem_.dim_v, slot, keys);
+  }
+
+  // Where the wave's keys lie in one page, each address follows from the one before.
+  template <bool OnePage>
   REGARD_DEVICE void copy_rows(typename Stage<Dim>::Matrix to, const View& from, int32_t columns, Slot slot,
                                int keys) const {
     const int column = Arch::lane() % lanes_per_key * chunk_columns;
     const int64_t offset = from.offset(slot.batch, kv_head_, slot.row);
     const int present = column < columns ? keys : 0;
+    const uint16_t* chunk = nullptr;
     REGARD_UNROLL
-    for (int first = 0; first < keys_per_wave; first += Arch::wave_size / lanes_per_key) {
+    for (int first = 0; first < keys_per_wave; first += keys_at_once) {
       const int in_wave = first + Arch::lane() / lanes_per_key;
       const int in_tile = Arch::wave() * keys_per_wave + in_wave;
-      Arch::copy_async(to.at(in_tile, column),
-                       from.at<uint16_t>(arch::shuffle_wide<Arch>(offset, in_wave) + column),
-                       in_tile < present);
+      chunk = OnePage && first > 0 ? chunk + keys_at_once * from.row_stride
+                                   : from.at<uint16_t>(arch::shuffle_wide<Arch>(offset, in_wave) + column);
+      Arch::copy_async(to.at(in_tile, column), chunk, in_tile < present);
     }
   }
 

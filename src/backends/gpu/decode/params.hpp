@@ -83,7 +83,8 @@ struct Params {
   Outputs outputs;
   Schedule schedule;
   Parts parts;
-  int32_t stages = 2;
+  int32_t stages = 2;         // 2 or 3
+  int32_t steady_stages = 2;  // those that a long piece uses
   Divisor group, page_size, tracks;
   Divisor rows_per_pass, row_tiles;  // under one key-value head
   Divisor chunks_per_row;            // of out

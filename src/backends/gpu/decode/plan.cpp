@@ -8,10 +8,13 @@ namespace regard::gpu::decode {
 namespace {
 
 // A block that has memory to itself reads about this many tiles in the time that a merge takes.
-constexpr int64_t merge_tiles = 4;
+constexpr int64_t merge_tiles = 3;
 
 // Memory stays busy while a few multiprocessors idle.
 constexpr double slack = 1.15;
+
+// For a multiprocessor. More only lengthens the queues, and lets some blocks fall behind the others.
+constexpr int64_t enough_bytes_in_flight = int64_t{64} * 1024;
 
 // Where cuts are fixed, these bound the workspace and the merge's longest loop.
 constexpr int32_t least_fixed_part_keys = 512;
@@ -24,9 +27,13 @@ int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
   return clamped(limits.shared_bytes / (2 * tiling.stage_bytes()), 1, tiling.resident_blocks());
 }
 
-// Two stages in each of several blocks fill the memory system, and more only lengthen its queues.
-int stages_for(Tiling tiling, int64_t blocks, const arch::DeviceLimits& limits) {
-  return blocks <= limits.multiprocessors && 3 * tiling.stage_bytes() <= limits.shared_bytes ? 3 : 2;
+void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limits) {
+  const int64_t blocks = int64_t{params.schedule.shares} * params.tracks.value();
+  const int64_t resident =
+      lesser<int64_t>(ceil_div<int64_t>(blocks, limits.multiprocessors), resident_blocks(tiling, limits));
+  const int64_t bytes_per_stage = resident * tiling.stage_bytes();
+  params.stages = 3 * bytes_per_stage <= limits.shared_bytes ? 3 : 2;
+  params.steady_stages = bytes_per_stage >= enough_bytes_in_flight ? 2 : params.stages;
 }
 
 void prepare_divisors(Params& params, Tiling tiling, int wave_size) {
@@ -59,22 +66,16 @@ int32_t shares_of_whole_sequences(int32_t batch, int32_t shares) {
   return ceil_div(batch, ceil_div(batch, shares));
 }
 
-bool cutting_pays(const Params& params, const arch::DeviceLimits& limits) {
+bool cutting_pays(const Params& params) {
   const Problem& problem = params.problem;
-  const int64_t tiles = most_tiles(params);
+  const int32_t tiles = most_tiles(params);
   if (tiles <= merge_tiles) return false;
   if (problem.keys.ragged() || problem.queries.ragged()) return true;
-
-  // The sequences, under one track each, that the busiest multiprocessor would have, and an even part.
-  const int32_t shares = shares_of_whole_sequences(problem.batch, params.schedule.shares);
-  const int64_t busiest = ceil_div<int64_t>(int64_t{shares} * params.tracks.value(), limits.multiprocessors) *
-                          ceil_div(problem.batch, shares);
-  const double even = static_cast<double>(problem.batch) * params.tracks.value() / limits.multiprocessors;
-
-  return (static_cast<double>(busiest) - slack * even) * static_cast<double>(tiles) > merge_tiles;
+  const double even = static_cast<double>(problem.batch) / params.schedule.shares;
+  return (ceil_div(problem.batch, params.schedule.shares) - slack * even) * tiles > merge_tiles;
 }
 
-void choose_cuts(Params& params, const arch::DeviceLimits& limits, int32_t blocks, Splitting splitting) {
+void choose_cuts(Params& params, int32_t blocks, Splitting splitting) {
   const Problem& problem = params.problem;
   Schedule& schedule = params.schedule;
   const bool forced = splitting == Splitting::always;
@@ -84,7 +85,7 @@ void choose_cuts(Params& params, const arch::DeviceLimits& limits, int32_t block
     // Nothing here may depend on the batch, the queries or the cache's capacity.
     schedule.most_parts = forced ? most_fixed_parts : clamped(blocks / problem.kv_heads, 1, most_fixed_parts);
     schedule.least_part_tiles = Divisor(forced ? 1 : least_fixed_part_keys / schedule.tile_keys);
-  } else if (!forced && (schedule.shares == 1 || !cutting_pays(params, limits))) {
+  } else if (!forced && (schedule.shares == 1 || !cutting_pays(params))) {
     schedule.most_parts = 1;
   }
 }
@@ -149,10 +150,10 @@ Params plan(const Problem& problem, const Outputs& outputs, const arch::DeviceLi
   const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
   params.schedule.shares =
       greater(blocks / params.tracks, splitting == Splitting::always ? least_forced_shares : 1);
-  choose_cuts(params, limits, blocks, splitting);
+  choose_cuts(params, blocks, splitting);
   if (splitting != Splitting::always) align_shares(params);
   if (!problem.queries.ragged() && !problem.keys.ragged()) measure_line(params);
-  params.stages = stages_for(tiling, int64_t{params.schedule.shares} * params.tracks.value(), limits);
+  choose_stages(params, tiling, limits);
   params.parts = take_parts(params, workspace);
   return params;
 }
