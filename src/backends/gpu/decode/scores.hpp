@@ -35,89 +35,115 @@ class Scorer {
   using Layout = typename Arch::Layout;
   using Step = Scores<Arch, Keys>;
 
-  // For the fragment of rows from `first_row` on. Rows past the last stand in for the last.
+  // For the fragment of rows from `first_row` on.
   REGARD_DEVICE Scorer(const Params& params, const Piece& piece, int32_t kv_head, int32_t first_row)
-      : problem_(params.problem), batch_(piece.batch), shift_(piece.sequence.shift) {
-    const int32_t last_row = piece.queries.size() * problem_.group - 1;
-    seen_by_all_ = piece.keys;
+      : params_(params),
+        problem_(params.problem),
+        piece_(piece),
+        kv_head_(kv_head),
+        first_row_(first_row),
+        seen_by_all_(piece.keys) {
     if (problem_.band.bounded()) {
       seen_by_all_ = piece.keys & piece.sequence.keys_seen(problem_.band).of_all(piece.queries);
-    }
-    REGARD_UNROLL
-    for (int r = 0; r < Layout::rows; ++r) {
-      const int32_t row = first_row + Layout::first_row(Arch::lane()) + Layout::row_step(r);
-      rows_[r] = params.row_of(kv_head, lesser(row, last_row));
-      rows_[r].query += piece.queries.begin;
     }
   }
 
   // `keys` starts at the first column, and columns past its end are hidden.
   REGARD_DEVICE void score(Step& step, Interval keys) const {
     step.each([&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
-    if (problem_.softcap != 0) {
-      const float per_cap = 1 / problem_.softcap;
-      step.each([&](float& x, int, int) { x = Arch::product(problem_.softcap, tanh_of<Arch>(x * per_cap)); });
-    }
+    if (problem_.softcap != 0) cap(step);
+    const bool at_edge = keys.begin < seen_by_all_.begin || seen_by_all_.end - keys.begin < Keys;
+    if (!at_edge && !problem_.bias.given() && !problem_.slopes.given() && !problem_.mask.given()) return;
+
+    const Place place = place_of(keys);
     if (problem_.bias.dtype == DType::float32) {
-      add_bias<float>(step, keys);
+      add_bias<float>(step, place);
     } else if (problem_.bias.given()) {
-      add_bias<T>(step, keys);
+      add_bias<T>(step, place);
     }
-    if (problem_.slopes.given()) add_alibi(step, keys);
-    if (problem_.mask.given()) apply_mask(step, keys);
-    if (keys.begin < seen_by_all_.begin || seen_by_all_.end - keys.begin < Keys) apply_band(step, keys);
+    if (problem_.slopes.given()) add_alibi(step, place);
+    if (problem_.mask.given()) apply_mask(step, place);
+    if (at_edge) apply_band(step, place);
   }
 
  private:
+  // This lane's rows, with queries counted within the sequence. Rows past the last stand in for it.
+  struct Place {
+    Interval keys;
+    int32_t batch = 0;
+    Row rows[Layout::rows];
+  };
+
+  // The shuffles keep the compiler from working all this out ahead of the loop, and holding it in registers.
+  REGARD_DEVICE Place place_of(Interval keys) const {
+    const auto anew = [](int32_t value) { return static_cast<int32_t>(Arch::shuffle(value, 0)); };
+    Place place{keys, anew(piece_.batch)};
+    const int32_t first_row = anew(first_row_) + Layout::first_row(Arch::lane());
+    const int32_t last_row = piece_.queries.size() * problem_.group - 1;
+    REGARD_UNROLL
+    for (int r = 0; r < Layout::rows; ++r) {
+      place.rows[r] = params_.row_of(kv_head_, lesser(first_row + Layout::row_step(r), last_row));
+      place.rows[r].query += piece_.queries.begin;
+    }
+    return place;
+  }
+
   // Columns past the last key read the last key's element, so that no load waits for a branch.
   template <class Element>
-  REGARD_DEVICE Element element_of(const View& view, int r, int column, Interval keys) const {
-    const int32_t key = keys.begin + lesser(column, keys.end - keys.begin - 1);
-    return Arch::load(view.at<Element>(view.offset(batch_, rows_[r].head, rows_[r].query, key)));
+  REGARD_DEVICE static Element element_of(const View& view, const Place& place, int r, int column) {
+    const int64_t first = view.offset(place.batch, place.rows[r].head, place.rows[r].query, place.keys.begin);
+    return Arch::load(view.at<Element>(first) + lesser(column, place.keys.size() - 1) * view.column_stride);
   }
 
-  // From a row's diagonal to the first column.
-  REGARD_DEVICE int64_t distance_to(Interval keys, int r) const {
-    return int64_t{keys.begin} - rows_[r].query - shift_;
+  // The column of a row's diagonal.
+  REGARD_DEVICE int64_t diagonal_of(const Place& place, int r) const {
+    return int64_t{place.rows[r].query} + piece_.sequence.shift - place.keys.begin;
+  }
+
+  REGARD_DEVICE void cap(Step& step) const {
+    const float inverse = 1 / problem_.softcap;
+    step.each([&](float& x, int, int) { x = Arch::product(problem_.softcap, tanh_of<Arch>(x * inverse)); });
   }
 
   template <class Element>
-  REGARD_DEVICE void add_bias(Step& step, Interval keys) const {
+  REGARD_DEVICE void add_bias(Step& step, const Place& place) const {
     step.each([&](float& x, int r, int column) {
-      const float bias = to_float<Arch>(element_of<Element>(problem_.bias, r, column, keys));
+      const float bias = to_float<Arch>(element_of<Element>(problem_.bias, place, r, column));
       x = bias == -infinity ? bias : x + bias;
     });
   }
 
-  REGARD_DEVICE void add_alibi(Step& step, Interval keys) const {
+  REGARD_DEVICE void add_alibi(Step& step, const Place& place) const {
     float slope[Layout::rows];
     REGARD_UNROLL
     for (int r = 0; r < Layout::rows; ++r) {
-      slope[r] = load_float<Arch>(problem_.slopes, problem_.slopes.offset(batch_, rows_[r].head));
+      slope[r] = load_float<Arch>(problem_.slopes, problem_.slopes.offset(place.batch, place.rows[r].head));
     }
     step.each([&](float& x, int r, int column) {
-      const float distance = static_cast<float>(distance_to(keys, r)) + static_cast<float>(column);
+      const float distance = static_cast<float>(column) - static_cast<float>(diagonal_of(place, r));
       x -= Arch::product(slope[r], __builtin_fabsf(distance));
     });
   }
 
-  REGARD_DEVICE void apply_mask(Step& step, Interval keys) const {
+  REGARD_DEVICE void apply_mask(Step& step, const Place& place) const {
     step.each([&](float& x, int r, int column) {
-      if (element_of<uint8_t>(problem_.mask, r, column, keys) == 0) x = -infinity;
+      if (element_of<uint8_t>(problem_.mask, place, r, column) == 0) x = -infinity;
     });
   }
 
-  REGARD_DEVICE void apply_band(Step& step, Interval keys) const {
+  REGARD_DEVICE void apply_band(Step& step, const Place& place) const {
     step.each([&](float& x, int r, int column) {
-      if (!problem_.band.around(-distance_to(keys, r), {0, keys.size()}).contains(column)) x = -infinity;
+      if (!problem_.band.around(diagonal_of(place, r), {0, place.keys.size()}).contains(column))
+        x = -infinity;
     });
   }
 
+  const Params& params_;
   const Problem& problem_;
-  int32_t batch_;
-  int32_t shift_;
+  const Piece& piece_;
+  int32_t kv_head_;
+  int32_t first_row_;
   Interval seen_by_all_;
-  Row rows_[Layout::rows];
 };
 
 }  // namespace regard::gpu::decode
