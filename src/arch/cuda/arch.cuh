@@ -49,6 +49,9 @@ struct Arch {
     *to = value;
   }
 
+  REGARD_DEVICE static void atomic_add(float* to, float value) {
+    asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
+  }
   // These return what was there before.
   REGARD_DEVICE static int32_t atomic_add(int32_t* to, int32_t value) { return atomicAdd(to, value); }
   REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) { return atomicMax(to, value); }
@@ -93,18 +96,17 @@ struct Arch {
 
   // The depth of the product runs along the columns of `from`.
   REGARD_DEVICE static Left load_left(arch::SharedFragment from) {
-    return load_matrices<Left>(from.at(lane() & 15, lane() >> 4 << 3));
+    return load_matrices<Left, false>(down_first(from));
   }
   REGARD_DEVICE static Right load_right(arch::SharedFragment from) {
-    return load_matrices<Right>(from.at((lane() & 7) + (lane() >> 4 << 3), lane() & 8));
+    return load_matrices<Right, false>(across_first(from));
   }
   // The depth runs down the rows.
+  REGARD_DEVICE static Left load_left_transposed(arch::SharedFragment from) {
+    return load_matrices<Left, true>(across_first(from));
+  }
   REGARD_DEVICE static Right load_right_transposed(arch::SharedFragment from) {
-    Right right;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(right.word[0]), "=r"(right.word[1]), "=r"(right.word[2]), "=r"(right.word[3])
-                 : "r"(absolute(from.at(lane() & 15, lane() >> 4 << 3))));
-    return right;
+    return load_matrices<Right, true>(down_first(from));
   }
 
   // The sums' columns become the depth.
@@ -191,12 +193,27 @@ struct Arch {
     return static_cast<uint32_t>(__cvta_generic_to_shared(shared())) + address;
   }
 
-  template <class Operand>
+  // Each lane names one row of a fragment's four quarters, which can be taken in two orders.
+  REGARD_DEVICE static arch::SharedAddress down_first(arch::SharedFragment from) {
+    return from.at(lane() & 15, lane() >> 4 << 3);
+  }
+  REGARD_DEVICE static arch::SharedAddress across_first(arch::SharedFragment from) {
+    return from.at((lane() & 7) + (lane() >> 4 << 3), lane() & 8);
+  }
+
+  template <class Operand, bool Transposed>
   REGARD_DEVICE static Operand load_matrices(arch::SharedAddress row) {
     Operand operand;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(operand.word[0]), "=r"(operand.word[1]), "=r"(operand.word[2]), "=r"(operand.word[3])
-                 : "r"(absolute(row)));
+#define REGARD_LDMATRIX(order)                                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];"                  \
+               : "=r"(operand.word[0]), "=r"(operand.word[1]), "=r"(operand.word[2]), "=r"(operand.word[3]) \
+               : "r"(absolute(row)))
+    if constexpr (Transposed) {
+      REGARD_LDMATRIX(".trans");
+    } else {
+      REGARD_LDMATRIX("");
+    }
+#undef REGARD_LDMATRIX
     return operand;
   }
 };

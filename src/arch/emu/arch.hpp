@@ -49,6 +49,7 @@ struct Arch {
     __builtin_memcpy(to, &value, sizeof(T));
   }
 
+  static void atomic_add(float* to, float value) { store(to, load(to) + value); }
   static int32_t atomic_add(int32_t* to, int32_t value) { return replace(to, load(to) + value); }
   static int32_t atomic_max(int32_t* to, int32_t value) { return replace(to, greater(load(to), value)); }
   static uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value) {
@@ -81,6 +82,7 @@ struct Arch {
 
   static Left load_left(arch::SharedFragment from) { return {load_operand(from, by_rows)}; }
   static Right load_right(arch::SharedFragment from) { return {load_operand(from, by_columns)}; }
+  static Left load_left_transposed(arch::SharedFragment from) { return {load_operand(from, by_columns)}; }
   static Right load_right_transposed(arch::SharedFragment from) { return {load_operand(from, by_rows)}; }
 
   template <class T>

@@ -1,8 +1,10 @@
 // Backward, for either side. A block that owns queries sums dq = dS * k. One that owns keys holds the same
-// tiles transposed, and sums dk = dS * q and dv = P * dout. No two blocks share a sum, so the bits repeat.
+// tiles transposed, and sums dk = dS * q and dv = P * dout. Unless it adds to dq too (dq_sums.hpp), no two
+// blocks share a sum, and the bits repeat.
 #pragma once
 
 #include "backends/tile/backward_block.hpp"
+#include "backends/tile/dq_sums.hpp"
 
 namespace regard::tile {
 
@@ -49,11 +51,11 @@ class Backward {
       Scores qk = block_.qk_products();
       block_.differentiate(qk, vo, step);
       const Weights ds(vo);
-      if constexpr (config.writes_vo()) {
-        Weights(qk).add_to(dvo_, block_.other_vo());
-        Arch::barrier();
-        if (next.exists) block_.fetch_other_vo(next);
-      }
+      if constexpr (config.can_share_dq()) DqShare<Arch, config>::offer(block_, vo);
+      if constexpr (config.writes_vo()) Weights(qk).add_to(dvo_, block_.other_vo());
+      if (config.owns_keys()) Arch::barrier();
+      if (config.writes_vo() && next.exists) block_.fetch_other_vo(next);
+      if constexpr (config.can_share_dq()) DqShare<Arch, config>::add(block_, step);
       ds.add_to(dqk_, block_.other_qk());
       step = next;
     }

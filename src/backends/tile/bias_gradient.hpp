@@ -31,9 +31,9 @@ class BiasGradient {
                     owned_.columns * config.columns};
     constexpr arch::SharedAddress staging = Block<Arch, config>::shared().result_qk;
     if (config.type == DType::float32 || to.tensor.view.dtype == DType::float32) {
-      write_tile<float, config.features>(sum_, to, staging);
+      write_tile<float, config.waves, config.features>(sum_, to, staging);
     } else {
-      write_tile<ElementOf<config.type>, config.features>(sum_, to, staging);
+      write_tile<ElementOf<config.type>, config.waves, config.features>(sum_, to, staging);
     }
   }
 
@@ -51,8 +51,7 @@ class BiasGradient {
     Scores dx = block.pieced_vo_products(step);
     Scores qk = block.pieced_qk_products(step);
     block.differentiate(qk, dx, step);
-    const int rows = block.rows() - Arch::wave() * config.wave_rows();
-    sum_.for_each([&](float& sum, int r, int c) { sum += Scores::row(r) < rows ? dx(r, c) : 0; });
+    sum_.for_each([&](float& sum, int r, int c) { sum += dx(r, c); });
   }
 
   const Params& params_;

@@ -7,8 +7,17 @@
 
 namespace regard::tile {
 
-// What a kernel writes.
-enum class Job : uint8_t { out, dq, dk, dv, dkv, dbias };
+// What a kernel computes, one bit for each result.
+enum class Job : uint8_t {
+  out = 1,
+  dq = 2,
+  dk = 4,
+  dv = 8,
+  dbias = 16,
+  dkv = dk | dv,
+  dqk = dq | dk,
+  dqkv = dq | dk | dv,
+};
 
 enum class Features : uint8_t {
   // Whatever gives each token one interval to see, and sinks; tensors of aligned chunks; a positive scale.
@@ -31,16 +40,15 @@ struct Config {
 
   REGARD_INLINE constexpr bool general() const { return features == Features::general; }
   REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
-  REGARD_INLINE constexpr bool owns_keys() const {
-    return job == Job::dk || job == Job::dv || job == Job::dkv;
+  REGARD_INLINE constexpr bool does(Job part) const {
+    return (static_cast<int>(job) & static_cast<int>(part)) != 0;
   }
+  REGARD_INLINE constexpr bool owns_keys() const { return does(Job::dkv); }
   // Whether it writes something as wide as q and k, and something as wide as v and out.
-  REGARD_INLINE constexpr bool writes_qk() const {
-    return job == Job::dq || job == Job::dk || job == Job::dkv;
-  }
-  REGARD_INLINE constexpr bool writes_vo() const {
-    return job == Job::out || job == Job::dv || job == Job::dkv;
-  }
+  REGARD_INLINE constexpr bool writes_qk() const { return does(Job::dqk); }
+  REGARD_INLINE constexpr bool writes_vo() const { return does(Job::out) || does(Job::dv); }
+  // Whether a call may also have it add to the other side's gradient, in no fixed order.
+  REGARD_INLINE constexpr bool can_share_dq() const { return owns_keys() && does(Job::dq); }
   REGARD_INLINE constexpr int wave_rows() const { return rows / waves; }
 };
 
@@ -48,7 +56,7 @@ struct Config {
 struct SharedPlan {
   arch::SharedAddress tokens = 0, query_terms = 0;
   arch::SharedAddress own_qk = 0, own_vo = 0, other_qk = 0, other_vo = 0;
-  arch::SharedAddress own_piece = 0, other_piece = 0;
+  arch::SharedAddress own_piece = 0, other_piece = 0, ds = 0;
   arch::SharedAddress result_qk = 0, result_vo = 0;  // over the operands, once they are done with
   uint32_t bytes = 0;
 
@@ -64,6 +72,7 @@ struct SharedPlan {
     other_vo = take_matrix(resident || config.writes_vo(), planes * config.columns, config.dim_v);
     own_piece = take_matrix(!resident, planes * config.rows, config.piece);
     other_piece = take_matrix(!resident, planes * config.columns, config.piece);
+    ds = take_matrix(config.can_share_dq(), planes * config.rows, config.columns);
 
     const uint32_t while_walking = bytes;
     bytes = operands;

@@ -16,6 +16,9 @@ using ElementOf = std::conditional_t<type == DType::float32, float,
 template <class T>
 inline constexpr int planes = planes_of(std::is_same_v<T, float> ? DType::float32 : DType::bfloat16);
 
+template <class T>
+using PlaneOf = std::conditional_t<planes<T> == 1, T, BFloat16>;
+
 // Float32 sums. A lane numbers its own rows r and columns c from 0.
 template <class Arch, int Rows, int Columns>
 struct Tile {
@@ -57,6 +60,8 @@ struct Staged {
   arch::SharedAddress start;
 
   REGARD_DEVICE Matrix plane(int n) const { return {start + n * Matrix::bytes}; }
+  // `row` is a multiple of 8.
+  REGARD_DEVICE Staged from_row(int row) const { return {start + row * arch::SharedFragment::row_bytes}; }
 };
 
 // Rounds two numbers to a pair of bfloat16s, and leaves in them what the rounding lost.
@@ -103,33 +108,85 @@ REGARD_DEVICE void multiply_fragments(typename Arch::Sums& sums, const Planes<ty
   }
 }
 
-template <class Load, class T, int Rows, int Columns>
-REGARD_DEVICE auto load_planes(Load load, Staged<T, Rows, Columns> from, int row, int column) {
+template <auto load, class T, int Rows, int Columns>
+REGARD_DEVICE auto load_planes(Staged<T, Rows, Columns> from, int row, int column) {
   Planes<decltype(load(arch::SharedFragment{})), T> operand;
   REGARD_UNROLL
   for (int n = 0; n < planes<T>; ++n) operand.plane[n] = load(from.plane(n).fragment(row, column));
   return operand;
 }
 
-// sums += (this wave's rows of own) * transpose(other)
-template <bool Mirrored, class Arch, int Rows, int Columns, class T, int BlockRows, int Depth>
-REGARD_DEVICE void add_dot_products(Tile<Arch, Rows, Columns>& sums, Staged<T, BlockRows, Depth> own,
-                                    Staged<T, Columns, Depth> other) {
-  const auto load_left = [](arch::SharedFragment from) { return Arch::load_left(from); };
-  const auto load_right = [](arch::SharedFragment from) { return Arch::load_right(from); };
-  own.start += Arch::wave() * Rows * arch::SharedFragment::row_bytes;
+// sums += left * right, from functions that load the fragment at a row or column and a depth.
+template <class T, int Depth, bool Mirrored, class Arch, int Rows, int Columns, class LoadLeft,
+          class LoadRight>
+REGARD_DEVICE void add_product(Tile<Arch, Rows, Columns>& sums, LoadLeft load_left, LoadRight load_right) {
   REGARD_UNROLL
   for (int depth = 0; depth < Depth; depth += side) {
     Planes<typename Arch::Left, T> left[Rows / side];
     REGARD_UNROLL
-    for (int m = 0; m < Rows / side; ++m) left[m] = load_planes(load_left, own, m * side, depth);
+    for (int m = 0; m < Rows / side; ++m) left[m] = load_left(m * side, depth);
     REGARD_UNROLL
     for (int n = 0; n < Columns / side; ++n) {
-      const auto right = load_planes(load_right, other, n * side, depth);
+      const Planes<typename Arch::Right, T> right = load_right(n * side, depth);
       REGARD_UNROLL
       for (int m = 0; m < Rows / side; ++m) {
         multiply_fragments<Arch, T, Mirrored>(sums.fragment[m][n], left[m], right);
       }
+    }
+  }
+}
+
+// sums += (this wave's rows of own) * transpose(other)
+template <bool Mirrored, class Arch, int Rows, int Columns, class T, int BlockRows, int Depth>
+REGARD_DEVICE void add_dot_products(Tile<Arch, Rows, Columns>& sums, Staged<T, BlockRows, Depth> own,
+                                    Staged<T, Columns, Depth> other) {
+  const auto mine = own.from_row(Arch::wave() * Rows);
+  add_product<T, Depth, Mirrored>(
+      sums, [&](int row, int depth) { return load_planes<Arch::load_left>(mine, row, depth); },
+      [&](int column, int depth) { return load_planes<Arch::load_right>(other, column, depth); });
+}
+
+// sums += transpose(some columns of left) * (some columns of right)
+template <class Arch, int Rows, int Columns, class T, int Depth, int LeftWidth, int RightWidth>
+REGARD_DEVICE void add_transposed_product(Tile<Arch, Rows, Columns>& sums, Staged<T, Depth, LeftWidth> left,
+                                          int first_left, Staged<T, Depth, RightWidth> right,
+                                          int first_right) {
+  add_product<T, Depth, false>(
+      sums,
+      [&](int row, int depth) {
+        return load_planes<Arch::load_left_transposed>(left, depth, first_left + row);
+      },
+      [&](int column, int depth) {
+        return load_planes<Arch::load_right_transposed>(right, depth, first_right + column);
+      });
+}
+
+// Calls visit(plane, sums) with what is left of the sums for each of T's planes to hold.
+template <class Arch, class T, class Visit>
+REGARD_DEVICE void for_each_plane(typename Arch::Sums sums, Visit visit) {
+  REGARD_UNROLL
+  for (int plane = 0; plane < planes<T>; ++plane) {
+    visit(plane, sums);
+    if (plane + 1 == planes<T>) break;
+    REGARD_UNROLL
+    for (auto& row : sums.at) {
+      REGARD_UNROLL
+      for (int c = 0; c < Arch::Layout::columns; c += 2) peel<Arch>(row[c], row[c + 1]);
+    }
+  }
+}
+
+// Rounds a tile to T, into this wave's rows of `to`.
+template <class Arch, int Rows, int Columns, class T, int BlockRows>
+REGARD_DEVICE void stage(Staged<T, BlockRows, Columns> to, const Tile<Arch, Rows, Columns>& tile) {
+  const auto mine = to.from_row(Arch::wave() * Rows);
+  REGARD_UNROLL
+  for (int m = 0; m < Rows / side; ++m) {
+    REGARD_UNROLL
+    for (int n = 0; n < Columns / side; ++n) {
+      for_each_plane<Arch, T>(tile.fragment[m][n], [&](int plane, const typename Arch::Sums& sums) {
+        Arch::template store_fragment<PlaneOf<T>>(mine.plane(plane).fragment(m * side, n * side), sums);
+      });
     }
   }
 }
@@ -142,49 +199,26 @@ class Weights {
     REGARD_UNROLL
     for (int n = 0; n < Columns / side; ++n) {
       REGARD_UNROLL
-      for (int m = 0; m < Rows / side; ++m) left_[m][n] = rounded(tile.fragment[m][n]);
+      for (int m = 0; m < Rows / side; ++m) {
+        for_each_plane<Arch, T>(tile.fragment[m][n], [&](int plane, const typename Arch::Sums& sums) {
+          left_[m][n].plane[plane] = Arch::template to_left<PlaneOf<T>>(sums);
+        });
+      }
     }
   }
 
   // sums += weights * other
   template <int Width>
   REGARD_DEVICE void add_to(Tile<Arch, Rows, Width>& sums, Staged<T, Columns, Width> other) const {
-    const auto load_right = [](arch::SharedFragment from) { return Arch::load_right_transposed(from); };
-    REGARD_UNROLL
-    for (int depth = 0; depth < Columns / side; ++depth) {
-      REGARD_UNROLL
-      for (int n = 0; n < Width / side; ++n) {
-        const auto right = load_planes(load_right, other, depth * side, n * side);
-        REGARD_UNROLL
-        for (int m = 0; m < Rows / side; ++m) {
-          multiply_fragments<Arch, T>(sums.fragment[m][n], left_[m][depth], right);
-        }
-      }
-    }
+    add_product<T, Columns, false>(
+        sums, [&](int row, int depth) { return left_[row / side][depth / side]; },
+        [&](int column, int depth) {
+          return load_planes<Arch::load_right_transposed>(other, depth, column);
+        });
   }
 
  private:
-  using Left = Planes<typename Arch::Left, T>;
-
-  REGARD_DEVICE static Left rounded(typename Arch::Sums sums) {
-    if constexpr (planes<T> == 1) {
-      return {{Arch::template to_left<T>(sums)}};
-    } else {
-      Left left;
-      REGARD_UNROLL
-      for (auto& plane : left.plane) {
-        plane = Arch::template to_left<BFloat16>(sums);
-        REGARD_UNROLL
-        for (auto& row : sums.at) {
-          REGARD_UNROLL
-          for (int c = 0; c < Arch::Layout::columns; c += 2) peel<Arch>(row[c], row[c + 1]);
-        }
-      }
-      return left;
-    }
-  }
-
-  Left left_[Rows / side][Columns / side];
+  Planes<typename Arch::Left, T> left_[Rows / side][Columns / side];
 };
 
 }  // namespace regard::tile

@@ -1,6 +1,8 @@
-// The kernels that are compiled. These lists drive both the build (kernels/) and the choice (passes.cpp):
+// The kernels that are compiled. These lists drive both the build (kernels/) and the choice (selection.cpp):
 // a call takes the first one for its job that covers it and fits in the device's shared memory.
 #pragma once
+
+#include <string_view>
 
 #include "backends/tile/config.hpp"
 
@@ -23,12 +25,12 @@
   X(type, dq,    general, 128, 128,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 256, 256,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 256, 256,  128,  64,  32,     4,    2) \
-  X(type, dkv,   plain,    64,  64,    0, 128,  32,     4,    2) \
-  X(type, dkv,   plain,   128, 128,    0,  64,  64,     4,    2) \
-  X(type, dk,    plain,   256, 256,    0, 128,  64,     8,    1) \
+  X(type, dqkv,  plain,    64,  64,    0, 128,  32,     4,    2) \
+  X(type, dqkv,  plain,   128, 128,    0,  64,  64,     4,    2) \
+  X(type, dqk,   plain,   256, 256,    0, 128,  64,     8,    1) \
   X(type, dv,    plain,   256, 256,    0,  64,  64,     4,    2) \
-  X(type, dkv,   general,  64,  64,    0,  64,  32,     4,    3) \
-  X(type, dkv,   general, 128, 128,    0,  64,  32,     4,    2) \
+  X(type, dqkv,  general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, dqkv,  general, 128, 128,    0,  64,  32,     4,    2) \
   X(type, dk,    general, 256, 256,    0,  64,  32,     4,    2) \
   X(type, dv,    general, 256, 256,    0,  64,  32,     4,    2) \
   X(type, dkv,   general, 128, 128,  128,  64,  32,     4,    2) \
@@ -39,7 +41,7 @@
   X(type, out,   general, 128, 128,   64,  64,  32,     4,    2) \
   X(type, dq,    general,  64,  64,    0,  64,  32,     4,    3) \
   X(type, dq,    general, 128, 128,   64,  64,  32,     4,    2) \
-  X(type, dkv,   general,  64,  64,    0,  64,  32,     4,    2) \
+  X(type, dqkv,  general,  64,  64,    0,  64,  32,     4,    2) \
   X(type, dkv,   general,  64,  64,   64,  64,  32,     4,    2) \
   X(type, dbias, general,  64,  64,   64,  64,  32,     4,    2)
 

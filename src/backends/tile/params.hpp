@@ -41,6 +41,14 @@ struct BiasSchedule {
   int32_t parts = 1;  // blocks that share a tile's repeats
 };
 
+// Float32 sums for dq, by unit and tile as a `Schedule` numbers them.
+struct DqSums {
+  static constexpr int rows = 64;  // of a tile
+  float* data = nullptr;
+  int64_t tiles = 0;
+  int32_t columns = 0;
+};
+
 struct Params {
   Problem problem;
   TensorPair own, other, results;
@@ -50,6 +58,7 @@ struct Params {
   MaskSummary mask;
   Schedule schedule;
   BiasSchedule bias;
+  DqSums dq_sums;
 };
 
 REGARD_INLINE constexpr int64_t count_of(const Shape& shape) {

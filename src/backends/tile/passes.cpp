@@ -1,6 +1,7 @@
 #include "backends/tile/passes.hpp"
 
 #include "backends/tile/bias_gradient.hpp"
+#include "backends/tile/dq_sums.hpp"
 #include "backends/tile/mask_summary.hpp"
 
 namespace regard::tile {
@@ -44,7 +45,9 @@ class PassRunner {
     gpu::sum_sink_gradients(problem_, call_.outputs, gradients, gpu::deltas_in(params_.query_terms),
                             workspace_, launcher_);
     if (selection.queries != nullptr) launch_strips(*selection.queries, gradients.dq, {});
+    if (selection.shares_dq) clear_dq_sums(selection.keys->config);
     if (selection.keys != nullptr) launch_strips(*selection.keys, gradients.dk, gradients.dv);
+    if (selection.shares_dq) launch_strips({"write_dq", write_dq_config}, gradients.dq, {});
     if (selection.values != nullptr) launch_strips(*selection.values, {}, gradients.dv);
     if (selection.bias != nullptr) sum_bias_gradient(*selection.bias);
   }
@@ -65,6 +68,13 @@ class PassRunner {
     params_.results = pair_of(result_qk, result_vo);
     const Schedule& schedule = params_.schedule = schedule_for(instance.config);
     launch(instance, schedule.units * schedule.tiles * schedule.slices);
+  }
+
+  void clear_dq_sums(const Config& config) {
+    const Schedule schedule = schedule_for(write_dq_config);
+    const int64_t count = schedule.units * schedule.tiles * DqSums::rows * config.dim;
+    params_.dq_sums = {workspace_.take<float>(count), schedule.tiles, config.dim};
+    launcher_.zero(params_.dq_sums.data, count * sizeof(float));
   }
 
   Schedule schedule_for(const Config& config) const {

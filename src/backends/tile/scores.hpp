@@ -68,9 +68,13 @@ class Scorer {
   REGARD_DEVICE void for_each_in(const View& view, Scores& scores, Visit visit) const {
     const int64_t row_stride = config.owns_keys() ? view.column_stride : view.row_stride;
     const int64_t column_stride = config.owns_keys() ? view.row_stride : view.column_stride;
-    const T* plane = view.at<T>(view.offset(strip_.batch(), strip_.query_head(step_)));
+    const int32_t lane_column = first_column() + Scores::column(0);
+    const int32_t columns = strip_.other().length - lane_column;
+    const T* plane =
+        view.at<T>(view.offset(strip_.batch(), strip_.query_head(step_))) + lane_column * column_stride;
     scores.for_each([&](float& x, int r, int c) {
-      visit(x, Arch::load(plane + row_index(r) * row_stride + column_index(c) * column_stride));
+      const T* element = plane + row_index(r) * row_stride + Scores::column_step(c) * column_stride;
+      visit(x, Scores::column_step(c) < columns ? Arch::load(element) : T{});
     });
   }
 

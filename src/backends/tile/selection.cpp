@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "backends/gpu/elements.hpp"
+#include "backends/tile/params.hpp"
+#include "base/error.hpp"
 
 namespace regard::tile {
 namespace {
@@ -28,15 +30,49 @@ bool has_plain_tensors(const Call& call) {
          all_chunked({&problem.v, &call.outputs.out, &gradients.dout, &gradients.dv}, problem.dim_v);
 }
 
+// Short sequences would leave the tiles of dq's sums mostly empty.
+bool may_share_dq(const Call& call) {
+  const Problem& problem = call.problem;
+  const int64_t sequences = problem.queries.packed() ? problem.batch : 1;
+  return !problem.deterministic && call.gradients.dq.given() &&
+         problem.queries.capacity >= sequences * DqSums::rows;
+}
+
+std::string describe(const Config& config, bool with_dq) {
+  const auto part = [&](Job job, const char* name) { return config.does(job) ? name : ""; };
+  return sentence(config.does(Job::out) ? "out" : "d", with_dq ? "q" : "", part(Job::dk, "k"),
+                  part(Job::dv, "v"), part(Job::dbias, "bias"), config.general() ? " general " : " plain ",
+                  config.pieced() ? "pieced" : sentence("d", config.dim), " ", config.rows, "x",
+                  config.columns);
+}
+
 }  // namespace
+
+int Selection::most_shared_bytes() const {
+  int most = 0;
+  for (const Instance* instance : {out, queries, keys, values, bias}) {
+    if (instance != nullptr) most = greater(most, instance->shared_bytes);
+  }
+  return most;
+}
+
+std::string Selection::description() const {
+  std::string text;
+  for (const Instance* instance : {out, queries, keys, values, bias}) {
+    if (instance == nullptr) continue;
+    if (!text.empty()) text += ", ";
+    text += describe(instance->config, instance == (shares_dq ? keys : queries));
+  }
+  return text;
+}
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, int shared_bytes) {
   const Problem& problem = call.problem;
   const bool plain = has_plain_options(problem) && has_plain_tensors(call);
-  const auto first_for = [&](Job job, Job or_job) {
+  const auto first_for = [&](Job job) {
     for (const Instance& instance : instances) {
       const Config& config = instance.config;
-      if ((config.job == job || config.job == or_job) && config.type == problem.q.dtype &&
+      if (config.does(job) && (job != Job::dq || !config.owns_keys()) && config.type == problem.q.dtype &&
           (plain || config.general()) && instance.shared_bytes <= shared_bytes &&
           (config.pieced() || (problem.dim <= config.dim && problem.dim_v <= config.dim_v))) {
         return &instance;
@@ -44,16 +80,16 @@ Selection select_kernels(const Call& call, std::span<const Instance> instances, 
     }
     fail(REGARD_INTERNAL_ERROR, "no tile kernel fits in ", shared_bytes, " bytes of shared memory");
   };
-  if (call.pass == Pass::forward) return {.out = first_for(Job::out, Job::out)};
+  if (call.pass == Pass::forward) return {.out = first_for(Job::out)};
 
   const Gradients& gradients = call.gradients;
   Selection selection;
-  if (gradients.dq.given()) selection.queries = first_for(Job::dq, Job::dq);
-  if (gradients.dk.given()) selection.keys = first_for(Job::dk, Job::dkv);
-  if (gradients.dv.given() && (selection.keys == nullptr || selection.keys->config.job == Job::dk)) {
-    selection.values = first_for(Job::dv, Job::dkv);
-  }
-  if (gradients.dbias.given()) selection.bias = first_for(Job::dbias, Job::dbias);
+  if (gradients.dk.given()) selection.keys = first_for(Job::dk);
+  const auto keys_do = [&](Job job) { return selection.keys != nullptr && selection.keys->config.does(job); };
+  selection.shares_dq = keys_do(Job::dq) && may_share_dq(call);
+  if (gradients.dq.given() && !selection.shares_dq) selection.queries = first_for(Job::dq);
+  if (gradients.dv.given() && !keys_do(Job::dv)) selection.values = first_for(Job::dv);
+  if (gradients.dbias.given()) selection.bias = first_for(Job::dbias);
   return selection;
 }
 

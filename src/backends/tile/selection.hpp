@@ -8,20 +8,18 @@
 
 namespace regard::tile {
 
-// Null where the call does not need it. `keys` writes dv too, unless there is a kernel for `values`.
+// Null where the call does not need it. `keys` computes dk, and dv too if its job includes that.
 struct Selection {
   const Instance* out = nullptr;
   const Instance* queries = nullptr;
   const Instance* keys = nullptr;
   const Instance* values = nullptr;
   const Instance* bias = nullptr;
+  bool shares_dq = false;  // `keys` adds to dq too, in place of `queries`
 
-  template <class Visit>
-  void for_each(Visit visit) const {
-    for (const Instance* instance : {out, queries, keys, values, bias}) {
-      if (instance != nullptr) visit(*instance);
-    }
-  }
+  int most_shared_bytes() const;
+  // For people to read, such as "dqk plain d256 128x64, dv plain d256 64x64".
+  std::string description() const;
 };
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, int shared_bytes);

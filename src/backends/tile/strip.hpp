@@ -70,6 +70,8 @@ class Strip {
     Seen seen{sight().of_any(tokens), sight().of_all(tokens)};
     if (problem().segmented()) seen = seen_by_segments();
     if (config.owns_keys() && problem().heads == 0) seen = {};
+    // Rows beyond the length do no harm unless they are summed.
+    if ((config.can_share_dq() || config.does(Job::dbias)) && rows() < config.rows) seen.by_all = {};
     tiles_ = seen.by_any.tiles_touched(config.columns);
     whole_tiles_ = seen.by_all.tiles_covered(config.columns);
   }

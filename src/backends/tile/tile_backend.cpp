@@ -29,8 +29,7 @@ std::span<const Instance> mma_instances() {
 
 std::optional<Refusal> TileBackend::check(const Call& call) const {
   if (call.variant != "large") return decode::check_variant(call);
-  int most = 0;
-  select(call).for_each([&](const Instance& instance) { most = greater(most, instance.shared_bytes); });
+  const int most = select(call).most_shared_bytes();
   if (most > compact_shared_bytes) return std::nullopt;
   return refuse("variant", "large is for kernels with over ", compact_shared_bytes,
                 " bytes of shared memory, and this call's need ", most);
@@ -38,15 +37,7 @@ std::optional<Refusal> TileBackend::check(const Call& call) const {
 
 std::string TileBackend::kernel_name(const Call& call) const {
   if (decodes(call)) return decode::kernel_name(call.problem);
-  constexpr const char* jobs[] = {"out", "dq", "dk", "dv", "dk+dv", "dbias"};
-  std::string name = name_of(call.problem.q.dtype);
-  select(call).for_each([&](const Instance& instance) {
-    const Config& config = instance.config;
-    name += sentence(", ", jobs[static_cast<int>(config.job)], config.general() ? " general " : " plain ",
-                     config.pieced() ? "pieced" : sentence("d", config.dim), " ", config.rows, "x",
-                     config.columns);
-  });
-  return name;
+  return sentence(name_of(call.problem.q.dtype), ", ", select(call).description());
 }
 
 size_t TileBackend::workspace_bytes(const Call& call) const {

@@ -135,7 +135,7 @@ class Fetcher {
 
 // Writes what of a wave's tile lies inside the region, whose first token is the block's. 16-bit elements
 // pass through `staging`, which holds such a tile for each wave, so that they leave in whole chunks.
-template <class T, Features features, class Arch, int Rows, int Columns>
+template <class T, int Waves, Features features, class Arch, int Rows, int Columns>
 REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
                               arch::SharedAddress staging) {
   const int first_row = Arch::wave() * Rows;
@@ -147,15 +147,8 @@ REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
       }
     });
   } else {
-    using Matrix = arch::SharedMatrix<Rows, Columns>;
-    const Matrix staged{staging + Arch::wave() * Matrix::bytes};
-    REGARD_UNROLL
-    for (int m = 0; m < Rows / side; ++m) {
-      REGARD_UNROLL
-      for (int n = 0; n < Columns / side; ++n) {
-        Arch::template store_fragment<T>(staged.fragment(m * side, n * side), tile.fragment[m][n]);
-      }
-    }
+    const Staged<T, Waves * Rows, Columns> staged{staging};
+    stage(staged, tile);
     Arch::wave_barrier();
     const bool chunked = features == Features::plain || to.tensor.chunked;
     const int rows = lesser(Rows, to.rows() - first_row);
@@ -165,7 +158,8 @@ REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
          column += arch::panel_columns) {
       REGARD_NO_UNROLL
       for (int row = Arch::lane() / row_lanes; row < rows; row += Arch::wave_size / row_lanes) {
-        const auto chunk = Arch::template load_shared<arch::Chunk>(staged.at(row, column));
+        const auto chunk =
+            Arch::template load_shared<arch::Chunk>(staged.plane(0).at(first_row + row, column));
         gpu::store_elements<Arch>(to.at<T>(first_row + row, column, chunked), to.tensor.view.column_stride,
                                   columns - column, chunked, bits_as<gpu::Elements<T>>(chunk));
       }

@@ -1,0 +1,98 @@
+// dq from the blocks that own keys. It saves two of backward's seven products, but the blocks add their
+// shares in no fixed order. They add to float32 sums in the workspace, which a last kernel writes out.
+#pragma once
+
+#include "backends/tile/block.hpp"
+
+namespace regard::tile {
+
+// Calls visit(element, its place in the workspace) for a tile that begins at this query and column. The
+// sums lie as lanes hold them, so each access of a wave is contiguous.
+template <class Arch, int Rows, int Columns, class Visit>
+REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries,
+                                   Tile<Arch, Rows, Columns>& tile, Visit visit) {
+  using Layout = typename Arch::Layout;
+  const DqSums& sums = params.dq_sums;
+  const int64_t first_tile =
+      params.problem.queries.packed()
+          ? queries.head * sums.tiles + queries.span.first_row / DqSums::rows + queries.batch
+          : (int64_t{queries.batch} * params.problem.heads + queries.head) * sums.tiles;
+  float* first = sums.data + (first_tile * DqSums::rows + queries.first_token) * sums.columns +
+                 queries.first_column * side + Arch::lane();
+  tile.for_each([&](float& value, int r, int c) {
+    const int in_fragment = (r % Layout::rows * Layout::columns + c % Layout::columns) * Arch::wave_size;
+    visit(value,
+          first + r / Layout::rows * side * sums.columns + (c / Layout::columns * side * side + in_fragment));
+  });
+}
+
+// One step's share of dq. Its depth is the block's keys, which no one wave holds, so dS passes through
+// shared memory and the waves divide the result among them.
+template <class Arch, Config config>
+class DqShare {
+ public:
+  using Block = tile::Block<Arch, config>;
+
+  // A barrier must come between these two. They do nothing in a call that has no sums.
+  REGARD_DEVICE static void offer(const Block& block, const typename Block::Scores& ds) {
+    if (block.params().dq_sums.data != nullptr) stage(ds_buffer(), ds);
+  }
+
+  REGARD_DEVICE static void add(const Block& block, Step step) {
+    if (block.params().dq_sums.data == nullptr) return;
+    const int first_query = Arch::wave() % waves_down * rows;
+    const int first_column = Arch::wave() / waves_down * columns;
+    Tile<Arch, rows, columns> share{};
+    add_transposed_product(share, ds_buffer(), first_query, Block::own_qk(), first_column);
+    Region queries = block.other_region(block.params().other.qk, step, first_column);
+    queries.first_token += first_query;
+    for_each_dq_sum(block.params(), queries, share,
+                    [](float value, float* sum) { Arch::atomic_add(sum, value); });
+  }
+
+ private:
+  static_assert(DqSums::rows % config.columns == 0 && config.dim % arch::panel_columns == 0);
+  static constexpr int rows = config.dim * config.columns / config.waves > 2 * side* side ? 2 * side : side;
+  static constexpr int waves_down = config.columns / rows;
+  static constexpr int columns = config.dim * waves_down / config.waves;
+
+  REGARD_DEVICE static auto ds_buffer() {
+    return Staged<typename Block::T, config.rows, config.columns>{Block::shared().ds};
+  }
+};
+
+// For every type. Only its grid matters.
+inline constexpr Config write_dq_config{.type = DType::bfloat16,
+                                        .job = Job::dq,
+                                        .features = Features::general,
+                                        .dim = arch::panel_columns,
+                                        .dim_v = arch::panel_columns,
+                                        .piece = arch::panel_columns,
+                                        .rows = DqSums::rows,
+                                        .columns = side,
+                                        .waves = DqSums::rows / side,
+                                        .resident_blocks = 4};
+
+template <class Arch>
+struct WriteDq {
+  using Params = tile::Params;
+  static constexpr Config config = write_dq_config;
+  static constexpr int waves = config.waves;
+  static constexpr int resident_blocks = config.resident_blocks;
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    const Assignment assignment = assignment_of<config>(params, block);
+    const Strip<Arch, config> strip(params, assignment);
+    if (strip.empty()) return;
+    const Region dq = strip.own_region(params.results.qk, assignment.slice * config.dim);
+    Region mine = dq;
+    mine.first_token += Arch::wave() * side;
+    Tile<Arch, side, config.dim> tile;
+    for_each_dq_sum(params, mine, tile,
+                    [&](float& value, const float* sum) { value = Arch::load(sum) * params.problem.scale; });
+    gpu::with_type(dq.tensor.view.dtype,
+                   [&]<class T>(T) { write_tile<T, waves, Features::general>(tile, dq, 0); });
+  }
+};
+
+}  // namespace regard::tile
