@@ -5,8 +5,10 @@ find_package(CUDAToolkit QUIET)
 find_package(Python QUIET COMPONENTS Interpreter)
 set(python_paths)
 if(Python_FOUND)
+  # pip's build isolation takes site-packages off sys.path, and that is where PyTorch's cuDNN lies.
   execute_process(COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*filter(None, sys.path), sep=';', end='')"
     OUTPUT_VARIABLE python_paths)
+  list(APPEND python_paths "${Python_SITELIB}")
 endif()
 
 find_path(CUDNN_INCLUDE_DIR cudnn_graph.h

@@ -17,7 +17,7 @@ function(regard_test name)
   add_executable(${name}_test ${arg_SOURCES})
   target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
   target_link_libraries(${name}_test PRIVATE regard_settings GTest::gtest_main ${arg_LIBRARIES})
-  target_compile_options(${name}_test PRIVATE -O1)  # GoogleTest's macros are slow to optimise
+  target_compile_options(${name}_test PRIVATE $<$<CONFIG:Release>:-O1>)  # GoogleTest's macros are slow to optimise
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
   if(arg_ARM)
     add_dependencies(arm_tests ${name}_test)
@@ -27,6 +27,10 @@ endfunction()
 
 add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
+
+if(REGARD_WITH_CUDNN)
+  add_subdirectory(cpp/cudnn)
+endif()
 
 regard_test(semantics ARM
   SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
