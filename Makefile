@@ -25,7 +25,7 @@ IN_RELEASE_BUILD := --no-deps --no-build-isolation --config-settings=build-dir=b
 # The second and third builds have only the cpu back end, and show that it needs no GPU toolchain.
 CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HIP HOPPER CUDNN,-DREGARD_$(switch)=OFF) \
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON --no-warn-unused-cli --log-level=WARNING
-SANITIZERS := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: run test format clean run-packages test-packages wheel arm-build $(CHECKS)
 

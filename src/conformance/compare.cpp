@@ -71,7 +71,7 @@ void find_unwritten(const Tensor& result, Mistakes& mistakes) {
   });
 }
 
-// Truncation costs a whole roundoff of a value's binade on average, which is over half of one of the value.
+// Rounding to nearest averages out. Truncation loses between half a roundoff and a whole one on average.
 std::string check_mean_error(const Expected& expected, const Tensor& result) {
   double error = 0;
   double size = 0;

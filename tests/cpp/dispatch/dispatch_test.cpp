@@ -204,7 +204,7 @@ TEST_F(Dispatch, DeviceIndicesAreCheckedOnlyOnRequestAndNeverUnderCapture) {
 }
 
 TEST_F(Dispatch, NoExceptionCrossesTheAbi) {
-  const auto status_after = [&](auto thrown) {
+  const auto status_after = [&](const auto& thrown) {
     fast.behaviour.on_run = [=](const Call&, const Execution&) { throw thrown; };
     return forward();
   };
