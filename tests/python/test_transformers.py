@@ -57,13 +57,15 @@ def test_packed_batches(model):
     )
 
 
-def test_offsets_keep_packed_sequences_apart(model):
+@pytest.mark.parametrize("offsets", [False, True], ids=["positions", "offsets"])
+def test_a_flattened_batchs_documents_stay_apart_with_a_cache(model, offsets):
     ids, starts = tokens(model, 1, 14), torch.tensor([0, 9, 14], device=model.device)
     positions = torch.tensor([[*range(9), *range(5)]], device=model.device)
     model.set_attn_implementation("eager")
     expected = torch.cat([model(part).logits for part in ids.split([9, 5], 1)], 1)
     model.set_attn_implementation("regard")
-    packed = model(ids, position_ids=positions, cu_seq_lens_q=starts, cu_seq_lens_k=starts)
+    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts} if offsets else {}
+    packed = model(ids, position_ids=positions, use_cache=True, **packing)
     torch.testing.assert_close(packed.logits, expected)
 
 

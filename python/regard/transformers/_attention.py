@@ -1,5 +1,6 @@
 """The function that a model's attention layers call."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -45,6 +46,9 @@ def attention_forward(
     if others.get("cu_seq_lens_q") is not None:
         keywords["segment_ids_q"] = _segment_ids(others["cu_seq_lens_q"], q)
         keywords["segment_ids_kv"] = _segment_ids(others["cu_seq_lens_k"], k)
+    elif _may_be_flattened(attention_mask, q, k, others):
+        ids = 1 + (others["position_ids"] == 0).cumsum(1)
+        keywords["segment_ids_q"] = keywords["segment_ids_kv"] = ids
     return attention(q, k, v, **keywords).contiguous(), None
 
 
@@ -67,6 +71,21 @@ def _visibility(mask: Tensor | Pattern, bias: Tensor | None) -> Keywords:
     if mask.dtype == torch.bool:
         return {"mask": mask, "bias": bias}
     return {"bias": mask if bias is None else mask + bias}
+
+
+def _may_be_flattened(mask: Tensor | Pattern, q: Tensor, k: Tensor, others: Mapping[str, Any]) -> bool:
+    """Whether this may be one row of documents that only their positions keep apart.
+
+    transformers' masks look for them only without a cache, but its FlashAttention always does.
+    """
+    positions = others.get("position_ids")
+    return (
+        isinstance(mask, Pattern)
+        and (mask.causal and mask.key_mask is None and mask.segment_ids is None)
+        and others.get("use_cache") is not False
+        and isinstance(positions, Tensor)
+        and positions.shape == q.shape[:2] == (1, k.shape[1])
+    )
 
 
 def _segment_ids(starts: Tensor, tokens: Tensor) -> Tensor:
