@@ -28,6 +28,7 @@ _STREAM, _WORKSPACE, _WORKSPACE_BYTES, _THREADS = (
     (_EXECUTION + getattr(_abi.Execution, name).offset) // _WORD
     for name in ("stream", "workspace", "workspace_bytes", "threads")
 )
+_BACKEND = _abi.Problem.backend.offset // _WORD
 _TENSOR_OFFSETS = {
     name: getattr(_Frame, part).offset + getattr(struct, name).offset
     for part, struct, *_ in _Frame._fields_
@@ -91,6 +92,15 @@ class Call:
             check(library.regard_backward(frame, frame + _OUTPUTS, frame + _GRADIENTS, frame + _EXECUTION))
         else:
             check(library.regard_forward(frame, frame + _OUTPUTS, frame + _EXECUTION))
+
+    def template(self, workspace_bytes: int) -> tuple[bytes, list[int]]:
+        """For native code to run: the frame with no address in it, and where addresses belong.
+
+        The places are counted in words. They are those of `tensors`, and then that of the workspace.
+        """
+        words = self._words[:]
+        words[_BACKEND], words[_WORKSPACE_BYTES] = 0, workspace_bytes
+        return words.tobytes(), [*self._data_words, _WORKSPACE]
 
     def _description(self) -> tuple[int, int, int | None]:
         frame = self._words.buffer_info()[0]

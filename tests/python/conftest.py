@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
@@ -25,6 +27,13 @@ def _require_gpu():
         pytest.skip("needs a GPU, and this build of Regard has no back end for it")
 
 
+def _require_backend(name):
+    described = next(backend for backend in regard.backends() if backend.name == name)
+    if described.state != "able":
+        pytest.skip(f"needs the {name} back end: {described.detail}")
+    return name
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
@@ -43,13 +52,25 @@ def gpu(request):
     return request.param
 
 
+@pytest.fixture
+def platform(device):
+    """Like `device`, and makes it JAX's default."""
+    jax = importlib.import_module("jax_support").jax
+    if device == "cuda" and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU, and JAX finds none")
+    with jax.default_device(jax.devices(device)[0]):
+        yield device
+
+
 @pytest.fixture(params=[f"{name}-{device}" for name, device in _DEVICES.items()])
 def backend(request):
     """A back end's name, and the device for its tensors."""
     name, device = request.param.split("-")
     if device == "cuda":
         _require_gpu()
-    described = next(backend for backend in regard.backends() if backend.name == name)
-    if described.state != "able":
-        pytest.skip(f"needs the {name} back end: {described.detail}")
-    return name, device
+    return _require_backend(name), device
+
+
+@pytest.fixture(params=[name for name, device in _DEVICES.items() if device == "cuda"])
+def gpu_backend(request, gpu):
+    return _require_backend(request.param)

@@ -1,5 +1,7 @@
 """Small helpers that many tests share."""
 
+import ml_dtypes
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -44,3 +46,18 @@ class Recorder(TorchDispatchMode):
             names = (argument.name for argument in operator._schema.arguments)
             self.calls.append((dict(zip(names, args, strict=True)), results))
         return results
+
+
+def to_numpy(tensor):
+    """With the same strides."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def from_numpy(array):
+    """A copy, of anything that NumPy can read."""
+    array = np.array(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,11 +1,13 @@
 """The public call."""
 
-import inspect
-from typing import Literal, TypedDict, Unpack, overload
+from collections.abc import Mapping
+from typing import Any, Literal, Unpack, overload
 
 import torch
 from torch import Tensor
 
+from regard import _keywords
+from regard._keywords import Window, split_keywords
 from regard._options import Options, environment_flag, window_sides
 from regard._reports import Explanation
 from regard._tensors import INPUTS
@@ -13,41 +15,11 @@ from regard.torch._autograd import attend, needs_backward
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import explain_launch
 
-Window = tuple[int | None, int | None]
+Keywords = _keywords.Keywords[Tensor]
 
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
-
-
-class Keywords(TypedDict, total=False):
-    """Those of `attention` but `return_lse`, which decides the type of its result."""
-
-    layout: str
-    scale: float | None
-    causal: bool
-    window: Window | None
-    align: str | None
-    mask: Tensor | None
-    bias: Tensor | None
-    alibi_slopes: Tensor | None
-    softcap: float | None
-    sinks: Tensor | None
-    dropout_p: float
-    rng_state: Tensor | None
-    seqlens_q: Tensor | None
-    seqlens_kv: Tensor | None
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_kv: Tensor | None
-    max_seqlen_q: int | None
-    max_seqlen_kv: int | None
-    segment_ids_q: Tensor | None
-    segment_ids_kv: Tensor | None
-    segment_pos_q: Tensor | None
-    segment_pos_kv: Tensor | None
-    page_table: Tensor | None
-    deterministic: bool | None
-    backend: str | None
 
 
 @overload
@@ -148,15 +120,18 @@ def explain(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Unpack[Keywords]
 ) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
-    bound = inspect.signature(attention).bind(q, k, v, **keywords)
-    bound.apply_defaults()
-    arguments = bound.arguments
-    arguments["window_left"], arguments["window_right"] = window_sides(arguments["window"])
-    arguments["deterministic"] = _resolve_deterministic(arguments["deterministic"])
-    options = Options(**{name: arguments[name] for name in Options._fields if name in arguments})
-    tensors = _given(*(arguments[name] for name in INPUTS))
+    options, tensors = read_arguments(q, k, v, keywords)
     results = ("out", "lse") if return_lse else ("out",)
     return explain_launch(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
+
+
+def read_arguments(
+    q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]
+) -> tuple[Options, dict[str, Tensor]]:
+    """What the last lines of `attention` do, where host time does not matter."""
+    deterministic = _resolve_deterministic(keywords.get("deterministic"))
+    options, tensors = split_keywords(q, k, v, {**keywords, "deterministic": deterministic})
+    return options, _given(*map(tensors.get, INPUTS))
 
 
 def _resolve_deterministic(deterministic: bool | None) -> bool:
