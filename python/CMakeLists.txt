@@ -9,3 +9,5 @@ if(TARGET regard_cli)
   set_property(TARGET regard_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../lib")
   install(TARGETS regard_cli DESTINATION regard/bin OPTIONAL ${in_package})
 endif()
+
+add_subdirectory(xla)

@@ -1,0 +1,115 @@
+"""The public call."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, Literal, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from regard._abi import Problem
+from regard._keywords import Keywords, split_keywords
+from regard._reports import Explanation
+from regard.jax._derivatives import differentiable
+from regard.jax._launch import platform_of, prepare
+from regard.jax._operation import Arrays, Operation
+
+JaxKeywords = Keywords[ArrayLike]
+
+
+@overload
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[JaxKeywords],
+) -> Array: ...
+@overload
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[True], **keywords: Unpack[JaxKeywords]
+) -> tuple[Array, Array]: ...
+@overload
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **keywords: Unpack[JaxKeywords]
+) -> Array | tuple[Array, Array]: ...
+def attention(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Unpack[JaxKeywords]
+) -> Array | tuple[Array, Array]:
+    """Fused attention, under `jit`, `grad`, `vmap`, `remat` and sharding. See docs/jax.md.
+
+    The keywords are those of `regard.torch.attention`, with a JAX key as `rng_state`, which dropout needs.
+    Under `jit`, those that are not arrays must be static.
+
+    Returns:
+        `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
+
+    Raises:
+        TypeError, ValueError: for bad input.
+        regard.Unsupported: if the named back end cannot run the call.
+    """
+    results = attend(*read_arguments(q, k, v, return_lse, keywords))
+    return (results["out"], results["lse"]) if return_lse else results["out"]
+
+
+def explain(
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Unpack[JaxKeywords]
+) -> Explanation:
+    """What `attention` would run for these arguments, and each back end's verdict. It runs nothing.
+
+    It answers for q's device, or for JAX's default device where q is traced or a `ShapeDtypeStruct`.
+    """
+    placed = isinstance(q, Array) and not isinstance(q, jax.core.Tracer)
+    device = next(iter(q.devices())) if placed else jax.local_devices()[0]  # type: ignore[union-attr]
+    operation, arrays = read_arguments(q, k, v, return_lse, keywords)
+    call, copies = prepare(platform_of(device), operation, jax.eval_shape(_with_random_words, arrays))
+    return dataclasses.replace(call.explain(), copies=tuple(copies))
+
+
+def read_arguments(
+    q: Any, k: Any, v: Any, return_lse: bool, keywords: Mapping[str, Any]
+) -> tuple[Operation, Arrays]:
+    options, arrays = split_keywords(q, k, v, keywords)
+    for name, array in arrays.items():
+        if not isinstance(array, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
+            raise TypeError(f"{name} has type {type(array).__name__}; it must be a JAX or NumPy array")
+    options.store(Problem())  # names a bad option, where `jit` would only fail to hash it
+    if options.dropout_p and "rng_state" not in arrays:
+        raise ValueError(f"dropout_p is {options.dropout_p}, which needs a JAX key as rng_state")
+    if options.backend is None:
+        # The workspace is sized when the call is compiled, so the back end may not change afterwards.
+        options = options._replace(backend=os.environ.get("REGARD_BACKEND") or None)
+    return Operation(options, ("out", "lse") if return_lse else ("out",)), arrays
+
+
+@partial(jax.jit, static_argnums=0)
+def attend(operation: Operation, arrays: Arrays) -> Arrays:
+    arrays = _with_random_words(arrays)
+    prepare("cpu", operation, arrays)[0].explain()  # refuses bad input while tracing, on any platform
+    results: Arrays = differentiable(operation, _varying_alike(arrays))
+    return results
+
+
+def _with_random_words(arrays: Arrays) -> Arrays:
+    if "rng_state" not in arrays:
+        return arrays
+    try:
+        return arrays | {"rng_state": jax.random.bits(arrays["rng_state"], (4,), jnp.uint32)}
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"rng_state is {jax.typeof(arrays['rng_state'])}; it must be one JAX key") from error
+
+
+def _varying_alike(arrays: Arrays) -> Arrays:
+    """Inside `shard_map`, this is what sums the gradient of an input that the shards share."""
+    varying = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
+    everywhere = frozenset().union(*varying.values())
+    return {
+        name: lax.pcast(array, tuple(sorted(everywhere - varying[name], key=str)), to="varying")
+        for name, array in arrays.items()
+    }

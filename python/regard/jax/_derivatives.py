@@ -1,0 +1,53 @@
+"""The one derivative that exists: reverse mode, first order."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
+
+from regard._tensors import GRADIENTS
+from regard.jax._operation import Arrays, Operation
+from regard.jax._vmap import mappable
+
+# Backward's inputs, and the gradients to compute as the keys of a dict, which JAX does not trace.
+_Saved = tuple[Arrays, dict[str, None]]
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def differentiable(operation: Operation, arrays: Arrays) -> Arrays:
+    return mappable(operation, arrays)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _first_order(operation: Operation, arrays: Arrays) -> Arrays:
+    return mappable(operation, arrays)
+
+
+@_first_order.defjvp
+def _refuse_second_order(*_: Any) -> NoReturn:
+    raise NotImplementedError("attention has no second derivative")
+
+
+def _forward(operation: Operation, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, _Saved]:
+    learned = {name for name, primal in primals.items() if primal.perturbed}
+    if "alibi_slopes" in learned:
+        raise NotImplementedError("attention has no gradient for alibi_slopes; stop it, or learn a bias")
+    if "page_table" in primals:
+        raise ValueError("page_table is given under differentiation, but pages are for forward only")
+    arrays = {name: primal.value for name, primal in primals.items()}
+    results = _first_order(operation._replace(results=(*operation.results, "stats")), arrays)
+    saved = arrays | {"out": results["out"], "stats": results.pop("stats")}
+    return results, (saved, {gradient: None for gradient, name in GRADIENTS.items() if name in learned})
+
+
+def _backward(operation: Operation, saved: _Saved, cotangents: dict[str, Any]) -> tuple[dict[str, Any]]:
+    arrays, wanted = saved
+    flowing = {f"d{name}": value for name, value in cotangents.items() if not isinstance(value, SymbolicZero)}
+    inputs = arrays | {"dout": jnp.zeros_like(arrays["out"])} | flowing
+    gradients = _first_order(operation._replace(results=tuple(wanted)), inputs) if wanted else {}
+    return ({name: gradients.get(f"d{name}") for name in arrays if name not in ("out", "stats")},)
+
+
+differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,115 @@
+"""`jax.nn.dot_product_attention`, with the conventions of its default implementation."""
+
+from numbers import Integral
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from regard._options import Options, choice
+from regard.jax._attention import attend, read_arguments
+
+_HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # JAX's stand-in for minus infinity
+
+
+def dot_product_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    bias: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    *,
+    scale: ArrayLike | None = None,
+    is_causal: bool = False,
+    query_seq_lengths: ArrayLike | None = None,
+    key_value_seq_lengths: ArrayLike | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
+    implementation: Literal["xla"] | None = None,
+    return_residual: bool = False,
+) -> Any:
+    """A drop-in for `jax.nn.dot_product_attention`.
+
+    As there, the diagonal starts at the top left, a query that sees no key gives the mean of all values,
+    and the residual has the query's type and layout and carries no gradient.
+    """
+    choice("implementation", implementation, (None, "xla"))
+    shape = jnp.shape(query)
+    q, k, v = (_with_four_axes(array) for array in (query, key, value))
+    if k.shape != v.shape:
+        raise ValueError(f"value has shape {list(v.shape)}; it must have the shape of key, {list(k.shape)}")
+    if isinstance(scale, jax.core.Tracer):
+        q, scale = (q.astype(jnp.float32) * scale).astype(q.dtype), 1.0
+    first, last = _band(is_causal, local_window_size)
+    if first is not None and last is not None and first > last:
+        first, last, mask = None, None, False
+
+    keywords = {
+        "scale": None if scale is None else float(scale),  # type: ignore[arg-type]
+        "bias": None if bias is None else _as_bias(bias, q),
+        "mask": None if mask is None else _with_four_axes(mask),
+        "seqlens_q": _clipped(query_seq_lengths, q),
+        "seqlens_kv": _clipped(key_value_seq_lengths, k),
+    }
+    may_be_blind = mask is not None or key_value_seq_lengths is not None or _blinds(first, last, q, k)
+    operation, arrays = read_arguments(q, k, v, may_be_blind or return_residual, keywords)
+    results = attend(operation._replace(options=_with_band(operation.options, first, last)), arrays)
+
+    out = results["out"]
+    lse = lax.stop_gradient(results["lse"]).swapaxes(1, 2) if "lse" in results else None
+    if may_be_blind and k.shape[1] > 0:
+        out = _mean_where_blind(out, lse, v, arrays.get("seqlens_q"))
+    if lse is None or not return_residual:
+        return out.reshape(shape)
+    return out.reshape(shape), jnp.maximum(lse, _HIDDEN_SCORE).astype(q.dtype).reshape(shape[:-1])
+
+
+def _with_four_axes(values: ArrayLike) -> Array:
+    array = jnp.asarray(values)
+    return jnp.expand_dims(array, range(4 - array.ndim))
+
+
+def _as_bias(values: ArrayLike, q: Array) -> Array:
+    bias = _with_four_axes(values)
+    return bias if bias.dtype == q.dtype else bias.astype(jnp.float32)
+
+
+def _clipped(lengths: ArrayLike | None, tokens: Array) -> Array | None:
+    return None if lengths is None else jnp.clip(jnp.asarray(lengths), 0, tokens.shape[1])
+
+
+def _band(is_causal: bool, window: Any) -> tuple[int | None, int | None]:
+    """Query i sees the keys from i + first to i + last."""
+    if window is None:
+        return None, 0 if is_causal else None
+    sides = (window, window) if isinstance(window, Integral) else window
+    if not isinstance(sides, tuple | list) or [isinstance(side, Integral) for side in sides] != [True, True]:
+        raise TypeError(f"local_window_size is {window!r}; it must be an integer, or a pair of them")
+    return -int(sides[0]), min(int(sides[1]), 0) if is_causal else int(sides[1])
+
+
+def _with_band(options: Options, first: int | None, last: int | None) -> Options:
+    """A band that misses the diagonal, as JAX's negative window sizes do, is one about a shifted diagonal."""
+    if first is None or last is None:
+        return options._replace(shift=0, causal=last is not None)
+    shift = max(first, min(0, last))
+    return options._replace(shift=shift, window_left=shift - first, window_right=last - shift)
+
+
+def _blinds(first: int | None, last: int | None, q: Array, k: Array) -> bool:
+    """Whether the band hides every key from the first query or from the last."""
+    return first is not None and last is not None and (last < 0 or q.shape[1] - 1 + first >= k.shape[1])
+
+
+@jax.jit
+def _mean_where_blind(out: Array, lse: Array, v: Array, lengths: Array | None) -> Array:
+    blind = lse == -jnp.inf
+    if lengths is not None:
+        blind &= jnp.arange(out.shape[1])[:, None] < lengths[:, None, None]
+    batch, _, kv_heads, dim = v.shape
+    heads = out.shape[2]
+    mean = v.mean(1, jnp.float32)[:, :, None]
+    means = jnp.broadcast_to(mean, (batch, kv_heads, heads // kv_heads, dim)).reshape(batch, heads, dim)
+    return jnp.where(blind[..., None], means[:, None], out).astype(out.dtype)

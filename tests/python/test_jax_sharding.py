@@ -1,0 +1,138 @@
+"""regard.jax on four CPU devices: the unsharded results, and no gather."""
+
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax_support import assert_alike, normal, qkv, with_gradients
+
+from regard.jax import attention, dot_product_attention
+
+TOKENS = P("data", None, "model")
+dropping = partial(attention, causal=True, dropout_p=0.3, return_lse=True)
+
+
+@pytest.fixture(autouse=True)
+def _on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=[AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def axis_type(request):
+    return request.param
+
+
+def mesh_of(data, model, axis_type=AxisType.Auto):
+    return Mesh(np.reshape(jax.devices("cpu"), (data, model)), ("data", "model"), (axis_type,) * 2)
+
+
+def collectives(run, arrays, mesh, **specs):
+    """Checks the sharded results against the unsharded ones, and names the communication that they took."""
+    placed = {
+        name: jax.device_put(x, NamedSharding(mesh, specs.get(name, P()))) for name, x in arrays.items()
+    }
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(run).lower(placed).compile()
+    assert_alike(compiled(placed), jax.jit(run)(arrays))
+    return set(re.findall(r"all-gather|all-to-all|all-reduce|collective-permute", compiled.as_text()))
+
+
+def test_batch_and_heads_need_no_communication(axis_type):
+    arrays = qkv(batch=4) | {"bias": normal(4, 4, 19, 23), "alibi_slopes": normal(4) / 9}
+    arrays |= {
+        "segment_ids_q": np.ones((4, 19), int),
+        "segment_ids_kv": np.arange(4 * 23).reshape(4, 23) // 60,
+    }
+    arrays |= {"seqlens_q": np.array([19, 3, 0, 7]), "rng_state": jax.random.key(0)}
+    specs = dict.fromkeys("qkv", TOKENS) | {"bias": P("data", "model"), "segment_ids_kv": P("data")}
+    assert collectives(with_gradients(dropping), arrays, mesh_of(2, 2, axis_type), **specs) == set()
+
+
+@pytest.mark.parametrize(
+    ("shape", "spec"), [((19, 23), P()), ((1, 4, 19, 23), P(None, "model")), ((2, 1, 1, 23), P("data"))]
+)
+def test_gradients_of_shared_inputs_are_summed(axis_type, shape, spec):
+    arrays = qkv() | {"bias": normal(*shape), "sinks": normal(4)}
+    specs = dict.fromkeys("qkv", TOKENS) | {"bias": spec, "sinks": P("model")}
+    assert collectives(with_gradients(attention), arrays, mesh_of(2, 2, axis_type), **specs) == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_more_shards_than_key_value_heads(axis_type, kv_heads):
+    arrays = qkv(heads=8, kv_heads=kv_heads) | {"rng_state": jax.random.key(0)}
+    assert collectives(with_gradients(dropping), arrays, mesh_of(1, 4, axis_type), q=TOKENS) == {"all-reduce"}
+
+
+def test_two_mesh_axes_on_the_batch_in_another_layout():
+    arrays = {name: x.swapaxes(0, 1) for name, x in qkv(batch=4).items()} | {"rng_state": jax.random.key(0)}
+    specs = dict.fromkeys("qkv", P(None, ("model", "data")))
+    assert (
+        collectives(with_gradients(partial(dropping, layout="sbhd")), arrays, mesh_of(2, 2), **specs) == set()
+    )
+
+
+def test_packed_tokens_and_pages_split_by_head():
+    arrays = {name: x[0] for name, x in qkv(keys=19).items()}
+    arrays |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), np.array([0, 4, 19]))
+    run = with_gradients(partial(attention, layout="thd"))
+    assert collectives(run, arrays, mesh_of(2, 2), **dict.fromkeys("qkv", P(None, "model"))) == set()
+
+    paged = qkv() | {"page_table": np.array([[1, 0], [0, 1]]), "seqlens_kv": np.array([30, 5])}
+    specs = dict.fromkeys("kv", P(None, None, "model")) | {"q": TOKENS}
+    assert collectives(lambda arrays: attention(**arrays), paged, mesh_of(2, 2), **specs) == set()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "specs"),
+    [
+        ({"queries": 20, "keys": 24}, dict.fromkeys("qkv", P("data", "model"))),
+        ({"heads": 6, "kv_heads": 3}, {"q": TOKENS}),
+    ],
+    ids=["sequence", "across groups"],
+)
+def test_other_splits_are_gathered(axis_type, sizes, specs):
+    arrays = qkv(**sizes) | {"rng_state": jax.random.key(0)}
+    assert "all-gather" in collectives(with_gradients(dropping), arrays, mesh_of(2, 2, axis_type), **specs)
+
+
+def test_vmap_over_a_sharded_axis(axis_type):
+    run = with_gradients(lambda q, k, v: jax.vmap(attention)(q, k, v))
+    specs = dict.fromkeys("qkv", P("data", None, None, "model"))
+    assert collectives(run, qkv(4, batch=3), mesh_of(2, 2, axis_type), **specs) == set()
+
+
+def test_the_drop_in(axis_type):
+    def call(q, k, v, lengths):
+        return dot_product_attention(q, k, v, key_value_seq_lengths=lengths, is_causal=True)
+
+    specs = dict.fromkeys("qkv", TOKENS) | {"lengths": P("data")}
+    arrays = qkv() | {"lengths": np.array([0, 9])}
+    assert collectives(with_gradients(call), arrays, mesh_of(2, 2, axis_type), **specs) == set()
+
+
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["all axes", "one axis"])
+def test_inside_shard_map(manual):
+    mesh, tokens = mesh_of(2, 2), TOKENS if "model" in manual else P("data")
+
+    def call(q, k, v, bias):
+        return attention(q, k, v, bias=bias)
+
+    mapped = jax.shard_map(
+        call, mesh=mesh, in_specs=(*[tokens] * 3, P()), out_specs=tokens, axis_names=manual
+    )
+    arrays = qkv() | {"bias": normal(19, 23)}
+    placed = arrays | {name: jax.device_put(arrays[name], NamedSharding(mesh, TOKENS)) for name in "qkv"}
+    actual = jax.jit(with_gradients(lambda q, k, v, bias: mapped(q, k, v, bias)))(placed)
+    assert_alike(actual, jax.jit(with_gradients(call))(arrays))
+
+
+def test_an_eager_call_keeps_the_sharding_of_q(axis_type):
+    placed = jax.device_put(qkv(), NamedSharding(mesh_of(2, 2, axis_type), TOKENS))
+    out = attention(**placed)
+    assert out.sharding.is_equivalent_to(placed["q"].sharding, 4)
+    assert_alike(out, attention(**qkv()))
