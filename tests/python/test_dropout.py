@@ -18,7 +18,7 @@ def test_every_back_end_drops_what_dropout_mask_says(backend, p):
     state = torch.tensor([-(2**62) - 5, 2**40 + 3], device=device)
     inputs = (tensor.bfloat16() for tensor in revealing_inputs(device, 72))
     out = attention(*inputs, dropout_p=p, rng_state=state, backend=name)
-    assert_same(out.transpose(1, 2) > 0, dropout_mask((2, 3, 72, 72), p, state))
+    assert_same(out.transpose(1, 2).cpu() > 0, dropout_mask((2, 3, 72, 72), p, state.cpu()))
 
 
 @pytest.mark.parametrize("p", [0.0, 0.002, 0.1, 0.5, 1.0])

@@ -1,5 +1,7 @@
 """What only a GPU can show: graphs, streams, waiting, copies and memory."""
 
+from functools import partial
+
 import pytest
 import torch
 from accuracy import assert_accurate, check_attention
@@ -38,6 +40,17 @@ def test_each_replay_draws_a_new_mask_and_gives_its_gradient(gpu):
         assert_same(dv, out.transpose(1, 3))
         assert not any(torch.equal(out, mask) for mask in masks)
         masks.append(out.clone())
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+def test_a_hundred_deterministic_backward_runs_give_the_same_bits(gpu_backend, dim):
+    inputs = qkv("cuda", torch.bfloat16, batch=3, queries=1500, heads=8, kv_heads=2, dim=dim, grad=True)
+    bias, sinks = (torch.randn(shape, device="cuda", requires_grad=True) for shape in ((8, 1500, 1500), (8,)))
+    options = {"causal": True, "dropout_p": 0.1, "deterministic": True, "backend": gpu_backend}
+    out, leaves = attention(*inputs, bias=bias, sinks=sinks, **options), (*inputs, bias, sinks)
+    backward = partial(torch.autograd.grad, out, leaves, fixed_dout(out), retain_graph=True)
+    first = backward()
+    assert all(all(map(torch.equal, backward(), first)) for _ in range(100))
 
 
 def test_one_graph_serves_every_step_of_decoding(gpu):
