@@ -1,6 +1,7 @@
 """The package as a user meets it: installed, imported and run from outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -29,7 +30,14 @@ def test_importing_regard_imports_no_framework(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("binding", "missing"), [("torch", "torch"), ("flash_attn", "torch"), ("transformers", "transformers")]
+    ("binding", "missing"),
+    [
+        ("torch", "torch"),
+        ("flash_attn", "torch"),
+        ("transformers", "transformers"),
+        ("distributed", "torch"),
+        ("jax", "jax"),
+    ],
 )
 def test_a_missing_framework_says_what_to_install(tmp_path, binding, missing):
     script = f"import sys\nsys.modules['{missing}'] = None\n"
@@ -85,3 +93,18 @@ def test_the_training_examples_loss_curves_fall_and_agree(tmp_path, device):
     ours, theirs = zip(*rows, strict=True)
     assert ours[-1] < ours[0] - 1
     assert ours == pytest.approx(theirs, rel=2**-8 if device == "cuda" else 1e-4)
+
+
+def test_the_jax_example_learns_its_bias_on_four_devices(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "4")
+    assert python(tmp_path, ROOT / "examples/train_jax.py").endswith("looks back by 3 3 3 3\n")
+
+
+def test_the_torchrun_examples_losses_fall_and_agree(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+    printed = python(tmp_path, *torchrun, ROOT / "examples/context_parallel.py", "--device=cpu")
+    losses = [float(loss) for loss in re.findall(r"\d+\.\d{6}", printed)]
+    assert losses[-1] < losses[1]
+    assert losses[::2] == pytest.approx(losses[1::2], rel=1e-5)

@@ -1,0 +1,133 @@
+"""What each rank does in test_distributed.py. All ranks have the same seed, so they make the same tensors."""
+
+from itertools import accumulate
+
+import torch
+import torch.distributed as dist
+from accuracy import LEARNED, assert_accurate
+from support import assert_same, qkv
+
+from regard.distributed import attention, shard, unshard
+
+
+def documents(length):
+    """Two rows, whose documents cross chunks, with padding between them and after."""
+    rows = [([1, 2, 0, 5], [0.15, 0.6, 0.65]), ([9, 3, 4, 0], [0.02, 0.5, 0.8])]
+    places = torch.arange(length) / length
+    ids = torch.stack([torch.tensor(ids)[torch.bucketize(places, torch.tensor(ends))] for ids, ends in rows])
+    return {"segment_ids_q": ids, "segment_ids_kv": ids}
+
+
+def _terms(length):
+    return {"alibi_slopes": torch.rand(12) / 8, "softcap": 3.0, "sinks": torch.randn(12), "scale": 0.3}
+
+
+def _dropout(length):
+    return {"dropout_p": 0.3, "rng_state": torch.tensor([5, -8])}
+
+
+def _whole_tensors(length):
+    lengths = torch.tensor([length, length // 3])
+    per_score = {"bias": torch.randn(12, length, length), "mask": torch.rand(2, 1, 1, length) < 0.8}
+    return per_score | {"seqlens_q": lengths, "seqlens_kv": lengths.flip(0)}
+
+
+def _scattered_segments(length):
+    names = ("segment_ids_q", "segment_ids_kv", "segment_pos_q", "segment_pos_kv")
+    return {name: torch.randint(4, (2, length)) for name in names}
+
+
+EXTRAS = {
+    "documents": documents,
+    "terms": _terms,
+    "dropout": _dropout,
+    "whole tensors": _whole_tensors,
+    "scattered segments": _scattered_segments,
+}
+
+
+def equals_one_device(
+    group, strategy, case, device="cpu", *, length=48, dtype=torch.float32, heads=12, kv_heads=4, extras=()
+):
+    def cut(tensor, dim):
+        """Padding is NaN, since it must never be read."""
+        real = shard(torch.ones_like(tensor, dtype=torch.bool), dim, group=group)
+        own = shard(tensor, dim, group=group)
+        return (own.masked_fill(~real, torch.nan) if own.is_floating_point() else own).to(device)
+
+    layout = case.get("layout", "bshd")
+    tokens = qkv("cpu", dtype, queries=length, heads=heads, kv_heads=kv_heads)
+    call = {name: torch.einsum(f"bshd->{layout}", t) for name, t in zip("qkv", tokens, strict=True)} | case
+    learned = call.pop("learned", LEARNED)
+    for extra in extras:
+        call |= EXTRAS[extra](length)
+    dout, dlse = torch.randn_like(call["q"]), torch.randn(2, heads, length)
+
+    axes = dict.fromkeys(("q", "k", "v", "out"), layout.index("s")) | {"lse": 2}
+    axes |= {name: 1 for name in call if name.startswith("segment")}
+    tensors = {name: value for name, value in call.items() if torch.is_tensor(value)}
+    own = {
+        name: cut(t, axes[name]) if name in axes else t.to(device, copy=True) for name, t in tensors.items()
+    }
+    leaves = {name: own[name].requires_grad_() for name in learned if name in own}
+    out, lse = attention(**call | own, group=group, strategy=strategy, length=length, return_lse=True)
+    torch.autograd.backward((out, lse), (cut(dout, axes["out"]), cut(dlse, 2)))
+
+    results = {}
+    for name, result in ({"out": out, "lse": lse} | {name: t.grad for name, t in leaves.items()}).items():
+        if name in axes:
+            result = unshard(result.detach(), axes[name], group=group)
+            result, padding = result.tensor_split([length], axes[name])
+            assert (padding == (-torch.inf if name == "lse" else 0)).all(), name
+        else:
+            dist.all_reduce(result, group=group)
+        results[f"d{name}" if name in leaves else name] = result
+    if dist.get_rank(group) == 0:
+        assert_accurate(results, call, dout, dlse)
+
+
+def round_trip(group, length):
+    whole = torch.randn(3, 2, length, requires_grad=True)
+    own = shard(whole, -1, group=group)
+    again = unshard(own, -1, length=length, group=group)
+    assert_same(again, whole)
+    (again * whole.detach()).sum().backward()
+    dist.all_reduce(whole.grad, group=group)
+    assert_same(whole.grad, whole.detach())
+    return shard(torch.arange(1, length + 1), 0, group=group).tolist()
+
+
+def drawn_dropout(group, strategy):
+    """With v the identity, out shows the mask. The ranks' generators differ."""
+    q = torch.zeros(1, 24, 4, 24)
+    v = torch.eye(24)[None, :, None].expand_as(q)
+    torch.manual_seed(dist.get_rank(group))
+    out = attention(
+        *(shard(t, group=group) for t in (q, q, v)), group=group, strategy=strategy, dropout_p=0.5
+    )
+    return (unshard(out, group=group).transpose(1, 2) != 0).tolist()
+
+
+def peak_bytes(group, strategy):
+    inputs = [shard(t, group=group).requires_grad_() for t in qkv("cpu", queries=768, heads=12, dim=64)]
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
+        attention(*inputs, group=group, strategy=strategy, causal=True).sum().backward()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def refusal(group, common, last):
+    """The error on this rank, where the last rank's arguments differ by `last`."""
+    arguments = dict(zip("qkv", qkv("cpu", queries=8), strict=True)) | common
+    if dist.get_rank(group) == dist.get_world_size(group) - 1:
+        arguments |= last
+    try:
+        if "tensor" in arguments:
+            unshard(arguments["tensor"], group=group)
+        else:
+            attention(**arguments, group=group)
+    except (TypeError, ValueError, RuntimeError) as error:
+        return f"{type(error).__name__}: {error}"
+    return "no error"

@@ -1,0 +1,151 @@
+"""regard.distributed on 1 to 4 ranks. The ranks' side of each test is in split_cases.py."""
+
+import itertools
+
+import pytest
+import split_cases
+import torch
+import torch.distributed as dist
+from ranks import Ranks
+
+from regard._options import Options
+from regard.distributed._blocks import Blocks
+from regard.distributed._split import Split
+from regard.torch import dropout_mask
+from regard.torch._dropout import draw_rng_state
+
+STRATEGIES = ("ring", "ulysses")
+EVERYTHING = ("documents", "terms", "dropout")
+# The call's options, and what else differs from the plainest case.
+CASES = {
+    "plain": ({}, {}),
+    "causal": ({"causal": True}, {"dtype": torch.bfloat16, "length": 53}),
+    "window": ({"window": (9, 4), "layout": "bhsd"}, {"dtype": torch.float16, "length": 61, "kv_heads": 1}),
+    "documents": ({"layout": "sbhd"}, {"extras": ["documents"], "kv_heads": 12}),
+    "score terms": ({}, {"extras": ["terms"], "length": 37, "kv_heads": 6}),
+    "everything": ({"causal": True, "window": (20, None)}, {"extras": EVERYTHING, "length": 67}),
+    "everything, both ways": ({}, {"extras": EVERYTHING, "dtype": torch.bfloat16, "length": 50}),
+    "ranks of padding alone": ({"causal": True}, {"extras": ["terms", "dropout"], "length": 1}),
+    "only q learns": ({"causal": True, "learned": ["q"]}, {}),
+    "only v and sinks learn": ({"learned": ["v", "sinks"]}, {"extras": ["terms"]}),
+    "huge scores": ({"scale": 1e4, "causal": True}, {}),
+}
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pool = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("case", CASES)
+def test_results_and_gradients_are_those_of_one_device(ranks, case, strategy, count):
+    options, sizes = CASES[case]
+    ranks.run(count, split_cases.equals_one_device, strategy, options, **sizes)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_rank(ranks, strategy):
+    ranks.run(1, split_cases.equals_one_device, strategy, {"causal": True}, extras=EVERYTHING)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_one_rank_on_nccl(gpu, strategy):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        sizes = {"length": 301, "dtype": torch.bfloat16, "extras": EVERYTHING}
+        split_cases.equals_one_device(None, strategy, {"causal": True}, gpu, **sizes)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_trimmed_blocks(ranks):
+    sizes = {"length": 600, "heads": 1, "kv_heads": 1, "extras": ["documents", "dropout"]}
+    ranks.run(2, split_cases.equals_one_device, "ring", {"window": (15, 9)}, **sizes)
+
+
+@pytest.mark.parametrize("extra", ["whole tensors", "scattered segments"])
+def test_ulysses_takes_what_the_ring_does_not(ranks, extra):
+    ranks.run(3, split_cases.equals_one_device, "ulysses", {"causal": True}, length=31, extras=[extra])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_dropout_follows_the_generator_of_rank_0(ranks, strategy):
+    expected = dropout_mask((1, 4, 24, 24), 0.5, draw_rng_state(torch.device("cpu")))
+    assert ranks.run(2, split_cases.drawn_dropout, strategy) == (expected.tolist(),) * 2
+
+
+def test_shard_and_unshard(ranks):
+    assert ranks.run(3, split_cases.round_trip, 9) == ([1, 2, 0, 0], [3, 4, 9, 0], [5, 6, 7, 8])
+    assert ranks.run(3, split_cases.round_trip, 2) == ([1, 0], [2, 0], [0, 0])
+    assert ranks.run(2, split_cases.round_trip, 0) == ([], [])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_memory_falls_as_ranks_are_added(ranks, strategy):
+    two, three, four = (max(ranks.run(count, split_cases.peak_bytes, strategy)) for count in (2, 3, 4))
+    assert two > three > four
+    assert four < 0.6 * two
+
+
+def areas(split, options, ids=None):
+    """How many scores each rank's blocks hold at each step."""
+    blocks, ranks = Blocks(split, options, {}, ids), range(split.ranks)
+    return {
+        (rank, source): sum(len(b.queries) * len(b.keys) for b in blocks.between(rank, source))
+        for rank, source in itertools.product(ranks, ranks)
+    }
+
+
+def test_causal_work_is_balanced_and_hidden_blocks_are_left_out():
+    split = Split(ranks=4, chunk=1024, length=8192)
+    for (rank, source), area in areas(split, Options(causal=True)).items():
+        assert area == (3 if rank == source else 2) * 1024**2
+
+    assert sum(areas(split, Options(causal=True, window_left=100)).values()) == 8 * 1024**2 + 7 * 128**2
+    ids = 1 + torch.arange(8192)[None] // 2048
+    assert sum(areas(split, Options(), ids).values()) == 4 * 2048**2
+
+
+IDS = torch.tensor([[1, 1, 1, 1, 2, 2, 2, 2]] * 2)
+REFUSALS = [
+    ({}, {"causal": True}, "ValueError: causal is False on rank 0, but True on rank 2"),
+    ({}, {"strategy": "star"}, "strategy is 'star'"),
+    ({}, {"length": 20}, "length is 24 on rank 0, but 20 on rank 2"),
+    ({}, {"sinks": torch.zeros(4)}, "sinks is None on rank 0, but cpu float32 [4] on rank 2"),
+    ({}, dict.fromkeys("qkv", torch.zeros(2, 6, 4, 16)), "q is cpu float32 [2, 8, 4, 16] on rank 0"),
+    ({}, {"k": torch.zeros(2, 8, 4, 16, requires_grad=True)}, "with a gradient on rank 2"),
+    ({}, {"v": None}, "v has type NoneType"),
+    ({}, {"k": torch.zeros(2, 6, 4, 16)}, "k has 6 tokens and q 8"),
+    ({}, {"softcap": -1.0}, "softcap is -1"),
+    (
+        {"rng_state": torch.tensor([1, 2])},
+        {"rng_state": torch.tensor([1, 3])},
+        "rng_state is [1, 2] on rank 0",
+    ),
+    ({"tensor": torch.zeros(2, 4)}, {"tensor": torch.zeros(2, 6)}, "tensor is cpu float32 [2, 4] on rank 0"),
+    (dict.fromkeys("qkv", torch.zeros(2, 7, 4, 16)), {}, "q has 7 tokens"),
+    ({"length": 25}, {}, "length is 25"),
+    ({"strategy": "ulysses"}, {}, "q has 4 heads; strategy 'ulysses' needs a multiple of the 3 ranks"),
+    ({"bias": torch.zeros(24, 24)}, {}, "bias is given, but strategy 'ring' does not take it"),
+    ({"page_table": IDS, "strategy": "ulysses"}, {}, "page_table is given"),
+    ({"layout": "thd"}, {}, "layout is 'thd'"),
+    ({"backend": "reference"}, {}, "backend is 'reference'"),
+    ({"backend": "hopper"}, {}, "Unsupported"),
+    ({"alibi_slopes": torch.zeros(4, requires_grad=True)}, {}, "no gradient for alibi_slopes"),
+    ({"segment_ids_q": IDS, "segment_ids_kv": IDS}, {"segment_ids_kv": IDS + 1}, "segment_ids_kv differs"),
+    (
+        {"segment_ids_q": 1 + IDS * 0, "segment_ids_kv": 1 + IDS * 0},
+        dict.fromkeys(("segment_ids_q", "segment_ids_kv"), IDS),
+        "id 1 in several runs",
+    ),
+]
+
+
+@pytest.mark.parametrize(("common", "last", "words"), REFUSALS, ids=[words for *_, words in REFUSALS])
+def test_every_rank_raises_and_none_hangs(ranks, common, last, words):
+    for message in ranks.run(3, split_cases.refusal, common, last):
+        assert words in message
