@@ -10,6 +10,13 @@ namespace regard::simd::REGARD_ISA {
 REGARD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 REGARD_INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
+REGARD_INLINE WideProduct multiply_wide(Bits a, uint32_t b) {
+  const auto even = bits_as<__m256i>(a);
+  const auto factor = bits_as<__m256i>(splat(b));
+  return join_products(bits_as<Bits>(_mm256_mul_epu32(even, factor)),
+                       bits_as<Bits>(_mm256_mul_epu32(_mm256_srli_epi64(even, 32), factor)));
+}
+
 REGARD_INLINE Bits zero_extend(Halves x) { return bits_as<Bits>(_mm256_cvtepu16_epi32(bits_as<__m128i>(x))); }
 REGARD_INLINE Floats from_float16(Halves x) { return _mm256_cvtph_ps(bits_as<__m128i>(x)); }
 

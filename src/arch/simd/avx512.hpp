@@ -21,6 +21,13 @@ REGARD_INLINE Floats times_power_of_two(Floats x, Floats n) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-125.0F), _CMP_NLT_UQ), x, n);
 }
 
+REGARD_INLINE WideProduct multiply_wide(Bits a, uint32_t b) {
+  const auto even = bits_as<__m512i>(a);
+  const auto factor = bits_as<__m512i>(splat(b));
+  return join_products(bits_as<Bits>(_mm512_mul_epu32(even, factor)),
+                       bits_as<Bits>(_mm512_mul_epu32(_mm512_srli_epi64(even, 32), factor)));
+}
+
 REGARD_INLINE Bits load_bytes(const void* from, int bytes) {
   return bits_as<Bits>(_mm512_maskz_loadu_epi8((uint64_t{1} << bytes) - 1, from));
 }

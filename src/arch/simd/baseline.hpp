@@ -16,17 +16,17 @@ REGARD_INLINE Floats larger(Floats a, Floats b) {
   return a > b ? a : b;
 }
 
-// For |x| < 2^22.
-template <class = void>
-REGARD_INLINE Floats nearest_integer(Floats x) {
-  return (x + 0x1.8p23F) - 0x1.8p23F;
-}
-
 // x * 2^n for a whole n <= 127, and 0 for n < -125, whatever x is: never a subnormal, where x is near 1.
 template <class = void>
 REGARD_INLINE Floats times_power_of_two(Floats x, Floats n) {
   const auto power = bits_as<Floats>(bits_as<Bits>(n + (0x1.8p23F + 127)) << 23);
   return n < -125.0F ? Floats{} : x * power;
+}
+
+template <class = void>
+REGARD_INLINE WideProduct multiply_wide(Bits a, uint32_t b) {
+  return {a * b,
+          generate<Bits>([&](int lane) { return static_cast<uint32_t>(uint64_t{a[lane]} * b >> 32); })};
 }
 
 // Fewer bytes than a vector has. A load fills the rest with zeros.

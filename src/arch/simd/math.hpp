@@ -17,9 +17,10 @@ REGARD_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
 
 // For x < 88. Exactly 1 at 0, and exactly 0 below -87 and at -inf. NaN stays NaN.
 REGARD_INLINE Floats exponential(Floats x) {
-  const Floats power = x * log2_e;
-  const Floats whole = nearest_integer(power);
-  const Floats fraction = power - whole;
+  // Beside this number a float's last place is 1, so adding it rounds.
+  constexpr float rounder = 0x1.8p23F;
+  const Floats whole = multiply_add(x, splat(log2_e), splat(rounder)) - rounder;
+  const Floats fraction = multiply_add(x, splat(log2_e), -whole);
   if constexpr (isa == Isa::avx512_bf16) {  // within 1e-7
     return times_power_of_two(
         polynomial(fraction, 1, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151765F, 0.00132647424F),

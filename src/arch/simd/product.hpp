@@ -1,6 +1,7 @@
 // The matrix product, in register tiles: elements of a are broadcast, and rows of b are vectors.
 #pragma once
 
+#include "arch/simd/prefetcher.hpp"
 #include REGARD_ISA_HEADER
 
 namespace regard::simd::REGARD_ISA {
@@ -45,6 +46,8 @@ namespace register_tile {
 
 inline constexpr int max_rows = 6;
 inline constexpr int max_vectors = registers / 8;
+// Slow enough for memory to keep up, even where every line is on another page.
+inline constexpr int multiplies_per_line = 80;
 
 template <int rows, int vectors>
 REGARD_INLINE void write(const Product& product, int row, int column, const Floats (&sums)[rows][vectors]) {
@@ -100,13 +103,15 @@ REGARD_INLINE int next_size(int left, int most) {
 }
 
 template <int... shape>
-REGARD_INLINE void compute_all(const Product& product, std::integer_sequence<int, shape...> /*shapes*/) {
+REGARD_INLINE void compute_all(const Product& product, Prefetcher& ahead,
+                               std::integer_sequence<int, shape...> /*shapes*/) {
   using Function = void (*)(const Product&, int, int);
   static constexpr Function by_shape[] = {compute<shape % max_rows + 1, shape / max_rows + 1>...};
   for (int column = 0; column < product.columns;) {
     const int vectors = next_size(ceil_div(product.columns - column, lanes), max_vectors);
     for (int row = 0; row < product.rows;) {
       const int rows = next_size(product.rows - row, max_rows);
+      ahead.advance(rows * vectors * product.depth / multiplies_per_line);
       by_shape[(vectors - 1) * max_rows + rows - 1](product, row, column);
       row += rows;
     }
@@ -116,9 +121,9 @@ REGARD_INLINE void compute_all(const Product& product, std::integer_sequence<int
 
 }  // namespace register_tile
 
-inline void multiply(const Product& product) {
+inline void multiply(const Product& product, Prefetcher& ahead) {
   using namespace register_tile;
-  compute_all(product, std::make_integer_sequence<int, max_rows * max_vectors>{});
+  compute_all(product, ahead, std::make_integer_sequence<int, max_rows * max_vectors>{});
 }
 
 }  // namespace regard::simd::REGARD_ISA

@@ -22,6 +22,10 @@ using Ints = int32_t __attribute__((vector_size(4 * lanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * lanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * lanes)));
 
+struct WideProduct {
+  Bits low, high;
+};
+
 // Only the address's element alignment is assumed.
 template <class Vector>
 REGARD_INLINE Vector load(const void* from) {
@@ -68,6 +72,12 @@ REGARD_INLINE Vector shuffle(Vector a, Vector b, Source /*source*/) {
   }(std::make_integer_sequence<int, lanes>{});
 }
 
+// From the 64-bit products of the even lanes and of the odd lanes.
+REGARD_INLINE WideProduct join_products(Bits even, Bits odd) {
+  return {shuffle(even, odd, [](int lane) { return lane % 2 == 0 ? lane : lanes + lane - 1; }),
+          shuffle(even, odd, [](int lane) { return lane % 2 == 0 ? lane + 1 : lanes + lane; })};
+}
+
 // Joins all lanes with `combine`, as a tree.
 template <int distance = lanes / 2, class Vector, class Combine>
 REGARD_INLINE auto reduce(Vector x, Combine combine) {
@@ -81,6 +91,19 @@ REGARD_INLINE auto reduce(Vector x, Combine combine) {
 
 REGARD_INLINE float sum_of(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+
+// The sums of four vectors, in the first four lanes. Each comes from the same tree of additions.
+REGARD_INLINE Floats sums_of_four(const Floats (&x)[4]) {
+  // Within each four lanes, the two halves of one are added, and so are those of the other.
+  const auto fold = [](Floats a, Floats b) {
+    return shuffle(a, b, [](int lane) { return lane / 4 * 4 + lane % 4 / 2 + lane % 2 * lanes; }) +
+           shuffle(a, b, [](int lane) { return lane / 4 * 4 + lane % 4 / 2 + lane % 2 * lanes + 2; });
+  };
+  Floats sums = fold(fold(x[0], x[2]), fold(x[1], x[3]));
+  if constexpr (lanes > 8) sums += shuffle(sums, sums, [](int lane) { return (lane + 8) % lanes; });
+  if constexpr (lanes > 4) sums += shuffle(sums, sums, [](int lane) { return (lane + 4) % lanes; });
+  return sums;
 }
 
 // Transposes a square, by swapping the off-diagonal blocks of ever smaller squares.

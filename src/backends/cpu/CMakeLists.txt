@@ -1,5 +1,6 @@
 regard_library_part(regard_cpu
-  ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp forward.cpp scratch.cpp threads.cpp)
+  ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp forward.cpp lookahead.cpp
+  scratch.cpp threads.cpp)
 target_link_libraries(regard_cpu PUBLIC OpenMP::OpenMP_CXX)
 
 # The kernels for one instruction set, and the compiler's switches for it.
@@ -9,7 +10,7 @@ function(regard_cpu_kernels isa)
     REGARD_ISA=${isa} REGARD_ISA_HEADER="arch/simd/${isa}.hpp" REGARD_ISA_KERNELS=${isa}_kernels)
   # Optimised in every build, so that nothing shared is left out of line. Without contraction, forward and
   # backward round alike.
-  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fopenmp-simd ${ARGN})
+  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off ${ARGN})
 endfunction()
 
 regard_cpu_kernels(baseline)

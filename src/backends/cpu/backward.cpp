@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "backends/cpu/bias_gradient.hpp"
+#include "backends/cpu/lookahead.hpp"
 #include "backends/cpu/passes.hpp"
 
 namespace regard::cpu {
@@ -62,7 +63,9 @@ class BackwardPass {
     };
     const auto small = std::ranges::partition_point(units, is_large);
     run_shared({units.begin(), small});
-    threads_.for_each(units.end() - small, [&](int64_t n) { run_alone(small[n]); });
+    threads_.for_each_looking_ahead(units.end() - small, [&](int64_t n, int64_t next) {
+      run_alone(small[n], next >= 0 ? &small[next] : nullptr);
+    });
 
     if (bias_by_key_) bias_by_key_->write();
     write_gradients_from_deltas(call_, entries_, deltas_);
@@ -101,12 +104,36 @@ class BackwardPass {
     return units;
   }
 
-  void run_alone(const Unit& unit) {
+  void expect_inputs(Prefetcher& ahead, const Entry& entry, Interval kv_heads) const {
+    const Panel rows = rows_of(entry, kv_heads);
+    expect_k_and_v(ahead, problem_, entry, kv_heads, {0, lesser(entry.keys(), backward_block_keys)});
+    expect_queries(ahead, entry, problem_.q, problem_.dim, rows);
+    expect_queries(ahead, entry, gradients_.dout, problem_.dim_v, rows);
+    expect_queries(ahead, entry, call_.outputs.out, problem_.dim_v, rows);
+  }
+
+  void expect_results(Prefetcher& ahead, const Entry& entry, Interval kv_heads) const {
+    expect_keys(ahead, problem_, entry, gradients_.dv, problem_.dim_v, kv_heads, {0, entry.keys()});
+    expect_keys(ahead, problem_, entry, gradients_.dk, problem_.dim, kv_heads, {0, entry.keys()});
+    expect_queries(ahead, entry, gradients_.dq, problem_.dim, rows_of(entry, kv_heads));
+  }
+
+  Panel rows_of(const Entry& entry, Interval kv_heads) const {
+    return {{kv_heads.begin * problem_.group, kv_heads.end * problem_.group}, {0, entry.queries()}};
+  }
+
+  void run_alone(const Unit& unit, const Unit* next) {
+    Prefetcher ahead;
+    if (next != nullptr) {
+      for (const Entry& entry : next->entries) expect_inputs(ahead, entry, next->kv_heads);
+    }
+    for (const Entry& entry : unit.entries) expect_results(ahead, entry, unit.kv_heads);
+
     Scratch scratch;
     const Grid grid = make_grid(scratch, unit, 1);
     for (const HeadSums& head : grid.heads) start(head, grid.queries, grid.keys);
     for (int32_t row = grid.rows() - 1; row >= 0; --row) {
-      for (int32_t column = 0; column < grid.columns(); ++column) run_cell(grid, row, column);
+      for (int32_t column = 0; column < grid.columns(); ++column) run_cell(grid, row, column, ahead);
     }
     for (const HeadSums& head : grid.heads) finish(head, grid.queries, grid.keys);
   }
@@ -160,8 +187,10 @@ class BackwardPass {
           cells.push_back({&grid, row, column});
       }
     }
-    threads_.for_each(std::ssize(cells),
-                      [&](int64_t n) { run_cell(*cells[n].grid, cells[n].row, cells[n].column); });
+    threads_.for_each(std::ssize(cells), [&](int64_t n) {
+      Prefetcher ahead;
+      run_cell(*cells[n].grid, cells[n].row, cells[n].column, ahead);
+    });
     return exists;
   }
 
@@ -220,21 +249,25 @@ class BackwardPass {
     return !(keys_seen(problem_, grid.unit->entries[0], grid.queries_of(row)) & grid.keys_of(column)).empty();
   }
 
-  void run_cell(const Grid& grid, int32_t row, int32_t column) {
+  void run_cell(const Grid& grid, int32_t row, int32_t column, Prefetcher& ahead) {
     const Interval queries = grid.queries_of(row);
     const Interval keys = grid.keys_of(column);
     if (bias_form_ == BiasForm::by_pair) {
       Scratch scratch;
       const BiasWindow window(scratch, call_, grid.unit->kv_heads, queries, keys);
-      for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, window.sums());
-      window.write(kernels_, grid.unit->entries[0].batch);
+      const Entry& first = grid.unit->entries[0];
+      expect_pairs(ahead, first, gradients_.dbias, {rows_of(first, grid.unit->kv_heads).heads, queries},
+                   keys);
+      for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, window.sums(), ahead);
+      window.write(kernels_, first.batch);
     } else {
       const HeadSums& head = grid.heads[0];
-      accumulate(head, queries, keys, bias_by_key_ ? bias_by_key_->sums(*head.entry) : BiasSums{});
+      accumulate(head, queries, keys, bias_by_key_ ? bias_by_key_->sums(*head.entry) : BiasSums{}, ahead);
     }
   }
 
-  void accumulate(const HeadSums& head, Interval queries, Interval keys, const BiasSums& dbias) const {
+  void accumulate(const HeadSums& head, Interval queries, Interval keys, const BiasSums& dbias,
+                  Prefetcher& ahead) const {
     if (head.dq == nullptr && head.dk == nullptr && head.dv == nullptr && dbias.data == nullptr) return;
     const PanelGrid panels = panels_of(*head.entry);
     const int copies = kernels_.operand_bytes == 2 ? 2 : 1;
@@ -245,7 +278,7 @@ class BackwardPass {
     for (int64_t end = panels.first_from(queries.end); end > first;) {
       const int64_t count = ceil_div(end - first, ceil_div(end - first, fitting));
       end -= count;
-      kernels_.backward(call_, {head, {end, static_cast<int32_t>(count)}, keys, dbias, deltas_});
+      kernels_.backward(call_, {head, {end, static_cast<int32_t>(count)}, keys, dbias, deltas_}, ahead);
     }
   }
 

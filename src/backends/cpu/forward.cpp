@@ -1,8 +1,10 @@
 // Forward's tasks. A query's result depends on its panel and on how its keys are split, which follow from its
 // own sequence alone. The thread count only decides how many panels make a task.
 #include <algorithm>
+#include <numeric>
 
 #include "backends/cpu/entries.hpp"
+#include "backends/cpu/lookahead.hpp"
 #include "backends/cpu/passes.hpp"
 #include "backends/cpu/scratch.hpp"
 
@@ -20,7 +22,8 @@ struct KeySplit {
   KeySplit(const Problem& problem, const Entry& entry) {
     // With 32 keys to a row or more, the partial results are small beside the values.
     const int64_t rows = lesser<int64_t>(int64_t{entry.queries()} * problem.group, INT32_MAX / 64);
-    part_keys = static_cast<int32_t>(round_up<int64_t>(greater<int64_t>(32 * rows, 1024), max_block_keys));
+    part_keys =
+        static_cast<int32_t>(round_up<int64_t>(32 * rows, std::lcm(prefill_block_keys, max_block_keys)));
     parts = keys_seen(problem, entry, {0, entry.queries()}).tiles_touched(part_keys);
   }
 
@@ -48,7 +51,9 @@ class ForwardPass {
     for (const Entry& entry : entries_.all()) plan(entry);
 
     std::ranges::stable_sort(tasks_, std::greater{}, &WeighedTask::work);
-    threads_.for_each(std::ssize(tasks_), [&](int64_t n) { kernels_.forward(call_, tasks_[n].task); });
+    threads_.for_each_looking_ahead(std::ssize(tasks_), [&](int64_t n, int64_t next) {
+      run_task(tasks_[n].task, next >= 0 ? &tasks_[next].task : nullptr);
+    });
     threads_.for_each(std::ssize(merges_), [&](int64_t n) { kernels_.merge(call_, merges_[n]); });
   }
 
@@ -57,6 +62,26 @@ class ForwardPass {
     ForwardTask task;
     double work;
   };
+
+  void run_task(const ForwardTask& task, const ForwardTask* next) const {
+    Prefetcher ahead;
+    if (next != nullptr && !task.entry->decodes(problem_)) {
+      const Interval first_block =
+          part_of(next->keys, prefill_block_keys, next->keys.begin / prefill_block_keys);
+      expect_k_and_v(ahead, problem_, *next->entry, next->kv_heads, first_block);
+      expect_queries(ahead, *next->entry, problem_.q, problem_.dim, bounds_of(*next));
+    }
+    if (task.partials == nullptr)
+      expect_queries(ahead, *task.entry, call_.outputs.out, problem_.dim_v, bounds_of(task));
+    kernels_.forward(call_, task, ahead);
+  }
+
+  PanelGrid panels_of(const Entry& entry) const {
+    return {entry.queries(), problem_.group, forward_panel_rows(problem_)};
+  }
+  Panel bounds_of(const ForwardTask& task) const {
+    return panels_of(*task.entry).bounds(task.kv_heads, task.panels);
+  }
 
   void fill_query_padding(const View& view, int32_t columns, float value) const {
     fill_padding(threads_, problem_, problem_.queries, view, problem_.heads, columns, value);
@@ -69,7 +94,7 @@ class ForwardPass {
 
   void plan(const Entry& entry) {
     if (entry.queries() == 0) return;
-    const PanelGrid grid(entry.queries(), problem_.group, forward_panel_rows);
+    const PanelGrid grid = panels_of(entry);
     const KeySplit split(problem_, entry);
     const int64_t most = panels_per_task(entry, grid, split);
     if (split.count() == 1) {
@@ -88,7 +113,10 @@ class ForwardPass {
   // As many as the cache holds, since they share the packing of the keys, unless threads would go idle.
   int64_t panels_per_task(const Entry& entry, const PanelGrid& grid, const KeySplit& split) const {
     const int row_bytes = problem_.dim * kernels_.operand_bytes + (problem_.dim_v + line_floats) * 4;
-    const int64_t fitting = greater(task_cache_bytes / (grid.rows() * row_bytes), 4);
+    // In decode a panel is a head, and a page of memory for each key is as good as more.
+    const int64_t fitting = entry.decodes(problem_)
+                                ? ceil_div(4096, problem_.dim * size_of(problem_.k.dtype))
+                                : greater(task_cache_bytes / (grid.rows() * row_bytes), 4);
     if (threads_.count() == 1) return fitting;
     const double panel_work =
         work_of_head(problem_, entry) / static_cast<double>(grid.count() * split.count());
@@ -100,17 +128,19 @@ class ForwardPass {
   // whose keys often lie side by side.
   void add_tasks(ForwardTask task, const PanelGrid& grid, int64_t most_panels) {
     const auto even_size = [](int64_t total, int64_t most) { return ceil_div(total, ceil_div(total, most)); };
+    const Interval keys = task.keys;
+
     const int64_t panels = even_size(grid.count(), most_panels);
     const auto heads =
         static_cast<int32_t>(even_size(problem_.kv_heads, greater<int64_t>(most_panels / grid.count(), 1)));
     for (int64_t first = 0; first < grid.count(); first += panels) {
       task.panels = {first, static_cast<int32_t>(lesser(panels, grid.count() - first))};
-      const Interval queries =
-          hull(grid.panel(0, first).queries, grid.panel(0, first + task.panels.count - 1).queries);
-      const double keys = (keys_seen(problem_, *task.entry, queries) & task.keys).size();
+      const Interval seen = keys_seen(problem_, *task.entry, grid.bounds({0, 1}, task.panels).queries) & keys;
+      task.keys = seen.empty() ? Interval{} : Interval{seen.begin / line_floats * line_floats, seen.end};
       for (int32_t part = 0; part < ceil_div(problem_.kv_heads, heads); ++part) {
         task.kv_heads = part_of({0, problem_.kv_heads}, heads, part);
-        tasks_.push_back({task, keys * task.kv_heads.size() * task.panels.count * grid.rows()});
+        tasks_.push_back(
+            {task, 1.0 * task.keys.size() * task.kv_heads.size() * task.panels.count * grid.rows()});
       }
     }
   }

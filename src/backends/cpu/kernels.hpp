@@ -8,11 +8,11 @@ namespace regard::cpu {
 
 struct Kernels {
   int operand_bytes;  // of a packed element of q, k or v
-  void (*forward)(const Call& call, const ForwardTask& task);
+  void (*forward)(const Call& call, const ForwardTask& task, Prefetcher& ahead);
   void (*merge)(const Call& call, const MergeTask& task);
   // delta = dot(dout, out) - dlse, for each row of the panel, by `Entry::row_number`.
   void (*compute_deltas)(const Call& call, const Entry& entry, const Panel& panel, float* deltas);
-  void (*backward)(const Call& call, const BackwardTask& task);
+  void (*backward)(const Call& call, const BackwardTask& task, Prefetcher& ahead);
   // Rounds `factor * sums` into the row at `offset`. The sums have room up to a whole vector.
   void (*write_row)(const View& view, int64_t offset, const float* sums, int columns, float factor);
 };

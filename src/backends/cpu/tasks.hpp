@@ -1,18 +1,23 @@
 // What the schedulers, compiled once, hand to the kernels, compiled for each instruction set.
 #pragma once
 
+#include "arch/simd/prefetcher.hpp"
 #include "semantics/segments.hpp"
 
 namespace regard::cpu {
 
+using simd::Prefetcher;
+
 // A tile of scores is a panel of queries by a block of keys. These sizes fix the order of every sum.
-inline constexpr int forward_panel_rows = 48;
-inline constexpr int backward_panel_rows = 96;
-inline constexpr int max_panel_rows = 96;
-inline constexpr int forward_block_keys = 256;
-inline constexpr int decode_block_keys = 64;
-inline constexpr int backward_block_keys = 128;
+inline constexpr int max_panel_rows = 64;
 inline constexpr int max_block_keys = 256;
+inline constexpr int prefill_block_keys = 192;
+inline constexpr int backward_block_keys = 128;
+inline constexpr int backward_panel_rows = 64;
+inline constexpr int max_decode_rows = 24;  // one panel
+
+// Shorter panels waste less along the edges of a band.
+REGARD_INLINE int forward_panel_rows(const Problem& problem) { return problem.band.bounded() ? 24 : 48; }
 
 inline constexpr int line_floats = 16;  // a cache line, and the widest vector
 
@@ -47,6 +52,11 @@ struct Entry {
 
   REGARD_INLINE int32_t queries() const { return sequence.queries.length; }
   REGARD_INLINE int32_t keys() const { return sequence.keys.length; }
+
+  // Whether so few rows share a key that it is read in place, not packed.
+  REGARD_INLINE bool decodes(const Problem& problem) const {
+    return int64_t{queries()} * problem.group <= max_decode_rows;
+  }
 
   // Without segments, a sequence is one segment.
   REGARD_INLINE SegmentToken query(Band band, int32_t i) const {
@@ -86,6 +96,12 @@ struct Panel {
   }
 };
 
+// Consecutive panels. A task keeps them in the second-level cache while the keys stream past.
+struct Panels {
+  int64_t first = 0;
+  int32_t count = 0;
+};
+
 // Cuts the rows of one key-value head into panels, which are numbered by queries and then by heads.
 class PanelGrid {
  public:
@@ -110,14 +126,16 @@ class PanelGrid {
             part_of({0, queries_}, panel_queries_, static_cast<int32_t>(number / across_heads_))};
   }
 
+  // All the heads and queries that these panels have, for these key-value heads.
+  REGARD_INLINE Panel bounds(Interval kv_heads, Panels panels) const {
+    const Panel first = panel(kv_heads.begin, panels.first);
+    const Panel last = panel(kv_heads.end - 1, panels.first + panels.count - 1);
+    if (first.queries.begin == last.queries.begin) return {hull(first.heads, last.heads), first.queries};
+    return {{kv_heads.begin * group_, kv_heads.end * group_}, hull(first.queries, last.queries)};
+  }
+
  private:
   int32_t queries_, group_, panel_queries_, panel_heads_, across_heads_;
-};
-
-// Consecutive panels. A task keeps them in the second-level cache while the keys stream past.
-struct Panels {
-  int64_t first = 0;
-  int32_t count = 0;
 };
 
 // A query's softmax over some of its keys: dim_v weighted sums of values, then their `RowStats`.
@@ -128,6 +146,7 @@ struct ForwardTask {
   Interval kv_heads;
   Panels panels;  // of each of those heads
   Interval keys;
+
   float* partials = nullptr;  // [heads][queries], where other tasks have the other keys
 };
 

@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <exception>
 
 namespace regard::cpu {
@@ -18,19 +19,28 @@ Threads::Threads(int most, double work) : count_(most > 0 ? most : omp_get_max_t
 }
 
 void Threads::for_each(int64_t steps, const std::function<void(int64_t)>& step) const {
+  for_each_looking_ahead(steps, [&](int64_t index, int64_t /*next*/) { step(index); });
+}
+
+void Threads::for_each_looking_ahead(int64_t steps, const std::function<void(int64_t, int64_t)>& step) const {
   if (count_ == 1 || steps <= 1) {
-    for (int64_t index = 0; index < steps; ++index) step(index);
+    for (int64_t index = 0; index < steps; ++index) step(index, index + 1 < steps ? index + 1 : -1);
     return;
   }
+  std::atomic<int64_t> unclaimed = 0;
   std::exception_ptr failure;
-#pragma omp parallel for num_threads(count_) schedule(dynamic)
-  for (int64_t index = 0; index < steps; ++index) {
-    try {
-      step(index);
-    } catch (...) {
-#pragma omp critical(regard_cpu_failure)
-      failure = std::current_exception();
+#pragma omp parallel num_threads(count_)
+  try {
+    for (int64_t index = unclaimed++; index < steps;) {
+      // The first steps are the longest and the last even out the loads, so those go to whoever is free.
+      const bool claims_early = index >= count_ && unclaimed < steps - 2 * count_;
+      const int64_t next = claims_early ? unclaimed++ : -1;
+      step(index, next < steps ? next : -1);
+      index = claims_early ? next : unclaimed++;
     }
+  } catch (...) {
+#pragma omp critical(regard_cpu_failure)
+    failure = std::current_exception();
   }
   if (failure) std::rethrow_exception(failure);
 }

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels/dropout.hpp"
 #include "backends/cpu/kernels/scores.hpp"
+#include "backends/cpu/kernels/thin_products.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -58,12 +59,13 @@ struct PackedTwice {
 
 class Backward {
  public:
-  Backward(const Call& call, const BackwardTask& task)
+  Backward(const Call& call, const BackwardTask& task, Prefetcher& ahead)
       : call_(call),
         problem_(call.problem),
         task_(task),
         sums_(task.sums),
         entry_(*task.sums.entry),
+        ahead_(ahead),
         grid_(entry_.queries(), problem_.group, backward_panel_rows),
         needs_dx_(sums_.dq != nullptr || sums_.dk != nullptr || task.dbias.data != nullptr),
         scores_(scratch_, problem_, entry_, grid_.rows(), block_keys),
@@ -73,6 +75,7 @@ class Backward {
         k_transposed_(take_transposed(scratch_, block_keys, problem_.dim)),
         v_transposed_(take_transposed(scratch_, block_keys, problem_.dim_v)),
         k_stacked_(take_matrix<Word>(scratch_, words_for(block_keys), problem_.dim)),
+        x_(take_matrix<float>(scratch_, grid_.rows(), block_keys)),
         dx_(take_matrix<float>(scratch_, grid_.rows(), block_keys)),
         restacked_(take_matrix<Word>(scratch_, paired ? words_for(grid_.rows()) : 0, block_keys)) {}
 
@@ -82,14 +85,9 @@ class Backward {
     const Interval blocks = keys_.tiles_touched(block_keys);
     for (int32_t number = blocks.begin; number < blocks.end; ++number) {
       const Interval block = part_of(keys_, block_keys, number);
-      bool packed = false;
-      for (int n = task_.panels.count - 1; n >= 0; --n) {
-        const Tile tile = scores_.trim(panels_[n].sighted, block);
-        if (tile.keys.empty()) continue;
-        if (!packed) pack_block(block);
-        packed = true;
-        differentiate_tile(tile, tile.keys.begin - block.begin, panels_[n]);
-      }
+      const Interval next = part_of(keys_, block_keys, number + 1);
+      expect_k_and_v(ahead_, problem_, entry_, {sums_.kv_head, sums_.kv_head + 1}, next);
+      differentiate_block(block, next);
     }
   }
 
@@ -143,9 +141,22 @@ class Backward {
     state.dout.pack(dout_rows);
   }
 
+  void differentiate_block(Interval block, Interval next_block) {
+    bool packed = false;
+    for (int n = task_.panels.count - 1; n >= 0; --n) {
+      const Tile tile = scores_.trim(panels_[n].sighted, block);
+      if (tile.keys.empty()) continue;
+      scores_.expect(panels_[(n > 0 ? n : task_.panels.count) - 1].sighted, n > 0 ? block : next_block,
+                     ahead_);
+      if (!packed) pack_block(block);
+      packed = true;
+      differentiate_tile(tile, tile.keys.begin - block.begin, panels_[n]);
+    }
+  }
+
   void pack_block(Interval block) {
     k_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
-    pack_transposed(k_rows_, k_transposed_);
+    if (!entry_.decodes(problem_)) pack_transposed(k_rows_, k_transposed_);
     if (sums_.dq != nullptr) pack_stacked(k_rows_, k_stacked_);
     if (!needs_dx_) return;
     v_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
@@ -154,7 +165,7 @@ class Backward {
 
   // The tile starts at key `first` of the packed block.
   void differentiate_tile(const Tile& tile, int first, const PanelState& state) {
-    const Matrix<float> p = scores_.compute(tile, state.q.rows, k_transposed_.from(0, first));
+    recompute_scores(tile, first, state);
     kept_.draw(tile);
     if (needs_dx_) {
       multiply({.a = state.dout.rows,
@@ -163,10 +174,11 @@ class Backward {
                 .rows = tile.rows(),
                 .columns = tile.columns(),
                 .depth = words_for(problem_.dim_v),
-                .scale = problem_.dropout.keep_scale});
+                .scale = problem_.dropout.keep_scale},
+               ahead_);
     }
-    differentiate_softmax(tile, p, state.terms);
-    if (sums_.dv != nullptr) add_to_keys(tile, p, state.dout.stacked, sums_.dv, problem_.dim_v);
+    differentiate_softmax(tile, x_, state.terms);
+    if (sums_.dv != nullptr) add_to_keys(tile, x_, state.dout.stacked, sums_.dv, problem_.dim_v);
     if (task_.dbias.data != nullptr) add_to_bias(tile);
     if (sums_.dq == nullptr && sums_.dk == nullptr) return;
 
@@ -179,8 +191,20 @@ class Backward {
                 .rows = tile.rows(),
                 .columns = problem_.dim,
                 .depth = words_for(tile.columns()),
-                .accumulates = true});
+                .accumulates = true},
+               ahead_);
     }
+  }
+
+  // By the product that forward used.
+  void recompute_scores(const Tile& tile, int first, const PanelState& state) {
+    if (entry_.decodes(problem_)) {
+      const Strip keys{k_rows_.addresses() + first, 0, tile.columns(), problem_.dim, problem_.k.dtype};
+      dot_keys(state.q.rows, tile.rows(), keys, problem_.scale, x_, ahead_);
+    } else {
+      multiply(scores_.product(tile, state.q.rows, k_transposed_.from(0, first), x_), ahead_);
+    }
+    scores_.complete(tile, x_);
   }
 
   // Whether dx is needed in float32 before it becomes an operand.
@@ -251,7 +275,8 @@ class Backward {
               .rows = tile.columns(),
               .columns = dim,
               .depth = words_for(tile.rows()),
-              .accumulates = true});
+              .accumulates = true},
+             ahead_);
   }
 
   // Pairs a tile's operands by queries, not by keys.
@@ -272,19 +297,23 @@ class Backward {
   const BackwardTask& task_;
   const HeadSums& sums_;
   const Entry& entry_;
+  Prefetcher& ahead_;
   PanelGrid grid_;
   bool needs_dx_;
+
   Scratch scratch_;
   Scores scores_;
   Kept kept_;
   Rows k_rows_, v_rows_;
   Matrix<Word> k_transposed_, v_transposed_, k_stacked_;  // the present block
-  Matrix<float> dx_;
+  Matrix<float> x_, dx_;
   Matrix<Word> restacked_;
   PanelState* panels_ = nullptr;
   Interval keys_;  // all that the task's panels see
 };
 
-inline void backward(const Call& call, const BackwardTask& task) { Backward(call, task).run(); }
+inline void backward(const Call& call, const BackwardTask& task, Prefetcher& ahead) {
+  Backward(call, task, ahead).run();
+}
 
 }  // namespace regard::cpu::REGARD_ISA

@@ -21,7 +21,11 @@ class Kept {
   Kept(Scratch& scratch, const Dropout& dropout, int32_t batch, int rows, int columns)
       : dropout_(dropout), batch_(batch) {
     if (!dropout.active) return;
-    key_ = dropout.key();
+    PhiloxKey key = dropout.key();
+    for (PhiloxKey& round_key : round_keys_) {
+      round_key = key;
+      key = {key.low + philox::key_step_0, key.high + philox::key_step_1};
+    }
     words_ = take_matrix<uint32_t>(scratch, rows, columns + group_size);
   }
 
@@ -54,16 +58,34 @@ class Kept {
   static constexpr int group_size = 16;
   static constexpr uint32_t cell_numbers = cell_of(UINT32_MAX);  // keys wrap around at 2^32
 
+  // `Dropout::keep_cell`, for a cell in each lane.
+  REGARD_INLINE Bits keep_cells(int32_t head, uint32_t query_cell, Bits key_cells) const {
+    Bits random[4] = {key_cells, splat(query_cell), splat(dropout_.origin_head + head),
+                      splat(dropout_.origin_batch + batch_)};
+#pragma GCC unroll 8
+    for (const PhiloxKey& key : round_keys_) {
+      const WideProduct first = multiply_wide(random[0], philox::multiplier_0);
+      const WideProduct second = multiply_wide(random[2], philox::multiplier_1);
+      random[0] = second.high ^ random[1] ^ key.low;
+      random[1] = second.low;
+      random[2] = first.high ^ random[3] ^ key.high;
+      random[3] = first.low;
+    }
+    Bits keep = random[0] * Dropout::fraction_multiplier >> 16 >= dropout_.fraction ? splat(0xFFFFU) : Bits{};
+#pragma GCC unroll 8
+    for (int n = 0; n < 8; ++n) {
+      if (n == 4) keep <<= 16;
+      const Bits clear = ~splat(dropout_.planes[n % 4]);
+      keep = (random[n % 4] & clear) | (keep & (random[n % 4] | clear));
+    }
+    return keep >> 16;
+  }
+
   void draw_cells(int32_t head, uint32_t query_cell, uint32_t first_cell, int groups, uint32_t* words) const {
     uint32_t cells[(max_block_keys / group_size + 1) * 4 + 2 * lanes];
-    const Dropout dropout = dropout_;
-    const PhiloxKey key = key_;
     for (int first = 0; first < 4 * groups; first += lanes) {
-#pragma omp simd
-      for (int n = 0; n < lanes; ++n) {
-        cells[first + n] =
-            dropout.keep_cell(key, batch_, head, query_cell, (first_cell + first + n) & cell_numbers);
-      }
+      const Bits key_cells = (first_cell + first + bits_as<Bits>(lane_numbers())) & cell_numbers;
+      store(cells + first, keep_cells(head, query_cell, key_cells));
     }
     for (int group = 0; group < groups; ++group) {
       const auto four_cells = load<Bits>(cells + 4 * group);
@@ -78,7 +100,7 @@ class Kept {
 
   const Dropout& dropout_;
   int32_t batch_;
-  PhiloxKey key_;
+  PhiloxKey round_keys_[philox::rounds];
   Matrix<uint32_t> words_;
   KeptRow rows_[max_panel_rows];
 };

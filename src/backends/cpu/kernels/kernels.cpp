@@ -3,9 +3,24 @@
 // Nothing here may use an inline function from outside that set's namespace unless it is always inlined, and
 // so no container of the standard library: the linker could hand this copy to a processor that lacks the set.
 #include "backends/cpu/kernels/backward.hpp"
-#include "backends/cpu/kernels/forward.hpp"
+#include "backends/cpu/kernels/decode.hpp"
+#include "backends/cpu/kernels/prefill.hpp"
 
 namespace regard::cpu {
+
+namespace REGARD_ISA {
+namespace {
+
+void forward(const Call& call, const ForwardTask& task, Prefetcher& ahead) {
+  if (task.entry->decodes(call.problem)) {
+    Decode(call, task, ahead).run();
+  } else {
+    Prefill(call, task, ahead).run();
+  }
+}
+
+}  // namespace
+}  // namespace REGARD_ISA
 
 const Kernels REGARD_ISA_KERNELS = {
     .operand_bytes = sizeof(REGARD_ISA::Operand),

@@ -15,14 +15,26 @@ REGARD_INLINE Matrix<T> take_matrix(Scratch& scratch, int64_t rows, int columns)
   return {scratch.take<T>(rows * pitch_for(columns)), pitch_for(columns)};
 }
 
+// Calls `visit(n, offset)` with the place of each key in head 0 of k or v.
+template <class Visit>
+REGARD_INLINE void for_each_key(const Paging& paging, const Entry& entry, const View& view, Interval keys,
+                                Visit visit) {
+  for (int n = 0; n < keys.size();) {
+    const Slot slot = slot_of(paging, entry.batch, entry.sequence.keys, keys.begin + n);
+    const int end = paging.given() ? n + lesser(keys.size() - n, paging.page_size - slot.row) : keys.size();
+    for (int64_t offset = view.offset(slot.batch, 0, slot.row); n < end; ++n, offset += view.row_stride)
+      visit(n, offset);
+  }
+}
+
 // A list of rows, each with its elements side by side. Rows that are not so in the tensor are copied.
 class Rows {
  public:
   Rows(Scratch& scratch, const View& view, int most_columns)
       : view_(view), element_bytes_(size_of(view.dtype)), columns_(most_columns) {
     if (view.given() && view.column_stride != 1) {
-      copies_ = {scratch.take<std::byte>(max_block_keys * most_columns * element_bytes_),
-                 most_columns * element_bytes_};
+      const int row_bytes = most_columns * element_bytes_;
+      copies_ = {scratch.take<std::byte>(max_block_keys * row_bytes), row_bytes};
     }
   }
 
@@ -30,60 +42,73 @@ class Rows {
   int count() const { return count_; }
   int columns() const { return columns_; }
 
-  // Beyond the last row are rows of zeros.
+  // Rows of zeros follow the last, up to a whole vector.
+  const void* const* addresses() const { return rows_; }
+
   template <class T>
   const T* row(int number) const {
-    return static_cast<const T*>(number < count_ ? rows_[number] : zeros);
+    return static_cast<const T*>(rows_[number]);
   }
 
   void replace_by_zeros(int number) { rows_[number] = zeros; }
 
   // Of q, out or dout.
   void list_queries(const Entry& entry, const Panel& panel) {
-    count_ = 0;
-    panel.for_each_row([&](int, int32_t head, int32_t i) { add(entry.query_offset(view_, head, i)); });
-  }
-
-  // Of k or v.
-  void list_keys(const Paging& paging, const Entry& entry, int32_t kv_head, Interval keys) {
-    count_ = 0;
-    while (count_ < keys.size()) {
-      const Slot slot = slot_of(paging, entry.batch, entry.sequence.keys, keys.begin + count_);
-      const int left = keys.size() - count_;
-      const int run = paging.given() ? lesser(left, paging.page_size - slot.row) : left;
-      const int64_t first = view_.offset(slot.batch, kv_head, slot.row);
-      for (int n = 0; n < run; ++n) add(first + n * view_.row_stride);
-    }
+    list_panel(panel, entry.query_offset(view_, 0, 0));
   }
 
   // Of the bias or the mask.
   void list_pairs(const Entry& entry, const Panel& panel, Interval keys) {
-    count_ = 0;
     columns_ = keys.size();
-    panel.for_each_row(
-        [&](int, int32_t head, int32_t i) { add(view_.offset(entry.batch, head, i, keys.begin)); });
+    list_panel(panel, view_.offset(entry.batch, 0, 0, keys.begin));
+  }
+
+  // Of k or v.
+  void list_keys(const Paging& paging, const Entry& entry, int32_t kv_head, Interval keys) {
+    const std::byte* head = address(kv_head * view_.head_stride);
+    const int64_t size = element_bytes_;
+    for_each_key(paging, entry, view_, keys, [&](int n, int64_t offset) { rows_[n] = head + offset * size; });
+    close(keys.size());
   }
 
  private:
   alignas(64) static constexpr float zeros[512] = {};
 
-  REGARD_INLINE void add(int64_t offset) {
-    const std::byte* source = view_.at<const std::byte>(offset * element_bytes_);
-    rows_[count_] = copies_.data == nullptr ? source : gather(source, copies_[count_]);
-    ++count_;
+  const std::byte* address(int64_t offset) const {
+    return view_.at<const std::byte>(offset * element_bytes_);
   }
 
-  __attribute__((noinline)) const std::byte* gather(const std::byte* source, std::byte* copy) const {
+  void list_panel(const Panel& panel, int64_t origin) {
+    const std::byte* first = address(origin);
+    const int64_t head_bytes = view_.head_stride * element_bytes_;
+    const int64_t row_bytes = view_.row_stride * element_bytes_;
+    panel.for_each_row(
+        [&](int row, int32_t head, int32_t i) { rows_[row] = first + head * head_bytes + i * row_bytes; });
+    close(panel.rows());
+  }
+
+  REGARD_INLINE void close(int count) {
+    count_ = count;
+    for (int n = count; n % lanes != 0; ++n) rows_[n] = zeros;
+    if (copies_.data != nullptr) gather();
+  }
+
+  __attribute__((noinline)) void gather() {
     const auto gather_as = [&]<class T>(T) {
-      const int64_t step = view_.column_stride * int64_t{sizeof(T)};
-      for (int n = 0; n < columns_; ++n) store(copy + n * sizeof(T), load<T>(source + n * step));
+      const int64_t step = view_.column_stride;
+      const int columns = columns_;
+      for (int number = 0; number < count_; ++number) {
+        const T* source = row<T>(number);
+        std::byte* copy = copies_[number];
+        for (int n = 0; n < columns; ++n) store(copy + n * sizeof(T), load<T>(source + n * step));
+        rows_[number] = copy;
+      }
     };
     if (view_.dtype == DType::boolean) {
       gather_as(uint8_t{});
     } else {
       with_type(view_.dtype, gather_as);
     }
-    return copy;
   }
 
   View view_;
@@ -116,16 +141,17 @@ REGARD_INLINE void with_operand_type(DType dtype, Action action) {
   }
 }
 
+template <class T>
+REGARD_INLINE void copy_row(const T* from, int columns, Word* to) {
+  for (int column = 0; column < columns; column += vector_operands) {
+    store(to + column / word_operands, load_operands(from + column, columns - column));
+  }
+}
+
 // to[row][word]: the left operand of a product whose depth runs along the rows.
 inline void pack_rows(const Rows& rows, Matrix<Word> to) {
   with_operand_type(rows.dtype(), [&]<class T>(T) {
-    const int columns = rows.columns();
-    for (int row = 0; row < rows.count(); ++row) {
-      const T* from = rows.row<T>(row);
-      for (int column = 0; column < columns; column += vector_operands) {
-        store(to[row] + column / word_operands, load_operands(from + column, columns - column));
-      }
-    }
+    for (int row = 0; row < rows.count(); ++row) copy_row(rows.row<T>(row), rows.columns(), to[row]);
   });
 }
 
@@ -140,6 +166,7 @@ inline void pack_transposed(const Rows& rows, Matrix<Word> to) {
         Words square[lanes];
 #pragma GCC unroll 16
         for (int n = 0; n < lanes; ++n) square[n] = load_operands(from[n] + column, columns - column);
+
         transpose(square);
 #pragma GCC unroll 16
         for (int n = 0; n < lanes; ++n) store(to[column / word_operands + n] + first, square[n]);
@@ -166,12 +193,13 @@ REGARD_INLINE void pair_rows(const T* first, const std::type_identity_t<T>* seco
 // to[word][column]: an operand of a product whose depth runs across the rows.
 inline void pack_stacked(const Rows& rows, Matrix<Word> to) {
   with_operand_type(rows.dtype(), [&]<class T>(T) {
-    if constexpr (paired) {
-      for (int row = 0; row < rows.count(); row += 2) {
-        pair_rows(rows.row<T>(row), rows.row<T>(row + 1), rows.columns(), to[row / 2]);
+    const int columns = rows.columns();
+    for (int row = 0; row < rows.count(); row += word_operands) {
+      if constexpr (paired) {
+        pair_rows(rows.row<T>(row), rows.row<T>(row + 1), columns, to[row / 2]);
+      } else {
+        copy_row(rows.row<T>(row), columns, to[row]);
       }
-    } else {
-      pack_rows(rows, to);
     }
   });
 }

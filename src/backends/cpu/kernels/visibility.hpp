@@ -12,8 +12,14 @@ struct SightedPanel {
   Interval all_see{0, INT32_MAX};
 
   SightedPanel(const Problem& problem, const Entry& entry, const Panel& panel) : panel(panel) {
+    if (!problem.segmented()) {
+      const Sight sight = entry.sequence.keys_seen(problem.band);
+      any_sees = sight.of_any(panel.queries);
+      all_see = sight.of_all(panel.queries);
+      return;
+    }
     for (int32_t i = panel.queries.begin; i < panel.queries.end; ++i) {
-      const Interval sees = entry.query(problem.band, i).sees;
+      const Interval sees = entry.query_tokens[i].sees;
       any_sees = hull(any_sees, sees);
       all_see = all_see & sees;
     }

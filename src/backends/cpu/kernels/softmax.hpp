@@ -1,4 +1,4 @@
-// Forward: an online softmax over blocks of keys. Keys run along the lanes, for prefill and decode alike.
+// The online softmax, which prefill and decode share, and the results that it ends in.
 #pragma once
 
 #include <cfloat>
@@ -12,10 +12,10 @@ namespace regard::cpu::REGARD_ISA {
 inline void finish_row(const Call& call, const Entry& entry, int32_t head, int32_t i, RowStats stats,
                        const float* values) {
   const Problem& problem = call.problem;
-  const bool is_padding = entry.query(problem.band, i).segment == SegmentToken::padding;
+
   double sum = stats.sum;
   double shrink = 1;
-  if (problem.sinks.given() && !is_padding) {
+  if (problem.sinks.given() && entry.query(problem.band, i).segment != SegmentToken::padding) {
     const float sink = problem.sinks.load(problem.sinks.offset(0, head));
     const float max = greater(stats.max, sink);
     shrink = __builtin_exp(double{stats.max} - max);
@@ -38,109 +38,74 @@ inline void finish_row(const Call& call, const Entry& entry, int32_t head, int32
   }
 }
 
-class Forward {
+struct PanelState {
+  SightedPanel sighted;
+  int32_t kv_head;
+  Matrix<Word> q;
+  Matrix<float> values;  // the weighted sums of v, once it `has_values`
+  Floats* sums;          // each row's sum of weights, still spread over the lanes
+  float* maxima;
+  bool has_values = false;
+};
+
+// The panels of a task, over the keys seen so far.
+class OnlineSoftmax {
  public:
-  Forward(const Call& call, const ForwardTask& task)
+  OnlineSoftmax(Scratch& scratch, const Call& call, const ForwardTask& task)
       : call_(call),
         problem_(call.problem),
         task_(task),
         entry_(*task.entry),
-        grid_(entry_.queries(), problem_.group, forward_panel_rows),
-        block_keys_(2 * grid_.rows() <= forward_panel_rows ? decode_block_keys : forward_block_keys),
-        scores_(scratch_, problem_, entry_, grid_.rows(), block_keys_),
-        kept_(scratch_, problem_.dropout, entry_.batch, grid_.rows(), block_keys_),
-        k_rows_(scratch_, problem_.k, problem_.dim),
-        v_rows_(scratch_, problem_.v, problem_.dim_v),
-        k_(take_transposed(scratch_, block_keys_, problem_.dim)),
-        v_(take_matrix<Word>(scratch_, words_for(block_keys_), problem_.dim_v)) {}
+        grid_(entry_.queries(), problem_.group, forward_panel_rows(problem_)),
+        kept_(scratch, problem_.dropout, entry_.batch, grid_.rows(), max_block_keys),
+        states_(scratch.take<PanelState>(panels())) {
+    start(scratch);
+  }
 
-  void run() {
-    start();
-    const Interval blocks = keys_.tiles_touched(block_keys_);
-    for (int32_t block = blocks.begin; block < blocks.end; ++block) {
-      for (int32_t kv_head = task_.kv_heads.begin; kv_head < task_.kv_heads.end; ++kv_head) {
-        attend_block(kv_head, part_of(keys_, block_keys_, block));
-      }
-    }
-    for (int n = 0; n < panel_count(); ++n) finish(panels_[n]);
+  int panels() const { return task_.kv_heads.size() * task_.panels.count; }
+  int panel_rows() const { return grid_.rows(); }
+  PanelState& operator[](int n) const { return states_[n]; }
+
+  void clear_values(PanelState& state) const {
+    __builtin_memset(state.values.data, 0, panel_rows() * state.values.pitch * sizeof(float));
+    state.has_values = true;
+  }
+
+  // Turns a tile's scores into weights, as operands. Returns the factor for each row's values so far.
+  const float* weigh(const Tile& tile, Matrix<float> x, PanelState& state) {
+    kept_.draw(tile);
+    raise_maxima(tile, x, state.maxima, shrink_);
+    exponentiate(tile, x, state, shrink_);
+    return shrink_;
+  }
+
+  void finish() const {
+    for (int n = 0; n < panels(); ++n) finish(states_[n]);
   }
 
  private:
-  struct PanelState {
-    SightedPanel sighted;
-    Matrix<Word> q;
-    Matrix<float> values;  // the weighted sums of v
-    Floats* sums;          // each row's sum of weights, still spread over the lanes
-    float* maxima;
-  };
-
-  int panel_count() const { return task_.kv_heads.size() * task_.panels.count; }
-
-  void start() {
-    const int rows = panel_count() * grid_.rows();
-    const int padded_rows = round_up(grid_.rows(), lanes);
-    const auto q = take_matrix<Word>(scratch_, rows, words_for(problem_.dim));
-    const int pitch = pitch_for(problem_.dim_v);
-    const Matrix<float> values{scratch_.take_zeros<float>(int64_t{rows} * pitch), pitch};
-    auto* sums = scratch_.take_zeros<Floats>(rows);
-    auto* maxima = scratch_.take<float>(panel_count() * padded_rows);
+  void start(Scratch& scratch) {
+    const int rows = panels() * panel_rows();
+    const int padded_rows = round_up(panel_rows(), lanes);
+    const auto q = take_matrix<Word>(scratch, rows, words_for(problem_.dim));
+    const auto values = take_matrix<float>(scratch, rows, problem_.dim_v);
+    auto* sums = scratch.take_zeros<Floats>(rows);
+    auto* maxima = scratch.take<float>(panels() * padded_rows);
     // Unlike -inf, this can be subtracted from the score of a hidden pair.
-    for (int n = 0; n < panel_count() * padded_rows; ++n) maxima[n] = -FLT_MAX;
+    for (int n = 0; n < panels() * padded_rows; n += lanes) store(maxima + n, splat(-FLT_MAX));
 
-    Rows q_rows(scratch_, problem_.q, problem_.dim);
-    panels_ = scratch_.take<PanelState>(panel_count());
-    for (int n = 0; n < panel_count(); ++n) {
+    Rows q_rows(scratch, problem_.q, problem_.dim);
+    for (int n = 0; n < panels(); ++n) {
       const int32_t kv_head = task_.kv_heads.begin + n / task_.panels.count;
       const Panel panel = grid_.panel(kv_head, task_.panels.first + n % task_.panels.count);
-      const int first = n * grid_.rows();
-      panels_[n] = {{problem_, entry_, panel},
-                    q.from(first),
-                    values.from(first),
-                    sums + first,
-                    maxima + n * padded_rows};
-      keys_ = hull(keys_, aligned(panels_[n].sighted.any_sees & task_.keys));
+      const int first = n * panel_rows();
+      states_[n] = {{problem_, entry_, panel}, kv_head,      q.from(first),
+                    values.from(first),        sums + first, maxima + n * padded_rows};
       q_rows.list_queries(entry_, panel);
-      pack_rows(q_rows, panels_[n].q);
+      pack_rows(q_rows, states_[n].q);
     }
   }
 
-  void attend_block(int32_t kv_head, Interval block) {
-    PanelState* panels = panels_ + (kv_head - task_.kv_heads.begin) * task_.panels.count;
-    bool packed = false;
-    for (int n = 0; n < task_.panels.count; ++n) {
-      const Tile tile = scores_.trim(panels[n].sighted, block);
-      if (tile.keys.empty()) continue;
-      if (!packed) pack_block(kv_head, block);
-      packed = true;
-      attend_tile(tile, tile.keys.begin - block.begin, panels[n]);
-    }
-  }
-
-  void pack_block(int32_t kv_head, Interval block) {
-    k_rows_.list_keys(problem_.paging, entry_, kv_head, block);
-    v_rows_.list_keys(problem_.paging, entry_, kv_head, block);
-    pack_transposed(k_rows_, k_);
-    pack_stacked(v_rows_, v_);
-  }
-
-  // The tile starts at key `first` of the packed block.
-  void attend_tile(const Tile& tile, int first, PanelState& state) {
-    const Matrix<float> x = scores_.compute(tile, state.q, k_.from(0, first));
-    kept_.draw(tile);
-    float shrink[max_panel_rows];
-    raise_maxima(tile, x, state.maxima, shrink);
-    exponentiate(tile, x, state, shrink);
-    multiply({.a = as_words(x),
-              .b = v_.from(words_for(first)),
-              .c = state.values,
-              .rows = tile.rows(),
-              .columns = problem_.dim_v,
-              .depth = words_for(tile.columns()),
-              .accumulates = true,
-              .row_factors = shrink});
-  }
-
-  // `shrink` brings what each row has summed so far to its new maximum.
   static void raise_maxima(const Tile& tile, Matrix<float> x, float* maxima, float* shrink) {
     const int rows = tile.rows();
     const int columns = tile.columns();
@@ -157,7 +122,7 @@ class Forward {
     }
   }
 
-  // Turns scores into weights, as operands. The sums take the weights before dropout.
+  // The sums take the weights before dropout.
   void exponentiate(const Tile& tile, Matrix<float> x, PanelState& state, const float* shrink) const {
     const int rows = tile.rows();
     const int columns = tile.columns();
@@ -175,7 +140,8 @@ class Forward {
     }
   }
 
-  void finish(const PanelState& state) const {
+  void finish(PanelState& state) const {
+    if (!state.has_values) clear_values(state);
     state.sighted.panel.for_each_row([&](int row, int32_t head, int32_t i) {
       const RowStats stats{state.maxima[row], sum_of(state.sums[row])};
       if (task_.partials == nullptr) {
@@ -193,17 +159,10 @@ class Forward {
   const ForwardTask& task_;
   const Entry& entry_;
   PanelGrid grid_;
-  int block_keys_;
-  Scratch scratch_;
-  Scores scores_;
   Kept kept_;
-  Rows k_rows_, v_rows_;
-  Matrix<Word> k_, v_;  // the present block, transposed and stacked
-  PanelState* panels_ = nullptr;
-  Interval keys_;  // all that the task's panels see
+  PanelState* states_;
+  float shrink_[max_panel_rows];
 };
-
-inline void forward(const Call& call, const ForwardTask& task) { Forward(call, task).run(); }
 
 inline void merge(const Call& call, const MergeTask& task) {
   const Problem& problem = call.problem;

@@ -1,0 +1,74 @@
+// Memory that will be needed, fetched a few lines at a time from inside other work.
+//
+// The processor's own prefetchers stop at page boundaries, so they do nothing for short rows that lie far
+// apart. And it drops prefetch instructions that come in bursts.
+#pragma once
+
+#include "base/portable.hpp"
+
+namespace regard::simd {
+
+class Prefetcher {
+ public:
+  REGARD_INLINE Prefetcher() { wishes_[0] = {}; }
+  Prefetcher(const Prefetcher&) = delete;
+  Prefetcher& operator=(const Prefetcher&) = delete;
+
+  // Rows of `bytes` each, `stride` bytes apart. The newest wish goes first. One too many is ignored.
+  REGARD_INLINE void expect(const void* first, int64_t bytes, int64_t rows, int64_t stride) {
+    if (wishes() == capacity || bytes <= 0 || rows <= 0) return;
+    if (stride == bytes || stride == 0) {
+      bytes += (rows - 1) * stride;
+      rows = 1;
+    }
+    const auto address = reinterpret_cast<uintptr_t>(first);
+    *++newest_ = {address & -line, address + bytes, bytes, stride, rows};
+  }
+
+  REGARD_INLINE int wishes() const { return static_cast<int>(newest_ - wishes_); }
+  REGARD_INLINE void keep_oldest(int count) { newest_ = wishes_ + lesser(wishes(), count); }
+
+  // Starts to fetch this many cache lines.
+  REGARD_INLINE void advance(int lines) {
+    for (; lines > 0 && newest_ != wishes_; --lines) {
+      Wish& wish = *newest_;
+      fetch(wish.next);
+      wish.next += line;
+      if (wish.next < wish.row_end) continue;
+      wish.row_end += wish.stride;
+      wish.next = (wish.row_end - wish.bytes) & -line;
+      if (--wish.rows == 0) --newest_;
+    }
+  }
+
+  // The same, for innermost loops.
+  template <int lines>
+  REGARD_INLINE void advance() {
+    const uintptr_t next = newest_->next;
+    if (__builtin_expect(next + lines * line < newest_->row_end, true)) {
+#pragma GCC unroll 4
+      for (int n = 0; n < lines; ++n) fetch(next + n * line);
+      newest_->next = next + lines * line;
+    } else {
+      advance(lines);
+    }
+  }
+
+ private:
+  static constexpr uintptr_t line = 64;
+  static constexpr int capacity = 256;
+
+  struct Wish {
+    uintptr_t next, row_end;
+    int64_t bytes, stride, rows;
+  };
+
+  REGARD_INLINE static void fetch(uintptr_t address) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address));
+  }
+
+  Wish wishes_[1 + capacity];  // the first is empty, and stays
+  Wish* newest_ = wishes_;
+};
+
+}  // namespace regard::simd

@@ -1,0 +1,87 @@
+// Forward for many queries: each block of keys is packed once, and then meets all the panels of the task.
+#pragma once
+
+#include "backends/cpu/kernels/softmax.hpp"
+
+namespace regard::cpu::REGARD_ISA {
+
+class Prefill {
+ public:
+  Prefill(const Call& call, const ForwardTask& task, Prefetcher& ahead)
+      : problem_(call.problem),
+        task_(task),
+        entry_(*task.entry),
+        ahead_(ahead),
+        softmax_(scratch_, call, task),
+        scores_(scratch_, problem_, entry_, softmax_.panel_rows(), block_keys),
+        k_rows_(scratch_, problem_.k, problem_.dim),
+        v_rows_(scratch_, problem_.v, problem_.dim_v),
+        k_(take_transposed(scratch_, block_keys, problem_.dim)),
+        v_(take_matrix<Word>(scratch_, words_for(block_keys), problem_.dim_v)),
+        x_(take_matrix<float>(scratch_, softmax_.panel_rows(), block_keys)) {}
+
+  void run() {
+    const int older_wishes = ahead_.wishes();
+    const Interval blocks = task_.keys.tiles_touched(block_keys);
+    for (int32_t number = blocks.begin; number < blocks.end; ++number) {
+      const Interval next = part_of(task_.keys, block_keys, number + 1);
+      ahead_.keep_oldest(older_wishes);
+      expect_k_and_v(ahead_, problem_, entry_, task_.kv_heads, next);
+      attend_block(part_of(task_.keys, block_keys, number), next);
+    }
+    softmax_.finish();
+  }
+
+ private:
+  static constexpr int block_keys = prefill_block_keys;
+
+  void attend_block(Interval block, Interval next_block) {
+    int32_t packed_head = -1;
+    for (int n = 0; n < softmax_.panels(); ++n) {
+      const Tile tile = scores_.trim(softmax_[n].sighted, block);
+      if (tile.keys.empty()) continue;
+      const bool last = n + 1 == softmax_.panels();
+      scores_.expect(softmax_[last ? 0 : n + 1].sighted, last ? next_block : block, ahead_);
+      if (softmax_[n].kv_head != packed_head) pack_block(softmax_[n].kv_head, block);
+      packed_head = softmax_[n].kv_head;
+      attend_tile(tile, tile.keys.begin - block.begin, softmax_[n]);
+    }
+  }
+
+  void pack_block(int32_t kv_head, Interval block) {
+    k_rows_.list_keys(problem_.paging, entry_, kv_head, block);
+    v_rows_.list_keys(problem_.paging, entry_, kv_head, block);
+    pack_transposed(k_rows_, k_);
+    pack_stacked(v_rows_, v_);
+  }
+
+  // The tile starts at key `first` of the packed block.
+  void attend_tile(const Tile& tile, int first, PanelState& state) {
+    multiply(scores_.product(tile, state.q, k_.from(0, first), x_), ahead_);
+    scores_.complete(tile, x_);
+    const float* shrink = softmax_.weigh(tile, x_, state);
+    multiply({.a = as_words(x_),
+              .b = v_.from(words_for(first)),
+              .c = state.values,
+              .rows = tile.rows(),
+              .columns = problem_.dim_v,
+              .depth = words_for(tile.columns()),
+              .accumulates = state.has_values,
+              .row_factors = shrink},
+             ahead_);
+    state.has_values = true;
+  }
+
+  const Problem& problem_;
+  const ForwardTask& task_;
+  const Entry& entry_;
+  Prefetcher& ahead_;
+  Scratch scratch_;
+  OnlineSoftmax softmax_;
+  Scores scores_;
+  Rows k_rows_, v_rows_;
+  Matrix<Word> k_, v_;  // the present block, transposed and stacked
+  Matrix<float> x_;
+};
+
+}  // namespace regard::cpu::REGARD_ISA
