@@ -1,5 +1,6 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make test     every linter and test; each of CHECKS is a target too
+# make bench    measure every figure in the docs, and rewrite their tables and plots
 # make format   rewrite the sources in the project's style
 #
 # They set themselves up: Python's tools go in .venv, and builds in build/. See docs/building.md.
@@ -27,16 +28,17 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON --no-warn-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test format clean run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test bench format clean installed run-packages test-packages wheel arm-build $(CHECKS)
 
-run: run-packages $(BUILD_TOOLS)
-	@echo "Building Regard. With CUDA, the first build takes some minutes."
-	$(PIP) install $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=OFF --force-reinstall .
+run: installed
 	$(VENV)/bin/regard info
 	$(VENV)/bin/regard bench
 
 test: test-packages
 	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(CHECKS)
+
+bench: installed $(TEST_TOOLS)
+	env -u OMP_WAIT_POLICY python -m bench
 
 format: $(TEST_TOOLS)
 	clang-format -i $(NATIVE_SOURCES)
@@ -63,6 +65,10 @@ $(TEST_TOOLS): requirements/test.txt $(BUILD_TOOLS)
 	@touch $@
 
 # ---- Builds ----
+
+installed: run-packages $(BUILD_TOOLS)
+	@echo "Building Regard. With CUDA, the first build takes some minutes."
+	$(PIP) install $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=OFF --force-reinstall .
 
 wheel: test-packages $(BUILD_TOOLS)
 	rm -rf build/wheel

@@ -48,6 +48,9 @@ target_compile_definitions(capi_test PRIVATE
   "REGARD_WITH_TILE=$<OR:$<BOOL:${REGARD_WITH_TILE_CUDA}>,$<BOOL:${REGARD_WITH_TILE_HIP}>>")
 
 add_subdirectory("${PROJECT_SOURCE_DIR}/examples" examples EXCLUDE_FROM_ALL)  # for clang-tidy
+add_library(bench_limits OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/bench/measure/limits.cpp")  # the same
+target_link_libraries(bench_limits PRIVATE regard_settings $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
+target_compile_definitions(bench_limits PRIVATE REGARD_ISA=baseline REGARD_ISA_HEADER="arch/simd/baseline.hpp")
 foreach(name package switches)
   add_test(NAME ${name} COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/build/${name}_test.sh"
     "${CMAKE_COMMAND}" "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")

@@ -1,0 +1,1 @@
+"""Takes the measurements. Needs PyTorch and an installed Regard."""

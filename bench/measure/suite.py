@@ -1,0 +1,95 @@
+"""Every case by name, and the loop that measures them."""
+
+import platform
+import re
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bench.measure import limits, memory, workloads
+from bench.measure.host_time import host_time
+from bench.measure.race import race
+from bench.measure.ring import ring_blocks
+from bench.measure.skewed_decode import skewed_decode
+from bench.records import Record, Results
+
+Cases = dict[str, Callable[[], Record]]
+
+
+def gpu_cases(peers: Sequence[str]) -> Cases:
+    long_causal = partial(memory.causal, 131072, 16, 128, torch.bfloat16, "cuda")
+    return {
+        **{w.name: partial(race, w, ["cudnn", *peers], "cuda") for w in workloads.GPU},
+        "skewed/decode": partial(skewed_decode, [1000] * 63 + [100_000], "cuda"),
+        "limit/copy": limits.gpu_copy,
+        **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
+        "host/inference": partial(host_time, learning=False),
+        "host/training": partial(host_time, learning=True),
+        "memory/causal-128k": partial(memory.extra_memory, long_causal),
+        "memory/triangle": partial(memory.extra_memory, partial(memory.triangle, 384, "cuda")),
+        "ring/causal-256k": partial(ring_blocks, 262144, 8, "cuda"),
+    }
+
+
+def cpu_cases() -> Cases:
+    long_causal = partial(memory.causal, 32768, 2, 64, torch.float32, "cpu")
+    return {
+        **{w.name: partial(race, w, ["torch"], "cpu") for w in workloads.CPU},
+        "limit/float32": partial(limits.cpu_peak, torch.float32),
+        "limit/bfloat16": partial(limits.cpu_peak, torch.bfloat16),
+        "limit/read": limits.cpu_read,
+        "memory/causal-32k": partial(memory.extra_host_memory, long_causal),
+    }
+
+
+def devices_here() -> list[str]:
+    return ["gpu", "cpu"] if torch.cuda.is_available() else ["cpu"]
+
+
+def select(device: str, only: re.Pattern[str], peers: Sequence[str]) -> Cases:
+    cases = gpu_cases(peers) if device == "gpu" else cpu_cases()
+    return {name: case for name, case in cases.items() if only.search(name)}
+
+
+def describe_machine(device: str) -> tuple[str, str]:
+    """Its hardware and its software."""
+    software = f"PyTorch {torch.__version__}"
+    if device == "gpu":
+        major, minor = divmod((torch.backends.cudnn.version() or 0) // 100, 100)
+        return torch.cuda.get_device_name(), f"{software}, cuDNN {major}.{minor}"
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    model = (
+        f"{facts['model name']} (family {facts['cpu family']})"
+        if "cpu family" in facts
+        else platform.machine()
+    )
+    return f"{model}, {torch.get_num_threads()} threads", software
+
+
+def summary(results: Results, name: str) -> str:
+    races = [f"{r.phase} {r.seconds * 1e3:8.3f} ms, ratio {r.ratio:5.2f}" for r in results.races(name)]
+    return "   ".join(races) or str(results.cases[name])
+
+
+def run(device: str, cases: Cases, folder: Path) -> int:
+    """Returns the number of failures. Stored cases that are not run stay, if they are of this machine."""
+    path, machine = folder / f"{device}.json", describe_machine(device)
+    results = Results.load(path)
+    if (results.hardware, results.software) != machine:
+        results = Results(*machine)
+    print(*machine, sep="; ")
+    start = time.perf_counter()
+    for number, (name, measure) in enumerate(cases.items(), 1):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # PyTorch warns of each kernel that it rules out
+                results.cases[name] = measure()
+        except Exception as error:  # noqa: BLE001 - it is reported, and the other cases still count
+            results.cases[name] = {"failed": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+        results.save(path)
+        progress = f"[{number:2}/{len(cases)} {time.perf_counter() - start:4.0f} s]"
+        print(progress, f"{name:26}", summary(results, name), flush=True)
+    return sum("failed" in results.cases[name] for name in cases)

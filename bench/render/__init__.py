@@ -1,0 +1,1 @@
+"""Turns stored measurements into tables and plots. Needs no device and no PyTorch."""

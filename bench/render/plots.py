@@ -1,0 +1,102 @@
+"""Regard beside its fastest peer, one pair of bars for each workload."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib as mpl
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from bench.records import ROOT, Peer, Race, Results
+from bench.render.tables import PHASES
+
+FOLDER = ROOT / "docs/plots"
+REGARD_COLOUR, LOSS_COLOUR = "#1f5fbf", "#c0182a"
+PEER_COLOURS = {
+    "cudnn": "#76b041",
+    "flash2": "#c9b458",
+    "flash3": "#f0923b",
+    "efficient": "#62b6b7",
+    "flex": "#b48ccf",
+    "torch": "#f0923b",
+}
+# Text stays text, and ids do not change between runs.
+STYLE: dict[Any, Any] = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "regard",
+    "font.size": 9,
+    "hatch.linewidth": 0.6,
+}
+
+
+class Plot(NamedTuple):
+    name: str
+    subject: str
+    device: str
+    groups: tuple[str, ...]
+
+    @property
+    def path(self) -> Path:
+        return FOLDER / f"{self.name}.svg"
+
+    def has_data(self, results: Results) -> bool:
+        return bool(results.group_races(*self.groups, phase="forward"))
+
+
+PLOTS = (
+    Plot("gpu-dense", "Plain and causal attention", "gpu", ("dense",)),
+    Plot("gpu-options", "Model shapes and options", "gpu", ("model", "repeatable", "option")),
+    Plot("cpu", "On a CPU", "cpu", ("float32", "bfloat16", "option")),
+)
+
+
+def look_of(peer: Peer) -> dict[str, Any]:
+    hatch = "////" if peer.recorded else None
+    return {"facecolor": PEER_COLOURS[peer.name], "hatch": hatch, "edgecolor": "white", "linewidth": 0}
+
+
+def draw_bars(axes: Axes, races: Sequence[Race], workloads: Sequence[str], unit: float) -> None:
+    for race in races:
+        row, peer = workloads.index(race.workload), race.fastest_peer
+        ours, theirs = (race.work / seconds / unit for seconds in (race.seconds, peer.seconds))
+        axes.barh(row - 0.2, ours, 0.4, color=REGARD_COLOUR)
+        axes.barh(row + 0.2, theirs, 0.4, **look_of(peer))
+        colour = LOSS_COLOUR if round(race.ratio, 2) < 1 else "black"
+        position = (max(ours, theirs), row)
+        axes.annotate(
+            f"{race.ratio:.2f}", position, (4, 0), textcoords="offset points", va="center", c=colour
+        )
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.tick_params(left=False)
+
+
+def draw(plot: Plot, results: Results) -> Figure:
+    unit, unit_name = (1e12, "TFLOP/s") if plot.device == "gpu" else (1e9, "GFLOP/s")
+    races = {phase: results.group_races(*plot.groups, phase=phase) for phase in PHASES}
+    workloads = [race.workload for race in races["forward"]]
+    figure = Figure(figsize=(9, 1.4 + 0.24 * len(workloads)), layout="constrained")
+    figure.suptitle(f"{plot.subject}: {results.hardware}\nNumbers are Regard's speed over its fastest peer's")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, phase in zip(panels, PHASES, strict=True):
+        draw_bars(axes, races[phase], workloads, unit)
+        axes.set_xlabel(f"{phase}, {unit_name}")
+    panels[0].set_yticks(range(len(workloads)), workloads)
+    panels[0].set_ylim(len(workloads) - 0.4, -0.6)
+    peers = {str(race.fastest_peer): race.fastest_peer for phase in PHASES for race in races[phase]}
+    legend = [Patch(color=REGARD_COLOUR, label="Regard")]
+    legend += [Patch(label=name, **look_of(peers[name])) for name in sorted(peers)]
+    figure.legend(handles=legend, loc="outside lower center", ncols=4, frameon=False)
+    return figure
+
+
+def draw_all(folder: Path) -> Iterator[Path]:
+    FOLDER.mkdir(exist_ok=True)
+    for plot in PLOTS:
+        results = Results.load(folder / f"{plot.device}.json")
+        if plot.has_data(results):
+            with mpl.rc_context(STYLE):
+                draw(plot, results).savefig(plot.path, metadata={"Date": None, "Creator": None})
+            yield plot.path

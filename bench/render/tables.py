@@ -1,0 +1,154 @@
+"""Markdown for each kind of measurement. Where there is none, a function gives the empty string."""
+
+from collections.abc import Iterable, Sequence
+from statistics import geometric_mean
+
+from bench.records import Race, Results
+
+PHASES = ("forward", "backward")
+LINKS = {"NVLink 4": 450e9, "400 Gb/s InfiniBand": 50e9}  # nominal bytes a second, one way
+GROUPS = {
+    "dense": "plain and causal",
+    "model": "grouped heads, packing, windows, odd head dims",
+    "repeatable": "deterministic backward",
+    "option": "dropout, bias, masks and the like",
+    "decode": "one query against a cache",
+    "tile": "the dense shapes, against FlashAttention-2",
+    "float32": "plain and causal",
+    "bfloat16": "plain and causal",
+}
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = ["| " + " | ".join(row) + " |" for row in rows]
+    return "\n".join(["| " + " | ".join(header) + " |", "|---" * len(header) + "|", *lines]) if lines else ""
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(text for text in texts if text)
+
+
+def rate(work: float, seconds: float, unit: float) -> str:
+    value = work / seconds / unit
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def machine(results: Results) -> str:
+    failures = (
+        f"`{name}` failed: {case['failed']}" for name, case in results.cases.items() if "failed" in case
+    )
+    return paragraphs(f"{results.hardware}; {results.software}.", *failures) if results.cases else ""
+
+
+def summary(results: Results, groups: Sequence[str]) -> str:
+    """The geometric mean of each group's ratios, and their range."""
+
+    def cell(group: str, phase: str) -> str:
+        ratios = [race.ratio for race in results.group_races(group, phase=phase)]
+        return f"**{geometric_mean(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
+
+    rows = (
+        [f"`{group}`: {GROUPS[group]}", str(len(results.group(group))), *(cell(group, p) for p in PHASES)]
+        for group in groups
+        if results.group(group)
+    )
+    return table(["Workloads", "Count", "Forward", "Backward"], rows)
+
+
+def races(results: Results, groups: Sequence[str], unit: float, phases: Sequence[str] = PHASES) -> str:
+    def cells(race: Race | None) -> list[str]:
+        if race is None:
+            return ["", "no peer ran", ""]
+        peer = race.fastest_peer
+        ours, theirs = (rate(race.work, seconds, unit) for seconds in (race.seconds, peer.seconds))
+        return [ours, f"{theirs} {peer}", f"{race.ratio:.2f}"]
+
+    def row(workload: str) -> list[str]:
+        by_phase = {race.phase: race for race in results.races(workload)}
+        figures = (cell for phase in phases for cell in cells(by_phase.get(phase)))
+        return [workload, results.cases[workload]["sizes"], *figures]
+
+    figures = (title for phase in phases for title in (phase.capitalize(), "Fastest peer", "Ratio"))
+    rows = (row(workload) for group in groups for workload in results.group(group))
+    return table(["Workload", "Sizes", *figures], rows)
+
+
+def gpu_bandwidth(results: Results) -> str:
+    skewed = (
+        [
+            f"{name}: 63 sequences of 1,000 keys and one of 100,000, in pages",
+            rate(c["bytes"], c["seconds"], 1e9),
+        ]
+        for name, c in results.group("skewed").items()
+    )
+    copies = (
+        [f"{name}: a plain copy of 1 GiB, reads and writes together", rate(c["work"], c["seconds"], 1e9)]
+        for name, c in results.group("limit").items()
+    )
+    return table(["Case", "GB/s"], [*skewed, *copies])
+
+
+def host_time(results: Results) -> str:
+    rows = (
+        [name, f"{c['regard'] * 1e6:.1f}", f"{c['torch'] * 1e6:.1f}", f"{c['regard'] / c['torch']:.2f}"]
+        for name, c in results.group("host").items()
+    )
+    return table(["Case", "Regard, µs", "PyTorch, µs", "Regard's time over PyTorch's"], rows)
+
+
+def memory(*devices: Results) -> str:
+    rows = (
+        [
+            name,
+            f"`{c['backend']}`",
+            f"{c['extra bytes'] / 1e6:,.0f}",
+            f"{c['extra bytes'] / c['q bytes']:.2f}",
+        ]
+        for results in devices
+        for name, c in results.group("memory").items()
+    )
+    return table(["Case", "Back end", "MB", "As a multiple of q"], rows)
+
+
+def ring(results: Results) -> str:
+    texts = []
+    for case in results.group("ring").values():
+        seconds, ranks = case["seconds"], case["ranks"]
+        rows = ([who, *(f"{t * 1e3:,.1f}" for t in (*times, sum(times)))] for who, times in seconds.items())
+        forward, backward = seconds["busiest rank"]
+        excess = (forward + backward) * ranks / sum(seconds["one device"])
+        sent_per_second = case["kv bytes of a rank"] * ranks * max(1 / forward, 3 / backward)
+        tokens_per_bandwidth = case["tokens"] / ranks * sent_per_second
+        links = (
+            [f"{name}, {speed / 1e9:.0f} GB/s", f"{round(tokens_per_bandwidth / speed, -2):,.0f}"]
+            for name, speed in LINKS.items()
+        )
+        texts += [
+            table([f"{case['tokens']:,} tokens", "Forward, ms", "Backward, ms", "Both, ms"], rows),
+            f"The busiest of {ranks} ranks takes **{excess:.2f}** times its even share of one device's time.",
+            table(["Link, one way", "Sending hides above this many tokens a rank"], links),
+        ]
+    return paragraphs(*texts)
+
+
+def cpu_limits(results: Results) -> str:
+    """Each limit, and the share of it that the workloads bound by it reach."""
+    limits = {
+        "float32": ("float32 multiply-adds", "float32", "GFLOP/s"),
+        "bfloat16": ("bfloat16 multiply-adds", "bfloat16", "GFLOP/s"),
+        "read": ("a plain read of 1 GiB", "decode", "GB/s"),
+    }
+
+    def row(name: str, what: str, group: str, unit: str) -> list[str]:
+        limit = results.cases[f"limit/{name}"]
+        best = limit["work"] / limit["seconds"]
+        shares = ([r.work / r.seconds / best for r in results.group_races(group, phase=p)] for p in PHASES)
+        return [
+            f"{what}, `{limit['isa']}`" if "isa" in limit else what,
+            f"{rate(best, 1, 1e9)} {unit}",
+            f"`{group}`",
+            *(f"{min(share):.0%} to {max(share):.0%}" if share else "" for share in shares),
+        ]
+
+    rows = (row(name, *limit) for name, limit in limits.items() if f"limit/{name}" in results.group("limit"))
+    return table(["Limit", "Measured", "Workloads", "Forward reaches", "Backward reaches"], rows)

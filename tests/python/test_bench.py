@@ -1,0 +1,90 @@
+"""The benchmarks, on tiny shapes, and the pages that they fill. No time is held to a bar."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from bench.measure import contenders, limits, suite, workloads
+from bench.measure.race import race
+from bench.measure.ring import ring_blocks
+from bench.measure.skewed_decode import skewed_decode
+from bench.records import RECORDED, STORED, Results
+from bench.render import pages, plots, tables
+
+
+def tiny(w):
+    tokens = {"seq_q": min(w.seq_q, 96), "seq_kv": 96, "window": min(w.window, 20)}
+    heads = {"heads": 2 * w.heads // w.kv_heads, "kv_heads": 2}
+    return replace(w, batch=min(w.batch, 2), mean_document=min(w.mean_document, 30), **tokens, **heads)
+
+
+def timed(phase, work, **seconds):
+    return {"sizes": "1, 2, 3, 4", "passes": {phase: {"work": work, "seconds": seconds}}}
+
+
+@pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
+def test_the_docs_show_the_stored_figures(page):
+    assert pages.rewritten(page, STORED) == page.read_text(), "run `python -m bench render`"
+
+
+def test_every_workload_is_checked_timed_and_drawn(tmp_path):
+    chosen = [tiny(w) for w in (*workloads.GPU, *workloads.CPU) if not w.name.startswith("dense/")]
+    cases = {w.name: partial(race, w, ["torch"], "cpu") for w in chosen}
+    assert suite.run("cpu", cases, tmp_path) == 0
+
+    results = Results.load(tmp_path / "cpu.json")
+    assert list(results.cases) == list(cases)
+    assert [r.work for r in results.races("float32/bert")] == [n * 2 * 64 * 96 * 96 * 2 * 2 for n in (2, 5)]
+    assert "| bfloat16/whisper | 1, 96, 2, 64 |" in pages.rewritten(pages.PAGES[1], tmp_path)
+    legend = plots.draw(plots.PLOTS[-1], results).legends[0]
+    assert [text.get_text() for text in legend.get_texts()] == ["Regard", "PyTorch"]
+
+
+def test_a_wrong_result_gets_no_time_and_shows_in_the_docs(tmp_path, monkeypatch):
+    monkeypatch.setattr(contenders, "attention", partial(contenders.attention, scale=0.2))
+    w = tiny(workloads.CPU[0])
+    assert suite.run("cpu", {w.name: partial(race, w, ["torch"], "cpu")}, tmp_path) == 1
+    assert f"`{w.name}` failed: ValueError: wrong result" in pages.rewritten(pages.PAGES[0], tmp_path)
+
+
+def test_a_partial_run_keeps_only_the_figures_of_this_machine(tmp_path):
+    for machine, kept in ((suite.describe_machine("cpu"), ["old/case"]), (("another", "machine"), [])):
+        Results(*machine, {"old/case": {}}).save(tmp_path / "cpu.json")
+        suite.run("cpu", {"new/case": dict}, tmp_path)
+        assert list(Results.load(tmp_path / "cpu.json").cases) == [*kept, "new/case"]
+
+
+def test_recorded_peers_are_marked_and_count_only_on_their_own_gpu():
+    assert list(RECORDED.cases) == [w.name for w in workloads.GPU]
+    seconds = RECORDED.cases["dense/d128-s16k"]["forward"]["flash3"]
+    cases = {"dense/d128-s16k": timed("forward", 1e12, regard=2 * seconds, cudnn=3 * seconds)}
+    same, other = (
+        tables.races(Results(hardware, "", cases), ["dense"], 1e12, ["forward"])
+        for hardware in (RECORDED.hardware, "another GPU")
+    )
+    assert same.endswith("FlashAttention-3 (recorded) | 0.50 |")
+    assert other.endswith("cuDNN | 1.50 |")
+
+
+def test_a_summary_is_the_geometric_mean_and_the_range():
+    cases = {f"decode/{n}": timed("forward", 1, regard=1, torch=n) for n in (0.5, 8)}
+    assert "| 2 | **2.00** (0.50 to 8.00) |" in tables.summary(Results(cases=cases), ["decode"])
+
+
+def test_the_other_measurements_run():
+    assert skewed_decode([5, 16, 40], "cpu")["bytes"] == 61 * 2 * 8 * 128 * 2
+    assert "The busiest of 2 ranks" in tables.ring(Results(cases={"ring/tiny": ring_blocks(64, 2, "cpu")}))
+    isa = limits.instruction_set(torch.float32)
+    operations = {"baseline": 96, "neon": 192, "avx2": 192, "avx512": 768}[isa]
+    assert limits.loops_for(isa).multiply_in_registers(2, 10, 0) == 20 * operations
+
+
+def test_only_selects_by_name():
+    assert list(suite.select("gpu", re.compile("^host|triangle"), [])) == [
+        "host/inference",
+        "host/training",
+        "memory/triangle",
+    ]

@@ -1,0 +1,71 @@
+"""What the cpu back end promises beyond right results."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import assert_same, qkv, with_gradients
+
+import regard
+from bench.measure import memory
+from regard.torch import attention, explain
+
+SEGMENTS = torch.arange(700)[None] // 260 + 1
+CALLS = {
+    "one head": ({"batch": 1, "heads": 1, "queries": 1100}, None, {"causal": True}),
+    "many heads": ({"batch": 5, "heads": 8, "kv_heads": 4, "queries": 150}, None, {}),
+    "decode": ({"heads": 8, "kv_heads": 2, "queries": 1, "keys": 5000}, None, {}),
+    "few queries": ({"batch": 1, "heads": 2, "queries": 40, "keys": 5000}, (1, 2, 40, 5000), {}),
+    "bias of all heads": ({"kv_heads": 2, "queries": 400}, (1, 1, 400, 400), {"softcap": 5.0}),
+    "bias by key": ({"kv_heads": 1, "queries": 400}, (2, 1, 1, 400), {"window": (150, 30)}),
+    "uneven lengths": ({"queries": 600}, (1, 4, 600, 1), {"seqlens_q": torch.tensor([600, 33])}),
+    "segments and dropout": (
+        {"batch": 1, "heads": 2, "queries": 700},
+        None,
+        {"segment_ids_q": SEGMENTS, "segment_ids_kv": SEGMENTS}
+        | {"dropout_p": 0.2, "rng_state": torch.tensor([1, 2])},
+    ),
+}
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("sizes", "bias_shape", "options"), CALLS.values(), ids=CALLS)
+def test_the_thread_count_changes_no_bit(sizes, bias_shape, options, dtype, set_threads):
+    inputs = [*qkv("cpu", dtype, dim=40, **sizes), torch.randn(sizes.get("heads", 4))]
+    inputs += [torch.randn(bias_shape)] if bias_shape else []
+
+    def attend(q, k, v, sinks, bias=None):
+        return attention(q, k, v, sinks=sinks, bias=bias, backend="cpu", **options)
+
+    def on(threads):
+        set_threads(threads)
+        return with_gradients(attend, *inputs)
+
+    alone = on(1)
+    assert_same(on(2), alone)
+    assert_same(on(5), alone)
+
+
+def test_memory_is_linear_in_the_tokens():
+    long_causal = partial(memory.causal, 32768, 2, 64, torch.bfloat16, "cpu")
+    measured = memory.extra_host_memory(long_causal)
+    assert measured["backend"] == "cpu"
+    assert 0 < measured["extra bytes"] < 150e6
+
+
+def test_the_environment_caps_the_instruction_set(monkeypatch):
+    monkeypatch.setenv("REGARD_CPU_ISA", "baseline")
+    assert explain(*qkv("cpu")).kernel == "baseline forward"
+
+
+def test_an_unknown_instruction_set_is_an_error(monkeypatch):
+    monkeypatch.setenv("REGARD_CPU_ISA", "avx3")
+    with pytest.raises(regard.Unsupported, match=r"REGARD_CPU_ISA must be one of .*avx2"):
+        attention(*qkv("cpu"))
