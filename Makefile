@@ -11,6 +11,8 @@ export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_GENERATOR := Ninja
 # Checks run side by side, where threads that spin would starve each other.
 export OMP_WAIT_POLICY := passive
+# pip compiles nothing here, so Python must keep the bytecode of what the tests import.
+unexport PYTHONDONTWRITEBYTECODE
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-python lint-format
 RUN_PACKAGES := g++
@@ -25,7 +27,7 @@ PIP := $(VENV)/bin/python -m pip --quiet
 IN_RELEASE_BUILD := --no-deps --no-build-isolation --config-settings=build-dir=build/release
 # The second and third builds have only the cpu back end, and show that it needs no GPU toolchain.
 CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HIP HOPPER CUDNN,-DREGARD_$(switch)=OFF) \
-  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON --no-warn-unused-cli --log-level=WARNING
+  -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: run test bench format clean installed run-packages test-packages wheel arm-build $(CHECKS)
@@ -89,8 +91,8 @@ test-python: wheel $(TEST_TOOLS)
 
 test-sanitized: test-packages $(BUILD_TOOLS)
 	cmake -B build/sanitized $(CPU_ONLY) -DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
-	cmake --build build/sanitized -- --quiet
-	$(CTEST) --test-dir build/sanitized --label-exclude build
+	cmake --build build/sanitized --target sanitized_tests -- --quiet
+	$(CTEST) --test-dir build/sanitized --label-regex sanitized
 
 test-arm: arm-build
 	$(CTEST) --test-dir build/arm --label-regex arm

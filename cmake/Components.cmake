@@ -28,6 +28,11 @@ function(regard_library_part name)
   set_property(GLOBAL APPEND PROPERTY REGARD_LIBRARY_PARTS ${name})
 endfunction()
 
+# Small sources spend most of their compile time on the standard headers, so these targets read them once.
+function(regard_compile_as_one)
+  set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endfunction()
+
 # A shared library of every part, which exports the C ABI alone. Call it once all parts are defined.
 #   PARTS  more components      WITH  more switches to turn on in its table of back ends
 function(regard_add_library name)

@@ -8,21 +8,22 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
-# What `make test` also builds for Arm and runs under qemu: the tests with the label `arm`.
+# `make test` runs some tests again, under qemu and under the sanitizers. Each set has a target and a label.
 add_custom_target(arm_tests)
+add_custom_target(sanitized_tests)
 
-# One program and one CTest test for an area: regard_test(NAME [ARM] SOURCES ... LIBRARIES ...).
+# One program and one CTest test for an area: regard_test(NAME [ALSO arm sanitized] SOURCES ... LIBRARIES ...).
 function(regard_test name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "ARM" "" "SOURCES;LIBRARIES")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ALSO;SOURCES;LIBRARIES")
   add_executable(${name}_test ${arg_SOURCES})
   target_include_directories(${name}_test PRIVATE "${PROJECT_SOURCE_DIR}/tests/cpp")
   target_link_libraries(${name}_test PRIVATE regard_settings GTest::gtest_main ${arg_LIBRARIES})
-  target_compile_options(${name}_test PRIVATE $<$<CONFIG:Release>:-O1>)  # GoogleTest's macros are slow to optimise
+  target_compile_options(${name}_test PRIVATE -Og)  # GoogleTest's macros are slow to optimise
   add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
-  if(arg_ARM)
-    add_dependencies(arm_tests ${name}_test)
-    set_property(TEST ${name} APPEND PROPERTY LABELS arm)
-  endif()
+  set_property(TEST ${name} PROPERTY LABELS ${arg_ALSO})
+  foreach(label IN LISTS arg_ALSO)
+    add_dependencies(${label}_tests ${name}_test)
+  endforeach()
 endfunction()
 
 add_subdirectory(cpp/conformance)
@@ -32,15 +33,19 @@ if(REGARD_WITH_CUDNN)
   add_subdirectory(cpp/cudnn)
 endif()
 
-regard_test(semantics ARM
+regard_test(semantics ALSO arm sanitized
   SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
-regard_test(decode SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/decode/plan.cpp")
-regard_test(cli SOURCES cpp/cli/cli_test.cpp)
+regard_test(decode ALSO sanitized
+  SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/decode/plan.cpp")
+regard_test(cli ALSO sanitized SOURCES cpp/cli/cli_test.cpp)
 target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
 add_dependencies(cli_test regard_cli)
-regard_test(dispatch SOURCES cpp/dispatch/dispatch_test.cpp LIBRARIES regard_capi regard_dispatch regard_semantics)
-regard_test(capi SOURCES cpp/capi/abi_test.cpp cpp/capi/fuzz_test.cpp cpp/capi/validation_test.cpp LIBRARIES regard)
+regard_test(dispatch ALSO sanitized
+  SOURCES cpp/dispatch/dispatch_test.cpp LIBRARIES regard_capi regard_dispatch regard_semantics)
+regard_test(capi ALSO sanitized
+  SOURCES cpp/capi/abi_test.cpp cpp/capi/fuzz_test.cpp cpp/capi/validation_test.cpp LIBRARIES regard)
+regard_compile_as_one(capi_test semantics_test)
 foreach(switch CPU CUDNN HOPPER)
   target_compile_definitions(capi_test PRIVATE "REGARD_WITH_${switch}=$<BOOL:${REGARD_WITH_${switch}}>")
 endforeach()

@@ -8,7 +8,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -49,19 +48,30 @@ def clang_flags(command: str) -> list[str]:
     return [*flags, "-w"]  # warnings are the real compiler's business
 
 
-def commands_by_source(builds: list[Path]) -> dict[Path, str]:
-    """Each source that is not generated, with the first command that compiles it."""
+def sources_in(unit: Path, build: Path) -> set[Path]:
+    """The project's own sources in one translation unit, which may be a unity file."""
+    if unit.parent.name == "Unity":
+        return {Path(name).resolve() for name in re.findall(r'#include "(.+)"', unit.read_text())}
+    return {unit} if unit.is_relative_to(ROOT) and not unit.is_relative_to(build) else set()
+
+
+def commands_by_unit(builds: list[Path], only: str) -> dict[Path, str]:
+    """The first translation unit that has each source, and the command that compiles it."""
     commands: dict[Path, str] = {}
+    seen: set[Path] = set()
     for build in builds:
         for entry in json.loads((build / "compile_commands.json").read_text()):
-            source = Path(entry["file"]).resolve()
-            if source.is_relative_to(ROOT) and not source.is_relative_to(build.resolve()):
-                commands.setdefault(source, entry["command"])
+            unit = Path(entry["file"]).resolve()
+            sources = sources_in(unit, build.resolve()) - seen
+            seen |= sources
+            if any(re.search(only, str(source)) for source in sources):
+                commands[unit] = entry["command"]
     return commands
 
 
-def is_clean(tool: str, source: Path, command: str) -> bool:
-    arguments = [tool, "--quiet", str(source), "--", *clang_flags(command)]
+def is_clean(unit: Path, command: str) -> bool:
+    options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+    arguments = ["clang-tidy", *options, str(unit), "--", *clang_flags(command)]
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout, result.stderr, sep="", flush=True)
@@ -75,13 +85,11 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
 
-    tool = shutil.which("clang-tidy-22") or "clang-tidy"
-    commands = commands_by_source(options.builds)
-    sources = [source for source in commands if re.search(options.only, str(source))]
+    commands = commands_by_unit(options.builds, options.only)
     with ThreadPoolExecutor(options.jobs) as pool:
-        clean = sum(pool.map(lambda source: is_clean(tool, source, commands[source]), sources))
-    print(f"clang-tidy: {clean} of {len(sources)} sources are clean")
-    return 0 if sources and clean == len(sources) else 1
+        clean = sum(pool.map(is_clean, commands, commands.values()))
+    print(f"clang-tidy: {clean} of {len(commands)} translation units are clean")
+    return 0 if commands and clean == len(commands) else 1
 
 
 if __name__ == "__main__":

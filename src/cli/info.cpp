@@ -9,7 +9,7 @@
 namespace regard::cli {
 namespace {
 
-Json to_json(const regard_backend_info& backend) {
+Json backend_to_json(const regard_backend_info& backend) {
   const std::vector<std::string> variants = conformance::variants_of(backend);
   return Json::object(
       {{"name", backend.name},
@@ -20,7 +20,7 @@ Json to_json(const regard_backend_info& backend) {
        {"variants", Json::array({variants.begin(), variants.end()})}});
 }
 
-void print(const regard_backend_info& backend) {
+void print_backend(const regard_backend_info& backend) {
   const std::string state =
       backend.state == REGARD_ABLE ? "on " + name_of_device(backend.device) : name_of_state(backend.state);
   std::printf("  %-10s %-10s %s%s\n", backend.name, state.c_str(), backend.detail,
@@ -47,11 +47,11 @@ int info(std::span<char*> arguments) {
   const std::vector<regard_backend_info> backends = conformance::describe_backends();
   if (json) {
     std::vector<Json> items(backends.size());
-    std::ranges::transform(backends, items.begin(), to_json);
+    std::ranges::transform(backends, items.begin(), backend_to_json);
     Json::object({{"version", regard_version()}, {"backends", Json::array(items)}}).print();
   } else {
     std::printf("Regard %s\n", regard_version());
-    std::ranges::for_each(backends, print);
+    std::ranges::for_each(backends, print_backend);
   }
   return exit_success;
 }

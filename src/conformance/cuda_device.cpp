@@ -15,11 +15,11 @@ class CudaDevice final : public Device {
  public:
   explicit CudaDevice(int index) : Device({REGARD_DEVICE_CUDA, index}) {
     const cuda::DeviceScope scope(index);
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "creating a stream");
+    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "create a stream");
     cudaMemPool_t pool = nullptr;
     uint64_t keep = uint64_t{1} << 30;
-    check(cudaDeviceGetDefaultMemPool(&pool, index), "finding the memory pool");
-    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "sizing the memory pool");
+    check(cudaDeviceGetDefaultMemPool(&pool, index), "find the memory pool");
+    check(cudaMemPoolSetAttribute(pool, cudaMemPoolAttrReleaseThreshold, &keep), "size the memory pool");
   }
   CudaDevice(const CudaDevice&) = delete;
   CudaDevice& operator=(const CudaDevice&) = delete;
@@ -30,19 +30,19 @@ class CudaDevice final : public Device {
   std::shared_ptr<std::byte> allocate(size_t bytes) override {
     const cuda::DeviceScope scope(id().index);
     void* memory = nullptr;
-    check(cudaMallocAsync(&memory, bytes, stream_), "allocating memory");
+    check(cudaMallocAsync(&memory, bytes, stream_), "allocate memory");
     return {static_cast<std::byte*>(memory), [this](std::byte* used) { cudaFreeAsync(used, stream_); }};
   }
 
   void fill(std::byte* to, std::byte value, size_t bytes) override {
     const cuda::DeviceScope scope(id().index);
-    check(cudaMemsetAsync(to, static_cast<int>(value), bytes, stream_), "filling memory");
+    check(cudaMemsetAsync(to, static_cast<int>(value), bytes, stream_), "fill memory");
   }
 
   void copy(std::byte* to, const std::byte* from, size_t bytes) override {
     const cuda::DeviceScope scope(id().index);
-    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copying memory");
-    check(cudaStreamSynchronize(stream_), "copying memory");
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "copy memory");
+    check(cudaStreamSynchronize(stream_), "copy memory");
   }
 
   void wait(double seconds) override {
@@ -53,30 +53,30 @@ class CudaDevice final : public Device {
         fail(REGARD_DEVICE_ERROR, "hangs: no end after ", seconds, " s");
       std::this_thread::yield();
     }
-    check(state, "running");
+    check(state, "run");
   }
 
   void hold_up() override {
     const auto sleep = [](void*) { std::this_thread::sleep_for(std::chrono::milliseconds(2)); };
-    check(cudaLaunchHostFunc(stream_, sleep, nullptr), "holding up the stream");
+    check(cudaLaunchHostFunc(stream_, sleep, nullptr), "hold up the stream");
   }
 
   Work record(const Work& work) override {
     cudaGraph_t graph = nullptr;
-    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "beginning a capture");
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "begin a capture");
     try {
       work();
     } catch (...) {
       if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
       throw;
     }
-    check(cudaStreamEndCapture(stream_, &graph), "ending a capture");
+    check(cudaStreamEndCapture(stream_, &graph), "end a capture");
     cudaGraphExec_t executable = nullptr;
     const cudaError_t made = cudaGraphInstantiate(&executable, graph, 0);
     cudaGraphDestroy(graph);
-    check(made, "instantiating a graph");
+    check(made, "instantiate a graph");
     return [this, owned = std::shared_ptr<CUgraphExec_st>(executable, cudaGraphExecDestroy)] {
-      check(cudaGraphLaunch(owned.get(), stream_), "launching a graph");
+      check(cudaGraphLaunch(owned.get(), stream_), "launch a graph");
     };
   }
 
@@ -86,17 +86,17 @@ class CudaDevice final : public Device {
     work();
     const auto end = mark();
     float milliseconds = 0;
-    check(cudaEventSynchronize(end.get()), "running");
-    check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "timing");
+    check(cudaEventSynchronize(end.get()), "run");
+    check(cudaEventElapsedTime(&milliseconds, start.get(), end.get()), "time the work");
     return milliseconds / 1e3;
   }
 
  private:
   std::shared_ptr<CUevent_st> mark() {
     cudaEvent_t event = nullptr;
-    check(cudaEventCreate(&event), "creating an event");
+    check(cudaEventCreate(&event), "create an event");
     std::shared_ptr<CUevent_st> owned(event, cudaEventDestroy);
-    check(cudaEventRecord(event, stream_), "recording an event");
+    check(cudaEventRecord(event, stream_), "record an event");
     return owned;
   }
 

@@ -1,4 +1,5 @@
 regard_library_part(regard_reference backward.cpp forward.cpp head.cpp reference.cpp)
+regard_compile_as_one(regard_reference)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(regard_reference PUBLIC OpenMP::OpenMP_CXX)
 endif()

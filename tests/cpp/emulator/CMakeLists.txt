@@ -13,4 +13,4 @@ regard_component(regard_tile_emulated "${PROJECT_SOURCE_DIR}/src/backends/tile/e
 regard_add_library(regard_emulated
   PARTS regard_emulator regard_emulated_kernels regard_tile_emulated WITH TILE_EMULATED)
 
-regard_test(emulator SOURCES machine_test.cpp LIBRARIES regard_emulator)
+regard_test(emulator ALSO sanitized SOURCES machine_test.cpp LIBRARIES regard_emulator)
