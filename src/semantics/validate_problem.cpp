@@ -204,7 +204,10 @@ class ProblemReader {
     }
     if (Argument::given(given_.bias)) {
       const Argument bias("bias", given_.bias, purpose_);
-      if (bias.dtype() != DType::float32) bias.require_type({problem_.q.dtype}, ", as q is, or float32");
+      if (bias.dtype() != DType::float32) {
+        const bool narrow = problem_.q.dtype != DType::float32;
+        bias.require_type({problem_.q.dtype}, narrow ? ", as q is, or float32" : ", as q is");
+      }
       problem_.bias = per_score(bias);
     }
   }

@@ -25,10 +25,9 @@ class Ranks:
         if not self._processes:
             self._start()
         pipes, results = self._pipes[-count:], {}
+        task = pickle.dumps((count, function, arguments, keywords))  # `send` would share the tensors' memory
         for pipe in pipes:
-            pipe.send_bytes(
-                pickle.dumps((count, function, arguments, keywords))
-            )  # `send` would share tensors
+            pipe.send_bytes(task)
         while waiting := [pipe for pipe in pipes if pipe not in results]:
             ready = wait(waiting, _PATIENCE)
             failure, result = ready[0].recv() if ready else ("a rank hangs", None)

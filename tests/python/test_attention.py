@@ -81,6 +81,11 @@ def test_the_same_shapes_may_return_with_other_strides_and_alignment(device):
         check_attention(**{"q": q, "k": k, "v": v} | changed)
 
 
+def test_a_lazily_negated_view_keeps_its_sign(device):
+    q, k, v = qkv(device)
+    assert_same(attention(q, k, torch.complex(k, v).conj().imag), attention(q, k, -v))
+
+
 def test_threads_may_share_a_cached_call(device):
     inputs = [qkv(device) for _ in range(4)]
     expected = [attention(*tensors) for tensors in inputs]
@@ -123,6 +128,7 @@ BAD_INPUT = [
     ({"bias": torch.zeros(1, 1, 1, 1, 19)}, ValueError, "bias has shape"),
     ({"bias": torch.zeros(19, device="meta")}, ValueError, "bias is on meta"),
     ({"mask": torch.zeros(19)}, TypeError, "mask .*float32"),
+    ({"bias": torch.zeros(19).to_sparse()}, TypeError, "bias must be a dense tensor"),
     ({"seqlens_kv": [19, 19]}, TypeError, "seqlens_kv has type list"),
     ({"seqlens_kv": torch.tensor([19, 20])}, ValueError, r"seqlens_kv\[1\] is 20"),
     ({"seqlens_kv": torch.tensor([19, 9]), "causal": True}, ValueError, "align"),

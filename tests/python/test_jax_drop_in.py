@@ -63,6 +63,7 @@ def test_the_signature_is_that_of_jax():
     [
         ({"implementation": "cudnn"}, ValueError, "implementation is 'cudnn'"),
         ({"local_window_size": (1, None)}, TypeError, "local_window_size"),
+        ({"key_value_seq_lengths": np.int32([1])}, ValueError, "key_value_seq_lengths has shape"),
         ({"mask": normal(19, 23)}, TypeError, "mask"),
         ({"value": normal(2, 23, 2, 8)}, ValueError, "value has shape"),
     ],

@@ -63,9 +63,8 @@ class Cache(NamedTuple):
 
     def _locate(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         if self.table is None:
-            return torch.arange(len(positions), device=positions.device)[:, None].expand_as(
-                positions
-            ), positions
+            sequences = torch.arange(len(positions), device=positions.device)
+            return sequences[:, None].expand_as(positions), positions
         page_size = self.k.shape[1]
         return self.table.gather(1, positions // page_size).long(), positions % page_size
 

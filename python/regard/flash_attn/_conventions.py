@@ -7,11 +7,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regard._renaming import renaming
 from regard.torch import attention, dropout_mask
 from regard.torch._attention import Keywords
 from regard.torch._dropout import draw_rng_state
 
 _WIDEST_VALUE = 512
+NAMES = {
+    "scale": "softmax_scale",
+    "window_left": "window_size[0]",
+    "window_right": "window_size[1]",
+    "cu_seqlens_kv": "cu_seqlens_k",
+    "max_seqlen_kv": "max_seqlen_k",
+    "page_table": "block_table",
+}
 
 
 def translate(
@@ -22,11 +31,16 @@ def translate(
     alibi_slopes: Tensor | None,
     deterministic: bool,
 ) -> Keywords:
-    left, right = window_size
+    try:
+        left, right = (side if side >= 0 else None for side in window_size)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"window_size is {window_size!r}; it must be (left, right), with -1 for an open side"
+        ) from None
     return {
         "scale": softmax_scale,
         "causal": causal,
-        "window": (left if left >= 0 else None, right if right >= 0 else None),
+        "window": (left, right),
         "align": "bottom_right",
         "softcap": softcap or None,
         "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
@@ -39,13 +53,14 @@ def flash_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 
+@renaming(**NAMES)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
-    rng_state = draw_rng_state(q.device) if dropout_p else None
-    with_dropout: Keywords = {**keywords, "dropout_p": dropout_p, "rng_state": rng_state}
+    with_dropout: Keywords = {**keywords, "dropout_p": dropout_p}
     if not return_attn_probs:
         return attention(q, k, v, **with_dropout)
+    rng_state = with_dropout["rng_state"] = draw_rng_state(q.device) if dropout_p else None
     out, lse = attention(q, k, v, return_lse=True, **with_dropout)
     if rng_state is None:
         return out, flash_lse(lse), q.new_empty(0)

@@ -1,14 +1,17 @@
 """Generation against a key-value cache."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from regard._renaming import renaming
 from regard.flash_attn._cache import Cache, require_within
-from regard.flash_attn._conventions import flash_lse, translate
+from regard.flash_attn._conventions import NAMES, flash_lse, translate
 from regard.torch import attention
+from regard.torch._attention import Keywords
 
 
 @torch.no_grad()
@@ -59,15 +62,14 @@ def flash_attn_with_kvcache(
     cache = _open(q, k_cache, v_cache, cache_batch_idx, block_table)
     lengths = _per_sequence("cache_seqlens", cache.capacity if cache_seqlens is None else cache_seqlens, q)
     if cache_leftpad is not None:
-        _per_sequence("cache_leftpad", cache_leftpad, q)
+        cache_leftpad = _per_sequence("cache_leftpad", cache_leftpad, q)
         require_within("cache_leftpad", cache_leftpad, 0, cache.capacity, "the cache's capacity")
-    keywords.update({"page_table": cache.table, "seqlens_kv": lengths})
     rotary = rotary_cos is not None or rotary_sin is not None
 
     if k is not None or v is not None or rotary:
         if k is None or v is None or cache_seqlens is None:
             raise ValueError("k, v, rotary_cos and rotary_sin each need all of k, v and cache_seqlens")
-        attention(q[:, :0], cache.k, cache.v, **keywords)  # refuses a bad call before the cache is written
+        _attend(q[:, :0], cache, lengths, False, keywords)  # refuses a bad call before the cache is written
         positions = _counting_from(lengths, k)
         if rotary:
             ordered = causal or max(window_size) >= 0
@@ -81,8 +83,13 @@ def flash_attn_with_kvcache(
         require_within("cache_seqlens", lengths, 0, cache.capacity, "the cache's capacity")
         lengths = (lengths.clamp(max=cache.capacity) - cache_leftpad).clamp(min=0)
         cache = cache.starting_at(cache_leftpad)
-    keywords.update({"page_table": cache.table, "seqlens_kv": lengths})
-    if not return_softmax_lse:
+    return _attend(q, cache, lengths, return_softmax_lse, keywords)
+
+
+@renaming(**NAMES, k="k_cache", v="v_cache", seqlens_kv="cache_seqlens")
+def _attend(q: Tensor, cache: Cache, lengths: Tensor, return_lse: bool, keywords: Keywords) -> Any:
+    keywords = {**keywords, "page_table": cache.table, "seqlens_kv": lengths}
+    if not return_lse:
         return attention(q, cache.k, cache.v, **keywords)
     out, lse = attention(q, cache.k, cache.v, return_lse=True, **keywords)
     return out, flash_lse(lse)
@@ -105,8 +112,10 @@ def _open(q: Tensor, k_cache: Tensor, v_cache: Tensor, entries: Tensor | None, t
 
 
 def _per_sequence(name: str, value: int | Tensor, q: Tensor) -> Tensor:
-    if not isinstance(value, Tensor):
+    if isinstance(value, Integral | torch.SymInt):
         return torch.full((len(q),), value, dtype=torch.int32, device=q.device)
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is {value!r}; it must be an integer or a tensor")
     if value.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has type {value.dtype}; it must be int32 or int64")
     if value.shape != (len(q),) or value.device != q.device:

@@ -9,8 +9,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from regard._keywords import Window
 from regard._options import Options, choice
+from regard._renaming import renaming
 from regard.jax._attention import attend, read_arguments
+from regard.jax._operation import Arrays
 
 _HIDDEN_SCORE = -0.7 * float(np.finfo(np.float32).max)  # JAX's stand-in for minus infinity
 
@@ -54,16 +57,22 @@ def dot_product_attention(
         "seqlens_kv": _clipped(key_value_seq_lengths, k),
     }
     may_be_blind = mask is not None or key_value_seq_lengths is not None or _blinds(first, last, q, k)
-    operation, arrays = read_arguments(q, k, v, may_be_blind or return_residual, keywords)
-    results = attend(operation._replace(options=_with_band(operation.options, first, last)), arrays)
+    results = _attend(q, k, v, may_be_blind or return_residual, keywords, (first, last))
 
     out = results["out"]
     lse = lax.stop_gradient(results["lse"]).swapaxes(1, 2) if "lse" in results else None
     if may_be_blind and k.shape[1] > 0:
-        out = _mean_where_blind(out, lse, v, arrays.get("seqlens_q"))
+        out = _mean_where_blind(out, lse, v, keywords["seqlens_q"])
     if lse is None or not return_residual:
         return out.reshape(shape)
     return out.reshape(shape), jnp.maximum(lse, _HIDDEN_SCORE).astype(q.dtype).reshape(shape[:-1])
+
+
+@renaming(q="query", k="key", v="value", seqlens_q="query_seq_lengths", seqlens_kv="key_value_seq_lengths")
+def _attend(q: Array, k: Array, v: Array, return_lse: bool, keywords: dict[str, Any], band: Window) -> Arrays:
+    operation, arrays = read_arguments(q, k, v, return_lse, keywords)
+    results: Arrays = attend(operation._replace(options=_with_band(operation.options, *band)), arrays)
+    return results
 
 
 def _with_four_axes(values: ArrayLike) -> Array:
@@ -80,7 +89,7 @@ def _clipped(lengths: ArrayLike | None, tokens: Array) -> Array | None:
     return None if lengths is None else jnp.clip(jnp.asarray(lengths), 0, tokens.shape[1])
 
 
-def _band(is_causal: bool, window: Any) -> tuple[int | None, int | None]:
+def _band(is_causal: bool, window: Any) -> Window:
     """Query i sees the keys from i + first to i + last."""
     if window is None:
         return None, 0 if is_causal else None

@@ -44,6 +44,7 @@ def _observed(tensors: Tensors) -> bool:
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
         or not _PLAIN_TYPES.issuperset(map(type, tensors.values()))
+        or any(map(Tensor.is_neg, tensors.values()))  # a view whose sign the dispatcher applies
         or tensors["q"].is_meta
     )
 

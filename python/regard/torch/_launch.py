@@ -47,12 +47,15 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
 
 
 def _signature(tensors: Tensors) -> _Signature:
-    return tuple(
-        [
-            (name, t.device, t.dtype, t.shape, t.stride(), t.data_ptr() % ALIGNMENT)
-            for name, t in tensors.items()
-        ]
-    )
+    parts = []
+    for name, t in tensors.items():
+        try:
+            parts.append((name, t.device, t.dtype, t.shape, t.stride(), t.data_ptr() % ALIGNMENT))
+        except RuntimeError as error:
+            raise TypeError(
+                f"{name} must be a dense tensor with storage, not a sparse or nested one"
+            ) from error
+    return tuple(parts)
 
 
 class _Preparation:

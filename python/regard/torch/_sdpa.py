@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regard._renaming import renaming
 from regard.torch._attention import Keywords, attention
 
 
@@ -28,6 +29,8 @@ def scaled_dot_product_attention(
     left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
     """
     _check(query=query, key=key, value=value)
+    if isinstance(scale, Tensor) and not scale.requires_grad:
+        scale = float(scale)
     align = "top_left"
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # from torch.nn.attention.bias, with no data
         if is_causal:
@@ -100,9 +103,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Te
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor:
     batch = q.shape[:-3]
     if len(batch) == 1:
-        mask, bias = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
-        masked: Keywords = {**keywords, "layout": "bhsd", "mask": mask, "bias": bias}
-        return attention(q, k, v, **masked)
+        return _attend_4d(q, k, v, mask, keywords)
     if mask is not None and mask.shape[:-3] != batch and mask.shape[:-3].numel() != 1 and batch[0] > 0:
         # With the batch axes joined, this mask would have to be copied for each entry that shares it.
         masks = mask.expand(batch[0], *mask.shape[1:])
@@ -110,3 +111,10 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keyw
     q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
     joined = None if mask is None or q.shape[0] == 0 else mask.flatten(0, -4)
     return torch.unflatten(_attend(q, k, v, joined, keywords), 0, batch)
+
+
+@renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
+def _attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor:
+    mask, bias = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
+    masked: Keywords = {**keywords, "layout": "bhsd", "mask": mask, "bias": bias}
+    return attention(q, k, v, **masked)
