@@ -48,9 +48,9 @@ def summary(results: Results, groups: Sequence[str]) -> str:
         return f"**{geometric_mean(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""
 
     rows = (
-        [f"`{group}`: {GROUPS[group]}", str(len(results.group(group))), *(cell(group, p) for p in PHASES)]
+        [f"`{group}`: {GROUPS[group]}", str(count), *(cell(group, phase) for phase in PHASES)]
         for group in groups
-        if results.group(group)
+        if (count := len(results.group_races(group, phase="forward")))
     )
     return table(["Workloads", "Count", "Forward", "Backward"], rows)
 
