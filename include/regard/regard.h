@@ -111,12 +111,12 @@ typedef struct regard_problem {
   regard_tensor sinks;        /* [h] */
 
   /* Index tensors: int32 or int64. */
-  regard_tensor seqlens_q, seqlens_kv;           /* [b] */
-  regard_tensor cu_seqlens_q, cu_seqlens_kv;     /* [b + 1], with REGARD_THD */
-  regard_tensor segment_ids_q, segment_ids_kv;   /* [b, s]; 0 is padding */
-  regard_tensor segment_pos_q, segment_pos_kv;   /* [b, s] */
-  regard_tensor page_table;                      /* [b, pages]; k and v are [total, page size, heads, dim] */
-  int64_t max_seqlen_q, max_seqlen_kv;           /* hints that never change a result; 0 is no hint */
+  regard_tensor seqlens_q, seqlens_kv;         /* [b] */
+  regard_tensor cu_seqlens_q, cu_seqlens_kv;   /* [b + 1], with REGARD_THD */
+  regard_tensor segment_ids_q, segment_ids_kv; /* [b, s]; 0 is padding */
+  regard_tensor segment_pos_q, segment_pos_kv; /* [b, s] */
+  regard_tensor page_table;                    /* [b, pages]; k and v are [total, page size, heads, dim] */
+  int64_t max_seqlen_q, max_seqlen_kv;         /* hints that never change a result; 0 is no hint */
 
   double dropout_p;
   uint64_t dropout_seed, dropout_offset;
@@ -140,9 +140,9 @@ typedef struct regard_outputs {
 /* Each gradient has the shape and type of what it belongs to. Only those given are computed. */
 typedef struct regard_gradients {
   size_t struct_size;
-  regard_tensor dout;                        /* read */
-  regard_tensor dlse;                        /* read; optional */
-  regard_tensor dq, dk, dv, dbias, dsinks;   /* written; optional */
+  regard_tensor dout;                      /* read */
+  regard_tensor dlse;                      /* read; optional */
+  regard_tensor dq, dk, dv, dbias, dsinks; /* written; optional */
 } regard_gradients;
 
 /* ---- Running ---- */
@@ -182,11 +182,11 @@ REGARD_API regard_status regard_get_plan(const regard_problem* problem, const re
 
 typedef int32_t regard_state;
 enum {
-  REGARD_CHOSEN = 0,
-  REGARD_ABLE = 1,
-  REGARD_REFUSED = 2,
-  REGARD_NOT_BUILT = 3,
-  REGARD_NO_DEVICE = 4
+  REGARD_CHOSEN = 0,    /* it would run the call */
+  REGARD_ABLE = 1,      /* it could, but is passed over */
+  REGARD_REFUSED = 2,   /* the call is beyond its limits */
+  REGARD_NOT_BUILT = 3, /* its build switch is off */
+  REGARD_NO_DEVICE = 4  /* this machine has nothing for it to run on */
 };
 
 typedef struct regard_verdict {
