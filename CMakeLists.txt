@@ -5,6 +5,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Options)
 include(Components)
 include(Kernels)
+include(Hip)
 
 add_subdirectory(src)
 add_subdirectory(python)

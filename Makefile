@@ -1,5 +1,6 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make test     every linter and test; each of CHECKS is a target too
+# make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make bench    measure every figure in the docs, and rewrite their tables and plots
 # make format   rewrite the sources in the project's style
 #
@@ -16,7 +17,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-python lint-format
 RUN_PACKAGES := g++
-TEST_PACKAGES := $(RUN_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
+AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
+TEST_PACKAGES := $(RUN_PACKAGES) $(AMD_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
 
 BUILD_TOOLS := $(VENV)/build.installed
 TEST_TOOLS := $(VENV)/test.installed
@@ -30,7 +32,7 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test bench format clean installed run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test test-amd bench format clean installed run-packages test-packages wheel arm-build $(CHECKS)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -74,7 +76,8 @@ installed: run-packages $(BUILD_TOOLS)
 
 wheel: test-packages $(BUILD_TOOLS)
 	rm -rf build/wheel
-	$(PIP) wheel $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=ON --wheel-dir build/wheel .
+	$(PIP) wheel $(IN_RELEASE_BUILD) --wheel-dir build/wheel . \
+	  --config-settings=cmake.define.REGARD_TESTS=ON --config-settings=cmake.define.REGARD_HIP_TESTS=ON
 
 arm-build: test-packages $(BUILD_TOOLS)
 	cmake -B build/arm $(CPU_ONLY) --toolchain cmake/aarch64-qemu.cmake
@@ -96,6 +99,12 @@ test-sanitized: test-packages $(BUILD_TOOLS)
 
 test-arm: arm-build
 	$(CTEST) --test-dir build/arm --label-regex arm
+
+test-amd: test-packages $(BUILD_TOOLS)
+	cmake -B build/amd --log-level=WARNING $(foreach switch,TESTS HIP_TESTS TILE_HIP,-DREGARD_$(switch)=ON) \
+	  $(foreach switch,CPU TILE_CUDA HOPPER CUDNN,-DREGARD_$(switch)=OFF)
+	cmake --build build/amd --target hip_tests
+	$(CTEST) --test-dir build/amd --tests-regex '^hip_'
 
 lint-cpp: wheel arm-build $(TEST_TOOLS)
 	python tools/tidy.py build/release build/arm

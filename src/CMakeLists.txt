@@ -5,6 +5,8 @@ if(REGARD_WITH_CUDA)
   target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static)
 endif()
 
+add_subdirectory(arch/hip)
+
 add_subdirectory(backends/reference)
 foreach(backend cpu tile hopper cudnn)
   if(EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/backends/${backend}/CMakeLists.txt")

@@ -28,6 +28,9 @@ endfunction()
 
 add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
+if(REGARD_WITH_HIP_TESTS)
+  add_subdirectory(cpp/hip)
+endif()
 
 if(REGARD_WITH_CUDNN)
   add_subdirectory(cpp/cudnn)

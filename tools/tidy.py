@@ -34,7 +34,7 @@ def toolchain_flags(compiler: str) -> list[str]:
         ]
     # The compiler's own headers come last, for omp.h.
     own_headers = ask(compiler, "-print-file-name=include")
-    return [f"--target={ask(compiler, '-dumpmachine')}", "-idirafter", own_headers]
+    return ["-x", "c++", f"--target={ask(compiler, '-dumpmachine')}", "-idirafter", own_headers]
 
 
 def clang_flags(command: str) -> list[str]:

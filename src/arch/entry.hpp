@@ -2,7 +2,9 @@
 //   REGARD_KERNEL(name, Kernel<arch::Target>);
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__HIP__)
+#include "arch/hip/entry.hpp"
+#elif defined(__CUDACC__)
 #include "arch/cuda/entry.cuh"
 #else
 #include "arch/emu/entry.hpp"

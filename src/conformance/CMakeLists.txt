@@ -3,11 +3,11 @@ regard_component(regard_oracle
 
 # It calls the C ABI but links to no library: a program adds `regard`, or a test build of it.
 add_library(regard_conformance STATIC
-  arguments.cpp case.cpp check.cpp device.cpp plan.cpp report.cpp resident.cpp targets.cpp trial.cpp
-  cases/cases.cpp cases/catalogue.cpp cases/decode.cpp cases/hard.cpp cases/large.cpp cases/options.cpp
-  cases/plain.cpp cases/sweep.cpp)
+  arguments.cpp case.cpp check.cpp device.cpp hip_device.cpp plan.cpp report.cpp resident.cpp targets.cpp
+  trial.cpp cases/cases.cpp cases/catalogue.cpp cases/decode.cpp cases/hard.cpp cases/large.cpp
+  cases/options.cpp cases/plain.cpp cases/sweep.cpp)
 find_package(Threads REQUIRED)
-target_link_libraries(regard_conformance PUBLIC regard_settings Threads::Threads PRIVATE regard_oracle)
+target_link_libraries(regard_conformance PUBLIC regard_settings Threads::Threads PRIVATE regard_oracle regard_hip_runtime)
 target_compile_options(regard_conformance PRIVATE -Og)  # only the oracle is hot
 regard_compile_as_one(regard_oracle regard_conformance)
 

@@ -2,7 +2,6 @@
 #include <thread>
 
 #include "arch/cuda/runtime.hpp"
-#include "base/error.hpp"
 #include "conformance/device.hpp"
 
 namespace regard::conformance {
@@ -46,13 +45,8 @@ class CudaDevice final : public Device {
   }
 
   void wait(double seconds) override {
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
-    cudaError_t state = cudaStreamQuery(stream_);
-    for (; state == cudaErrorNotReady; state = cudaStreamQuery(stream_)) {
-      if (std::chrono::steady_clock::now() > deadline)
-        fail(REGARD_DEVICE_ERROR, "hangs: no end after ", seconds, " s");
-      std::this_thread::yield();
-    }
+    cudaError_t state = cudaSuccess;
+    poll(seconds, [&] { return (state = cudaStreamQuery(stream_)) != cudaErrorNotReady; });
     check(state, "run");
   }
 

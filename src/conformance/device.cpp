@@ -2,6 +2,9 @@
 
 #include <chrono>
 #include <cstring>
+#include <thread>
+
+#include "base/error.hpp"
 
 namespace regard::conformance {
 
@@ -24,10 +27,21 @@ double Device::seconds_for(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
+void Device::poll(double seconds, const std::function<bool()>& is_done) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (!is_done()) {
+    if (std::chrono::steady_clock::now() > deadline) {
+      fail(REGARD_DEVICE_ERROR, "hangs: no end after ", seconds, " s");
+    }
+    std::this_thread::yield();
+  }
+}
+
 std::unique_ptr<Device> open_device(regard_device id) {
 #if defined(REGARD_CONFORMANCE_CUDA)
   if (id.type == REGARD_DEVICE_CUDA) return open_cuda_device(id.index);
 #endif
+  if (id.type == REGARD_DEVICE_HIP) return open_hip_device(id.index);
   return id.type == REGARD_DEVICE_CPU && id.index == 0 ? std::make_unique<Device>(id) : nullptr;
 }
 

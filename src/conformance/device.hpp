@@ -36,6 +36,10 @@ class Device {
   virtual Work record(const Work& work) { return work; }
   virtual double seconds_for(const Work& work);
 
+ protected:
+  // For `wait`: returns once `is_done` does so with true.
+  static void poll(double seconds, const std::function<bool()>& is_done);
+
  private:
   regard_device id_;
 };
@@ -43,5 +47,6 @@ class Device {
 // Null if this machine or this build has no such device.
 std::unique_ptr<Device> open_device(regard_device id);
 std::unique_ptr<Device> open_cuda_device(int index);
+std::unique_ptr<Device> open_hip_device(int index);
 
 }  // namespace regard::conformance

@@ -5,6 +5,9 @@
 #if REGARD_WITH_CUDA
 #include "arch/cuda/readback.hpp"
 #endif
+#if REGARD_WITH_TILE_HIP
+#include "arch/hip/runtime.hpp"
+#endif
 #if REGARD_WITH_CPU
 #include "backends/cpu/cpu.hpp"
 #endif
@@ -54,6 +57,9 @@ std::span<const NamedBackend> backend_table() {
 Readback readback_for(regard_device_type type) {
 #if REGARD_WITH_CUDA
   if (type == REGARD_DEVICE_CUDA) return {cuda::is_capturing, cuda::copy_to_host};
+#endif
+#if REGARD_WITH_TILE_HIP
+  if (type == REGARD_DEVICE_HIP) return {hip::is_capturing, hip::copy_to_host};
 #endif
   fail(REGARD_INTERNAL_ERROR, "this build cannot read the memory of device type ", type);
 }

@@ -11,10 +11,14 @@ configure() {
 }
 
 # Asking for a back end whose toolchain is missing fails at once, and says what to install.
-for switch in CPU CUDNN HOPPER TILE_CUDA; do
-  if configure "-DREGARD_$switch=ON" &>"$work/log"; then exit 1; fi
+for switch in CPU CUDNN HOPPER TILE_CUDA TILE_HIP; do
+  if configure "-DREGARD_$switch=ON" -DREGARD_HIP_COMPILER="$work/none" &>"$work/log"; then exit 1; fi
   tr -s ' \n' ' ' <"$work/log" | grep "REGARD_$switch is on, but its toolchain is missing: install"
 done
+
+# Without ROCm, a clang that could compile for AMD GPUs is not asked to.
+ROCM_PATH=$work configure -DREGARD_TILE_HIP=AUTO -UREGARD_HIP_COMPILER
+grep -F 'REGARD_WITH_TILE_HIP=0' "$work/compile_commands.json" >/dev/null
 
 # With every switch off, the reference is left, and explain tells why the others are not there.
 configure

@@ -132,12 +132,6 @@ struct Arch {
   static constexpr int share = fragment_size / wave_size;
   static constexpr size_t share_bytes = share * sizeof(uint16_t);
 
-  template <class PlaceOf>
-  static constexpr Places places(PlaceOf place_of) {
-    Places list{};
-    for (int n = 0; n < fragment_size; ++n) list[n] = static_cast<uint8_t>(place_of(n));
-    return list;
-  }
   static constexpr Places by_rows = places([](int n) { return n; });
   static constexpr Places by_columns =
       places([](int n) { return n % arch::side * arch::side + n / arch::side; });

@@ -1,21 +1,23 @@
 // Kernels as functions that the emulator runs. A file is compiled once for each layout that is wanted.
 #pragma once
 
+#include "arch/emu/amd.hpp"
 #include "arch/emu/arch.hpp"
 #include "arch/emu/launcher.hpp"
 
-#ifndef REGARD_EMULATED_LAYOUT
-#define REGARD_EMULATED_LAYOUT MmaLayout
-#endif
-
 namespace regard::arch {
-using Target = emu::Arch<REGARD_EMULATED_LAYOUT>;
-}
+#if defined(REGARD_CDNA) || defined(REGARD_RDNA3) || defined(REGARD_RDNA4)
+using Target = emu::AmdArch<hip::Generation>;
+#else
+using Target = emu::Arch<MmaLayout>;
+#endif
+}  // namespace regard::arch
 
 namespace regard::emu {
 
+// Static, since one name may stand for a kernel of each layout.
 template <class Kernel>
-void run_kernel(const void* params, int64_t block) {
+static void run_kernel(const void* params, int64_t block) {
   Kernel::run(*static_cast<const typename Kernel::Params*>(params), block);
 }
 

@@ -22,6 +22,11 @@ bool add_kernel(std::string_view layout, std::string_view name, const Kernel& ke
   return kernels().emplace(LayoutAndName{layout, name}, kernel).second;
 }
 
+const Kernel* find_kernel(std::string_view layout, std::string_view name) {
+  const auto found = kernels().find({layout, name});
+  return found != kernels().end() ? &found->second : nullptr;
+}
+
 void Launcher::allow(const void* memory, size_t bytes, bool writable) {
   const auto* begin = static_cast<const std::byte*>(memory);
   if (bytes != 0) regions_.push_back({begin, begin + bytes, writable});
@@ -33,9 +38,8 @@ void Launcher::zero(void* memory, size_t bytes) {
 
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,
                      size_t params_bytes) {
-  const auto found = kernels().find({layout_, kernel});
-  if (found == kernels().end() || found->second.params_bytes != params_bytes ||
-      found->second.waves != grid.waves) {
+  const Kernel* found = find_kernel(layout_, kernel);
+  if (found == nullptr || found->params_bytes != params_bytes || found->waves != grid.waves) {
     fail(REGARD_INTERNAL_ERROR, "no emulated kernel ", kernel, " has the layout ", layout_, ", ", grid.waves,
          " waves and ", params_bytes, " bytes of parameters");
   }
@@ -43,7 +47,7 @@ void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void
     fail(REGARD_DEVICE_ERROR, "the kernel ", kernel, " needs ", grid.shared_bytes,
          " bytes of shared memory, and the emulated device has ", limits().shared_bytes);
   }
-  run({kernel, found->second.body, params, grid, limits().wave_size, regions_});
+  run({kernel, found->body, params, grid, limits().wave_size, regions_});
 }
 
 }  // namespace regard::emu

@@ -15,6 +15,8 @@ struct Kernel {
 
 // For REGARD_KERNEL, while the library loads.
 bool add_kernel(std::string_view layout, std::string_view name, const Kernel& kernel) noexcept;
+// Null if there is none.
+const Kernel* find_kernel(std::string_view layout, std::string_view name);
 
 // Runs each kernel at once, on this thread, as compiled for the named layout.
 class Launcher final : public arch::Launcher {

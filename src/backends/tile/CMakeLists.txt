@@ -9,3 +9,6 @@ if(REGARD_WITH_TILE_CUDA)
   target_compile_definitions(regard_tile_cuda PRIVATE
     REGARD_OLDEST_CUDA_ARCHITECTURE=${REGARD_OLDEST_CUDA_ARCHITECTURE})
 endif()
+if(REGARD_WITH_TILE_HIP OR REGARD_WITH_HIP_TESTS)
+  add_subdirectory(amd)
+endif()

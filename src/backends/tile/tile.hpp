@@ -6,6 +6,7 @@
 namespace regard {
 
 const Backend& tile_cuda_backend();
+const Backend& tile_hip_backend();
 const Backend& tile_emulated_backend();  // on the CPU, for tests
 
 }  // namespace regard

@@ -1,7 +1,7 @@
 set(emu "${PROJECT_SOURCE_DIR}/src/arch/emu")
 regard_component(regard_emulator
   ${emu}/fiber.cpp ${emu}/launcher.cpp ${emu}/machine.cpp ${emu}/product.cpp ${emu}/shared_memory.cpp)
-target_compile_options(regard_emulator PRIVATE -O3)
+target_compile_options(regard_emulator PRIVATE -O3 -ftls-model=initial-exec)
 
 get_property(kernel_sources GLOBAL PROPERTY REGARD_KERNEL_SOURCES)
 set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)

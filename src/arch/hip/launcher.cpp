@@ -1,0 +1,64 @@
+#include "arch/hip/launcher.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "arch/hip/code_objects.hpp"
+
+namespace regard::hip {
+namespace {
+
+// One device's kernels. They are loaded at its first launch, and stay until the process ends.
+class Module {
+ public:
+  void* function(const DeviceInfo& device, std::string_view kernel) {
+    const std::scoped_lock lock(mutex_);
+    if (const auto found = functions_.find(kernel); found != functions_.end()) return found->second;
+    if (handle_ == nullptr) load(device.architecture);
+
+    const std::string name(kernel);
+    void* function = nullptr;
+    check(api().get_function(&function, handle_, name.c_str()), "find the kernel " + name);
+    return functions_[name] = function;
+  }
+
+ private:
+  void load(const std::string& architecture) {
+    code_ = code_object_for(architecture)->unpack();
+    void* handle = nullptr;
+    check(api().load_module(&handle, code_.data()), "load the kernels for " + architecture);
+    handle_ = handle;
+  }
+
+  std::mutex mutex_;
+  std::vector<unsigned char> code_;  // the runtime may go on reading it
+  void* handle_ = nullptr;
+  std::map<std::string, void*, std::less<>> functions_;
+};
+
+Module& module_of(int device_index) {
+  static std::vector<Module> modules(devices().size());
+  return modules[device_index];
+}
+
+}  // namespace
+
+void Launcher::zero(void* memory, size_t bytes) {
+  if (bytes != 0) check(api().fill_async(memory, 0, bytes, stream_), "clear memory");
+}
+
+void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,
+                     size_t /*params_bytes*/) {
+  void* function = module_of(device_index_).function(devices()[device_index_], kernel);
+  const int threads = grid.waves * limits().wave_size;
+  const int64_t most_blocks = INT32_MAX / threads;  // a dispatch counts its threads in 32 bits
+  for (int64_t first_block = 0; first_block < grid.blocks; first_block += most_blocks) {
+    const int64_t blocks = lesser(grid.blocks - first_block, most_blocks);
+    std::array<void*, 2> arguments = {const_cast<void*>(params), &first_block};
+    check(api().launch(function, blocks, 1, 1, threads, 1, 1, grid.shared_bytes, stream_, arguments.data(),
+                       nullptr),
+          "launch a kernel");
+  }
+}
+
+}  // namespace regard::hip

@@ -1,0 +1,69 @@
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "arch/hip/code_objects.hpp"
+#include "arch/hip/launcher.hpp"
+#include "backends/gpu/decode/decode.hpp"
+#include "backends/tile/amd/instances.hpp"
+#include "backends/tile/tile.hpp"
+#include "backends/tile/tile_backend.hpp"
+
+namespace regard {
+namespace tile {
+namespace {
+
+constexpr Instance amd_instances[] = {REGARD_AMD_INSTANCES(REGARD_TILE_INSTANCE)};
+static_assert(std::ranges::max(amd_instances, {}, &Instance::shared_bytes).shared_bytes <=
+              hip::most_shared_bytes);
+
+DeviceSupport support_of(int index) {
+  if (index < 0 || index >= std::ssize(hip::devices())) return {.detail = hip::why_no_device(index)};
+  const hip::DeviceInfo& device = hip::devices()[index];
+  if (hip::code_object_for(device.architecture) == nullptr) {
+    std::string built;
+    for (const hip::CodeObject& code : hip::code_objects()) built += sentence(' ', code.architecture);
+    return {.detail = sentence(device.name, " is ", device.architecture,
+                               ", but REGARD_HIP_ARCHITECTURES had only", built)};
+  }
+  return {.usable = true,
+          .experimental = true,
+          .detail = sentence(device.name, " (", device.architecture, ")"),
+          .variants = {gpu::decode::split_variant, gpu::decode::unsplit_variant}};
+}
+
+class HipTileBackend final : public TileBackend {
+ public:
+  regard_device_type device_type() const override { return REGARD_DEVICE_HIP; }
+
+  const DeviceSupport& support(int device_index) const override {
+    const std::scoped_lock lock(mutex_);
+    const auto known = support_.find(device_index);
+    return known != support_.end() ? known->second : support_[device_index] = support_of(device_index);
+  }
+
+  void run(const Call& call, const Execution& execution) const override {
+    hip::Launcher launcher(call.device.index, execution.stream);
+    launch(call, execution, launcher);
+  }
+
+ private:
+  arch::DeviceLimits limits(const Call& call) const override {
+    return hip::devices()[call.device.index].limits;
+  }
+
+  std::span<const Instance> instances(const Call& /*call*/) const override { return amd_instances; }
+
+  mutable std::mutex mutex_;
+  mutable std::map<int, DeviceSupport> support_;
+};
+
+}  // namespace
+}  // namespace tile
+
+const Backend& tile_hip_backend() {
+  static const tile::HipTileBackend backend;
+  return backend;
+}
+
+}  // namespace regard
