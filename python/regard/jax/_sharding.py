@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
 
 from regard.jax._launch import launch
 from regard.jax._operation import BATCH, HEAD, KV_HEAD, OTHER, Arrays, Operation, Shaped
@@ -68,8 +68,12 @@ class _Shards:
         return {name: NamedSharding(self._mesh, PartitionSpec(*spec)) for name, spec in specs.items()}
 
     def run(self, arrays: Arrays) -> Arrays:
-        if not self._picks_kv_head:
-            return self._summed(self._launch_at_origin(arrays))
+        # Under the caller's explicit mesh, JAX would put sharding constraints into one device's program.
+        with use_abstract_mesh(AbstractMesh((), ())):
+            attend = self._launch_on_kv_head if self._picks_kv_head else self._launch_at_origin
+            return self._summed(attend(arrays))
+
+    def _launch_on_kv_head(self, arrays: Arrays) -> Arrays:
         head = self._index(HEAD) // (self._count(self._splits[HEAD]) // self._sizes[KV_HEAD])
         axis = self._axes["k"].index(KV_HEAD)
         picked = {name: lax.dynamic_index_in_dim(arrays[name], head, axis) for name in "kv"}
@@ -78,7 +82,7 @@ class _Shards:
             if (part := results.get(f"d{name}")) is not None:
                 zeros = jnp.zeros(arrays[name].shape, part.dtype)
                 results[f"d{name}"] = lax.dynamic_update_index_in_dim(zeros, part, head, axis)
-        return self._summed(results)
+        return results
 
     def _fitting(self, role: str, mesh_axes: MeshAxes) -> MeshAxes:
         """As many of the mesh axes as split this role evenly. Arrays are gathered along the others."""
