@@ -17,6 +17,12 @@ def qkv(
     return tuple(torch.randn(shape, dtype=dtype, device=device, requires_grad=grad) for shape in shapes)
 
 
+def revealing_inputs(device, dtype, tokens):
+    """Zeros for q and k, and the identity for v. With them, out is dropout's mask, scaled."""
+    identity = torch.eye(tokens, dtype=dtype, device=device)[None, :, None].repeat(2, 1, 3, 1)
+    return torch.zeros_like(identity), identity
+
+
 def assert_same(actual, expected, equal_nan=False):
     """Bit for bit."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=equal_nan)

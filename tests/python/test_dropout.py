@@ -1,23 +1,17 @@
 import pytest
 import torch
-from support import assert_same, qkv
+from support import assert_same, qkv, revealing_inputs
 from torch.utils.checkpoint import checkpoint
 
 from regard.torch import attention, dropout_mask
-
-
-def revealing_inputs(device, tokens=48):
-    """With equal scores and the identity for v, out is the mask, scaled."""
-    identity = torch.eye(tokens, device=device)[None, :, None].repeat(2, 1, 3, 1)
-    return torch.zeros_like(identity), torch.zeros_like(identity), identity.requires_grad_()
 
 
 @pytest.mark.parametrize("p", [0.001, 0.3, 0.999, 1.0])
 def test_every_back_end_drops_what_dropout_mask_says(backend, p):
     name, device = backend
     state = torch.tensor([-(2**62) - 5, 2**40 + 3], device=device)
-    inputs = (tensor.bfloat16() for tensor in revealing_inputs(device, 72))
-    out = attention(*inputs, dropout_p=p, rng_state=state, backend=name)
+    zeros, identity = revealing_inputs(device, torch.bfloat16, 72)
+    out = attention(zeros, zeros, identity, dropout_p=p, rng_state=state, backend=name)
     assert_same(out.transpose(1, 2).cpu() > 0, dropout_mask((2, 3, 72, 72), p, state.cpu()))
 
 
@@ -47,8 +41,10 @@ def test_manual_seed_decides_the_masks(device):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_the_same_mask(device, reentrant):
-    q, k, v = revealing_inputs(device)
-    out = checkpoint(lambda v: attention(q, k, v, dropout_p=0.5), v, use_reentrant=reentrant)
+    zeros, v = revealing_inputs(device, torch.float32, 48)
+    out = checkpoint(
+        lambda v: attention(zeros, zeros, v, dropout_p=0.5), v.requires_grad_(), use_reentrant=reentrant
+    )
     out.backward(v.detach())
     torch.testing.assert_close(v.grad, out.transpose(1, 3))
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from accuracy import assert_accurate, check_attention
-from support import assert_same, fixed_dout, qkv, with_gradients
+from support import assert_same, fixed_dout, qkv, revealing_inputs, with_gradients
 
 import regard
 from regard.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
@@ -25,8 +25,7 @@ def captured(function):
 
 
 def test_each_replay_draws_a_new_mask_and_gives_its_gradient(gpu):
-    identity = torch.eye(64, dtype=torch.bfloat16, device=gpu)[None, :, None].repeat(2, 1, 3, 1)
-    zeros = torch.zeros_like(identity)
+    zeros, identity = revealing_inputs(gpu, torch.bfloat16, 64)
 
     def step():
         v = identity.detach().requires_grad_()
@@ -51,6 +50,19 @@ def test_a_hundred_deterministic_backward_runs_give_the_same_bits(gpu_backend, d
     backward = partial(torch.autograd.grad, out, leaves, fixed_dout(out), retain_graph=True)
     first = backward()
     assert all(all(map(torch.equal, backward(), first)) for _ in range(100))
+
+
+def test_the_compilers_own_graphs_draw_new_masks(gpu):
+    zeros, identity = revealing_inputs(gpu, torch.bfloat16, 64)
+    dropping = torch.compile(partial(attention, dropout_p=0.5), fullgraph=True, mode="reduce-overhead")
+    masks = []
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        v = identity.detach().requires_grad_()
+        out = dropping(zeros, zeros, v)
+        masks.append(out.detach().clone())
+        assert_same(torch.autograd.grad(out, v, identity)[0], masks[-1].transpose(1, 3))
+    assert not any(torch.equal(masks[-1], mask) for mask in masks[:-1])
 
 
 def test_one_graph_serves_every_step_of_decoding(gpu):

@@ -202,6 +202,12 @@ def test_backward_through_vmap(device, wrap):
     assert_same([t.flatten() for t in with_gradients(mapped, *inputs)], [t.flatten() for t in whole])
 
 
+def test_per_sample_gradients_compile(device):
+    gradients = torch.vmap(torch.func.grad(lambda *inputs: attention(*inputs, causal=True).sin().sum()))
+    inputs = [tensor[:, None] for tensor in qkv(device)]
+    assert_same(compile_whole(gradients)(*inputs), gradients(*inputs))
+
+
 @pytest.mark.parametrize("randomness", ["same", "different"])
 def test_vmap_follows_its_randomness_setting(device, randomness):
     inputs = [tensor.expand(2, *tensor.shape) for tensor in qkv(device)]

@@ -1,6 +1,7 @@
 """Derivatives, and the choice between the direct path to the library and the operators."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,28 +14,37 @@ from regard.torch import _operators as operators
 from regard.torch._launch import Tensors, launch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
+_requires_grad = attrgetter("requires_grad")
 
 
 def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
     """Differentiable `[out]`, or `[out, lse]`."""
     results = ("out", "lse") if return_lse else ("out",)
     if _transformed():
-        outputs: Sequence[Tensor] = _Transformable.apply(*operators.flatten(INPUTS, options, tensors))
-        return outputs[: len(results)]
+        return _under_transforms(*operators.flatten(INPUTS, options, tensors))[: len(results)]
     if _observed(tensors):
         return operators.forward(options, tensors, results)
     if needs_backward(tensors):
-        return _Direct.apply(*tensors.values(), tuple(tensors), options, results)  # type: ignore[no-any-return]
+        return _Direct.apply(*tensors.values(), (options, tensors, results))  # type: ignore[no-any-return]
     return launch(options, tensors, results)
 
 
 def needs_backward(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors.values())
+    return torch.is_grad_enabled() and any(map(_requires_grad, tensors.values()))
 
 
 def _transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _under_transforms(*arguments: Any) -> Sequence[Tensor]:
+    if torch.compiler.is_compiling():
+        from regard.torch._in_graph import apply
+    else:
+        apply = Transformable.apply
+    outputs: Sequence[Tensor] = apply(*arguments)
+    return outputs
 
 
 def _observed(tensors: Tensors) -> bool:
@@ -89,10 +99,9 @@ class _Direct(Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        *values, names, options, results = arguments
-        tensors = dict(zip(names, values, strict=True))
+        options, tensors, results = arguments[-1]  # the others are the same tensors, for autograd to see
         *outputs, stats = launch(options, tensors, (*results, "stats"))
-        _save(ctx, options, names, tensors | {"out": outputs[0], "stats": stats})
+        _save(ctx, options, tuple(tensors), tensors | {"out": outputs[0], "stats": stats})
         return tuple(outputs)
 
     backward = staticmethod(_backward)
@@ -105,7 +114,7 @@ def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
     _save(ctx, options, INPUTS, tensors | {"out": out, "stats": stats})
 
 
-class _Transformable(Function):
+class Transformable(Function):
     """The forward operator for `torch.func`, which cannot use the derivative registered with an operator."""
 
     generate_vmap_rule = True
