@@ -41,7 +41,7 @@ def test_importing_regard_imports_no_framework(tmp_path):
 )
 def test_a_missing_framework_says_what_to_install(tmp_path, binding, missing):
     script = f"import sys\nsys.modules['{missing}'] = None\n"
-    script += f"try:\n  import regard.{binding}\nexcept ImportError as error:\n  print(error)"
+    script += f"try:\n  import regard\n  regard.{binding}\nexcept ImportError as error:\n  print(error)"
     assert python(tmp_path, "-c", script) == f"regard.{binding} needs {missing}: pip install {missing}\n"
 
 
@@ -67,16 +67,7 @@ def test_it_installs_from_a_git_url(tmp_path):
         f"--config-settings={s}" for s in (*switches, "cmake.build-type=None", "build.targets=regard")
     )
     site = tmp_path / "site"
-    install = (
-        "-m",
-        "pip",
-        "install",
-        "--no-build-isolation",
-        "--no-deps",
-        "--no-cache-dir",
-        "--target",
-        site,
-    )
+    install = ("-m", "pip", "install", "--no-build-isolation", "--no-cache-dir", "--target", site)
     python(tmp_path, *install, *settings, f"git+{ROOT.as_uri()}")
 
     assert "Tag: py3-none-linux" in next(site.glob("regard-*.dist-info/WHEEL")).read_text()
