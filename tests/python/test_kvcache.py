@@ -90,15 +90,16 @@ def rotated(x, positions, angles, interleaved):
 
 @pytest.mark.parametrize("options", [{}, {"causal": True}, {"window_size": (30, -1)}], ids=str)
 @pytest.mark.parametrize("interleaved", [True, False])
-def test_rotary_embedding(device, interleaved, options):
+@pytest.mark.parametrize(("tokens", "pairs"), [(3, 6), (1, 8)])
+def test_rotary_embedding(device, tokens, pairs, interleaved, options):
     store = Store(device, "leftpad", torch.float32)
-    q, k, v = qkv(device, queries=3, kv_heads=2)
-    angles = torch.rand(CAPACITY, 6, device=device) * 6
+    q, k, v = qkv(device, queries=tokens, kv_heads=2)
+    angles = torch.rand(CAPACITY, pairs, device=device) * 6
     caches, rotary = store.caches.clone(), (angles.cos(), angles.sin())
     out = flash_attn_with_kvcache(
         q, *caches, k, v, *rotary, **store.keywords, **options, rotary_interleaved=interleaved
     )
-    positions = torch.tensor(LENGTHS)[:, None] + torch.arange(3)
+    positions = torch.tensor(LENGTHS)[:, None] + torch.arange(tokens)
     q = rotated(q, positions if options else positions[:, :1], angles, interleaved)
     k = rotated(k, positions, angles, interleaved)
     expected = flash_attn_with_kvcache(q, *store.caches, k, v, **store.keywords, **options)
@@ -132,6 +133,15 @@ def test_an_unchecked_append_past_the_capacity_overwrites_nothing(gpu, form):
     assert flash_attn_with_kvcache(q, *caches, k, v, **store.keywords).isfinite().all()
     store.append(k, v)
     assert_same(caches, store.caches, equal_nan=True)
+
+
+def test_an_unchecked_step_on_a_full_cache_overwrites_nothing(gpu):
+    q, k, v = qkv(gpu, queries=1)
+    caches = torch.stack(qkv(gpu, keys=8)[1:])
+    expected = caches.clone()
+    expected[:, 1, 7] = torch.stack([k[1, 0], v[1, 0]])
+    flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=torch.tensor([8, 7], device=gpu))
+    assert_same(caches, expected)
 
 
 @pytest.mark.parametrize("block", [-1, 9, 2**31 - 1])

@@ -87,13 +87,13 @@ def test_the_drop_ins_compile(device):
 
 def test_a_compiled_step_appends_to_the_cache(device):
     new, (_, *caches) = qkv(device, queries=1), qkv(device)
-    lengths = torch.tensor([3, 7], device=device)
+    lengths, angles = torch.tensor([3, 7], device=device), torch.rand(19, 4, device=device)
 
     def step(function):
         copies = [cache.clone() for cache in caches]
-        return function(new[0], *copies, *new[1:], cache_seqlens=lengths), copies
+        return function(new[0], *copies, *new[1:], angles.cos(), angles.sin(), lengths), copies
 
-    assert_same(step(compile_whole(flash_attn_with_kvcache)), step(flash_attn_with_kvcache))
+    torch.testing.assert_close(step(compile_whole(flash_attn_with_kvcache)), step(flash_attn_with_kvcache))
 
 
 @pytest.mark.parametrize("strict", [False, True])

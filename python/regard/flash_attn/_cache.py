@@ -40,18 +40,22 @@ class Cache(NamedTuple):
         if positions.numel() == 0 or self.capacity == 0 or len(self.k) == 0:
             return
         inside = positions.clamp(0, self.capacity - 1)
-        named, rows = self._locate(inside)
-        require_within("block_table or cache_batch_idx", named, 0, len(self.k) - 1, "the last in k_cache")
-        pages = named.clamp(0, len(self.k) - 1)
-        valid = ((inside == positions) & (pages == named)).flatten()
+        (pages, rows), valid = self._locate(inside), inside == positions
+        if self.table is not None:
+            last = len(self.k) - 1
+            require_within("block_table or cache_batch_idx", pages, 0, last, "the last in k_cache")
+            named, pages = pages, pages.clamp(0, last)
+            valid &= pages == named
 
-        # Leaving writes out would need the host. So each bad one repeats a good one, or if there is none,
-        # stores what is there already.
-        source = torch.where(valid, torch.arange(len(valid), device=valid.device), valid.byte().argmax())
-        slots = (pages.flatten()[source], rows.flatten()[source])
-        any_valid = valid.any()
+        # Leaving writes out would need the host. So a bad one stores what is there already, or where that
+        # could undo a good one, repeats a good one.
+        if self.table is not None or positions.shape[1] > 1:
+            valid = valid.flatten()
+            source = torch.where(valid, torch.arange(len(valid), device=valid.device), valid.byte().argmax())
+            pages, rows, k, v = (tensor.flatten(0, 1)[source] for tensor in (pages, rows, k, v))
+            valid = valid.any()
         for cache, new in ((self.k, k), (self.v, v)):
-            cache[slots] = torch.where(any_valid, new.flatten(0, 1)[source], cache[slots])
+            cache[pages, rows] = torch.where(valid[..., None, None], new, cache[pages, rows])
 
     def starting_at(self, first: Tensor) -> "Cache":
         """The same memory as pages of one token, with each sequence's tokens before `first` left out."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from regard._renaming import renaming
 from regard.flash_attn._cache import Cache, require_within
 from regard.flash_attn._conventions import NAMES, flash_lse, translate
+from regard.flash_attn._rotary import Rotary
 from regard.torch import attention
 from regard.torch._attention import Keywords
 
@@ -64,18 +65,20 @@ def flash_attn_with_kvcache(
     if cache_leftpad is not None:
         cache_leftpad = _per_sequence("cache_leftpad", cache_leftpad, q)
         require_within("cache_leftpad", cache_leftpad, 0, cache.capacity, "the cache's capacity")
-    rotary = rotary_cos is not None or rotary_sin is not None
+    rotating = rotary_cos is not None or rotary_sin is not None
 
-    if k is not None or v is not None or rotary:
+    if k is not None or v is not None or rotating:
         if k is None or v is None or cache_seqlens is None:
             raise ValueError("k, v, rotary_cos and rotary_sin each need all of k, v and cache_seqlens")
         _attend(q[:, :0], cache, lengths, False, keywords)  # refuses a bad call before the cache is written
         positions = _counting_from(lengths, k)
-        if rotary:
+        if rotating:
             ordered = causal or max(window_size) >= 0
-            query_positions = _counting_from(lengths, q) if ordered else lengths[:, None]
-            q = _rotate(q, query_positions, rotary_cos, rotary_sin, rotary_interleaved)
-            k = _rotate(k, positions, rotary_cos, rotary_sin, rotary_interleaved)
+            rotary = Rotary.of(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1])
+            for_keys = for_queries = rotary.at(positions)
+            if q.shape[1] != 1 or k.shape[1] != 1:
+                for_queries = rotary.at(_counting_from(lengths, q) if ordered else lengths[:, None])
+            q, k = for_queries.rotate(q), for_keys.rotate(k)
         cache.append(k, v, positions)
         lengths = lengths + k.shape[1]
 
@@ -126,28 +129,5 @@ def _per_sequence(name: str, value: int | Tensor, q: Tensor) -> Tensor:
 
 
 def _counting_from(first: Tensor, tokens: Tensor) -> Tensor:
-    return first[:, None] + torch.arange(tokens.shape[1], device=first.device)
-
-
-def _rotate(
-    x: Tensor, positions: Tensor, cos: Tensor | None, sin: Tensor | None, interleaved: bool
-) -> Tensor:
-    if (
-        cos is None
-        or sin is None
-        or cos.dim() != 2
-        or cos.shape != sin.shape
-        or 2 * cos.shape[1] > x.shape[-1]
-    ):
-        raise ValueError(
-            f"rotary_cos and rotary_sin must both be [positions, n], with n at most {x.shape[-1] // 2}"
-        )
-    require_within("cache_seqlens", positions, 0, len(cos) - 1, "with the new tokens, to lie in rotary_cos")
-    positions = positions.clamp(0, len(cos) - 1)
-    cos, sin = cos[positions, None].float(), sin[positions, None].float()
-
-    pairs = cos.shape[-1]
-    shape, axis = ((pairs, 2), -1) if interleaved else ((2, pairs), -2)
-    real, imaginary = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
-    rotated = torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), axis)
-    return torch.cat((rotated.flatten(-2).to(x.dtype), x[..., 2 * pairs :]), -1)
+    count = tokens.shape[1]
+    return first[:, None] if count == 1 else first[:, None] + torch.arange(count, device=first.device)

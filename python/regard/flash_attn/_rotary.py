@@ -1,0 +1,41 @@
+"""Rotary embedding, in both of FlashAttention's styles."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from regard.flash_attn._cache import require_within
+
+
+class Rotary(NamedTuple):
+    cos: Tensor
+    sin: Tensor
+    interleaved: bool
+
+    @classmethod
+    def of(cls, cos: Tensor | None, sin: Tensor | None, interleaved: bool, dim: int) -> "Rotary":
+        if cos is None or sin is None or cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > dim:
+            raise ValueError(
+                f"rotary_cos and rotary_sin must both be [positions, n], with n at most {dim // 2}"
+            )
+        return cls(cos, sin, interleaved)
+
+    def at(self, positions: Tensor) -> "Rotary":
+        """The angles of [batch, tokens], in float32."""
+        last = len(self.cos) - 1
+        require_within("cache_seqlens", positions, 0, last, "with the new tokens, to lie in rotary_cos")
+        rows = positions.clamp(0, last)[..., None]
+        return Rotary(self.cos[rows].float(), self.sin[rows].float(), self.interleaved)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Turns [batch, tokens, heads, dim] by the angles that `at` chose."""
+        pairs = self.cos.shape[-1]
+        shape, axis = ((pairs, 2), -1) if self.interleaved else ((2, pairs), -2)
+        real, imaginary = x[..., : 2 * pairs].unflatten(-1, shape).unbind(axis)
+        parts = (
+            (real * self.cos).addcmul_(imaginary, self.sin, value=-1),
+            (real * self.sin).addcmul_(imaginary, self.cos),
+        )
+        rotated = torch.stack(parts, axis).flatten(-2).to(x.dtype)
+        return rotated if 2 * pairs == x.shape[-1] else torch.cat((rotated, x[..., 2 * pairs :]), -1)
