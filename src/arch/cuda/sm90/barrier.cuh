@@ -1,0 +1,118 @@
+// Barriers in shared memory, and the rings and turns made of barriers.
+#pragma once
+
+#include "arch/cuda/sm90/warp.cuh"
+
+namespace regard::sm90 {
+
+class Mbarrier {
+ public:
+  REGARD_SM90 void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  // One arrival for the whole warp, after all that its lanes have read and written.
+  REGARD_SM90 void arrive() {
+    __syncwarp();
+    asm volatile(
+        "{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
+            address())
+        : "memory");
+    __syncwarp();
+  }
+
+  // One lane's arrival. The phase also waits for copies of this many bytes.
+  REGARD_SM90 void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the phase of this number is complete. On a new barrier, phase -1 is.
+  REGARD_SM90 void wait(uint32_t phase) {
+    asm volatile(
+        "{.reg .pred p;\n"
+
+        "again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 0x989680;\n"
+
+        "@!p bra again;}" ::"r"(address()),
+        "r"(phase & 1U)
+        : "memory");
+  }
+
+  REGARD_SM90 bool complete(uint32_t phase) const {
+    uint32_t answer = 0;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+        : "=r"(answer)
+        : "r"(address()), "r"(phase & 1U)
+        : "memory");
+    return answer != 0;
+  }
+
+  REGARD_SM90 uint32_t address() const { return shared_address(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Guards `Stages` buffers that writers fill and readers drain, in order. Use n is of buffer n % Stages.
+template <int Stages>
+class Ring {
+ public:
+  REGARD_SM90 static uint32_t stage(uint32_t n) { return n % Stages; }
+
+  REGARD_SM90 void init(int writers, int reading_warps) {
+    for (Mbarrier& barrier : full_) barrier.init(writers);
+    for (Mbarrier& barrier : empty_) barrier.init(reading_warps);
+  }
+
+  // A writer acquires the buffer, then arrives on `full`.
+  REGARD_SM90 void acquire(uint32_t n) { empty_[stage(n)].wait(n / Stages - 1); }
+  REGARD_SM90 Mbarrier& full(uint32_t n) { return full_[stage(n)]; }
+
+  // Returns once every reader has released use n.
+  REGARD_SM90 void await_release(uint32_t n) { acquire(n + Stages); }
+
+  // Every reader must do both, even for a buffer that it has no use for.
+  REGARD_SM90 void wait(uint32_t n) { full_[stage(n)].wait(n / Stages); }
+  REGARD_SM90 bool ready(uint32_t n) const { return full_[stage(n)].complete(n / Stages); }
+  REGARD_SM90 void release(uint32_t n) { empty_[stage(n)].arrive(); }
+
+ private:
+  Mbarrier full_[Stages];
+  Mbarrier empty_[Stages];
+};
+
+// Warpgroups take turns at the tensor cores, so that one's arithmetic falls under another's products.
+template <int Groups, bool Enabled>
+class Turns {
+ public:
+  REGARD_SM90 explicit Turns(int group) : group_(group) {
+    if (group == Groups - 1) pass();
+  }
+
+  REGARD_SM90 void take() const {
+    if constexpr (Enabled)
+      asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * group_threads) : "memory");
+  }
+
+  REGARD_SM90 void pass() const {
+    const int next = group_ == Groups - 1 ? 0 : group_ + 1;
+    if constexpr (Enabled)
+      asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * group_threads) : "memory");
+  }
+
+ private:
+  int group_;
+};
+
+// Returns once all of so many warpgroups have called it.
+template <int Groups>
+REGARD_SM90 void meet_groups() {
+  asm volatile("bar.sync %0, %1;" ::"n"(1 + Groups), "n"(Groups * group_threads) : "memory");
+}
+
+// Lets wgmma and bulk copies see this thread's ordinary writes to shared memory.
+REGARD_SM90 void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace regard::sm90

@@ -1,0 +1,110 @@
+// A 16-bit matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it:
+// panels of 64 columns, in which the 16-byte pieces of row r are permuted by XOR with r % 8.
+#pragma once
+
+#include "arch/cuda/sm90/fragment.cuh"
+#include "arch/cuda/sm90/tensor_map.hpp"
+
+namespace regard::sm90 {
+
+inline constexpr int panel_row_bytes = 2 * panel_columns;
+
+// Which axis of a tile a product sums over.
+enum class Depth : uint8_t { columns, rows };
+
+// A tile as an operand of wgmma.
+template <int Rows, Depth Along>
+struct SharedOperand {
+  static constexpr int transposed = Along == Depth::rows ? 1 : 0;
+  uint32_t address;
+
+  // For 16 of the depth: the address, the distance between panels, that between groups of 8 rows (all in
+  // units of 16 bytes), and the swizzle.
+  REGARD_SM90 uint64_t descriptor(int step) const {
+    constexpr uint32_t panel = Rows * panel_row_bytes / 16;
+    const uint32_t offset = Along == Depth::rows ? step * panel_row_bytes : step / 4 * panel + step % 4 * 2;
+    const uint32_t low = (address & 0x3FFFFU) / 16 + (offset + (panel << 16));
+    return uint64_t{1U << 30 | 8 * panel_row_bytes / 16} << 32 | low;
+  }
+};
+
+// Tiles that lie one after another, as one operand that is summed over all their rows.
+template <class Tile>
+struct StackedOperand {
+  static constexpr int transposed = 1;
+  uint32_t address;
+
+  REGARD_SM90 uint64_t descriptor(int step) const {
+    constexpr int steps = Tile::rows / 16;
+    return SharedOperand<Tile::rows, Depth::rows>{address}.descriptor(step % steps +
+                                                                      step / steps * Tile::panels * steps);
+  }
+};
+
+template <int Rows, int Columns>
+struct alignas(1024) SharedTile {
+  static constexpr int rows = Rows;
+  static constexpr int panels = ceil_div(Columns, panel_columns);
+  static constexpr int bytes = panels * Rows * panel_row_bytes;
+  uint8_t storage[bytes];
+
+  REGARD_SM90 uint32_t panel(int index) const {
+    return shared_address(storage) + index * Rows * panel_row_bytes;
+  }
+
+  template <Depth Along>
+  REGARD_SM90 SharedOperand<Rows, Along> operand(int first_panel = 0) const {
+    return {panel(first_panel)};
+  }
+
+  // A warp reads the 16 by 16 block at (row, column), both multiples of 16, as four pairs of a fragment.
+  REGARD_SM90 void read(int row, int column, uint32_t* pair) const {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pair[0]), "=r"(pair[1]), "=r"(pair[2]), "=r"(pair[3])
+                 : "r"(lane_address(row, column))
+                 : "memory");
+  }
+
+  REGARD_SM90 void read_transposed(int row, int column, uint32_t* pair) const {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pair[0]), "=r"(pair[2]), "=r"(pair[1]), "=r"(pair[3])
+                 : "r"(lane_address(row, column))
+                 : "memory");
+  }
+
+  REGARD_SM90 void write(int row, int column, const uint32_t* pair) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(lane_address(row, column)),
+        "r"(pair[0]), "r"(pair[1]), "r"(pair[2]), "r"(pair[3])
+        : "memory");
+  }
+
+  // Writes a warp's 16 rows whole, after multiplying each of a lane's rows by its scale.
+  template <class Element, int Width>
+  REGARD_SM90 void write(int row, const Fragment<Width>& from, const float (&scale)[2]) {
+    unrolled<Width / 16>([&](int block) {
+      uint32_t pair[4];
+      unrolled<4>([&](int k) {
+        const int i = 8 * block + 2 * k;
+        pair[k] = pack_pair<Element>(from[i] * scale[half_of(i)], from[i + 1] * scale[half_of(i)]);
+      });
+      write(row, 16 * block, pair);
+    });
+  }
+
+  // One lane's read of eight values, from a multiple of 8 on.
+  REGARD_SM90 uint4 piece(uint32_t row, uint32_t column) const {
+    const uint32_t place = column % panel_columns / 8 ^ row % 8;
+    return reinterpret_cast<const uint4*>(storage +
+                                          (column / panel_columns * Rows + row) * panel_row_bytes)[place];
+  }
+
+ private:
+  REGARD_SM90 uint32_t lane_address(uint32_t row, uint32_t column) const {
+    const uint32_t me = lane();
+    const uint32_t in_block = me % 16 * panel_row_bytes + (me / 16 ^ me % 8) * 16;
+    return panel(column / panel_columns) + row * panel_row_bytes + (in_block ^ column % panel_columns * 2);
+  }
+};
+
+}  // namespace regard::sm90

@@ -1,0 +1,77 @@
+// Bulk copies between global and shared memory. One lane issues each.
+#pragma once
+
+#include "arch/cuda/sm90/barrier.cuh"
+#include "arch/cuda/sm90/shared_tile.cuh"
+
+namespace regard::sm90 {
+
+// `count` rows of a tensor from `row` on. The rest of the map's `box_rows` arrive as zeros.
+class Box {
+ public:
+  REGARD_SM90 Box(const TensorMap& map, int32_t batch, int32_t head, int32_t row, int32_t count)
+      : map_(&map.encoded), skipped_(map.box_rows - count) {
+    constexpr uint32_t mask = (1U << TensorMap::axis_bits) - 1;
+    const int64_t distance =
+        batch * map.batch_stride + head * map.head_stride + (row - skipped_) * map.row_stride;
+    near_ = static_cast<uint32_t>(distance) & mask;
+    far_ = static_cast<uint32_t>(distance >> TensorMap::axis_bits) & mask;
+  }
+
+  REGARD_SM90 void load_panel(uint32_t destination, int column, Mbarrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
+        : "memory");
+  }
+
+  template <class Tile>
+  REGARD_SM90 void load(Tile& tile, Mbarrier& landed, int first_row = 0, int first_column = 0) const {
+    unrolled<Tile::panels>([&](int panel) {
+      load_panel(tile.panel(panel) + first_row * panel_row_bytes, first_column + panel * panel_columns,
+                 landed);
+    });
+  }
+
+  template <class Tile>
+  REGARD_SM90 void store(const Tile& tile) const {
+    unrolled<Tile::panels>([&](int panel) { store_panel(tile.panel(panel), panel * panel_columns); });
+  }
+
+  // Leaves alone what lies beyond `count`.
+  REGARD_SM90 void store_panel(uint32_t source, int column) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
+        "cp.async.bulk.commit_group;" ::"r"(source),
+        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_)
+        : "memory");
+  }
+
+  // Into L2.
+  REGARD_SM90 void prefetch(int columns) const {
+    for (int column = 0; column < columns; column += panel_columns) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map_),
+                   "r"(column), "r"(skipped_), "r"(near_), "r"(far_));
+    }
+  }
+
+ private:
+  const CUtensorMap* map_;
+  int32_t skipped_;
+  uint32_t near_ = 0, far_ = 0;
+};
+
+// Starts adding floats in shared memory to floats in global memory, each atomically.
+REGARD_SM90 void start_bulk_add(float* destination, const void* source, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(destination),
+      "r"(shared_address(source)), "r"(bytes)
+      : "memory");
+}
+
+// Returns once this lane's stores and additions have read their source.
+REGARD_SM90 void wait_for_bulk_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+}  // namespace regard::sm90

@@ -1,0 +1,83 @@
+// Warps and warpgroups.
+#pragma once
+
+#include "base/portable.hpp"
+
+#define REGARD_SM90 __device__ __forceinline__
+
+namespace regard::sm90 {
+
+inline constexpr int warp_size = 32;
+inline constexpr int group_warps = 4;
+inline constexpr int group_threads = group_warps * warp_size;
+inline constexpr uint32_t all_lanes = 0xFFFFFFFFU;
+
+// Read afresh at each use. Otherwise all that follows from it is lifted out of the loops, and spills.
+REGARD_SM90 int lane() {
+  uint32_t index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return static_cast<int>(index % warp_size);
+}
+
+// For a value that all lanes share. Telling the compiler so keeps what follows from it in uniform registers.
+template <class T>
+REGARD_SM90 T uniform(T value) {
+  return __shfl_sync(all_lanes, value, 0);
+}
+
+REGARD_SM90 bool any_lane(bool condition) { return __any_sync(all_lanes, condition) != 0; }
+
+// True in one lane.
+REGARD_SM90 bool elected() {
+  uint32_t chosen = 0;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(chosen));
+  return chosen != 0;
+}
+
+// Warpgroups trade registers with these two. Every warp of the group must call.
+template <int Registers>
+REGARD_SM90 void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+template <int Registers>
+REGARD_SM90 void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+}
+
+// The assembler misjudges how long products and waits take, and reorders the code round them to its loss.
+// It moves nothing past this signal to a profiler, which does nothing else.
+REGARD_SM90 void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
+// Keeps a rare branch from becoming predicated instructions that every pass pays for. The loop never repeats.
+REGARD_SM90 void keep_branch(uint32_t not_all_ones) {
+  asm volatile("{.reg .pred p;\nnever: pmevent 0; setp.eq.u32 p, %0, 0xFFFFFFFF; @p bra.uni never;}" ::"r"(
+                   not_all_ones)
+               : "memory");
+}
+
+// See stream.hpp.
+REGARD_SM90 void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+REGARD_SM90 uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+REGARD_SM90 float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+REGARD_SM90 float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+REGARD_SM90 float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace regard::sm90

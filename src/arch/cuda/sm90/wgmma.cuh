@@ -1,0 +1,45 @@
+// Asynchronous matrix products by a warpgroup. They finish in the order that they start.
+// Nothing may touch a product's registers between its start and the wait for it.
+#pragma once
+
+#include "arch/cuda/sm90/shared_tile.cuh"
+#include "arch/cuda/sm90/wgmma_instruction.cuh"
+
+namespace regard::sm90 {
+
+REGARD_SM90 void fence_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+REGARD_SM90 void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <class... Fragments>
+REGARD_SM90 void pin_all(Fragments&... fragments) {
+  (fragments.pin(), ...);
+}
+
+// Waits until at most `Running` products remain. Name the fragments that are free again by then.
+template <int Running, class... Fragments>
+REGARD_SM90 void wait_for_products(Fragments&... finished) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
+  pin_all(finished...);
+}
+
+// Starts d = a b, both operands in shared memory.
+template <class Element, int Deep, int Columns, class A, class B>
+REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b) {
+  fence_products();
+  unrolled<Deep / 16>([&](int step) {
+    Wgmma<Columns>::template from_shared<Element, A::transposed, B::transposed>(d, a.descriptor(step),
+                                                                                b.descriptor(step), step > 0);
+  });
+  commit_products();
+}
+
+// Starts one slice of d += a b, with `a` in registers; the caller fences before and commits after. A warp can
+// queue only about four instructions, so it stands still through most of a whole product. Between slices it
+// can work on the next part of `a`.
+template <class Element, int Deep, int Columns, class B>
+REGARD_SM90 void start_slice(Fragment<Columns>& d, PackedFragment<Element, Deep>& a, B b, int slice) {
+  Wgmma<Columns>::template from_registers<Element, B::transposed>(d, a.pair + 4 * slice, b.descriptor(slice),
+                                                                  1);
+}
+
+}  // namespace regard::sm90

@@ -1,0 +1,195 @@
+// A consumer warpgroup of the backward pass. One body serves every job, since they are symmetric:
+//
+//   scores = own first · other first        dp = own second · other second
+//   own first's gradient += ds · other first        dv += p · dout, where keys are owned
+//
+// Own tokens run along the rows, so p and ds are left operands just as they lie in registers.
+#pragma once
+
+#include "backends/hopper/bias_gradient.cuh"
+#include "backends/hopper/cursor.cuh"
+#include "backends/hopper/derivative.cuh"
+#include "backends/hopper/fused_dq.cuh"
+
+namespace regard::hopper {
+
+template <class Element, Tiling T>
+class Backward {
+ public:
+  REGARD_SM90 Backward(const Params& params, Shared<T>& shared, Seat seat)
+      : params_(params),
+        shared_(shared),
+        seat_(seat),
+        cursor_(shared),
+        derivative_(params, shared, seat),
+        dq_(shared, seat),
+        turns_(seat.group),
+        own_(seat.group) {}
+
+  REGARD_SM90 void run() {
+    for (; !cursor_.flags().stop(); cursor_.advance(), own_ += T.groups) {
+      derivative_.begin_item(cursor_.number(), own_);
+      first_gradient_.clear();
+      dv_.clear();
+      for (;; cursor_.advance()) {
+        // In a fused step every warpgroup has a share of dq, whatever its own keys see.
+        if (T.fused() || cursor_.flags().visible(seat_.group)) {
+          step(cursor_.number(), cursor_.flags());
+        } else {
+          sit_out(cursor_.number(), cursor_.flags());
+        }
+        if (cursor_.flags().last()) break;
+      }
+      finish(cursor_.number());
+      shared_.step_ring.release(cursor_.number());
+    }
+  }
+
+ private:
+  using Tile = Fragment<T.columns>;
+  using PackedTile = PackedFragment<Element, T.columns>;
+
+  REGARD_SM90 void step(uint32_t n, StepFlags flags) {
+    Tile scores;
+    Tile dp;
+    cursor_.await_first_tile();
+    derivative_.begin_step(n);
+    if constexpr (T.second_stages > 1) shared_.second_ring.wait(n);
+    turns_.take();
+    start_against(scores, shared_.own_first[own_], shared_.first[n]);
+    if constexpr (T.second_stages == 1) shared_.second_ring.wait(n);
+
+    if constexpr (T.makes_ds()) start_against(dp, shared_.own_second[own_], shared_.second[n]);
+    turns_.pass();
+    if constexpr (T.fused()) dq_.await_ds(n - 1);
+    derivative_.prepare(scores, dp, n, flags.masked(seat_.group) || !flags.visible(seat_.group));
+    if (derivative_.has_slice_extras()) {
+      accumulate<true>(scores, dp, n, flags);
+    } else {
+      accumulate<false>(scores, dp, n, flags);
+    }
+  }
+
+  REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
+    cursor_.await_first_tile();
+    shared_.second_ring.wait(n);
+    derivative_.skip(n);
+    release_early(n, flags);
+    release_late(n);
+    turns_.take();
+    turns_.pass();
+    look_ahead(n, flags);
+  }
+
+  template <int Dim>
+  REGARD_SM90 static void start_against(Tile& into, const SharedTile<group_rows, Dim>& own,
+                                        const SharedTile<T.columns, Dim>& other) {
+    start_product<Element, Dim>(into, own.template operand<Depth::columns>(),
+                                other.template operand<Depth::columns>());
+  }
+
+  // Each slice goes into the gradients' products as soon as it is made, beside the next one's exponentials.
+  template <bool WithExtras>
+  REGARD_SM90 void accumulate(Tile& scores, Tile& dp, uint32_t n, StepFlags flags) {
+    PackedTile weights;
+    PackedTile ds;
+    derivative_.weigh(scores, 0);
+    keep_order();
+    if constexpr (T.makes_ds() && !T.general()) wait_for_products<0>(dp);
+    release_early(n, flags);
+    unrolled<Tile::slices>([&](int slice) {
+      if constexpr (T.makes_ds()) derivative_.differentiate(scores, dp, slice);
+      if constexpr (WithExtras) derivative_.apply_slice_extras(scores, dp, n, slice);
+      if constexpr (T.makes_dv()) weights.pack(scores, slice);
+      if constexpr (T.makes_ds()) ds.pack(dp, slice);
+      fence_products();
+      if constexpr (T.makes_dv())
+        start_slice(dv_, weights, shared_.second[n].template operand<Depth::rows>(), slice);
+      if constexpr (T.makes_ds())
+        start_slice(first_gradient_, ds, shared_.first[n].template operand<Depth::rows>(), slice);
+      if constexpr (T.fused()) dq_.write_ds(n, ds, slice);
+      if (slice + 1 == Tile::slices) return;
+      derivative_.weigh(scores, slice + 1);
+      if constexpr (T.paced) keep_order();
+    });
+    commit_products();
+
+    typename FusedDq<Element, T>::Piece dq;
+    if constexpr (T.fused()) dq_.start(dq, n - 1, own_);
+    if (T.job == Job::dq && derivative_.extras().has(Extras::bias_gradient)) {
+      BiasGradientWriter<Element, T.columns>(params_, shared_.steps[n], seat_).write(dp);
+    }
+    look_ahead(n, flags);
+    wait_for_products<T.fused() ? 1 : 0>();
+    if constexpr (T.makes_dv()) pin_all(dv_, weights);
+    if constexpr (T.makes_ds()) pin_all(first_gradient_, ds);
+    release_late(n);
+    if constexpr (T.fused()) dq_.end_step(dq, n, flags.first());
+  }
+
+  REGARD_SM90 void look_ahead(uint32_t n, StepFlags flags) {
+    if (!flags.first()) shared_.step_ring.release(n - 1);
+    cursor_.look_for_next_tile();
+    cursor_.read_next_flags();
+  }
+
+  // The tiles that only the first two products read.
+  REGARD_SM90 void release_early(uint32_t n, StepFlags flags) {
+    if constexpr (!T.makes_dv()) shared_.second_ring.release(n);
+    if (!T.fused() && !T.stages_results() && flags.last()) shared_.own_ring.release(own_);
+    if (Shared<T>::reuses_own_second && flags.last()) shared_.own_second_ring.release(own_);
+  }
+
+  REGARD_SM90 void release_late(uint32_t n) {
+    if constexpr (T.makes_dv()) shared_.second_ring.release(n);
+    shared_.first_ring.release(n);
+  }
+
+  REGARD_SM90 void finish(uint32_t n) {
+    const Problem& problem = params_.problem;
+    const Gradients& gradients = params_.gradients;
+    const Step& step = shared_.steps[n];
+    const float dv_scale = T.general() ? problem.dropout.keep_scale : 1;
+    if constexpr (T.fused()) dq_.end_item(n, own_);
+    if constexpr (T.job == Job::dv) {
+      store<T.stages_results()>(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_first[own_]);
+    } else {
+      if constexpr (T.makes_dv())
+        store<(T.own_second_stages() > 1)>(dv_, dv_scale, gradients.dv, problem.dim_v, step,
+                                           shared_.own_second[own_]);
+      // Every warpgroup reads all of k, for dq.
+      if constexpr (T.fused() && T.stages_results()) meet_groups<T.groups>();
+      store<T.stages_results()>(first_gradient_, problem.scale,
+                                T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
+                                shared_.own_first[own_]);
+    }
+    if constexpr (T.stages_results()) shared_.own_ring.release(own_);
+  }
+
+  // A gradient is float32 where the units are parts of a group, yet to be summed.
+  template <bool Staged, int Dim, class Staging>
+  REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
+                         const Step& step, Staging& staging) const {
+    if (!to.given()) return;
+    if (!T.owns_queries() && to.dtype == DType::float32) {
+      store_rows<float>(gradient, {scale, scale}, to, dim, step, seat_);
+    } else if constexpr (Staged) {
+      staging.template write<Element>(seat_.warp * warp_rows, gradient, {scale, scale});
+    } else {
+      store_rows<Element>(gradient, {scale, scale}, to, dim, step, seat_);
+    }
+  }
+
+  const Params& params_;
+  Shared<T>& shared_;
+  Seat seat_;
+  StepCursor<T> cursor_;
+  Derivative<Element, T> derivative_;
+  FusedDq<Element, T> dq_;
+  Turns<T.groups, T.turns> turns_;
+  uint32_t own_;                    // this group's current use of the own ring
+  Fragment<T.dim> first_gradient_;  // dq or dk
+  Fragment<T.dim_v> dv_;
+};
+
+}  // namespace regard::hopper

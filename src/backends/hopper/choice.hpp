@@ -1,0 +1,32 @@
+// Which kernels a call gets.
+#pragma once
+
+#include "backends/backend.hpp"
+#include "backends/hopper/tiling.hpp"
+
+namespace regard::hopper {
+
+// Rows of `tilings`.
+struct Choice {
+  const Tiling* of_queries = nullptr;  // forward or dq
+  const Tiling* of_keys = nullptr;     // dkdv, dqdkdv, or dk
+  const Tiling* of_values = nullptr;   // dv, where it does not fit beside dk
+
+  bool fused() const { return of_keys != nullptr && of_keys->fused(); }
+};
+
+std::vector<std::string> variant_names();
+
+// Whether the scale must be applied before anything else is done with a score.
+bool scales_first(const Problem& problem);
+
+// How many terms each element of dbias sums.
+double bias_terms(const Call& call);
+
+// For a call that `hopper` takes in general. Only a variant can be refused.
+std::optional<Refusal> check_variant(const Call& call);
+Choice choose_kernels(const Call& call);
+
+std::string describe(const Choice& choice);
+
+}  // namespace regard::hopper

@@ -1,0 +1,38 @@
+// A consumer's place in the sequence of steps. Shared memory is slow to answer while products run, so each
+// question about the next step is asked early, where the warp would wait anyway.
+#pragma once
+
+#include "backends/hopper/shared.cuh"
+
+namespace regard::hopper {
+
+template <Tiling T>
+class StepCursor {
+ public:
+  REGARD_SM90 explicit StepCursor(Shared<T>& shared) : shared_(shared), flags_(shared.await_step(0)) {}
+
+  REGARD_SM90 uint32_t number() const { return number_; }
+  REGARD_SM90 StepFlags flags() const { return flags_; }
+
+  REGARD_SM90 void await_first_tile() const {
+    if (!first_tile_landed_) shared_.first_ring.wait(number_);
+  }
+
+  // Each step must read the next one's flags, and may look for its first tile.
+  REGARD_SM90 void read_next_flags() { next_flags_ = shared_.await_step(number_ + 1); }
+  REGARD_SM90 void look_for_next_tile() { first_tile_landed_ = shared_.first_ring.ready(number_ + 1); }
+
+  REGARD_SM90 void advance() {
+    flags_ = next_flags_;
+    ++number_;
+  }
+
+ private:
+  Shared<T>& shared_;
+  uint32_t number_ = 0;
+  StepFlags flags_;
+  StepFlags next_flags_{};
+  bool first_tile_landed_ = false;
+};
+
+}  // namespace regard::hopper

@@ -1,0 +1,93 @@
+// How a kernel that owns keys also makes dq, as a sum in global memory that all key tiles add to.
+//
+// A tile of dq sums over all the block's keys, so ds crosses between warpgroups through shared memory. Its
+// product runs a step late, so that neither warpgroup waits for the other's half.
+#pragma once
+
+#include "arch/cuda/sm90/wgmma.cuh"
+#include "backends/hopper/shared.cuh"
+
+namespace regard::hopper {
+
+template <class Element, Tiling T>
+class FusedDq {
+ public:
+  using Piece = Fragment<DqPiece<T>::columns>;
+
+  REGARD_SM90 FusedDq(Shared<T>& shared, Seat seat) : shared_(shared), seat_(seat) {}
+
+  // Returns once every warpgroup has written step n's ds, and has read the step before's.
+  REGARD_SM90 void await_ds(uint32_t n) { shared_.ds_written.wait(n); }
+
+  REGARD_SM90 void write_ds(uint32_t n, const PackedFragment<Element, T.columns>& ds, int slice) {
+    shared_.ds[n].write(seat_.first_row(), 16 * slice, ds.pair + 4 * slice);
+  }
+
+  // The warpgroups divide a tile of dq by its queries or by its head dim, whichever has two panels.
+  REGARD_SM90 void start(Piece& piece, uint32_t n, uint32_t own) {
+    static_assert(T.groups == T.columns / group_rows * ceil_div(T.dim, panel_columns));
+    const int query_panel = T.columns > group_rows ? seat_.group : 0;
+    const uint32_t keys = shared_.own_first[own - seat_.group].panel(seat_.group - query_panel);
+    start_product<Element, T.rows()>(piece, shared_.ds[n].template operand<Depth::rows>(query_panel),
+                                     StackedOperand<SharedTile<group_rows, T.dim>>{keys});
+    keep_order();
+    fence_async_proxy();  // for the ds just written; it is slow, and here it is hidden
+  }
+
+  // An item's first step starts a product that means nothing: the compiler would run all products one at a
+  // time if a branch decided whether one starts.
+  REGARD_SM90 void end_step(Piece& piece, uint32_t n, bool first) {
+    if (!first) shared_.dq_ring.acquire(use_of(n - 1));
+    wait_for_products<0>(piece);
+    shared_.ds_written.arrive();
+    if (!first) hand_over(piece, n - 1);
+  }
+
+  REGARD_SM90 void end_item(uint32_t n, uint32_t own) {
+    Piece piece;
+    await_ds(n);
+    start(piece, n, own);
+    shared_.dq_ring.acquire(use_of(n));
+    wait_for_products<0>(piece);
+    if constexpr (!T.stages_results())
+      unrolled<T.groups>([&](int group) { shared_.own_ring.release(own - seat_.group + group); });
+    hand_over(piece, n);
+  }
+
+ private:
+  REGARD_SM90 uint32_t use_of(uint32_t n) const { return n * T.groups + seat_.group; }
+
+  REGARD_SM90 void hand_over(const Piece& piece, uint32_t n) {
+    auto& values = shared_.dq[seat_.group * group_warps + seat_.warp].value;
+    const int me = lane();
+    unrolled<Piece::size / 4>(
+        [&](int k) { values[k][me] = {piece[4 * k], piece[4 * k + 1], piece[4 * k + 2], piece[4 * k + 3]}; });
+    shared_.dq_ring.full(use_of(n)).arrive();
+  }
+
+  Shared<T>& shared_;
+  Seat seat_;
+};
+
+// The warp that adds the pieces to the sums.
+template <Tiling T>
+REGARD_SM90 void add_dq_pieces(const Params& params, Shared<T>& shared) {
+  constexpr int bytes = group_warps * sizeof(DqPiece<T>);
+  shared.follow_steps([&](uint32_t n, StepFlags) {
+    const Step& step = shared.steps[n];
+    const int64_t tile = params.dq_sums.tile(step.batch, step.head, step.other.row, T.columns);
+    const bool real = step.other.count > 0;
+#pragma unroll 1
+    for (int group = 0; group < T.groups; ++group) {
+      shared.dq_ring.wait(n * T.groups + group);
+      fence_async_proxy();
+      if (real && elected())
+        start_bulk_add(params.dq_sums.data + (tile * T.groups + group) * (bytes / 4),
+                       &shared.dq[group * group_warps], bytes);
+      wait_for_bulk_sources();
+      shared.dq_ring.release(n * T.groups + group);
+    }
+  });
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,94 @@
+// Sets hidden scores to -inf, in the tiles that the scheduler has marked as masked.
+#pragma once
+
+#include "backends/hopper/step.cuh"
+
+namespace regard::hopper {
+
+// One bit for each value that a lane has of one row, in the order of their columns.
+template <int Columns>
+using RowBits = std::conditional_t<(Columns > 128), uint64_t, uint32_t>;
+
+REGARD_SM90 constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
+REGARD_SM90 int column_of_bit(int bit) { return bit / 2 * 8 + bit % 2 + lane_column(); }
+
+template <int Columns>
+REGARD_SM90 RowBits<Columns> bits_before(int column) {
+  const int count = column / 8 * 2 + clamped(column % 8 - lane_column(), 0, 2);
+  if constexpr (Columns > 128) {
+    return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
+  } else {
+    return __funnelshift_lc(~0U, 0, count);
+  }
+}
+
+template <Tiling T>
+class Hiding {
+ public:
+  REGARD_SM90 Hiding(const Params& params, const Step& step, Seat seat) {
+    unrolled<2>([&](int half) {
+      const int row = seat.row(half);
+      visible_[half] = by_interval(params, step, row);
+      if constexpr (T.general()) {
+        if (params.problem.mask.given()) visible_[half] &= by_mask(params, step, row);
+        if (params.own_segments.blocks != nullptr) visible_[half] &= by_segments(params, step, row);
+      }
+    });
+  }
+
+  REGARD_SM90 void apply(Fragment<T.columns>& scores) const {
+    // Row by row, so that one instruction can turn a byte of bits into predicates.
+    unrolled<2>([&](int half) {
+      scores.each([&](float& x, int i) {
+        if (half_of(i) == half) x = (visible_[half] >> bit_of(i) & 1) != 0 ? x : -infinity;
+      });
+    });
+  }
+
+ private:
+  using Bits = RowBits<T.columns>;
+
+  REGARD_SM90 static SegmentToken own_token(const Params& params, const Step& step, int row) {
+    return segment_token(params.own_segments, own_side<T>(params.problem), step.batch, step.own.begin + row);
+  }
+
+  REGARD_SM90 static Bits by_interval(const Params& params, const Step& step, int row) {
+    Interval sees{step.band.begin + row, step.band.end + row};
+    if (params.problem.segmented()) {
+      sees = own_token(params, step, row).sees;
+      sees = {sees.begin - step.other.begin, sees.end - step.other.begin};
+    }
+    const int count = row < step.own.count ? step.other.count : 0;
+    return bits_before<T.columns>(clamped(sees.end, 0, count)) &
+           ~bits_before<T.columns>(clamped(sees.begin, 0, count));
+  }
+
+  REGARD_SM90 static Bits by_mask(const Params& params, const Step& step, int row) {
+    static_assert(!T.general() || T.columns % 32 == 0);
+    Bits bits = 0;
+    unrolled<T.columns / 32>([&](int word) {
+      if (row >= step.own.count || 32 * word >= step.other.count) return;
+      const uint32_t all =
+          params.mask.bits(step.batch, step.head, step.own.begin + row, step.other.begin / 32 + word);
+      // The product gathers the lane's two bits of each byte in the top byte.
+      bits |= Bits{(all >> lane_column() & 0x03030303U) * 0x01041040U >> 24} << 8 * word;
+    });
+    return bits;
+  }
+
+  REGARD_SM90 static Bits by_segments(const Params& params, const Step& step, int row) {
+    const SegmentToken own = own_token(params, step, row);
+    Bits bits = 0;
+#pragma unroll 4
+    for (int bit = 0; bit < T.columns / 4; ++bit) {
+      const SegmentToken& other = segment_token(params.other_segments, other_side<T>(params.problem),
+                                                step.batch, step.other.begin + column_of_bit(bit));
+      bits |= Bits{sees(own, other, band_seen<T>(params.problem))} << bit;
+    }
+    return bits;
+  }
+
+  Bits visible_[2];
+};
+
+}  // namespace regard::hopper

@@ -1,0 +1,64 @@
+// The one kernel: a persistent block of a producer warpgroup and its consumers.
+#pragma once
+
+#include "backends/hopper/backward.cuh"
+#include "backends/hopper/forward.cuh"
+#include "backends/hopper/loaders.cuh"
+#include "backends/hopper/own_tiles.cuh"
+#include "backends/hopper/scheduler.cuh"
+
+namespace regard::hopper {
+
+// Registers for each thread of the producer; the consumers share the rest.
+template <Tiling T>
+inline constexpr int producer_registers = T.groups == 3 ? 32
+                                          : T.tight()   ? 24
+                                                        : 40;
+
+template <Tiling T>
+inline constexpr int consumer_registers =
+    (65536 / T.threads() / 8 * 8 * (T.groups + 1) - producer_registers<T>) / T.groups / 8 * 8;
+
+template <Tiling T>
+REGARD_SM90 void produce(const Params& params, Shared<T>& shared, int warp) {
+  Loaders<T> loaders(params, shared);
+  if (warp == 0) {
+    Scheduler<T>(params, shared).run();
+  } else if (warp == 1) {
+    loaders.template run<true, T.fused()>();
+  } else if (warp == 2) {
+    if constexpr (T.fused()) {
+      add_dq_pieces(params, shared);
+    } else {
+      loaders.template run<false, true>();
+    }
+  } else {
+    OwnTileKeeper<T>(params, shared).run();
+  }
+}
+
+template <class Element, int Row>
+__global__ void __launch_bounds__(tilings[Row].threads(), 1) attend(const __grid_constant__ Params params) {
+  constexpr Tiling tiling = tilings[Row];
+  extern __shared__ __align__(1024) uint8_t memory[];
+  auto& shared = *reinterpret_cast<Shared<tiling>*>(memory);
+  if (threadIdx.x == 0) shared.init();
+  __syncthreads();
+  await_earlier_kernels();
+
+  const int warp = uniform(static_cast<int>(threadIdx.x / warp_size));
+  if (warp < group_warps) {
+    shrink_registers<producer_registers<tiling>>();
+    produce(params, shared, warp);
+  } else {
+    grow_registers<consumer_registers<tiling>>();
+    const Seat seat{warp / group_warps - 1, warp % group_warps};
+    if constexpr (tiling.job == Job::forward) {
+      Forward<Element, tiling>(params, shared, seat).run();
+    } else {
+      Backward<Element, tiling>(params, shared, seat).run();
+    }
+  }
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,53 @@
+// Prepares and launches one attention kernel.
+#pragma once
+
+#include "backends/backend.hpp"
+#include "backends/hopper/small/small.hpp"
+#include "backends/hopper/tiling.hpp"
+
+namespace regard::hopper {
+
+// What the launches of one call share.
+struct Context {
+  const Call& call;
+  const cuda::DeviceInfo& device;
+  Workspace& workspace;
+  Stream stream;
+  const SegmentToken* query_segments = nullptr;
+  const SegmentToken* key_segments = nullptr;
+};
+
+// Where it may not, every item is as long as any other.
+inline bool may_hide_pairs(const Problem& problem) {
+  return problem.band.bounded() || problem.queries.ragged() || problem.keys.ragged() ||
+         problem.mask.given() || problem.segmented();
+}
+
+class KernelLaunch {
+ public:
+  // Queues the small kernels that this one needs. A group of heads is divided into `parts`.
+  KernelLaunch(const Context& context, const Tiling& tiling, int32_t parts = 1);
+
+  // For what the caller adds or changes between launches.
+  Params& params() { return params_; }
+
+  // Whether `launch` needs a counter, which must hold 0.
+  bool needs_counter() const;
+  void launch(uint32_t* counter);
+
+ private:
+  void choose_extras();
+  void schedule(int32_t parts);
+  void sum_up_visibility();
+  void map_tensors();
+  void map_results();
+
+  const Context& context_;
+  const Tiling& tiling_;
+  const Side& own_;
+  const Side& other_;
+  Params params_;
+  int64_t most_items_ = 0;
+};
+
+}  // namespace regard::hopper

@@ -1,0 +1,132 @@
+// Everything that a kernel is told.
+#pragma once
+
+#include "arch/cuda/sm90/tensor_map.hpp"
+#include "semantics/segments.hpp"
+
+namespace regard::hopper {
+
+// Sequences in the order in which they are worked on, and one more entry that holds the total.
+struct RankedSequence {
+  int32_t batch;
+  int32_t tiles_before;
+};
+
+// A *unit* is a head, or a part of a key-value head's group. An *item* is one own tile of one unit.
+// Items are numbered by *tickets*, in the order in which they should start.
+struct Schedule {
+  uint32_t* counter = nullptr;              // of tickets taken. Without it, blocks step by the grid's size.
+  const RankedSequence* ranking = nullptr;  // where the own side is ragged
+  int32_t units = 0;                        // in a batch entry
+  int32_t parts = 1;                        // into which a group of heads is divided
+  int32_t tiles = 0;                        // in a unit, unless ranked
+  // Units run in sections, whose streamed tensors stay in L2: so many tokens, but at least so many units.
+  int32_t section_tokens = 0;
+  int32_t section_units = 1;
+  int32_t last_section_items = 0;  // the last section is at least this long, to end with its shortest items
+  bool batch_fastest = false;      // so that a bias that the batch shares is reused while in L2
+};
+
+// Masks and segments are summed up in blocks of this many tokens.
+inline constexpr int block_tokens = 64;
+
+// Over the axes (batch, head, own, other), with stride 0 where the mask does not vary.
+template <class T>
+struct MaskArray {
+  T* data = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, own_stride = 0, other_stride = 0;
+
+  REGARD_INLINE T& operator()(int64_t batch, int64_t head, int64_t own, int64_t other) const {
+    return data[batch * batch_stride + head * head_stride + own * own_stride + other * other_stride];
+  }
+};
+
+inline constexpr uint8_t some_visible = 1;
+inline constexpr uint8_t some_hidden = 2;
+
+struct PackedMask {
+  MaskArray<uint32_t> bits;   // by own token, and by 32 other tokens
+  MaskArray<uint8_t> blocks;  // some_visible | some_hidden, by block on both sides
+};
+
+struct SegmentBlock {
+  int32_t least_segment, greatest_segment, least_position, greatest_position;
+};
+
+// One side's segments. The blocks exist only for general kernels.
+struct Segments {
+  const SegmentToken* tokens = nullptr;  // [batch][max_length]
+  const SegmentBlock* blocks = nullptr;  // [batch][blocks in max_length]
+};
+
+// What a kernel does about the bias's gradient. Sums lie in blocks of 16 own tokens by 8 others, each in the
+// order of a fragment's registers.
+struct BiasGradient {
+  enum class Mode : uint8_t {
+    none,
+    store,      // in dbias itself, which has no broadcast axis
+    add,        // to floats
+    measure,    // only finds the largest term, for the next mode
+    add_exact,  // to doubles, rounding each term so that no sum rounds and their order cannot matter
+  };
+  Mode mode = Mode::none;
+  bool aligned = false;  // dbias has q's type and takes 16-byte stores
+  void* sums = nullptr;
+  int64_t batch_stride = 0, head_stride = 0, own_stride = 0, other_stride = 0;  // in blocks
+  bool owns_queries = true;
+  uint32_t* largest = nullptr;
+  double terms = 1;  // the most that one sum gets
+};
+
+// Where fused backward sums dq: floats, for each head and each tile of queries in the order of the registers.
+struct DqSums {
+  float* data = nullptr;
+  int64_t tiles_per_head = 0;   // over the whole batch
+  int32_t tiles_per_entry = 0;  // 0 when packed
+
+  // A packed sequence may start anywhere in a tile, so each gets one to spare.
+  REGARD_INLINE int64_t tile(int32_t batch, int32_t head, int32_t row, int32_t tile_rows) const {
+    return head * tiles_per_head + int64_t{batch} * greater(tiles_per_entry, 1) + row / tile_rows;
+  }
+};
+
+// What a general kernel does to each tile, as bits that one register can hold.
+struct Extras {
+  static constexpr uint32_t cap = 1;
+  static constexpr uint32_t scale = 2;        // it is not safely positive, so it cannot be a unit
+  static constexpr uint32_t cap_slope = 4;    // which every gradient but the bias's goes through
+  static constexpr uint32_t mapped_bias = 8;  // arrives in shared memory
+  static constexpr uint32_t strided_bias = 16;
+  static constexpr uint32_t alibi = 32;
+  static constexpr uint32_t alibi_in_segments = 64;
+  static constexpr uint32_t dropout = 128;
+  static constexpr uint32_t dropout_off_grid = 256;  // its origin is not on a cell's edge
+  static constexpr uint32_t bias_gradient = 512;
+
+  uint32_t bits = 0;
+
+  REGARD_INLINE bool has(uint32_t any) const { return (bits & any) != 0; }
+  REGARD_INLINE void set(uint32_t bit, bool on) { bits = on ? bits | bit : bits & ~bit; }
+};
+
+struct Params {
+  sm90::TensorMap own_first, own_second, other_first, other_second, bias, out;
+  sm90::TensorMap first_result, second_result;  // of staged results; without rows where there is none
+  Problem problem;
+  Outputs outputs;
+  Gradients gradients;
+  Schedule schedule;
+  PackedMask mask;
+  Segments own_segments, other_segments;
+  Extras extras;
+  // A tile holds its scores in some positive unit, so that a multiplication can wait for one that is needed
+  // anyway. These are the units after the cap, and after the bias.
+  float capped_unit = 1, unit = 1;
+  float scale_over_cap = 0;
+  View delta;                // rowsum(dout * out) - dlse, as lse is laid out
+  bool makes_delta = false;  // a dq kernel can, on its way
+  DqSums dq_sums;
+  BiasGradient bias_gradient;
+};
+
+}  // namespace regard::hopper

@@ -1,0 +1,194 @@
+#include "backends/hopper/passes.hpp"
+
+#include "backends/gpu/prepasses.hpp"
+
+namespace regard::hopper {
+namespace {
+
+using Mode = BiasGradient::Mode;
+
+// Small values that start a call as 0.
+struct alignas(16) Counters {
+  uint32_t of_queries[3];  // the dq kernel may run thrice, for the bias's sake
+  uint32_t of_keys, of_values;
+  uint32_t largest_bias_term;
+};
+
+// Takes the arrays that must be zeroed from the workspace, in one stretch.
+class ZeroedArrays {
+ public:
+  explicit ZeroedArrays(Workspace& workspace) : workspace_(workspace), begin_(workspace.take<std::byte>(0)) {}
+  std::span<std::byte> all() const { return {begin_, workspace_.take<std::byte>(0)}; }
+
+ private:
+  Workspace& workspace_;
+  std::byte* begin_;
+};
+
+View take_delta(const Problem& problem, Workspace& workspace) {
+  const int64_t entries = problem.queries.packed() ? 1 : problem.batch;
+  const int64_t rows = problem.queries.capacity;
+  return {workspace.take<float>(entries * problem.heads * rows),
+          entries > 1 ? problem.heads * rows : 0,
+          rows,
+          1,
+          0,
+          DType::float32};
+}
+
+DqSums take_dq_sums(const Problem& problem, const Tiling& tiling, Workspace& workspace) {
+  const int32_t tiles = ceil_div(problem.queries.capacity, tiling.columns);
+  DqSums sums;
+  sums.tiles_per_entry = problem.queries.packed() ? 0 : tiles;
+  sums.tiles_per_head =
+      problem.queries.packed() ? int64_t{tiles} + problem.batch : int64_t{tiles} * problem.batch;
+  sums.data =
+      workspace.take<float>(sums.tiles_per_head * problem.heads * tiling.rows() * tiling.dq_piece_columns());
+  return sums;
+}
+
+BiasGradient plan_bias_gradient(const Call& call, bool owns_queries, Workspace& workspace) {
+  const Problem& problem = call.problem;
+  const View& dbias = call.gradients.dbias;
+  const Shape shape = call.gradients.bias_shape;
+  if (!dbias.given()) return {};
+  const double terms = bias_terms(call);
+  if (terms == 1) {
+    return {.mode = Mode::store,
+            .aligned = sm90::is_mappable(dbias) && !problem.keys.ragged() && shape.columns % 8 == 0};
+  }
+  const auto stride = [](int32_t size, int64_t step) { return size > 1 ? step : 0; };
+  const int32_t own = owns_queries ? shape.rows : shape.columns;
+  const int32_t other = owns_queries ? shape.columns : shape.rows;
+  const int64_t row = ceil_div(other, 8);
+  const int64_t head = row * ceil_div(own, 16);
+  const int64_t count = head * shape.heads * shape.batch * 16 * 8;
+  return {.mode = problem.deterministic ? Mode::add_exact : Mode::add,
+          .sums = workspace.take<float>(problem.deterministic ? 2 * count : count),
+          .batch_stride = stride(shape.batch, head * shape.heads),
+          .head_stride = stride(shape.heads, head),
+          .own_stride = stride(own, row),
+          .other_stride = stride(other, 1),
+          .owns_queries = owns_queries,
+          .terms = terms};
+}
+
+bool visits_every_pair(const Problem& problem) {
+  return !may_hide_pairs(problem) && problem.batch > 0 && problem.heads > 0 &&
+         problem.queries.max_length > 0 && problem.keys.max_length > 0;
+}
+
+// dq, and dbias, which needs a launch of its own wherever its terms are not simply dq's.
+void run_queries(const Context& context, const Tiling& tiling, const View& delta, BiasGradient bias,
+                 Counters* counters) {
+  const Call& call = context.call;
+  KernelLaunch kernel(context, tiling);
+  Params& params = kernel.params();
+  params.delta = delta;
+  params.makes_delta = true;
+  bias.largest = &counters->largest_bias_term;
+  uint32_t* counter = counters->of_queries;
+
+  if (bias.mode != Mode::none && params.extras.has(Extras::cap) && call.gradients.dq.given()) {
+    kernel.launch(counter++);
+    params.gradients.dq = {};
+  }
+  if (bias.mode != Mode::none) params.extras.set(Extras::cap_slope, false);
+  params.extras.set(Extras::bias_gradient, bias.mode != Mode::none);
+  params.bias_gradient = bias;
+  if (bias.mode == Mode::store && !visits_every_pair(call.problem))
+    finish_dbias(bias, call.gradients, context.stream);
+  if (bias.mode == Mode::add_exact) {
+    params.bias_gradient.mode = Mode::measure;
+    kernel.launch(counter++);
+    params.bias_gradient.mode = Mode::add_exact;
+  }
+  kernel.launch(counter);
+  if (bias.mode == Mode::add || bias.mode == Mode::add_exact)
+    finish_dbias(bias, call.gradients, context.stream);
+}
+
+// One block normally takes a key tile through all its group's heads. With too few tiles to keep the GPU
+// evenly busy, the group is divided, and the parts' gradients are summed afterwards.
+int32_t parts_for(const Context& context, const Tiling& tiling) {
+  const Problem& problem = context.call.problem;
+  const int64_t items = most_tiles(problem.keys, problem.batch, tiling.rows()) * problem.kv_heads;
+  const int64_t enough = int64_t{3} * context.device.multiprocessors;
+  int32_t parts = 1;
+  for (int32_t more = 2;
+       more <= problem.group && items > 0 && items * parts < enough && items * more < 4 * enough; ++more) {
+    if (problem.group % more == 0) parts = more;
+  }
+  return parts;
+}
+
+View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace& workspace) {
+  const int64_t entries = problem.keys.packed() ? 1 : problem.batch;
+  const int64_t head = int64_t{problem.keys.capacity} * dim;
+  const int64_t entry = head * problem.kv_heads * parts;
+  return {workspace.take<float>(entries * entry), entries > 1 ? entry : 0, head, dim, 1, DType::float32};
+}
+
+void run_keys(const Context& context, const Tiling& tiling, const View& delta, const DqSums& dq_sums,
+              const BiasGradient& bias, uint32_t* counter) {
+  const Problem& problem = context.call.problem;
+  const Gradients& wanted = context.call.gradients;
+  const int32_t parts = parts_for(context, tiling);
+  const bool sums_dk = parts > 1 && tiling.makes_ds() && wanted.dk.given();
+  const bool sums_dv = parts > 1 && tiling.makes_dv() && wanted.dv.given();
+  KernelLaunch kernel(context, tiling, parts);
+  Params& params = kernel.params();
+  params.delta = delta;
+  params.dq_sums = dq_sums;
+  params.bias_gradient = bias;
+  params.extras.set(Extras::bias_gradient, bias.mode != Mode::none);
+  if (sums_dk) params.gradients.dk = take_partial(problem, parts, problem.dim, context.workspace);
+  if (sums_dv) params.gradients.dv = take_partial(problem, parts, problem.dim_v, context.workspace);
+  kernel.launch(counter);
+  if (tiling.fused())
+    finish_dq(problem, dq_sums, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.stream);
+  if (bias.mode != Mode::none) finish_dbias(bias, wanted, context.stream);
+  if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.stream);
+  if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.stream);
+}
+
+}  // namespace
+
+void run_forward(const Context& context, const Choice& choice, arch::Launcher& shared) {
+  gpu::pad_outputs(context.call.problem, context.call.outputs, shared);
+  KernelLaunch kernel(context, *choice.of_queries);
+  uint32_t* counter = nullptr;
+  if (kernel.needs_counter()) {
+    const ZeroedArrays zeroed(context.workspace);
+    counter = context.workspace.take<uint32_t>(1);
+    zero(zeroed.all(), context.stream);
+  }
+  kernel.launch(counter);
+}
+
+void run_backward(const Context& context, const Choice& choice, arch::Launcher& shared) {
+  const Call& call = context.call;
+  Workspace& workspace = context.workspace;
+  const View delta = take_delta(call.problem, workspace);
+  const ZeroedArrays zeroed(workspace);
+  Counters unused;
+  Counters* counters = workspace.take<Counters>(1);
+  if (counters == nullptr) counters = &unused;
+  const DqSums dq_sums = choice.fused() ? take_dq_sums(call.problem, *choice.of_keys, workspace) : DqSums{};
+  const BiasGradient bias = plan_bias_gradient(call, !choice.fused(), workspace);
+  if (choice.of_queries != nullptr) {
+    zero(zeroed.all(), context.stream);
+  } else {
+    compute_delta(call.problem, call.outputs, call.gradients, delta, zeroed.all(), context.stream);
+  }
+
+  if (choice.of_queries != nullptr) run_queries(context, *choice.of_queries, delta, bias, counters);
+  if (choice.of_keys != nullptr)
+    run_keys(context, *choice.of_keys, delta, dq_sums, choice.fused() ? bias : BiasGradient{},
+             &counters->of_keys);
+  if (choice.of_values != nullptr) run_keys(context, *choice.of_values, delta, {}, {}, &counters->of_values);
+  gpu::sum_sink_gradients(call.problem, call.outputs, call.gradients, delta, workspace, shared);
+  gpu::pad_gradients(call.problem, call.gradients, shared);
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,115 @@
+// A block's shared memory.
+#pragma once
+
+#include "arch/cuda/sm90/barrier.cuh"
+#include "arch/cuda/sm90/shared_tile.cuh"
+#include "backends/hopper/step.cuh"
+
+namespace regard::hopper {
+
+// How far the scheduler may run ahead.
+inline constexpr int step_stages = 8;
+
+// An array that takes no room where a kernel has no use for it.
+template <class Item, int Count>
+struct Stages {
+  Item item[Count];
+  REGARD_SM90 Item& operator[](uint32_t n) { return item[n % Count]; }
+};
+
+template <class Item>
+struct Stages<Item, 0> {};
+
+// What the steps of one item have in common. The scheduler keeps it here, since it has few registers.
+template <int Groups>
+struct ItemPlan {
+  int32_t batch, unit, kv_head, shift;
+  Interval heads;
+  TokenTile own;
+  Span other;
+  // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
+  Interval touched[Groups], covered[Groups];
+};
+
+// What backward needs of a tile of streamed queries. See weights.cuh.
+template <int Count>
+struct alignas(16) ColumnTerms {
+  float offset[Count];
+  float delta[Count];
+
+  uint32_t huge;
+
+  // A lane's four columns of each slice lie together.
+  REGARD_SM90 static int place(int column) {
+    return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
+  }
+};
+
+// A warp's piece of a dq tile, in the order of its registers.
+template <Tiling T>
+struct DqPiece {
+  static constexpr int columns = T.dq_piece_columns();
+  float4 value[columns / 8][warp_size];
+};
+
+template <Tiling T>
+struct Shared {
+  static constexpr int consumer_warps = T.groups * group_warps;
+  static constexpr int own_tiles = T.own_stages * T.groups;
+  static constexpr bool reuses_own_second = T.makes_ds() && T.own_second_stages() < T.own_stages;
+  // Queries run down a bias tile, whichever side owns them.
+  using BiasTile =
+      std::conditional_t<T.owns_queries(), SharedTile<T.rows(), T.columns>, SharedTile<T.columns, T.rows()>>;
+
+  Stages<SharedTile<group_rows, T.dim>, own_tiles> own_first;
+  [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.own_second_stages() * T.groups> own_second;
+  Stages<SharedTile<T.columns, T.dim>, T.first_stages> first;
+  Stages<SharedTile<T.columns, T.dim_v>, T.second_stages> second;
+  [[no_unique_address]] Stages<BiasTile, T.bias_stages> bias;
+  [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
+  [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
+  [[no_unique_address]] Stages<ColumnTerms<T.columns>, T.owns_queries() ? 0 : T.first_stages> terms;
+  Stages<Step, step_stages> steps;
+  ItemPlan<T.groups> plan;
+
+  // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
+  Ring<own_tiles> own_ring;
+  Ring<T.groups> own_second_ring;   // only says when the buffer is free, where it has fewer stages
+  Ring<T.first_stages> first_ring;  // guards the terms too
+  Ring<T.second_stages> second_ring;
+  Ring<greater(T.bias_stages, 1)> bias_ring;
+  Ring<step_stages> step_ring;
+  Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
+  Mbarrier ds_written;
+
+  REGARD_SM90 void init() {
+    own_ring.init(1, T.fused() && !T.stages_results() ? consumer_warps : group_warps);
+    own_second_ring.init(1, group_warps);
+    first_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
+    second_ring.init(1, consumer_warps);
+    bias_ring.init(1, consumer_warps);
+    step_ring.init(1, consumer_warps + 3);
+    dq_ring.init(group_warps, 1);
+    ds_written.init(consumer_warps);
+    fence_async_proxy();
+  }
+
+  // Step n stays readable until it is released.
+  REGARD_SM90 StepFlags await_step(uint32_t n) {
+    step_ring.wait(n);
+    return {uniform(steps[n].flags)};
+  }
+
+  // Calls body(n, flags) for every step.
+  template <class Body>
+  REGARD_SM90 void follow_steps(Body body) {
+    for (uint32_t n = 0;; ++n) {
+      const StepFlags flags = await_step(n);
+      if (flags.stop()) return;
+      body(n, flags);
+      step_ring.release(n);
+    }
+  }
+};
+
+}  // namespace regard::hopper

@@ -1,0 +1,161 @@
+// Turns backward's wide sums into gradients.
+#include "backends/hopper/small/grid.cuh"
+
+namespace regard::hopper {
+namespace {
+
+struct DqJob {
+  Side queries;
+  int32_t batch, heads, dim, tile_rows;
+  float scale;
+  DqSums sums;
+  View dq;
+};
+
+// The batch entry that one of a head's tiles belongs to.
+__device__ int32_t entry_of(const DqJob& job, int64_t tile) {
+  if (!job.queries.packed()) return static_cast<int32_t>(tile / job.sums.tiles_per_entry);
+  Interval entries{0, job.batch};
+  while (entries.size() > 1) {
+    const int32_t middle = entries.begin + entries.size() / 2;
+    const bool reached =
+        job.sums.tile(middle, 0, span_of(job.queries, middle).first_row, job.tile_rows) <= tile;
+    (reached ? entries.begin : entries.end) = middle;
+  }
+  return entries.begin;
+}
+
+// A block takes a tile, and each warp the piece that its like summed. The last sums go first, as they
+// may still be in L2.
+template <class Element, int Columns>
+__global__ void dq_kernel(const __grid_constant__ DqJob job) {
+  await_earlier_kernels();
+  const int64_t tiles = job.sums.tiles_per_head * job.heads;
+  each_task<small_threads>(tiles, [&](int64_t task) {
+    int64_t tile = tiles - 1 - task;
+    const int32_t head = peel(tile, job.heads);
+    const int32_t batch = entry_of(job, tile);
+    const Span span = span_of(job.queries, batch);
+    const int64_t first = (tile - job.sums.tile(batch, 0, span.first_row, job.tile_rows)) * job.tile_rows;
+    if (first < 0 || first >= span.length) return;
+
+    const auto warp = static_cast<int>(threadIdx.x / warp_size);
+    const float4* piece =
+        reinterpret_cast<const float4*>(job.sums.data) +
+        ((head * job.sums.tiles_per_head + tile) * small_threads + warp * warp_size) * (Columns / 8);
+    Fragment<Columns> sums;
+    unrolled<Columns / 8>([&](int k) {
+      const float4 four = __ldcs(piece + k * warp_size + lane());
+      sums[4 * k] = four.x, sums[4 * k + 1] = four.y, sums[4 * k + 2] = four.z, sums[4 * k + 3] = four.w;
+    });
+    const int column = warp * warp_rows / job.tile_rows * Columns;
+    unrolled<2>([&](int half) {
+      const int64_t row = first + warp * warp_rows % job.tile_rows + lane_row(half);
+      store_row(sums, half, job.scale,
+                job.dq.at<Element>(job.dq.offset(batch, head, span.first_row + row) + column),
+                row < span.length ? job.dim - column : 0);
+    });
+  });
+}
+
+// Rows that are no sequence's are summed too, and padded afterwards.
+struct PartsJob {
+  View partial, gradient;
+  int32_t heads, parts, rows, dim;
+  int64_t tasks;
+};
+
+template <class Element>
+__global__ void parts_kernel(const __grid_constant__ PartsJob job) {
+  await_earlier_kernels();
+  each_task<1>(job.tasks, [&](int64_t task) {
+    const int32_t column = 4 * peel(task, job.dim / 4);
+    const int32_t row = peel(task, job.rows);
+    const int32_t head = peel(task, job.heads);
+    float4 sum{};
+#pragma unroll 4
+    for (int32_t part = 0; part < job.parts; ++part) {
+      const float4 four = __ldcs(reinterpret_cast<const float4*>(
+          job.partial.at<float>(job.partial.offset(task, head * job.parts + part, row) + column)));
+      sum = {sum.x + four.x, sum.y + four.y, sum.z + four.z, sum.w + four.w};
+    }
+    *reinterpret_cast<uint2*>(job.gradient.at<Element>(job.gradient.offset(task, head, row) + column)) = {
+        pack_pair<Element>(sum.x, sum.y), pack_pair<Element>(sum.z, sum.w)};
+  });
+}
+
+struct DbiasJob {
+  BiasGradient sums;
+  View dbias;
+  Shape shape;
+  int64_t tasks;
+};
+
+// Along a broadcast axis, every place in the block holds a share.
+template <class Sum>
+__device__ float total(const DbiasJob& job, int64_t batch, int32_t head, int32_t row, int32_t column) {
+  const BiasGradient& sums = job.sums;
+  const int32_t own = sums.owns_queries ? row : column;
+  const int32_t other = sums.owns_queries ? column : row;
+  const Sum* block = static_cast<const Sum*>(sums.sums) +
+                     (batch * sums.batch_stride + head * sums.head_stride +
+                      own / warp_rows * sums.own_stride + other / 8 * sums.other_stride) *
+                         4 * warp_size;
+  const int own_end =
+      (sums.owns_queries ? job.shape.rows : job.shape.columns) == 1 ? warp_rows : own % warp_rows + 1;
+  const int other_end = (sums.owns_queries ? job.shape.columns : job.shape.rows) == 1 ? 8 : other % 8 + 1;
+  Sum sum = 0;
+  for (int r = own % warp_rows; r < own_end; ++r) {
+    for (int c = other % 8; c < other_end; ++c) sum += block[(r % 8 * 4 + c / 2) * 4 + r / 8 * 2 + c % 2];
+  }
+  return static_cast<float>(sum);
+}
+
+// A warp takes a row.
+__global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
+  await_earlier_kernels();
+  each_task<warp_size>(job.tasks, [&](int64_t task) {
+    const int32_t row = peel(task, job.shape.rows);
+    const int32_t head = peel(task, job.shape.heads);
+#pragma unroll 4
+    for (int32_t column = lane(); column < job.shape.columns; column += warp_size) {
+      float value = 0;
+      if (job.sums.mode == BiasGradient::Mode::add) value = total<float>(job, task, head, row, column);
+      if (job.sums.mode == BiasGradient::Mode::add_exact) value = total<double>(job, task, head, row, column);
+      job.dbias.store(job.dbias.offset(task, head, row, column), value);
+    }
+  });
+}
+
+template <class Element>
+auto dq_kernel_for(int piece_columns) {
+  return piece_columns == 32 ? dq_kernel<Element, 32> : dq_kernel<Element, 64>;
+}
+
+}  // namespace
+
+void finish_dq(const Problem& problem, const DqSums& sums, int tile_rows, int piece_columns, const View& dq,
+               Stream stream) {
+  launch_tasks<small_threads>(
+      stream,
+      dq.dtype == DType::bfloat16 ? dq_kernel_for<BFloat16>(piece_columns)
+                                  : dq_kernel_for<Float16>(piece_columns),
+      sums.tiles_per_head * problem.heads,
+      {problem.queries, problem.batch, problem.heads, problem.dim, tile_rows, problem.scale, sums, dq});
+}
+
+void finish_parts(const Problem& problem, const View& partial, int32_t parts, int32_t dim,
+                  const View& gradient, Stream stream) {
+  const int64_t entries = problem.keys.packed() ? 1 : problem.batch;
+  const int64_t tasks = entries * problem.kv_heads * problem.keys.capacity * (dim / 4);
+  launch_tasks<1>(stream, gradient.dtype == DType::bfloat16 ? parts_kernel<BFloat16> : parts_kernel<Float16>,
+                  tasks, {partial, gradient, problem.kv_heads, parts, problem.keys.capacity, dim, tasks});
+}
+
+void finish_dbias(const BiasGradient& sums, const Gradients& gradients, Stream stream) {
+  const Shape shape = gradients.bias_shape;
+  const int64_t tasks = int64_t{shape.batch} * shape.heads * shape.rows;
+  launch_tasks<warp_size>(stream, dbias_kernel, tasks, {sums, gradients.dbias, shape, tasks});
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,37 @@
+// Small kernels have blocks of one size, and loop where a grid would be too large.
+#pragma once
+
+#include "arch/cuda/sm90/fragment.cuh"
+#include "backends/hopper/small/small.hpp"
+
+namespace regard::hopper {
+
+using namespace sm90;  // NOLINT(google-build-using-namespace): it is the language that these kernels are in
+
+inline constexpr int small_threads = 256;
+
+// For `tasks` that each take `Threads` threads.
+template <int Threads, class Job>
+void launch_tasks(Stream stream, void (*kernel)(Job), int64_t tasks, const Job& job) {
+  stream.launch(kernel, lesser<int64_t>(ceil_div<int64_t>(tasks, small_threads / Threads), 1 << 22),
+                small_threads, job);
+}
+
+template <int Threads, class Body>
+REGARD_SM90 void each_task(int64_t tasks, Body body) {
+  constexpr int64_t per_block = small_threads / Threads;
+  for (int64_t task = blockIdx.x * per_block + threadIdx.x / Threads; task < tasks;
+       task += gridDim.x * per_block) {
+    body(task);
+  }
+}
+
+// Takes the fastest axis off a flat index.
+REGARD_SM90 int32_t peel(int64_t& index, int32_t size) {
+  const int64_t rest = index / size;
+  const auto place = static_cast<int32_t>(index - rest * size);
+  index = rest;
+  return place;
+}
+
+}  // namespace regard::hopper

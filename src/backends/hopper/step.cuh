@@ -1,0 +1,102 @@
+// The scheduler's message to every other warp of a block: which own tile meets which other tile next.
+#pragma once
+
+#include "arch/cuda/sm90/fragment.cuh"
+#include "arch/cuda/sm90/tma.cuh"
+#include "backends/hopper/params.hpp"
+#include "backends/hopper/tiling.hpp"
+
+namespace regard::hopper {
+
+using namespace sm90;  // NOLINT(google-build-using-namespace): it is the language that these kernels are in
+
+struct StepFlags {
+  static constexpr uint32_t first_bit = 1;  // of its item
+  static constexpr uint32_t last_bit = 2;
+  static constexpr uint32_t stop_bit = 4;  // no step at all: the block's work is done
+  REGARD_SM90 static constexpr uint32_t visible_bit(int group) { return 0x100U << group; }
+  REGARD_SM90 static constexpr uint32_t masked_bit(int group) { return 0x10000U << group; }
+
+  uint32_t bits;
+
+  REGARD_SM90 bool first() const { return (bits & first_bit) != 0; }
+  REGARD_SM90 bool last() const { return (bits & last_bit) != 0; }
+  REGARD_SM90 bool stop() const { return (bits & stop_bit) != 0; }
+  // Whether the warpgroup's rows see any of the tile, and whether they fail to see all of it.
+  REGARD_SM90 bool visible(int group) const { return (bits & visible_bit(group)) != 0; }
+  REGARD_SM90 bool masked(int group) const { return (bits & masked_bit(group)) != 0; }
+};
+
+struct TokenTile {
+  int32_t begin;  // in the sequence
+  int32_t row;    // in the tensor
+  int32_t count;  // of real tokens
+};
+
+// One warpgroup's share of an own tile.
+REGARD_SM90 Box own_box(const TensorMap& map, int32_t batch, int32_t head, TokenTile own, int group) {
+  const int32_t before = lesser(group * group_rows, own.count);
+  return {map, batch, head, own.row + before, lesser(own.count - before, group_rows)};
+}
+
+// Readers fetch a field when they need it, and so hold almost nothing in registers.
+struct alignas(16) Step {
+  uint32_t flags;
+  int32_t batch;
+  int32_t head;  // of the queries
+  int32_t kv_head;
+  TokenTile own;
+  int32_t unit;
+  TokenTile other;
+  float diagonal;  // row 0's, as a column
+  Interval band;   // the columns that row 0 sees, moving right by one with each row
+  float slope;     // ALiBi's, in the scores' unit
+};
+
+template <Tiling T>
+REGARD_SM90 const Side& own_side(const Problem& problem) {
+  return T.owns_queries() ? problem.queries : problem.keys;
+}
+
+template <Tiling T>
+REGARD_SM90 const Side& other_side(const Problem& problem) {
+  return T.owns_queries() ? problem.keys : problem.queries;
+}
+
+template <Tiling T>
+REGARD_SM90 Band band_seen(const Problem& problem) {
+  return T.owns_queries() ? problem.band : problem.band.mirrored();
+}
+
+// An index beyond the side's end gives its last token.
+REGARD_SM90 const SegmentToken& segment_token(const Segments& segments, const Side& side, int32_t batch,
+                                              uint32_t index) {
+  return segments.tokens[int64_t{batch} * side.max_length + lesser<uint32_t>(index, side.max_length - 1)];
+}
+
+// A shuffle makes the compiler keep them at hand, where it would fetch them again before each test.
+template <Tiling T>
+REGARD_SM90 Extras extras_of(const Params& params) {
+  return {T.general() ? uniform(lane() == 0 ? params.extras.bits : 0) : 0};
+}
+
+// Where a consumer warp stands in the own tile.
+struct Seat {
+  int group;
+  int warp;  // in its group
+
+  REGARD_SM90 int first_row() const { return group * group_rows + warp * warp_rows; }
+  REGARD_SM90 int row(int half) const { return first_row() + lane_row(half); }
+};
+
+// Writes a warp's rows of an item's result straight to global memory. A result's heads are the units.
+template <class Stored, int Dim>
+REGARD_SM90 void store_rows(const Fragment<Dim>& result, const float (&scale)[2], const View& to, int dim,
+                            const Step& step, Seat seat) {
+  unrolled<2>([&](int half) {
+    Stored* row = to.at<Stored>(to.offset(step.batch, step.unit, step.own.row + seat.row(half)));
+    store_row(result, half, scale[half], row, seat.row(half) < step.own.count ? dim : 0);
+  });
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,123 @@
+// How backward's consumers get each query's offset and delta.
+#pragma once
+
+#include "backends/hopper/shared.cuh"
+#include "backends/hopper/weights.cuh"
+
+namespace regard::hopper {
+
+// One term for each of a lane's eight values in a slice.
+struct SliceTerm {
+  float value[8];
+  REGARD_SM90 float operator[](int i) const { return value[i % 8]; }
+};
+
+// The queries' terms where queries run along a tile's rows: in registers, for the whole item.
+template <class Element, Tiling T>
+class RowTermReader {
+ public:
+  // Waits for the item's own tiles, while its own reads are on their way.
+  REGARD_SM90 void begin_item(const Params& params, Shared<T>& shared, const Step& step, Seat seat,
+                              uint32_t own) {
+    QueryTerms query[2];
+    unrolled<2>([&](int half) {
+      query[half] = QueryTerms::load(params, step, step.own, seat.row(half), !params.makes_delta);
+    });
+    if (params.makes_delta) {
+      make_deltas(params, shared, step, seat, own, query);
+    } else {
+      shared.own_ring.wait(own);
+    }
+    huge_ = any_lane(is_huge(query[0].stats.max) || is_huge(query[1].stats.max));
+    unrolled<2>([&](int half) {
+      offset_[half] = query[half].offset(huge_);
+      delta_[half] = query[half].live_delta();
+      max_[half] = query[half].stats.max;
+    });
+  }
+
+  REGARD_SM90 void begin_step(Shared<T>&, uint32_t) {}
+  REGARD_SM90 bool huge() const { return huge_; }
+  REGARD_SM90 SliceTerm offsets(int) const { return spread(offset_); }
+  REGARD_SM90 SliceTerm deltas(int) const { return spread(delta_); }
+  REGARD_SM90 float max(const Params&, const Step&, int i) const { return max_[half_of(i)]; }
+
+ private:
+  REGARD_SM90 static SliceTerm spread(const float (&row)[2]) {
+    return {{row[0], row[0], row[1], row[1], row[0], row[0], row[1], row[1]}};
+  }
+
+  REGARD_SM90 static void make_deltas(const Params& params, Shared<T>& shared, const Step& step, Seat seat,
+                                      uint32_t own, QueryTerms (&query)[2]) {
+    constexpr int pieces = ceil_div(T.dim_v, 32);
+    const auto at = [&](const View& view, int half) {
+      return view.offset(step.batch, step.head, step.own.row + seat.row(half));
+    };
+    const View& dlse = params.gradients.dlse;
+    uint4 out[2][pieces] = {};
+    unrolled<2>([&](int half) {
+      if (seat.row(half) >= step.own.count) return;
+      const auto* row = params.outputs.out.at<Element>(at(params.outputs.out, half)) + 4 * lane_column();
+      unrolled<pieces>([&](int k) {
+        if (32 * k + 4 * lane_column() < params.problem.dim_v)
+          out[half][k] = __ldcs(reinterpret_cast<const uint4*>(row + 32 * k));
+      });
+      if (dlse.given()) query[half].delta = -*dlse.at<float>(at(dlse, half));
+    });
+    shared.own_ring.wait(own);
+    unrolled<2>([&](int half) {
+      float sum = 0;
+      unrolled<pieces>([&](int k) {
+        sum += dot<Element>(out[half][k], shared.own_second[own].piece(seat.row(half) % group_rows,
+                                                                       32 * k + 4 * lane_column()));
+      });
+      query[half].delta += row_sum(sum);
+      if (seat.row(half) < step.own.count && lane_column() == 0)
+        *params.delta.at<float>(at(params.delta, half)) = query[half].delta;
+    });
+  }
+
+  bool huge_ = false;
+  float offset_[2] = {}, delta_[2] = {}, max_[2] = {};
+};
+
+// And where they run along its columns: in shared memory, for each step.
+template <Tiling T>
+class ColumnTermReader {
+ public:
+  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Seat, uint32_t own) {
+    shared.own_ring.wait(own);
+  }
+
+  REGARD_SM90 void begin_step(Shared<T>& shared, uint32_t n) {
+    terms_ = &shared.terms[n];
+    quarter_ = lane() % 4;
+    huge_ = uniform(terms_->huge) != 0;
+  }
+
+  REGARD_SM90 bool huge() const { return huge_; }
+  REGARD_SM90 SliceTerm offsets(int slice) const { return read(terms_->offset, slice); }
+  REGARD_SM90 SliceTerm deltas(int slice) const { return read(terms_->delta, slice); }
+
+  // Too seldom needed to be worth its room there.
+  REGARD_SM90 static float max(const Params& params, const Step& step, int i) {
+    const View& stats = params.outputs.stats;
+    const float* first = stats.at<float>(stats.offset(step.batch, step.head, step.other.row));
+    return __ldg(first + lesser(column_of(i) + lane_column(), step.other.count - 1) * stats.row_stride);
+  }
+
+ private:
+  REGARD_SM90 SliceTerm read(const float* by_place, int slice) const {
+    const float4 four = reinterpret_cast<const float4*>(by_place)[4 * slice + quarter_];
+    return {{four.x, four.y, four.x, four.y, four.z, four.w, four.z, four.w}};
+  }
+
+  const ColumnTerms<T.columns>* terms_ = nullptr;
+  int quarter_ = 0;
+  bool huge_ = false;
+};
+
+template <class Element, Tiling T>
+using TermReader = std::conditional_t<T.owns_queries(), RowTermReader<Element, T>, ColumnTermReader<T>>;
+
+}  // namespace regard::hopper
