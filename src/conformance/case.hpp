@@ -71,7 +71,7 @@ enum class Needs : uint8_t { any_device, gpu, second_gpu };
 enum class Launch : uint8_t {
   direct,
   late_stream,  // the stream is held up, so work on any other stream comes too early
-  replayed,     // captured in a graph, and checked on a second replay with a new random state
+  replayed,     // captured in a graph, and checked on a second replay with a new random state and more keys
 };
 
 struct Case {

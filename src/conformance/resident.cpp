@@ -10,6 +10,8 @@ namespace {
 // It leaves the workspace no better aligned than the C ABI promises.
 constexpr size_t workspace_guard = guard_bytes + REGARD_WORKSPACE_ALIGNMENT;
 
+constexpr std::array changing_inputs{Slot::rng_state, Slot::lengths_kv};
+
 bool written_by(Pass pass, Slot slot) { return is_gradient(slot) == (pass == Pass::backward); }
 
 }  // namespace
@@ -71,9 +73,16 @@ void Resident::launch(Pass pass, const Setting& setting) {
   if (status != REGARD_OK) fail(status, regard_last_error());
 }
 
-void Resident::set_random_state(std::array<int64_t, 2> state) {
-  device_.copy(buffers_[Slot::rng_state] + inputs_[Slot::rng_state].origin,
-               reinterpret_cast<const std::byte*>(state.data()), sizeof state);
+void Resident::zero_changing_inputs() {
+  for (const Slot slot : changing_inputs) {
+    if (inputs_[slot].given()) device_.fill(buffers_[slot], std::byte{0}, inputs_[slot].bytes);
+  }
+}
+
+void Resident::restore_changing_inputs() {
+  for (const Slot slot : changing_inputs) {
+    if (inputs_[slot].given()) device_.copy(buffers_[slot], inputs_[slot].buffer.data(), inputs_[slot].bytes);
+  }
 }
 
 const Tensor& Resident::fetch(Slot slot) {

@@ -23,7 +23,9 @@ class Resident {
   // Throws the library's error.
   void launch(Pass pass, const Setting& setting);
 
-  void set_random_state(std::array<int64_t, 2> state);
+  // These act on what changes between the replays of a graph: the random state and the keys' lengths.
+  void zero_changing_inputs();
+  void restore_changing_inputs();
 
   // Copies a result to the host. The next launch may change it there.
   const Tensor& fetch(Slot slot);

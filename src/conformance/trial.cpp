@@ -205,10 +205,10 @@ class Trial {
     Work launch = [&] { tensors.launch(pass, way); };
     if (spec_.launch == Launch::late_stream) tensors.device().hold_up();
     if (spec_.launch == Launch::replayed) {
-      tensors.set_random_state({1, 2});
+      tensors.zero_changing_inputs();
       launch = tensors.device().record(launch);
       launch();
-      tensors.set_random_state(random_state_of(spec_));
+      tensors.restore_changing_inputs();
     }
     if (spec_.launch != Launch::direct) tensors.poison_outputs(pass);
     launch();

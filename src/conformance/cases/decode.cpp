@@ -170,6 +170,21 @@ void add_options(Catalogue& all) {
       1, 1100);
 }
 
+// The graph is captured while the caches are empty.
+void add_grown_caches(Catalogue& all) {
+  for (const int64_t page_size : {0, 16}) {
+    all.in_each_dim(
+        "grown-in-graph",
+        [&](Case& c) {
+          use_cache(c);
+          c.page_size = page_size;
+          c.launch = Launch::replayed;
+          c.needs = Needs::gpu;
+        },
+        1, 2400);
+  }
+}
+
 }  // namespace
 
 void add_decode_cases(Catalogue& catalogue) {
@@ -179,6 +194,7 @@ void add_decode_cases(Catalogue& catalogue) {
   add_options(catalogue);
   add_mixed_batches(catalogue);
   add_head_dims(catalogue);
+  add_grown_caches(catalogue);
 }
 
 }  // namespace regard::conformance
