@@ -115,10 +115,10 @@ TEST(DecodeSchedule, SpreadsOneLongSequenceAmongShortOnes) {
 }
 
 TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
-  for (const int32_t batch : {16, 32, 128, 1000}) {
+  for (const int32_t batch : {32, 128, 1000}) {
     EXPECT_EQ(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
   }
-  for (const int32_t batch : {1, 8, 34}) {
+  for (const int32_t batch : {1, 8, 16, 34}) {
     EXPECT_GT(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
   }
 }
