@@ -18,7 +18,7 @@ DeviceSupport support_of(int index) {
     return {.detail = sentence("it needs sm_", oldest_architecture, " or later, but ", device.name, " is sm_",
                                device.architecture)};
   }
-  return {.usable = true, .detail = device.name, .variants = tile::variants_for(cuda::limits_of(index))};
+  return {.usable = true, .detail = device.name, .variants = tile::variants()};
 }
 
 class CudaTileBackend final : public tile::TileBackend {

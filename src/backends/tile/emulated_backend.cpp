@@ -87,8 +87,7 @@ class EmulatedTileBackend final : public tile::TileBackend {
     return tile::mma_instances();
   }
 
-  DeviceSupport support_{
-      .usable = true, .detail = "a GPU emulated on the CPU", .variants = tile::variants_for(emulated_limits)};
+  DeviceSupport support_{.usable = true, .detail = "a GPU emulated on the CPU", .variants = tile::variants()};
 };
 
 }  // namespace

@@ -38,42 +38,37 @@ bool may_share_dq(const Call& call) {
          problem.queries.capacity >= sequences * DqSums::rows;
 }
 
-std::string describe(const Config& config, bool with_dq) {
+}  // namespace
+
+std::string describe(const Config& config) {
   const auto part = [&](Job job, const char* name) { return config.does(job) ? name : ""; };
-  return sentence(config.does(Job::out) ? "out" : "d", with_dq ? "q" : "", part(Job::dk, "k"),
+  return sentence(config.does(Job::out) ? "out" : "d", part(Job::dq, "q"), part(Job::dk, "k"),
                   part(Job::dv, "v"), part(Job::dbias, "bias"), config.general() ? " general " : " plain ",
                   config.pieced() ? "pieced" : sentence("d", config.dim), " ", config.rows, "x",
                   config.columns);
-}
-
-}  // namespace
-
-int Selection::most_shared_bytes() const {
-  int most = 0;
-  for (const Instance* instance : {out, queries, keys, values, bias}) {
-    if (instance != nullptr) most = greater(most, instance->shared_bytes);
-  }
-  return most;
 }
 
 std::string Selection::description() const {
   std::string text;
   for (const Instance* instance : {out, queries, keys, values, bias}) {
     if (instance == nullptr) continue;
-    if (!text.empty()) text += ", ";
-    text += describe(instance->config, instance == (shares_dq ? keys : queries));
+    Config config = instance->config;
+    if (config.can_share_dq() && !shares_dq) config.job = config.does(Job::dv) ? Job::dkv : Job::dk;
+    text += (text.empty() ? "" : ", ") + describe(config);
   }
   return text;
 }
 
-Selection select_kernels(const Call& call, std::span<const Instance> instances, int shared_bytes) {
+bool is_plain(const Call& call) { return has_plain_options(call.problem) && has_plain_tensors(call); }
+
+Selection select_kernels(const Call& call, std::span<const Instance> instances, Features needed,
+                         int shared_bytes) {
   const Problem& problem = call.problem;
-  const bool plain = has_plain_options(problem) && has_plain_tensors(call);
   const auto first_for = [&](Job job) {
     for (const Instance& instance : instances) {
       const Config& config = instance.config;
       if (config.does(job) && (job != Job::dq || !config.owns_keys()) && config.type == problem.q.dtype &&
-          (plain || config.general()) && instance.shared_bytes <= shared_bytes &&
+          config.features >= needed && instance.shared_bytes <= shared_bytes &&
           (config.pieced() || (problem.dim <= config.dim && problem.dim_v <= config.dim_v))) {
         return &instance;
       }

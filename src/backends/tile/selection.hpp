@@ -17,11 +17,16 @@ struct Selection {
   const Instance* bias = nullptr;
   bool shares_dq = false;  // `keys` adds to dq too, in place of `queries`
 
-  int most_shared_bytes() const;
-  // For people to read, such as "dqk plain d256 128x64, dv plain d256 64x64".
   std::string description() const;
 };
 
-Selection select_kernels(const Call& call, std::span<const Instance> instances, int shared_bytes);
+// For people to read, such as "dqkv plain d128 128x64".
+std::string describe(const Config& config);
+
+// Whether `Features::plain` is enough for it.
+bool is_plain(const Call& call);
+
+Selection select_kernels(const Call& call, std::span<const Instance> instances, Features needed,
+                         int shared_bytes);
 
 }  // namespace regard::tile

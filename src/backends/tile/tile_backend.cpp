@@ -8,7 +8,10 @@ namespace {
 
 namespace decode = gpu::decode;
 
-// The variants of the general kernels keep even a few queries to those.
+// What sm_86, sm_89 and sm_120 give a block.
+constexpr int compact_shared_bytes = 99 * 1024;
+
+// The variants that are not decode's keep even a few queries to tile's own kernels.
 bool decodes(const Call& call) {
   return (call.variant.empty() || decode::splitting_of(call) != decode::Splitting::automatic) &&
          decode::takes(call);
@@ -16,10 +19,8 @@ bool decodes(const Call& call) {
 
 }  // namespace
 
-std::vector<std::string> variants_for(const arch::DeviceLimits& limits) {
-  std::vector<std::string> variants{decode::split_variant, decode::unsplit_variant, "compact"};
-  if (limits.shared_bytes > compact_shared_bytes) variants.emplace_back("large");
-  return variants;
+std::vector<std::string> variants() {
+  return {"compact", "general", decode::split_variant, decode::unsplit_variant};
 }
 
 std::span<const Instance> mma_instances() {
@@ -27,13 +28,7 @@ std::span<const Instance> mma_instances() {
   return list;
 }
 
-std::optional<Refusal> TileBackend::check(const Call& call) const {
-  if (call.variant != "large") return decode::check_variant(call);
-  const int most = select(call).most_shared_bytes();
-  if (most > compact_shared_bytes) return std::nullopt;
-  return refuse("variant", "large is for kernels with over ", compact_shared_bytes,
-                " bytes of shared memory, and this call's need ", most);
-}
+std::optional<Refusal> TileBackend::check(const Call& call) const { return decode::check_variant(call); }
 
 std::string TileBackend::kernel_name(const Call& call) const {
   if (decodes(call)) return decode::kernel_name(call.problem);
@@ -62,8 +57,9 @@ void TileBackend::queue(const Call& call, Workspace& workspace, arch::Launcher& 
 
 Selection TileBackend::select(const Call& call) const {
   const int available = limits(call).shared_bytes;
-  return select_kernels(call, instances(call),
-                        call.variant == "compact" ? lesser(available, compact_shared_bytes) : available);
+  const int shared_bytes = call.variant == "compact" ? lesser(available, compact_shared_bytes) : available;
+  const bool plain = call.variant != "general" && is_plain(call);
+  return select_kernels(call, instances(call), plain ? Features::plain : Features::general, shared_bytes);
 }
 
 }  // namespace regard::tile

@@ -6,11 +6,9 @@
 
 namespace regard::tile {
 
-// What sm_86, sm_89 and sm_120 give a block. The variant "compact" stays within it on any device, and
-// "large" takes only the calls that have a kernel beyond it.
-inline constexpr int compact_shared_bytes = 99 * 1024;
-
-std::vector<std::string> variants_for(const arch::DeviceLimits& limits);
+// What tests can force. "compact" keeps to the shared memory of the smallest NVIDIA GPUs, and "general" to
+// the kernels that take every option.
+std::vector<std::string> variants();
 
 // The list of instances.hpp, for NVIDIA GPUs and their emulation.
 std::span<const Instance> mma_instances();
