@@ -38,23 +38,23 @@ class Backward {
     block_.fetch_own_qk();
     block_.survey();
     Step step = block_.first_step();
-    if (step.exists) block_.fetch_other_vo(step);
+    auto coming_vo = block_.fetch_other_vo(step);
     REGARD_NO_UNROLL
     while (step.exists) {
       const Step next = block_.step_after(step);
-      block_.arrive();
-      block_.fetch_other_qk(step);
+      block_.arrive(coming_vo);
+      const auto coming_qk = block_.fetch_other_qk(step);
       block_.fetch_terms(step);
       Scores vo = block_.vo_products();
-      block_.arrive();
-      if (!config.writes_vo() && next.exists) block_.fetch_other_vo(next);
+      block_.arrive(coming_qk);
+      if (!config.writes_vo()) coming_vo = block_.fetch_other_vo(next);
       Scores qk = block_.qk_products();
       block_.differentiate(qk, vo, step);
       const Weights ds(vo);
       if constexpr (config.can_share_dq()) DqShare<Arch, config>::offer(block_, vo);
       if constexpr (config.writes_vo()) Weights(qk).add_to(dvo_, block_.other_vo());
       if (config.owns_keys()) Arch::barrier();
-      if (config.writes_vo() && next.exists) block_.fetch_other_vo(next);
+      if (config.writes_vo()) coming_vo = block_.fetch_other_vo(next);
       if constexpr (config.can_share_dq()) DqShare<Arch, config>::add(block_, step);
       ds.add_to(dqk_, block_.other_qk());
       step = next;
@@ -65,16 +65,16 @@ class Backward {
     block_.fetch_own_qk();
     block_.survey();
     Step step = block_.first_step();
-    if (step.exists) block_.fetch_other_qk(step);
+    auto queries = block_.fetch_other_qk(step);
     REGARD_NO_UNROLL
     while (step.exists) {
       const Step next = block_.step_after(step);
-      block_.arrive();
-      block_.fetch_other_vo(step);
+      block_.arrive(queries);
+      const auto douts = block_.fetch_other_vo(step);
       block_.fetch_terms(step);
       Scores qk = block_.qk_products();
-      block_.arrive();
-      if (next.exists) block_.fetch_other_qk(next);
+      block_.arrive(douts);
+      queries = block_.fetch_other_qk(next);
       Scores unused{};
       block_.differentiate(qk, unused, step);
       Weights(qk).add_to(dvo_, block_.other_vo());
@@ -86,8 +86,8 @@ class Backward {
     block_.survey();
     REGARD_NO_UNROLL
     for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
-      if constexpr (config.writes_qk()) block_.fetch_other_qk(step);
-      if constexpr (config.writes_vo()) block_.fetch_other_vo(step);
+      if constexpr (config.writes_qk()) block_.fetch_other_qk(step).finish();
+      if constexpr (config.writes_vo()) block_.fetch_other_vo(step).finish();
       block_.fetch_terms(step);
       Scores vo = config.writes_qk() ? block_.pieced_vo_products(step) : Scores{};
       Scores qk = block_.pieced_qk_products(step);

@@ -2,6 +2,7 @@
 // to fetch and multiply them.
 #pragma once
 
+#include "backends/tile/fetch.hpp"
 #include "backends/tile/keep_bits.hpp"
 #include "backends/tile/scores.hpp"
 
@@ -29,21 +30,34 @@ class Block : public Strip<Arch, config> {
   REGARD_DEVICE bool drops() const { return config.general() && params_.problem.dropout.active; }
 
   // A buffer may be fetched into once a barrier has followed its last use.
-  REGARD_DEVICE void fetch_own_qk() const { Fetch::fetch(own_qk(), this->own_region(params_.own.qk)); }
-  REGARD_DEVICE void fetch_own_vo() const { Fetch::fetch(own_vo(), this->own_region(params_.own.vo)); }
-  REGARD_DEVICE void fetch_other_qk(Step step) const {
-    fetch_other(other_qk(), this->other_region(params_.other.qk, step, slice_ * config.dim));
+  REGARD_DEVICE void fetch_own_qk() const {
+    start_fetch(own_qk(), this->own_region(params_.own.qk)).finish();
   }
-  REGARD_DEVICE void fetch_other_vo(Step step) const {
-    fetch_other(other_vo(), this->other_region(params_.other.vo, step, slice_ * config.dim_v));
+  REGARD_DEVICE void fetch_own_vo() const {
+    start_fetch(own_vo(), this->own_region(params_.own.vo)).finish();
   }
-  // Waits for all fetches, and is a barrier.
-  REGARD_DEVICE static void arrive() { Fetch::arrive(); }
+
+  // These return a `Fetch` to be finished. For a step that does not exist, they start nothing.
+  [[nodiscard]] REGARD_DEVICE auto fetch_other_qk(Step step) const {
+    return fetch_other(other_qk(), params_.other.qk, step, slice_ * config.dim);
+  }
+  [[nodiscard]] REGARD_DEVICE auto fetch_other_vo(Step step) const {
+    return fetch_other(other_vo(), params_.other.vo, step, slice_ * config.dim_v);
+  }
+
+  // Finishes these fetches, waits for all that are finished, and is a barrier.
+  template <class... Fetches>
+  REGARD_DEVICE static void arrive(Fetches... fetches) {
+    (fetches.finish(), ...);
+    Arch::commit_copies();
+    Arch::template wait_for_copies<0>();
+    Arch::barrier();
+  }
 
   REGARD_DEVICE static Scores qk_products() { return products(own_qk(), other_qk()); }
   REGARD_DEVICE static Scores vo_products() { return products(own_vo(), other_vo()); }
 
-  // The same for a pieced kernel. They fetch their own operands, and all earlier fetches arrive too.
+  // The same for a pieced kernel. They fetch their own operands, and all finished fetches arrive too.
   REGARD_DEVICE Scores pieced_qk_products(Step step) const {
     return pieced_products(params_.own.qk, params_.other.qk, step);
   }
@@ -62,15 +76,35 @@ class Block : public Strip<Arch, config> {
   }
 
  private:
-  using Fetch = Fetcher<Arch, T, config.waves, config.features>;
+  using Lanes = LaneGrid<Arch, config.waves>;
 
-  template <class Buffer>
-  REGARD_DEVICE void fetch_other(Buffer to, const Region& from) const {
-    if constexpr (config.job == Job::out) {
-      Fetch::fetch(to, from, params_.problem.paging);
-    } else {
-      Fetch::fetch(to, from);
+  template <int Rows, int Columns>
+  using FetchOf = Fetch<Arch, config.waves, T, Rows, Columns>;
+
+  template <int Rows, int Columns>
+  REGARD_DEVICE static auto start_fetch(Staged<T, Rows, Columns> to, const Region& from) {
+    FetchOf<Rows, Columns> fetch;
+    fetch.start(to, from, !config.general() || from.tensor.chunked, [&](int down, bool chunked) {
+      return from.at<const T>(Lanes::row(), Lanes::column(), chunked) + down * from.tensor.view.row_stride;
+    });
+    return fetch;
+  }
+
+  template <int Rows, int Columns>
+  REGARD_DEVICE FetchOf<Rows, Columns> fetch_other(Staged<T, Rows, Columns> to, const Tensor& tensor,
+                                                   Step step, int32_t first_column) const {
+    if (!step.exists) return {};
+    const Region from = this->other_region(tensor, step, first_column);
+    if constexpr (config.general() && config.job == Job::out) {
+      if (const Paging& paging = params_.problem.paging; paging.given()) {
+        FetchOf<Rows, Columns> fetch;
+        fetch.start(to, from, tensor.chunked, [&](int down, bool /*chunked*/) {
+          return from.in_page<const T>(paging, Lanes::row() + down, Lanes::column());
+        });
+        return fetch;
+      }
     }
+    return start_fetch(to, from);
   }
 
   template <class Own, class Other>
@@ -86,9 +120,8 @@ class Block : public Strip<Arch, config> {
     Scores sums{};
     REGARD_NO_UNROLL
     for (int column = 0; column < own.columns; column += config.piece) {
-      Fetch::fetch(own_piece, this->own_region(own, column));
-      fetch_other(other_piece, this->other_region(other, step, column));
-      arrive();
+      arrive(start_fetch(own_piece, this->own_region(own, column)),
+             fetch_other(other_piece, other, step, column));
       add_dot_products<config.owns_keys()>(sums, own_piece, other_piece);
       Arch::barrier();
     }

@@ -35,15 +35,15 @@ class Forward {
     block_.fetch_own_qk();
     block_.survey();
     Step step = block_.first_step();
-    if (step.exists) block_.fetch_other_qk(step);
+    auto keys = block_.fetch_other_qk(step);
     REGARD_NO_UNROLL
     while (step.exists) {
       const Step next = block_.step_after(step);
-      block_.arrive();
-      block_.fetch_other_vo(step);
+      block_.arrive(keys);
+      const auto values = block_.fetch_other_vo(step);
       Scores scores = block_.qk_products();
-      block_.arrive();
-      if (next.exists) block_.fetch_other_qk(next);
+      block_.arrive(values);
+      keys = block_.fetch_other_qk(next);
       weigh(scores, step).add_to(out_, block_.other_vo());
       step = next;
     }
@@ -53,7 +53,7 @@ class Forward {
     block_.survey();
     REGARD_NO_UNROLL
     for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
-      block_.fetch_other_vo(step);
+      block_.fetch_other_vo(step).finish();
       Scores scores = block_.pieced_qk_products(step);
       weigh(scores, step).add_to(out_, block_.other_vo());
       Arch::barrier();

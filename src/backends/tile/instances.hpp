@@ -9,7 +9,7 @@
 // clang-format off
 //        job    features dim  dim_v piece rows columns waves resident blocks
 #define REGARD_TILE_FORWARD_16(X, type)                       \
-  X(type, out,   plain,    64,  64,    0, 128,  64,     4,    2) \
+  X(type, out,   plain,    64,  64,    0, 128, 128,     4,    2) \
   X(type, out,   plain,   128, 128,    0, 128,  64,     4,    2) \
   X(type, out,   plain,   256, 256,    0,  64,  64,     4,    2) \
   X(type, out,   general,  64,  64,    0,  64,  64,     4,    3) \
@@ -37,11 +37,15 @@
   X(type, dbias, general,  64,  64,   64,  64,  64,     4,    2)
 
 #define REGARD_TILE_FLOAT32(X, type)                          \
-  X(type, out,   general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, out,   plain,    64,  64,    0, 128,  32,     4,    2) \
+  X(type, out,   general,  64,  64,    0, 128,  32,     4,    2) \
+  X(type, out,   general, 128, 128,    0,  64,  32,     4,    2) \
   X(type, out,   general, 128, 128,   64,  64,  32,     4,    2) \
-  X(type, dq,    general,  64,  64,    0,  64,  32,     4,    3) \
+  X(type, dq,    general,  64,  64,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 128, 128,   64,  64,  32,     4,    2) \
+  X(type, dqkv,  plain,    64,  64,    0, 128,  64,     8,    1) \
   X(type, dqkv,  general,  64,  64,    0,  64,  32,     4,    2) \
+  X(type, dqkv,  general, 128, 128,    0,  64,  16,     4,    1) \
   X(type, dkv,   general,  64,  64,   64,  64,  32,     4,    2) \
   X(type, dbias, general,  64,  64,   64,  64,  32,     4,    2)
 

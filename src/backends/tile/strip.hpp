@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backends/gpu/search.hpp"
-#include "backends/tile/transfer.hpp"
+#include "backends/tile/region.hpp"
 
 namespace regard::tile {
 

@@ -70,7 +70,6 @@ class Loader {
       return;
     }
     const IndexView& table = problem_.paging.table;
-
     const int64_t entry = batch_ * table.outer_stride + key / page_size_ * table.inner_stride;
     const int words = table.dtype == DType::int64 ? 2 : 1;
     slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % page_size_};
