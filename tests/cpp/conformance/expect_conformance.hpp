@@ -7,8 +7,8 @@
 namespace regard::conformance {
 
 // No wrong result, no refusal that the contract forbids, and no target that sat idle.
-inline void expect_conformance(const std::vector<Case>& cases, const std::vector<Target>& targets) {
-  const Report report = run_check(cases, targets);
+inline Report expect_conformance(const std::vector<Case>& cases, const std::vector<Target>& targets) {
+  Report report = run_check(cases, targets);
   for (const Failure& failure : report.failures) EXPECT_TRUE(failure.foreign) << failure.line();
   EXPECT_FALSE(report.cut_short);
   for (const Target& target : targets) {
@@ -16,6 +16,7 @@ inline void expect_conformance(const std::vector<Case>& cases, const std::vector
     EXPECT_FALSE(tally.kernels.empty()) << target.name << " ran nothing";
     for (const std::string& refusal : tally.owed) ADD_FAILURE() << target.name << " refused " << refusal;
   }
+  return report;
 }
 
 }  // namespace regard::conformance

@@ -14,3 +14,5 @@ regard_add_library(regard_emulated
   PARTS regard_emulator regard_emulated_kernels regard_tile_emulated WITH TILE_EMULATED)
 
 regard_test(emulator ALSO sanitized SOURCES machine_test.cpp LIBRARIES regard_emulator)
+regard_test(emulated_tile SOURCES tile_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/tile/selection.cpp"
+  LIBRARIES regard_conformance regard_emulated)

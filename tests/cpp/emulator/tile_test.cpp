@@ -1,0 +1,58 @@
+// The tile and decode kernels, as the emulator runs them.
+#include <algorithm>
+
+#include "backends/tile/selection.hpp"
+#include "base/error.hpp"
+#include "conformance/expect_conformance.hpp"
+
+namespace regard::tile {
+namespace {
+
+using namespace conformance;
+
+constexpr Instance instances[] = {REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
+
+// Two strips and two steps, the second of each part filled.
+Case case_for(const Config& config) {
+  constexpr int beyond_whole_dims = 264;
+  Case spec{.kind = describe(config),
+            .dtype = config.type,
+            .heads = 1,
+            .sq = 131,
+            .skv = 140,
+            .dim = config.pieced() && config.job != Job::dbias ? beyond_whole_dims : config.dim};
+  if (config.job == Job::out) spec.gradients = "";
+  if (config.job == Job::dq) spec.gradients = "q";
+  if (config.job == Job::dbias) spec.bias = {"11qk"};
+  return spec;
+}
+
+TEST(EmulatedTile, HasNoKernelThatIsWrongOrNeverChosen) {
+  for (const Instance& instance : instances) {
+    const Config& config = instance.config;
+    const std::vector<Target> targets = find_targets({config.general() ? "tile:general" : "tile:"});
+    const Report report = expect_conformance({case_for(config)}, targets);
+    const auto names_it = [&](const auto& kernels) {
+      return kernels.first.find(sentence(", ", describe(config))) != std::string::npos;
+    };
+    EXPECT_TRUE(std::ranges::any_of(report.tallies.at(targets[0].name).kernels, names_it)) << instance.name;
+  }
+}
+
+TEST(EmulatedTile, PassesTheCases) {
+  expect_conformance(within_budget(standard_cases(), 7e9), find_targets({"tile:"}));
+}
+
+TEST(EmulatedTile, FitsWideHeadsInCompactSharedMemory) {
+  std::vector<Case> cases = matching(standard_cases(), "^plain/dim");
+  std::erase_if(cases, [](const Case& spec) { return spec.dim * size_of(spec.dtype) <= 256; });
+  expect_conformance(within_budget(cases, 6e8), find_targets({"tile:compact"}));
+}
+
+TEST(EmulatedTile, DecodesWithKeysSplitAndWhole) {
+  expect_conformance(within_budget(matching(standard_cases(), "^decode/.* b?f16 "), 4e9),
+                     find_targets({"tile:decode_split", "tile:decode_unsplit"}));
+}
+
+}  // namespace
+}  // namespace regard::tile
