@@ -17,6 +17,7 @@ from regard.torch._launch import explain_launch
 
 Keywords = _keywords.Keywords[Tensor]
 
+_REQUIRED = 3  # q, k and v
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
@@ -142,10 +143,12 @@ def _resolve_deterministic(deterministic: bool | None) -> bool:
 
 def _given(*values: Tensor | None) -> dict[str, Tensor]:
     """Those of `INPUTS` that are given, by name, in the types that autocast asks for."""
-    tensors = {name: value for name, value in zip(INPUTS, values, strict=True) if value is not None}
-    for name in ("q", "k", "v", *tensors):
-        if not isinstance(tensors.get(name), Tensor):
-            raise TypeError(f"{name} has type {type(tensors.get(name)).__name__}; it must be a torch.Tensor")
+    tensors = {}
+    for place, value in enumerate(values):
+        if value is not None or place < _REQUIRED:
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{INPUTS[place]} has type {type(value).__name__}; it must be a torch.Tensor")
+            tensors[INPUTS[place]] = value
     return _autocast(tensors) if torch._C._is_any_autocast_enabled() else tensors
 
 

@@ -1,6 +1,6 @@
 """Derivatives, and the choice between the direct path to the library and the operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -25,7 +25,7 @@ def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Ten
     if _observed(tensors):
         return operators.forward(options, tensors, results)
     if needs_backward(tensors):
-        return _Direct.apply(*tensors.values(), (options, tensors, results))  # type: ignore[no-any-return]
+        return _apply_direct(*tensors.values(), (options, tensors, results))
     return launch(options, tensors, results)
 
 
@@ -59,31 +59,32 @@ def _observed(tensors: Tensors) -> bool:
     )
 
 
-def _save(ctx: Any, options: Options, arguments: Sequence[str], tensors: Tensors) -> None:
-    """`arguments` names the function's leading arguments, which are its tensors."""
-    ctx.options, ctx.arguments, ctx.names = options, arguments, tuple(tensors)
-    ctx.save_for_backward(*tensors.values())
+def _save(ctx: Any, options: Options, arguments: Sequence[str], inputs: Tensors, *results: Tensor) -> None:
+    """`arguments` names the function's leading arguments, its tensors. `results` are out and stats."""
+    ctx.call = options, arguments, (*inputs, "out", "stats")
+    ctx.save_for_backward(*inputs.values(), *results)
     ctx.set_materialize_grads(False)
 
 
 def _backward(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any
 ) -> tuple[Tensor | None, ...]:
-    learned = [name for name, needed in zip(ctx.arguments, ctx.needs_input_grad, strict=False) if needed]
+    options, arguments, names = ctx.call
+    learned = [name for name, needed in zip(arguments, ctx.needs_input_grad, strict=False) if needed]
     if "alibi_slopes" in learned:
         raise NotImplementedError("attention has no gradient for alibi_slopes; detach them, or learn a bias")
-    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    tensors = dict(zip(names, ctx.saved_tensors, strict=True))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if dlse is not None:
         tensors["dlse"] = dlse
     results = tuple(f"d{name}" for name in learned if f"d{name}" in GRADIENTS)
 
     if torch.is_grad_enabled() or _transformed():
-        gradients = _FirstOrder.apply(ctx.options, tuple(tensors), results, *tensors.values())
+        gradients = _FirstOrder.apply(options, tuple(tensors), results, *tensors.values())
     else:
-        gradients = (operators.backward if _observed(tensors) else launch)(ctx.options, tensors, results)
+        gradients = (operators.backward if _observed(tensors) else launch)(options, tensors, results)
     by_input = {GRADIENTS[name]: gradient for name, gradient in zip(results, gradients, strict=True)}
-    return (*map(by_input.get, ctx.arguments), *[None] * (len(ctx.needs_input_grad) - len(ctx.arguments)))
+    return (*map(by_input.get, arguments), *[None] * (len(ctx.needs_input_grad) - len(arguments)))
 
 
 def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
@@ -101,17 +102,21 @@ class _Direct(Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         options, tensors, results = arguments[-1]  # the others are the same tensors, for autograd to see
         *outputs, stats = launch(options, tensors, (*results, "stats"))
-        _save(ctx, options, tuple(tensors), tensors | {"out": outputs[0], "stats": stats})
+        _save(ctx, options, tuple(tensors), tensors, outputs[0], stats)
         return tuple(outputs)
 
     backward = staticmethod(_backward)
+
+
+# What `Function.apply` calls once it has found that no transform is active, as `attend` already has.
+_apply_direct: Callable[..., Sequence[Tensor]] = super(Function, _Direct).apply
 
 
 def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     options, tensors = operators.unflatten(INPUTS, inputs)
     out, _, stats = output
     ctx.mark_non_differentiable(stats)
-    _save(ctx, options, INPUTS, tensors | {"out": out, "stats": stats})
+    _save(ctx, options, INPUTS, tensors, out, stats)
 
 
 class Transformable(Function):
