@@ -1,5 +1,5 @@
 // What a GPU kernel is written in. It runs once for each lane, over an `Arch` type that stands for the
-// machine: arch/cuda/arch.cuh lists the operations, and every other Arch has the same ones.
+// machine: arch/cuda/arch.cuh lists the operations, and every other Arch has those that its kernels use.
 //
 // A kernel is a class template over Arch with
 //   using Params = ...;                          // plain data

@@ -36,7 +36,6 @@ struct Arch {
 
   // `lanes` is not 0.
   REGARD_DEVICE static int lowest(LaneMask lanes) { return __ffs(static_cast<int>(lanes)) - 1; }
-  REGARD_DEVICE static int count(LaneMask lanes) { return __popc(lanes); }
 
   // ---- Memory ----
 
@@ -53,7 +52,6 @@ struct Arch {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
   }
   // These return what was there before.
-  REGARD_DEVICE static int32_t atomic_add(int32_t* to, int32_t value) { return atomicAdd(to, value); }
   REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) { return atomicMax(to, value); }
   REGARD_DEVICE static uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value) {
     return atomicCAS(reinterpret_cast<unsigned long long*>(to), expected, value);

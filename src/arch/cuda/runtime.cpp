@@ -23,7 +23,6 @@ Survey take_survey() {
         .architecture = 10 * device.major + device.minor,
         .multiprocessors = device.multiProcessorCount,
         .shared_bytes_per_block = static_cast<int>(device.sharedMemPerBlockOptin),
-        .shared_bytes_per_multiprocessor = static_cast<int>(device.sharedMemPerMultiprocessor),
         .l2_bytes = device.l2CacheSize,
     });
   }

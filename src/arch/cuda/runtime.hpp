@@ -13,7 +13,6 @@ struct DeviceInfo {
   int architecture = 0;  // 90 for sm_90
   int multiprocessors = 0;
   int shared_bytes_per_block = 0;  // the most that a kernel can opt in to
-  int shared_bytes_per_multiprocessor = 0;
   int l2_bytes = 0;
 };
 

@@ -34,7 +34,6 @@ struct Arch {
   }
   static bool any(bool vote) { return ballot(vote) != 0; }
   static int lowest(LaneMask lanes) { return std::countr_zero(lanes); }
-  static int count(LaneMask lanes) { return std::popcount(lanes); }
 
   template <class T>
   static T load(const T* from) {
@@ -50,7 +49,6 @@ struct Arch {
   }
 
   static void atomic_add(float* to, float value) { store(to, load(to) + value); }
-  static int32_t atomic_add(int32_t* to, int32_t value) { return replace(to, load(to) + value); }
   static int32_t atomic_max(int32_t* to, int32_t value) { return replace(to, greater(load(to), value)); }
   static uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value) {
     return replace(to, load(to) == expected ? value : *to);

@@ -65,7 +65,6 @@ struct Lanes {
   }
   REGARD_DEVICE static bool any(bool vote) { return ballot(vote) != 0; }
   REGARD_DEVICE static int lowest(LaneMask lanes) { return __builtin_ctzll(lanes); }
-  REGARD_DEVICE static int count(LaneMask lanes) { return __builtin_popcountll(lanes); }
 
   // ---- Memory ----
 
@@ -78,9 +77,6 @@ struct Lanes {
     *to = value;
   }
 
-  REGARD_DEVICE static int32_t atomic_add(int32_t* to, int32_t value) {
-    return __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, whole_device);
-  }
   REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) {
     return __hip_atomic_fetch_max(to, value, __ATOMIC_RELAXED, whole_device);
   }
