@@ -54,8 +54,7 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  virtual regard_device_type device_type() const = 0;
-  // For a device of that type, which need not exist. The answer lives as long as the process.
+  // For a device of the back end's type, which need not exist. The answer lives as long as the process.
   virtual const DeviceSupport& support(int device_index) const = 0;
 
   // For a call on a usable device. The three after it are only for calls that it did not refuse.

@@ -48,8 +48,6 @@ class CpuBackend final : public Backend {
     support_by_cap_.push_back({.detail = "REGARD_CPU_ISA must be one of " + names});
   }
 
-  regard_device_type device_type() const override { return REGARD_DEVICE_CPU; }
-
   const DeviceSupport& support(int /*device_index*/) const override {
     const std::string_view cap = environment_text("REGARD_CPU_ISA");
     return support_by_cap_[(cap.empty() ? std::end(all_isas) - 1 : find_isa(cap)) - all_isas];

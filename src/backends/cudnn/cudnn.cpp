@@ -1,12 +1,10 @@
 #include "backends/cudnn/cudnn.hpp"
 
-#include <map>
-#include <mutex>
-
 #include "arch/cuda/runtime.hpp"
 #include "backends/cudnn/library.hpp"
 #include "backends/cudnn/limits.hpp"
 #include "backends/cudnn/translation.hpp"
+#include "backends/support_by_device.hpp"
 
 namespace regard {
 namespace {
@@ -24,13 +22,7 @@ DeviceSupport survey(int index) {
 
 class CudnnBackend final : public Backend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_CUDA; }
-
-  const DeviceSupport& support(int device_index) const override {
-    const std::scoped_lock lock(mutex_);
-    if (!supports_.contains(device_index)) supports_[device_index] = survey(device_index);
-    return supports_[device_index];
-  }
+  const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
 
   std::optional<Refusal> check(const Call& call) const override {
     if (auto refusal = cudnn::check_limits(call)) return refusal;
@@ -53,8 +45,7 @@ class CudnnBackend final : public Backend {
   }
 
  private:
-  mutable std::mutex mutex_;
-  mutable std::map<int, DeviceSupport> supports_;
+  SupportByDevice support_{survey};
 };
 
 }  // namespace

@@ -1,13 +1,12 @@
 #include "backends/hopper/hopper.hpp"
 
-#include <map>
-#include <mutex>
 #include <utility>
 
 #include "arch/cuda/launcher.hpp"
 #include "backends/gpu/decode/decode.hpp"
 #include "backends/gpu/prepasses.hpp"
 #include "backends/hopper/passes.hpp"
+#include "backends/support_by_device.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -73,14 +72,7 @@ void run_call(const Call& call, Workspace& workspace, Stream stream, arch::Launc
 
 class Hopper final : public Backend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_CUDA; }
-
-  const DeviceSupport& support(int device_index) const override {
-    const std::scoped_lock lock(mutex_);
-    auto known = support_.find(device_index);
-    if (known == support_.end()) known = support_.emplace(device_index, survey(device_index)).first;
-    return known->second;
-  }
+  const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
 
   std::optional<Refusal> check(const Call& call) const override {
     const Problem& problem = call.problem;
@@ -116,8 +108,7 @@ class Hopper final : public Backend {
   }
 
  private:
-  mutable std::mutex mutex_;
-  mutable std::map<int, DeviceSupport> support_;
+  SupportByDevice support_{survey};
 };
 
 }  // namespace

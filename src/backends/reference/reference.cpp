@@ -7,7 +7,6 @@ namespace {
 
 class ReferenceBackend final : public Backend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_CPU; }
   const DeviceSupport& support(int /*device_index*/) const override { return support_; }
   std::optional<Refusal> check(const Call& /*call*/) const override { return std::nullopt; }
   size_t workspace_bytes(const Call& /*call*/) const override { return 0; }

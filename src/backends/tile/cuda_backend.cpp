@@ -1,8 +1,6 @@
-#include <map>
-#include <mutex>
-
 #include "arch/cuda/launcher.hpp"
 #include "arch/cuda/runtime.hpp"
+#include "backends/support_by_device.hpp"
 #include "backends/tile/tile.hpp"
 #include "backends/tile/tile_backend.hpp"
 
@@ -23,13 +21,7 @@ DeviceSupport support_of(int index) {
 
 class CudaTileBackend final : public tile::TileBackend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_CUDA; }
-
-  const DeviceSupport& support(int device_index) const override {
-    const std::scoped_lock lock(mutex_);
-    const auto known = support_.find(device_index);
-    return known != support_.end() ? known->second : support_[device_index] = support_of(device_index);
-  }
+  const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
 
   void run(const Call& call, const Execution& execution) const override {
     const cuda::DeviceScope device(call.device.index);
@@ -43,8 +35,7 @@ class CudaTileBackend final : public tile::TileBackend {
     return tile::mma_instances();
   }
 
-  mutable std::mutex mutex_;
-  mutable std::map<int, DeviceSupport> support_;
+  SupportByDevice support_{support_of};
 };
 
 }  // namespace

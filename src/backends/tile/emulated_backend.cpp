@@ -71,7 +71,6 @@ class Permits {
 
 class EmulatedTileBackend final : public tile::TileBackend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_CPU; }
   const DeviceSupport& support(int /*device_index*/) const override { return support_; }
 
   void run(const Call& call, const Execution& execution) const override {

@@ -22,7 +22,6 @@ class StandIn final : public Backend {
  public:
   Behaviour behaviour;
 
-  regard_device_type device_type() const override { return REGARD_DEVICE_CUDA; }
   const DeviceSupport& support(int index) const override { return index == 0 ? behaviour.support : absent_; }
   std::string kernel_name(const Call& call) const override { return sentence("kernel ", call.variant); }
   size_t workspace_bytes(const Call& /*call*/) const override { return behaviour.workspace_bytes; }

@@ -1,10 +1,9 @@
 #include <algorithm>
-#include <map>
-#include <mutex>
 
 #include "arch/hip/code_objects.hpp"
 #include "arch/hip/launcher.hpp"
 #include "backends/gpu/decode/decode.hpp"
+#include "backends/support_by_device.hpp"
 #include "backends/tile/amd/instances.hpp"
 #include "backends/tile/tile.hpp"
 #include "backends/tile/tile_backend.hpp"
@@ -34,13 +33,7 @@ DeviceSupport support_of(int index) {
 
 class HipTileBackend final : public TileBackend {
  public:
-  regard_device_type device_type() const override { return REGARD_DEVICE_HIP; }
-
-  const DeviceSupport& support(int device_index) const override {
-    const std::scoped_lock lock(mutex_);
-    const auto known = support_.find(device_index);
-    return known != support_.end() ? known->second : support_[device_index] = support_of(device_index);
-  }
+  const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
 
   void run(const Call& call, const Execution& execution) const override {
     hip::Launcher launcher(call.device.index, execution.stream);
@@ -54,8 +47,7 @@ class HipTileBackend final : public TileBackend {
 
   std::span<const Instance> instances(const Call& /*call*/) const override { return amd_instances; }
 
-  mutable std::mutex mutex_;
-  mutable std::map<int, DeviceSupport> support_;
+  SupportByDevice support_{support_of};
 };
 
 }  // namespace
