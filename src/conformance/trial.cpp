@@ -46,8 +46,8 @@ class Trial {
     } catch (const std::runtime_error& error) {
       if (!on_host() && gpu_is_lost() && !report_.cut_short) return;  // another trial's doing
       ++tally_.failed;
-      report_.failures.push_back(
-          {target_.name, name_of(spec_), running_, error.what(), target_.is_foreign()});
+      const bool foreign = target_.is_foreign() && dynamic_cast<const Mismatch*>(&error) != nullptr;
+      report_.failures.push_back({target_.name, name_of(spec_), running_, error.what(), foreign});
     }
   }
 

@@ -21,7 +21,6 @@ std::vector<Case> covered_cases() {
       Case& biased = add("cudnn/bias");
       biased.bias = {axes};
       biased.causal = causal;
-      biased.float32_bias = causal == (axes[0] == 'b');
     }
   }
   for (const regard_align align : {REGARD_ALIGN_TOP_LEFT, REGARD_ALIGN_BOTTOM_RIGHT}) {
@@ -37,6 +36,11 @@ std::vector<Case> covered_cases() {
   padded_bias.bias = {"bhqk"};
   padded_bias.keys.lengths = {200, 1, 77};
   padded_bias.gradients = "qkv";
+
+  Case& float32_bias = add("cudnn/float32-bias");
+  float32_bias.bias = {"1hqk"};
+  float32_bias.float32_bias = true;
+  float32_bias.gradients = "";
 
   Case& unseen = add("cudnn/unseen-keys");
   unseen.causal = true;
@@ -60,7 +64,8 @@ TEST_P(CudnnOnGpu, MeetsTheContract) {
   }
   const Report report = run_check({GetParam()}, find_targets({"cudnn"}));
   for (const Failure& failure : report.failures) ADD_FAILURE() << failure.line();
-  EXPECT_EQ(report.tallies.at("cudnn").kernels.size(), 2U) << "forward and backward must both run";
+  EXPECT_EQ(report.tallies.at("cudnn").kernels.size(), GetParam().has_backward() ? 2U : 1U)
+      << "each pass must run";
 }
 
 INSTANTIATE_TEST_SUITE_P(Covered, CudnnOnGpu, testing::ValuesIn(covered_cases()));
