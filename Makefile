@@ -3,6 +3,7 @@
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make bench    measure every figure in the docs, and rewrite their tables and plots
 # make format   rewrite the sources in the project's style
+# make support  rewrite docs/support.md from the back ends' answers
 #
 # They set themselves up: Python's tools go in .venv, and builds in build/. See docs/building.md.
 
@@ -10,8 +11,6 @@ PYTHON ?= python3
 VENV := $(CURDIR)/.venv
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_GENERATOR := Ninja
-# Checks run side by side, where threads that spin would starve each other.
-export OMP_WAIT_POLICY := passive
 # pip compiles nothing here, so Python must keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -32,21 +31,25 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-amd bench format clean installed run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test test-amd bench format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
 
 run: installed
 	$(VENV)/bin/regard info
 	$(VENV)/bin/regard bench
 
+# Checks run side by side, where threads that spin would starve each other.
 test: test-packages
-	$(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(CHECKS)
+	OMP_WAIT_POLICY=passive $(MAKE) --jobs=2 --keep-going --output-sync=target --no-print-directory $(CHECKS)
 
 bench: installed $(TEST_TOOLS)
-	env -u OMP_WAIT_POLICY python -m bench
+	python -m bench
 
 format: $(TEST_TOOLS)
 	clang-format -i $(NATIVE_SOURCES)
 	ruff format
+
+support: wheel
+	build/release/tests/support/support_table >docs/support.md
 
 clean:
 	rm -rf build

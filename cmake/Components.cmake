@@ -33,22 +33,28 @@ function(regard_compile_as_one)
   set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()
 
-# A shared library of every part, which exports the C ABI alone. Call it once all parts are defined.
-#   PARTS  more components      WITH  more switches to turn on in its table of back ends
-function(regard_add_library name)
+# Gives a target every part, and a table of the back ends. Call it once all parts are defined.
+#   PARTS  more components      WITH  more switches to turn on in its table
+function(regard_link_parts name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "PARTS;WITH")
   get_property(parts GLOBAL PROPERTY REGARD_LIBRARY_PARTS)
-  set(exports "${PROJECT_SOURCE_DIR}/src/capi/exports.map")
-
-  add_library(${name} SHARED "${PROJECT_SOURCE_DIR}/src/dispatch/table.cpp")
+  target_sources(${name} PRIVATE "${PROJECT_SOURCE_DIR}/src/dispatch/table.cpp")
   target_link_libraries(${name} PRIVATE ${parts} ${arg_PARTS})
-  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-  target_link_options(${name} PRIVATE "LINKER:--version-script=${exports}")
-  set_target_properties(${name} PROPERTIES LINK_DEPENDS "${exports}" LINKER_LANGUAGE CXX)
+  set_target_properties(${name} PROPERTIES LINKER_LANGUAGE CXX)
   foreach(switch CPU CUDA CUDNN HOPPER TILE_CUDA TILE_HIP TILE_EMULATED)
     if(switch IN_LIST arg_WITH)
       set(REGARD_WITH_${switch} ON)
     endif()
     target_compile_definitions(${name} PRIVATE "REGARD_WITH_${switch}=$<BOOL:${REGARD_WITH_${switch}}>")
   endforeach()
+endfunction()
+
+# A shared library of those parts, which exports the C ABI alone.
+function(regard_add_library name)
+  set(exports "${PROJECT_SOURCE_DIR}/src/capi/exports.map")
+  add_library(${name} SHARED)
+  regard_link_parts(${name} ${ARGN})
+  target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+  target_link_options(${name} PRIVATE "LINKER:--version-script=${exports}")
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS "${exports}")
 endfunction()

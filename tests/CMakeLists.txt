@@ -55,6 +55,10 @@ endforeach()
 target_compile_definitions(capi_test PRIVATE
   "REGARD_WITH_TILE=$<OR:$<BOOL:${REGARD_WITH_TILE_CUDA}>,$<BOOL:${REGARD_WITH_TILE_HIP}>>")
 
+if(REGARD_WITH_CPU AND REGARD_WITH_TILE_CUDA AND REGARD_WITH_HOPPER AND REGARD_WITH_CUDNN)
+  add_subdirectory("${PROJECT_SOURCE_DIR}/tools/support" support)
+endif()
+
 add_subdirectory("${PROJECT_SOURCE_DIR}/examples" examples EXCLUDE_FROM_ALL)  # for clang-tidy
 add_library(bench_limits OBJECT EXCLUDE_FROM_ALL "${PROJECT_SOURCE_DIR}/bench/measure/limits.cpp")  # the same
 target_link_libraries(bench_limits PRIVATE regard_settings $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)

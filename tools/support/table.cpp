@@ -1,0 +1,145 @@
+// Prints docs/support.md from the back ends' own answers. It needs no GPU: see pretend_h100.cpp.
+#include <iostream>
+
+#include "backends/cudnn/limits.hpp"
+#include "conformance/arguments.hpp"
+#include "conformance/cases/catalogue.hpp"
+#include "dispatch/choose.hpp"
+#include "semantics/validate.hpp"
+
+namespace regard {
+namespace {
+
+using conformance::Case;
+using conformance::Storage;
+
+constexpr regard_device host{REGARD_DEVICE_CPU, 0};
+constexpr regard_device h100{REGARD_DEVICE_CUDA, 0};
+
+constexpr const char* introduction = R"(# What each back end supports
+
+Each row changes one thing in a call with bfloat16, batch 2, 8 heads, 1,024 tokens and head dim 128. A cell is that back
+end's own answer for forward and backward, with the code of a refusal. The last column is what runs on an H100 when no
+back end is named. Every other GPU runs `tile`.
+
+| Call | `cpu` | `tile` | `hopper` | `cudnn` | On an H100 |
+|---|---|---|---|---|---|
+)";
+
+constexpr const char* conclusion = R"(
+Options combine freely on `cpu`, `tile` and `hopper`. `reference` runs every legal call. The `cudnn` column shows what
+Regard hands to cuDNN, which may [decline more](cudnn.md). `regard explain` answers for any call on your own machine.
+
+`make support` writes this page, and a test checks that it is current.
+)";
+
+struct Row {
+  const char* name;
+  conformance::Shaper change;
+};
+
+void give_segments(Case& c) { c.queries.ids = c.keys.ids = std::vector<int64_t>(c.batch * c.sq, 1); }
+
+void give_lengths(Case& c) { c.queries.lengths = c.keys.lengths = {c.sq, c.sq}; }
+
+std::vector<Row> rows() {
+  return {
+      {"bfloat16", [](Case&) {}},
+      {"float16", [](Case& c) { c.dtype = DType::float16; }},
+      {"float32", [](Case& c) { c.dtype = DType::float32; }},
+      {"head dim 8", [](Case& c) { c.dim = c.dim_v = 8; }},
+      {"head dim 63", [](Case& c) { c.dim = c.dim_v = 63; }},
+      {"head dim 256", [](Case& c) { c.dim = c.dim_v = 256; }},
+      {"head dim 512", [](Case& c) { c.dim = c.dim_v = 512; }},
+      {"head dim 192, and 128 for v", [](Case& c) { c.dim = 192; }},
+      {"grouped heads", [](Case& c) { c.group = 4; }},
+      {"one query", [](Case& c) { c.sq = 1; }},
+      {"layout `bhsd`", [](Case& c) { c.layout = REGARD_BHSD; }},
+      {"layout `sbhd`", [](Case& c) { c.layout = REGARD_SBHD; }},
+      {"layout `thd`", [](Case& c) { conformance::pack(c, {c.sq, c.sq}, {c.skv, c.skv}); }},
+      {"packed qkv", [](Case& c) { c.q.storage = c.k.storage = c.v.storage = Storage::padded; }},
+      {"rows not aligned to 16 bytes", [](Case& c) { c.q.storage = Storage::unaligned; }},
+      {"rows not contiguous", [](Case& c) { c.k.storage = Storage::column_major; }},
+      {"`scale` below 0", [](Case& c) { c.scale = -0.1; }},
+      {"`causal`", [](Case& c) { c.causal = true; }},
+      {"`window`", [](Case& c) { c.left = c.right = 128; }},
+      {"`seqlens_*`", give_lengths},
+      {"`segment_ids_*`", give_segments},
+      {"`segment_pos_*`",
+       [](Case& c) {
+         give_segments(c);
+         c.queries.positions = c.keys.positions = c.queries.ids;
+       }},
+      {"`mask`", [](Case& c) { c.mask = {"bhqk"}; }},
+      {"`bias` `[1, h, sq, skv]`, and its gradient", [](Case& c) { c.bias = {"1hqk"}; }},
+      {"`bias` `[b, 1, 1, skv]`, and its gradient", [](Case& c) { c.bias = {"b11k"}; }},
+      {"`alibi_slopes`", [](Case& c) { c.slopes = conformance::Slopes::by_head; }},
+      {"`softcap`", [](Case& c) { c.softcap = 50; }},
+      {"`sinks`, and their gradient", [](Case& c) { c.sinks.emplace(); }},
+      {"`dropout_p`", [](Case& c) { c.dropout = 0.1; }},
+      {"a gradient from `lse`", [](Case& c) { c.dlse = true; }},
+      {"`page_table`, which is forward only",
+       [](Case& c) {
+         give_lengths(c);
+         c.page_size = 16;
+       }},
+  };
+}
+
+Call call_of(const Case& spec, regard_device device, Pass pass) {
+  // Only the addresses' alignment is looked at.
+  alignas(256) static std::byte memory[1];
+  conformance::BySlot<std::byte*> buffers;
+  buffers.items.fill(memory);
+  const conformance::Arguments given(spec, device, buffers);
+
+  Call call{pass, device, validate_problem(given.problem, Purpose::plan)};
+  const ValidProblem valid{given.problem, call.problem, Purpose::plan};
+  call.outputs = validate_written_outputs(valid, given.outputs);
+  if (pass == Pass::backward) call.gradients = validate_gradients(valid, given.gradients);
+  return call;
+}
+
+std::string answer_of(const std::string& backend, const Call& call) {
+  // cuDNN itself would need a real GPU.
+  if (backend == "cudnn") {
+    const std::optional<Refusal> refusal = cudnn::check_limits(call);
+    return refusal ? sentence("no: ", refusal->code) : "yes";
+  }
+  const Request request = parse_request(backend.c_str());
+  const Verdict verdict = explain(call, request, *request.named);
+  if (verdict.state == REGARD_REFUSED) return sentence("no: ", verdict.code);
+  if (verdict.state != REGARD_CHOSEN) fail(REGARD_UNSUPPORTED, backend, " cannot answer: ", verdict.reason);
+  return "yes";
+}
+
+template <class Ask>
+void print_cell(const Case& spec, regard_device device, Ask ask) {
+  const std::string forward = ask(call_of(spec, device, Pass::forward));
+  const std::string backward = spec.has_backward() ? ask(call_of(spec, device, Pass::backward)) : forward;
+  std::cout << ' ' << (forward == backward ? forward : sentence(forward, "; backward ", backward)) << " |";
+}
+
+void print_row(const Row& row) {
+  Case spec{.batch = 2, .heads = 8, .sq = 1024, .skv = 1024, .dim = 128};
+  row.change(spec);
+  std::cout << "| " << row.name << " |";
+  for (const std::string backend : {"cpu", "tile", "hopper", "cudnn"}) {
+    print_cell(spec, backend == "cpu" ? host : h100,
+               [&](const Call& call) { return answer_of(backend, call); });
+  }
+  print_cell(spec, h100, [](const Call& call) { return sentence('`', choose(call, {}).name, '`'); });
+  std::cout << '\n';
+}
+
+}  // namespace
+}  // namespace regard
+
+int main() try {
+  std::cout << regard::introduction;
+  for (const regard::Row& row : regard::rows()) regard::print_row(row);
+  std::cout << regard::conclusion;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}
