@@ -24,7 +24,7 @@ def ask(*command: str) -> str:
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
 
-def toolchain_flags(compiler: str) -> list[str]:
+def toolchain_flags(compiler: str, unit: Path) -> list[str]:
     """What clang needs to read a source as this compiler does."""
     if Path(compiler).name == "nvcc":
         toolkit = Path(compiler).resolve().parent.parent
@@ -34,12 +34,13 @@ def toolchain_flags(compiler: str) -> list[str]:
         ]
     # The compiler's own headers come last, for omp.h.
     own_headers = ask(compiler, "-print-file-name=include")
-    return ["-x", "c++", f"--target={ask(compiler, '-dumpmachine')}", "-idirafter", own_headers]
+    language = "c" if unit.suffix == ".c" else "c++"  # kernels are compiled for the emulator too
+    return ["-x", language, f"--target={ask(compiler, '-dumpmachine')}", "-idirafter", own_headers]
 
 
-def clang_flags(command: str) -> list[str]:
+def clang_flags(unit: Path, command: str) -> list[str]:
     compiler, *words = shlex.split(command)
-    flags = toolchain_flags(compiler)
+    flags = toolchain_flags(compiler, unit)
     for word, following in zip(words, [*words[1:], ""], strict=True):
         if word in FLAGS_WITH_A_VALUE:
             flags += [word, following]
@@ -71,7 +72,7 @@ def commands_by_unit(builds: list[Path], only: str) -> dict[Path, str]:
 
 def is_clean(unit: Path, command: str) -> bool:
     options = ["--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-    arguments = ["clang-tidy", *options, str(unit), "--", *clang_flags(command)]
+    arguments = ["clang-tidy", *options, str(unit), "--", *clang_flags(unit, command)]
     result = subprocess.run(arguments, capture_output=True, text=True, check=False)
     if result.returncode != 0:
         print(result.stdout, result.stderr, sep="", flush=True)
