@@ -8,23 +8,21 @@ namespace regard::conformance {
 namespace {
 
 // A build for AMD GPUs gets a longer test than every run of CI can afford.
-constexpr double budget = REGARD_WITH_TILE_HIP ? 3e9 : 4e8;
+constexpr double budget = REGARD_WITH_TILE_HIP ? 2e9 : 4e8;
 
 // What the budget would leave out. Only on a GPU do bad indices, streams and graphs get as far as a kernel.
-constexpr std::array also_needed{"^option/bad-lengths \\w*16 ", "^option/bad-offsets \\w*16 ",
-                                 "^option/bad-pages \\w*16 ",   "^option/bad-segments \\w*16 ",
-                                 "^hard/other-stream \\w*16 ",  "^hard/dropout-replayed \\w*16 ",
-                                 "^decode/paged \\w*16 ",       "^plain/\\S* \\w*16 d256 ",
-                                 "^option/bias-hides f32 ",     "^option/dropout f32 "};
+constexpr std::array also_needed{"^option/bad-lengths b?f16 ", "^option/bad-offsets b?f16 ",
+                                 "^option/bad-pages b?f16 ",   "^option/bad-segments b?f16 ",
+                                 "^hard/other-stream b?f16 ",  "^hard/dropout-replayed b?f16 ",
+                                 "^decode/paged b?f16 ",       "^plain/\\S* b?f16 d256 ",
+                                 "^option/bias-hides f32 ",    "^option/dropout f32 "};
 
 void expect_conformance_of(int device) {
   const std::vector<Case> all = standard_cases(device);  // as a seed, so each has its own sizes and data
-  std::vector<Case> cases = all;
+  std::vector<Case> cases = within_budget(matching(all, " b?f16 "), budget);
   // A float32 product is six of bfloat16, which a case's cost does not count.
-  std::erase_if(cases, [](const Case& spec) {
-    return spec.needs == Needs::second_gpu || (spec.dtype == DType::float32 && !REGARD_WITH_TILE_HIP);
-  });
-  cases = within_budget(cases, budget);
+  std::ranges::copy(within_budget(matching(all, " f32 "), budget / 12), std::back_inserter(cases));
+  std::erase_if(cases, [](const Case& spec) { return spec.needs == Needs::second_gpu; });
   for (const char* pattern : also_needed) {
     const std::vector<Case> found = matching(all, pattern);
     ASSERT_FALSE(found.empty()) << pattern;
