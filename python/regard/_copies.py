@@ -1,5 +1,6 @@
 """Which inputs of a GPU call are worth copying first. Every input is legal as it is; some are slow."""
 
+import math
 from collections.abc import Mapping
 
 from regard._abi import Unsupported
@@ -31,18 +32,40 @@ def choose_copies(
         copies = {name: spec for name, spec in copies.items() if name not in ("k", "v")}
     best = backend(copies)
     for name in list(copies):
-        # Every kernel reads a bias along its keys, so one that is strided there is slow on any of them.
-        slow_anywhere = name == "bias" and not options.backend and _strided_rows(inputs[name])
         others = {other: spec for other, spec in copies.items() if other != name}
-        if not slow_anywhere and backend(others) == best:
+        if not (name == "bias" and _slow_bias(best, options.layout, inputs)) and backend(others) == best:
             copies = others
     return copies
 
 
+def _slow_bias(backend: bytes | None, layout: str, inputs: Mapping[str, Spec]) -> bool:
+    """Every kernel reads a bias along its keys, and hopper's copy engine needs aligned rows too."""
+    bias = inputs["bias"]
+    if backend is None or bias.shape[-1] == 1 or bias.strides[-1] == 0:
+        return False
+    if bias.strides[-1] != 1:
+        return True
+    return (
+        backend == b"hopper"
+        and _unaligned(bias)
+        and _shared(bias, layout, inputs)
+        and not _decodes(layout, inputs)
+    )
+
+
+def _shared(bias: Spec, layout: str, inputs: Mapping[str, Spec]) -> bool:
+    """Whether batch entries or heads share it, so that a copy costs little beside reading it for each."""
+    sizes = dict(zip(layout, inputs["q"].shape, strict=True))
+    batch = inputs["cu_seqlens_q"].shape[0] - 1 if layout == "thd" else sizes["b"]
+    return math.prod(_stored_shape(bias)[:-2]) < batch * sizes["h"]
+
+
 def _reads_cache_once(layout: str, inputs: Mapping[str, Spec]) -> bool:
     """Whether copying k and v would cost more than all of the attention."""
-    if "page_table" in inputs:
-        return True
+    return "page_table" in inputs or _decodes(layout, inputs)
+
+
+def _decodes(layout: str, inputs: Mapping[str, Spec]) -> bool:
     return "s" in layout and inputs["q"].shape[layout.index("s")] <= _DECODE_QUERIES
 
 
@@ -50,23 +73,29 @@ def _aligned_elements(spec: Spec) -> int:
     return ALIGNMENT // (4 if spec.dtype == "float32" else 2)
 
 
-def _strided_rows(spec: Spec) -> bool:
-    return spec.shape[-1] > 1 and spec.strides[-1] not in (0, 1)
+def _stored_shape(spec: Spec) -> list[int]:
+    return [size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True)]
+
+
+def _outer_strides(spec: Spec) -> list[int]:
+    return [stride for size, stride in zip(spec.shape[:-1], spec.strides[:-1], strict=True) if size > 1]
+
+
+def _unaligned(spec: Spec) -> bool:
+    return bool(spec.misalignment) or any(stride % _aligned_elements(spec) for stride in _outer_strides(spec))
 
 
 def _awkward(spec: Spec) -> bool:
     if not spec.shape or 0 in spec.shape:
         return False
-    unit = _aligned_elements(spec)
-    outer = [stride for size, stride in zip(spec.shape[:-1], spec.strides[:-1], strict=True) if size > 1]
-    return bool(spec.misalignment) or spec.strides[-1] != 1 or any(s == 0 or s % unit for s in outer)
+    return _unaligned(spec) or spec.strides[-1] != 1 or 0 in _outer_strides(spec)
 
 
 def _copy(name: str, spec: Spec) -> Spec:
     if name != "bias":
         return Spec(spec.dtype, spec.shape, dense_strides(spec.shape, spec.strides))
     # A broadcast axis stays one, and rows are padded so that each is aligned.
-    stored = [size if stride else 1 for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    stored = _stored_shape(spec)
     stored[-1] += -stored[-1] % _aligned_elements(spec)
     strides = (new if old else 0 for new, old in zip(dense_strides(stored), spec.strides, strict=True))
     return Spec(spec.dtype, spec.shape, tuple(strides))

@@ -134,6 +134,16 @@ def test_awkward_inputs_are_copied_only_to_reach_a_faster_back_end(gpu):
     check_attention(**call, dout=q.new_ones(()).expand_as(q))
 
 
+@pytest.mark.parametrize(
+    ("shape", "shared"), [((4, 197, 197), True), ((2, 1, 1, 197), True), ((2, 4, 197, 197), False)]
+)
+def test_a_shared_bias_is_padded_to_aligned_rows(gpu, gpu_backend, shape, shared):
+    call = dict(zip("qkv", qkv(gpu, torch.bfloat16, queries=197, dim=64), strict=True))
+    call |= {"bias": torch.randn(shape, dtype=torch.bfloat16, device=gpu), "backend": gpu_backend}
+    assert explain(**call).copies == (("bias",) if shared and gpu_backend == "hopper" else ())
+    check_attention(**call)
+
+
 def memory_beyond_results(function, *inputs):
     """Of forward and backward, in multiples of the first input's size."""
     leaves, dout = [tensor.requires_grad_() for tensor in inputs], torch.randn_like(inputs[0])

@@ -60,6 +60,10 @@ def test_bias_of_any_shape_learns_alone(platform, shape):
     check_against_oracle(tensors(**qkv(dtype=jnp.bfloat16), bias=normal(*shape)), learned=["bias"])
 
 
+def test_a_shared_bias_with_unaligned_rows(platform):
+    check_against_oracle(tensors(**qkv(dtype=jnp.bfloat16), bias=normal(4, 19, 23, dtype=jnp.bfloat16)))
+
+
 def test_segments_with_positions_and_dropout(platform):
     segments = {}
     for side, tokens in (("q", 19), ("kv", 23)):
