@@ -80,7 +80,8 @@ void print(const std::string& target, const Tally& tally, bool verbose) {
   std::puts("");
   print_counts("refused", tally.refused);
   if (!tally.owed.empty())
-    std::printf("  it should have run %zu of those, such as %s\n", tally.owed.size(), tally.owed[0].c_str());
+    std::printf("  FAIL: it should have run %zu of those, such as %s\n", tally.owed.size(),
+                tally.owed[0].c_str());
   print_counts("not run", tally.not_run);
   if (verbose) print_counts("kernels", tally.kernels, "\n           ");
 }

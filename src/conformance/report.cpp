@@ -35,6 +35,10 @@ void Report::add(const Report& other) {
   cut_short = cut_short || other.cut_short;
 }
 
-bool Report::passed() const { return !cut_short && std::ranges::all_of(failures, &Failure::foreign); }
+bool Report::passed() const {
+  const auto owes = [](const auto& named) { return !named.second.owed.empty(); };
+  return !cut_short && std::ranges::all_of(failures, &Failure::foreign) &&
+         std::ranges::none_of(tallies, owes);
+}
 
 }  // namespace regard::conformance

@@ -16,7 +16,9 @@ std::vector<Target> all_targets() {
     for (const std::string& variant : variants_of(info)) {
       targets.push_back({sentence(info.name, ':', variant), info.device});
     }
-    if (!gpu && info.device.type != REGARD_DEVICE_CPU && !info.experimental) gpu = info.device;
+    // Without tile, some legal calls have no back end on a GPU.
+    if (info.name == std::string_view("tile") && info.device.type != REGARD_DEVICE_CPU && !info.experimental)
+      gpu = info.device;
   }
   // It may pair one back end's forward with another's backward.
   if (gpu) targets.push_back({"auto", *gpu});

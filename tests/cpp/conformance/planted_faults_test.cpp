@@ -76,6 +76,13 @@ TEST(PlantedFault, BadCallAccepted) {
   expect_complaint("hard/more-values-than-keys f32", {.hides_errors = true}, "a bad call is accepted");
 }
 
+// Both refuse tensors on the CPU, but only hopper has promised to run such a case.
+TEST(PlantedFault, ARefusalFailsWhereTheContractForbidsIt) {
+  const std::vector<Case> cases = matching(standard_cases(), "plain/one-tile b?f16 d64 ");
+  EXPECT_FALSE(run_check(cases, {{"hopper"}}).passed());
+  EXPECT_TRUE(run_check(cases, {{"cudnn"}}).passed());
+}
+
 }  // namespace
 }  // namespace regard::conformance
 
