@@ -13,6 +13,8 @@ export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_GENERATOR := Ninja
 # pip compiles nothing here, so Python must keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
+# Ninja would try to join make's pool of jobs, and complain that it cannot.
+unexport MAKEFLAGS
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-python lint-format
 RUN_PACKAGES := g++

@@ -1,5 +1,6 @@
 if(CMAKE_CROSSCOMPILING)
   # Debian has GoogleTest's library for the host alone, but its source too.
+  set(CMAKE_POLICY_VERSION_MINIMUM 3.10)
   set(BUILD_GMOCK OFF)
   set(INSTALL_GTEST OFF)
   add_subdirectory(/usr/src/googletest googletest EXCLUDE_FROM_ALL SYSTEM)

@@ -31,6 +31,7 @@ def toolchain_flags(compiler: str, unit: Path) -> list[str]:
         return [
             *("-x", "cuda", "--cuda-host-only", "--cuda-gpu-arch=sm_90a", f"--cuda-path={toolkit}"),
             *("-isystem", f"{toolkit}/include/cccl"),
+            "-D__stcg=__stwt",  # clang's CUDA headers lack the first, and the two have one signature
         ]
     # The compiler's own headers come last, for omp.h.
     own_headers = ask(compiler, "-print-file-name=include")
