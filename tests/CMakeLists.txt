@@ -29,6 +29,7 @@ endfunction()
 
 add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
+add_subdirectory(cpp/hopper)
 if(REGARD_WITH_HIP_TESTS)
   add_subdirectory(cpp/hip)
 endif()

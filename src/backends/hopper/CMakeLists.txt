@@ -1,12 +1,16 @@
-set(REGARD_HOPPER_CANDIDATES "" CACHE FILEPATH "A table of tilings to build in place of tilings.inc, for tuning")
-mark_as_advanced(REGARD_HOPPER_CANDIDATES)
+option(REGARD_HOPPER_TUNING "Build the candidate tilings, for bfloat16 alone, in place of the chosen ones" OFF)
+mark_as_advanced(REGARD_HOPPER_TUNING)
 
 function(regard_hopper_part name)
   regard_library_part(${name} ${ARGN})
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES 90a-real)
   target_link_libraries(${name} PUBLIC regard_cuda_runtime)
-  if(REGARD_HOPPER_CANDIDATES)
-    target_compile_definitions(${name} PRIVATE "REGARD_HOPPER_CANDIDATES=\"${REGARD_HOPPER_CANDIDATES}\"")
+  if(REGARD_HOPPER_TUNING)
+    target_compile_definitions(${name} PRIVATE REGARD_HOPPER_TUNING)
+  endif()
+  if(REGARD_TESTS OR REGARD_HOPPER_TUNING)
+    set_target_properties(${name} PROPERTIES
+      CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/tools/forbid-slow-kernels.sh;${CMAKE_CUDA_COMPILER_LAUNCHER}")
   endif()
 endfunction()
 
@@ -15,7 +19,11 @@ regard_hopper_part(regard_hopper
   small/delta.cu small/finish.cu small/masks.cu small/ranking.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
-foreach(element BFloat16 Float16)
+set(elements BFloat16)
+if(NOT REGARD_HOPPER_TUNING)
+  list(APPEND elements Float16)
+endif()
+foreach(element ${elements})
   foreach(share RANGE 3)
     set(part regard_hopper_${element}_${share})
     regard_hopper_part(${part} instances.cu)

@@ -56,10 +56,12 @@ class Backward {
     derivative_.begin_step(n);
     if constexpr (T.second_stages > 1) shared_.second_ring.wait(n);
     turns_.take();
-    start_against(scores, shared_.own_first[own_], shared_.first[n]);
+    start_against(scores, shared_.own_first[own_], shared_.first[n],
+                  [&] { derivative_.fold_into_scores(scores); });
     if constexpr (T.second_stages == 1) shared_.second_ring.wait(n);
 
-    if constexpr (T.makes_ds()) start_against(dp, shared_.own_second[own_], shared_.second[n]);
+    if constexpr (T.makes_ds())
+      start_against(dp, shared_.own_second[own_], shared_.second[n], [&] { derivative_.fold_into_dp(dp); });
     turns_.pass();
     if constexpr (T.fused()) dq_.await_ds(n - 1);
     derivative_.prepare(scores, dp, n, flags.masked(seat_.group) || !flags.visible(seat_.group));
@@ -81,11 +83,11 @@ class Backward {
     look_ahead(n, flags);
   }
 
-  template <int Dim>
+  template <int Dim, class More>
   REGARD_SM90 static void start_against(Tile& into, const SharedTile<group_rows, Dim>& own,
-                                        const SharedTile<T.columns, Dim>& other) {
+                                        const SharedTile<T.columns, Dim>& other, More more) {
     start_product<Element, Dim>(into, own.template operand<Depth::columns>(),
-                                other.template operand<Depth::columns>());
+                                other.template operand<Depth::columns>(), more);
   }
 
   // Each slice goes into the gradients' products as soon as it is made, beside the next one's exponentials.
@@ -95,7 +97,7 @@ class Backward {
     PackedTile ds;
     derivative_.weigh(scores, 0);
     keep_order();
-    if constexpr (T.makes_ds() && !T.general()) wait_for_products<0>(dp);
+    if constexpr (T.makes_ds()) derivative_.await_dp(dp, n);
     release_early(n, flags);
     unrolled<Tile::slices>([&](int slice) {
       if constexpr (T.makes_ds()) derivative_.differentiate(scores, dp, slice);
@@ -110,7 +112,7 @@ class Backward {
       if constexpr (T.fused()) dq_.write_ds(n, ds, slice);
       if (slice + 1 == Tile::slices) return;
       derivative_.weigh(scores, slice + 1);
-      if constexpr (T.paced) keep_order();
+      if constexpr (T.has(paced)) keep_order();
     });
     commit_products();
 
@@ -136,13 +138,13 @@ class Backward {
   // The tiles that only the first two products read.
   REGARD_SM90 void release_early(uint32_t n, StepFlags flags) {
     if constexpr (!T.makes_dv()) shared_.second_ring.release(n);
+    if constexpr (!T.makes_ds() && T.has(folded)) shared_.first_ring.release(n);
     if (!T.fused() && !T.stages_results() && flags.last()) shared_.own_ring.release(own_);
-    if (Shared<T>::reuses_own_second && flags.last()) shared_.own_second_ring.release(own_);
   }
 
   REGARD_SM90 void release_late(uint32_t n) {
     if constexpr (T.makes_dv()) shared_.second_ring.release(n);
-    shared_.first_ring.release(n);
+    if constexpr (T.makes_ds() || !T.has(folded)) shared_.first_ring.release(n);
   }
 
   REGARD_SM90 void finish(uint32_t n) {
@@ -152,28 +154,24 @@ class Backward {
     const float dv_scale = T.general() ? problem.dropout.keep_scale : 1;
     if constexpr (T.fused()) dq_.end_item(n, own_);
     if constexpr (T.job == Job::dv) {
-      store<T.stages_results()>(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_first[own_]);
+      store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_first[own_]);
     } else {
       if constexpr (T.makes_dv())
-        store<(T.own_second_stages() > 1)>(dv_, dv_scale, gradients.dv, problem.dim_v, step,
-                                           shared_.own_second[own_]);
-      // Every warpgroup reads all of k, for dq.
-      if constexpr (T.fused() && T.stages_results()) meet_groups<T.groups>();
-      store<T.stages_results()>(first_gradient_, problem.scale,
-                                T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
-                                shared_.own_first[own_]);
+        store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_second[own_]);
+      store(first_gradient_, problem.scale, T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
+            shared_.own_first[own_]);
     }
     if constexpr (T.stages_results()) shared_.own_ring.release(own_);
   }
 
   // A gradient is float32 where the units are parts of a group, yet to be summed.
-  template <bool Staged, int Dim, class Staging>
+  template <int Dim, class Staging>
   REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
                          const Step& step, Staging& staging) const {
     if (!to.given()) return;
     if (!T.owns_queries() && to.dtype == DType::float32) {
       store_rows<float>(gradient, {scale, scale}, to, dim, step, seat_);
-    } else if constexpr (Staged) {
+    } else if constexpr (T.stages_results()) {
       staging.template write<Element>(seat_.warp * warp_rows, gradient, {scale, scale});
     } else {
       store_rows<Element>(gradient, {scale, scale}, to, dim, step, seat_);
@@ -186,7 +184,7 @@ class Backward {
   StepCursor<T> cursor_;
   Derivative<Element, T> derivative_;
   FusedDq<Element, T> dq_;
-  Turns<T.groups, T.turns> turns_;
+  Turns<T.groups, T.has(turns)> turns_;
   uint32_t own_;                    // this group's current use of the own ring
   Fragment<T.dim> first_gradient_;  // dq or dk
   Fragment<T.dim_v> dv_;

@@ -7,12 +7,9 @@ namespace regard::hopper {
 namespace {
 
 // Backward is `fused`, five products and a float32 sum of dq, or `split`, seven products and no sum.
-// A digit after either picks an alternative tiling, where the table has several.
+// A number after either picks an alternative tiling, where the table has several.
 constexpr std::string_view fused_variant = "fused";
 constexpr std::string_view split_variant = "split";
-
-// With fewer keys to a query than this, zeroing and rounding the sum costs more than two products.
-constexpr int64_t least_keys_to_fuse = 768;
 
 bool same_purpose(const Tiling& a, const Tiling& b) {
   return a.job == b.job && a.features == b.features && a.dim == b.dim && a.dim_v == b.dim_v;
@@ -27,12 +24,19 @@ Features features_needed(const Problem& problem) {
 
 int alternative_in(std::string_view variant) {
   int number = 0;
-  std::from_chars(std::ranges::find_if(variant, isdigit), variant.end(), number);
+  std::from_chars(variant.data() + lesser(variant.find_first_of("123456789"), variant.size()),
+                  variant.data() + variant.size(), number);
   return number;
 }
 
 int64_t typical_length(const Side& side, int32_t batch) {
   return side.packed() ? side.capacity / greater(batch, 1) : side.max_length;
+}
+
+// By a typical query.
+int64_t keys_seen(const Problem& problem) {
+  const int64_t keys = typical_length(problem.keys, problem.batch);
+  return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
 }
 
 // The smallest that fits, since the table is in order of size.
@@ -46,12 +50,7 @@ const Tiling* find_tiling(const Call& call, Job job) {
   if (first == std::end(tilings)) return nullptr;
   const Tiling* end =
       std::find_if(first, std::end(tilings), [&](const Tiling& row) { return !same_purpose(*first, row); });
-  if (!call.variant.empty()) return first + lesser<ptrdiff_t>(alternative_in(call.variant), end - first - 1);
-  // Forward's bits depend on its tiling, and a deterministic sequence's must not depend on its batch.
-  const int64_t tokens = problem.deterministic && job == Job::forward
-                             ? INT32_MAX
-                             : typical_length(problem.queries, problem.batch);
-  return std::find_if(first, end - 1, [&](const Tiling& row) { return tokens >= row.least_tokens; });
+  return first + lesser<ptrdiff_t>(alternative_in(call.variant), end - first - 1);
 }
 
 bool can_fuse(const Call& call) {
@@ -61,12 +60,14 @@ bool can_fuse(const Call& call) {
          find_tiling(call, Job::dqdkdv) != nullptr;
 }
 
-bool fusing_pays(const Problem& problem) {
-  const int64_t keys = typical_length(problem.keys, problem.batch);
-  const int64_t seen =
-      lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
-  // Short sequences would also leave most of the sum's tiles as padding.
-  return seen >= least_keys_to_fuse && typical_length(problem.queries, problem.batch) >= 256;
+bool fusing_pays(const Call& call) {
+  const Problem& problem = call.problem;
+  // Zeroing and rounding the sum must cost less than the products that it saves, and less than the second
+  // pass over dropout's bits. Short sequences would also leave most of the sum's tiles as padding.
+  int64_t least_keys = problem.dropout.active ? 384 : 12 * greater(problem.dim, 64);
+  // A learned bias's sums compete with dq's for the way out of the multiprocessor.
+  if (call.gradients.dbias.given()) least_keys *= 2;
+  return keys_seen(problem) >= least_keys && typical_length(problem.queries, problem.batch) >= 256;
 }
 
 }  // namespace
@@ -104,7 +105,7 @@ std::optional<Refusal> check_variant(const Call& call) {
 Choice choose_kernels(const Call& call) {
   if (call.pass == Pass::forward) return {.of_queries = find_tiling(call, Job::forward)};
   if (call.variant.starts_with(fused_variant) ||
-      (call.variant.empty() && can_fuse(call) && fusing_pays(call.problem))) {
+      (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
     return {.of_keys = find_tiling(call, Job::dqdkdv)};
   }
   const Gradients& wanted = call.gradients;

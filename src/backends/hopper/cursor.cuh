@@ -14,13 +14,19 @@ class StepCursor {
   REGARD_SM90 uint32_t number() const { return number_; }
   REGARD_SM90 StepFlags flags() const { return flags_; }
 
+  REGARD_SM90 StepFlags next_flags() const { return next_flags_; }
+
   REGARD_SM90 void await_first_tile() const {
-    if (!first_tile_landed_) shared_.first_ring.wait(number_);
+    if (!first_tile_landed_) [[unlikely]] {
+      shared_.first_ring.wait(number_);
+    }
   }
 
   // Each step must read the next one's flags, and may look for its first tile.
   REGARD_SM90 void read_next_flags() { next_flags_ = shared_.await_step(number_ + 1); }
-  REGARD_SM90 void look_for_next_tile() { first_tile_landed_ = shared_.first_ring.ready(number_ + 1); }
+  REGARD_SM90 void look_for_next_tile() {
+    first_tile_landed_ = T.has_spare_registers() && shared_.first_ring.ready(number_ + 1);
+  }
 
   REGARD_SM90 void advance() {
     flags_ = next_flags_;

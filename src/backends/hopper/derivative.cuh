@@ -20,9 +20,7 @@ class Derivative {
         shared_(shared),
         seat_(seat),
         changes_(params, shared, seat),
-        extras_(extras_of<T>(params)) {
-    if (extras_.has(Extras::dropout)) key_ = params.problem.dropout.key();
-  }
+        extras_(extras_of<T>(params)) {}
 
   REGARD_SM90 void begin_item(uint32_t n, uint32_t own) {
     terms_.begin_item(params_, shared_, shared_.steps[n], seat_, own);
@@ -33,13 +31,22 @@ class Derivative {
   // What needs neither product.
   REGARD_SM90 void begin_step(uint32_t n) {
     terms_.begin_step(shared_, n);
-    if constexpr (!T.general()) fetch(0);
+    if constexpr (!T.general() && !T.has(folded)) fetch(0);
   }
 
-  // Waits for both products, and does all that takes a branch.
+  // To be called as the last part of each product.
+  REGARD_SM90 void fold_into_scores(Tile& scores) {
+    if constexpr (T.has(folded)) terms_.add_offsets(scores);
+  }
+  REGARD_SM90 void fold_into_dp(Tile& dp) {
+    if constexpr (T.has(folded)) terms_.add_deltas(dp);
+  }
+
+  // Waits for the scores, and does all that takes a branch.
   REGARD_SM90 void prepare(Tile& scores, Tile& dp, uint32_t n, bool masked) {
+    kept_ = {};  // or its registers would be held from step to step
     if (extras_.has(Extras::dropout))
-      kept_.draw(params_.problem.dropout, key_, shared_.steps[n], seat_, extras_);
+      kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], seat_, extras_);
     wait_for_products<T.makes_ds() ? 1 : 0>(scores);
     changes_.cap(scores, extras_);
     if constexpr (T.general() && T.makes_ds()) {
@@ -48,28 +55,41 @@ class Derivative {
     }
     changes_.add_terms(scores, n, extras_);
     if constexpr (T.general()) fetch(0);
-    if (masked) Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
+    if (masked) [[unlikely]] {
+      Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
+    }
     factor_ = params_.unit * log2_e;
     if (terms_.huge()) [[unlikely]] {
-      keep_branch(n);
-      scores.each(
-          [&](float& x, int i) { x = less_max(x, params_.unit, terms_.max(params_, shared_.steps[n], i)); });
-      factor_ = log2_e;
+      subtract_maxima(scores, n);
     }
   }
 
   // Leaves the weights in `scores`.
   REGARD_SM90 void weigh(Tile& scores, int slice) {
-    scores.each_in(slice, [&](float& x, int i) { x = fast_exp2(fmaf(x, factor_, -offsets_[i])); });
+    scores.each_in(slice, [&](float& x, int i) {
+      x = fast_exp2(T.has(folded) ? x * factor_ : fmaf(x, factor_, -offsets_[i]));
+    });
     scores.pin(slice);
-    if (slice + 1 < Tile::slices) offsets_ = terms_.offsets(slice + 1);
+    if constexpr (!T.has(folded)) {
+      if (slice + 1 < Tile::slices) offsets_ = terms_.offsets(slice + 1);
+    }
+  }
+
+  REGARD_SM90 void await_dp(Tile& dp, uint32_t n) {
+    if constexpr (!T.general()) wait_for_products<0>(dp);
+    if (T.has(folded) && terms_.huge()) [[unlikely]] {
+      each_query(dp, n, [](float& x, QueryTerms query) { x -= query.live_delta(); });
+    }
   }
 
   // Leaves in `dp` the gradient of the scores, less the softmax scale.
   REGARD_SM90 void differentiate(const Tile& weights, Tile& dp, int slice) {
     const float share = subtracts_early() ? 0 : -1;
-    dp.each_in(slice, [&](float& x, int i) { x = weights[i] * fmaf(share, deltas_[i], x); });
-    if (slice + 1 < Tile::slices) deltas_ = terms_.deltas(slice + 1);
+    dp.each_in(slice,
+               [&](float& x, int i) { x = weights[i] * (T.has(folded) ? x : fmaf(share, deltas_[i], x)); });
+    if constexpr (!T.has(folded)) {
+      if (slice + 1 < Tile::slices) deltas_ = terms_.deltas(slice + 1);
+    }
   }
 
   REGARD_SM90 bool has_slice_extras() const {
@@ -79,9 +99,9 @@ class Derivative {
   // Leaves the weights that multiplied v, less dropout's scale.
   REGARD_SM90 void apply_slice_extras(Tile& weights, const Tile& ds, uint32_t n, int slice) {
     if (!T.fused() || extras_.has(Extras::dropout)) kept_.zero_dropped(weights, slice);
-    if (T.fused() && extras_.has(Extras::bias_gradient)) {
+    if constexpr (T.fused()) {
       if (slice == 0) bias_sums_ = BiasSums<float>(params_.bias_gradient, shared_.steps[n], seat_);
-      bias_sums_.add(ds, slice);
+      if (extras_.has(Extras::bias_gradient)) bias_sums_.add(ds, slice);
     }
   }
 
@@ -89,6 +109,30 @@ class Derivative {
   REGARD_SM90 void fetch(int slice) {
     offsets_ = terms_.offsets(slice);
     if constexpr (T.makes_ds()) deltas_ = terms_.deltas(slice);
+  }
+
+  REGARD_SM90 void subtract_maxima(Tile& scores, uint32_t n) {
+    keep_branch(n);
+    each_query(scores, n, [&](float& x, QueryTerms query) {
+      x = less_max(x, params_.unit, query.stats.max);
+      if constexpr (T.has(folded)) x = fmaf(x, log2_e, -query.offset(true));
+    });
+    factor_ = T.has(folded) ? 1 : log2_e;
+  }
+
+  // Calls body(value, its query's terms). Slow, since it reads them from global memory.
+  template <class Body>
+  REGARD_SM90 void each_query(Tile& tile, uint32_t n, Body body) const {
+    const Step& step = shared_.steps[n];
+    const QueryTermSource source(params_, step, T.owns_queries() ? step.own : step.other);
+    const int first = T.owns_queries() ? seat_.row(0) : lane_column();
+    unrolled<Tile::slices>([&](int slice) {
+      tile.each_in(slice, [&](float& x, int i) {
+        body(x, source.load(first + (T.owns_queries() ? 8 * half_of(i) : column_of(i))));
+      });
+      tile.pin(slice);
+      keep_order();
+    });
   }
 
   REGARD_SM90 bool subtracts_early() const { return extras_.has(Extras::dropout | Extras::cap_slope); }
@@ -110,7 +154,6 @@ class Derivative {
   ScoreChanges<Element, T> changes_;
   TermReader<Element, T> terms_;
   Extras extras_;
-  PhiloxKey key_;
   KeptBits<T> kept_;
   BiasSums<float> bias_sums_;
   float factor_ = 0;

@@ -24,21 +24,20 @@ class Forward {
         changes_(params, shared, seat),
         turns_(seat.group),
         extras_(extras_of<T>(params)),
-        own_(seat.group) {
-    if (extras_.has(Extras::dropout)) key_ = params.problem.dropout.key();
-  }
+        own_(seat.group) {}
 
   REGARD_SM90 void run() {
     for (; !cursor_.flags().stop(); cursor_.advance(), own_ += T.groups) {
       begin_item();
       for (;; cursor_.advance()) {
-        if (cursor_.flags().visible(seat_.group)) {
-          step(cursor_.number(), cursor_.flags());
-        } else {
+        if (!cursor_.flags().visible(seat_.group)) {
           sit_out(cursor_.number(), cursor_.flags());
+        } else {
+          attend();
         }
         if (cursor_.flags().last()) break;
       }
+
       finish(shared_.steps[cursor_.number()]);
       shared_.step_ring.release(cursor_.number());
     }
@@ -53,33 +52,65 @@ class Forward {
     shared_.own_ring.wait(own_);
   }
 
-  REGARD_SM90 void step(uint32_t n, StepFlags flags) {
+  // An `overlapped` kernel goes on through the item's next visible steps. The code is arranged so that no
+  // running product crosses a branch that rejoins, which would make the assembler run them one at a time.
+  REGARD_SM90 void attend() {
+    const bool dropping = extras_.has(Extras::dropout);
     Scores scores;
     KeptBits<T> kept;
+    score<false>(scores, kept);
+    for (;;) {
+      change(scores, cursor_.number(), cursor_.flags());
+      const bool goes_on = !cursor_.flags().last() && cursor_.next_flags().visible(seat_.group);
+      if (!T.has(overlapped) || dropping || !goes_on) break;
+      accumulate<false>(scores, kept, cursor_.number());
+      cursor_.advance();
+      score<true>(scores, kept);
+    }
+    if (T.has(overlapped)) keep_order();
+    if (dropping) {
+      accumulate<true>(scores, kept, cursor_.number());
+      wait_for_products<0>(out_);
+    } else {
+      accumulate<false>(scores, kept, cursor_.number());
+      wait_for_products<0>(out_);
+    }
+    shared_.second_ring.release(cursor_.number());
+  }
+
+  template <bool Overlapping>
+  REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept) {
+    const uint32_t n = cursor_.number();
     cursor_.await_first_tile();
     turns_.take();
     start_product<Element, T.dim>(scores, shared_.own_first[own_].template operand<Depth::columns>(),
                                   shared_.first[n].template operand<Depth::columns>());
     turns_.pass();
-    if (!flags.first()) shared_.step_ring.release(n - 1);
-    cursor_.read_next_flags();
-    if (extras_.has(Extras::dropout))
-      kept.draw(params_.problem.dropout, key_, shared_.steps[n], seat_, extras_);
-    const bool values_landed = shared_.second_ring.ready(n);
-    wait_for_products<0>(scores);
-    release_first_tiles(n, flags);
-
-    changes_.cap(scores, extras_);
-    changes_.add_terms(scores, n, extras_);
-    if (flags.masked(seat_.group)) Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
-    softmax_.admit(scores, params_.unit, out_, flags.first());
-    if (!values_landed) shared_.second_ring.wait(n);
-    if (extras_.has(Extras::dropout)) {
-      accumulate(scores, n, [&](int slice) { kept.zero_dropped(scores, slice); });
-    } else {
-      accumulate(scores, n, [](int) {});
+    if constexpr (Overlapping) {
+      wait_for_products<1>();
+      shared_.second_ring.release(n - 1);
     }
-    shared_.second_ring.release(n);
+    if (Overlapping || !cursor_.flags().first()) shared_.step_ring.release(n - 1);
+    cursor_.read_next_flags();
+    if (!Overlapping && extras_.has(Extras::dropout)) draw(kept);
+    values_landed_ = T.has_spare_registers() && shared_.second_ring.ready(n);
+    wait_for_products<0>(scores, out_);
+    release_first_tiles(n, cursor_.flags());
+  }
+
+  REGARD_SM90 void draw(KeptBits<T>& kept) const {
+    kept.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[cursor_.number()], seat_, extras_);
+  }
+
+  REGARD_SM90 void change(Scores& scores, uint32_t n, StepFlags flags) {
+    if (extras_.has(~Extras::dropout)) {
+      changes_.cap(scores, extras_);
+      changes_.add_terms(scores, n, extras_);
+    }
+    if (flags.masked(seat_.group)) [[unlikely]] {
+      Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
+    }
+    softmax_.admit(scores, params_.unit, out_, flags.first());
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
@@ -100,8 +131,12 @@ class Forward {
     if (!T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
-  template <class Drop>
-  REGARD_SM90 void accumulate(Scores& scores, uint32_t n, Drop drop) {
+  template <bool Dropping>
+  REGARD_SM90 void accumulate(Scores& scores, const KeptBits<T>& kept, uint32_t n) {
+    if (!values_landed_) [[unlikely]] {
+      shared_.second_ring.wait(n);
+    }
+
     PackedFragment<Element, T.columns> weights;
     const auto values = shared_.second[n].template operand<Depth::rows>();
     out_.pin();
@@ -109,18 +144,17 @@ class Forward {
     unrolled<Scores::slices + 2>([&](int beat) {
       if (const int slice = beat - 2; slice >= 0) {
         softmax_.add(scores, slice);
-        drop(slice);
+        if constexpr (Dropping) kept.zero_dropped(scores, slice);
         weights.pack(scores, slice);
         fence_products();
         start_slice(out_, weights, values, slice);
       }
       if (beat >= 1 && beat <= Scores::slices) softmax_.make_weights(scores, beat - 1);
-      if (beat < Scores::slices) softmax_.make_exponents(scores, beat);
-      if (T.paced && beat >= 1 && beat < Scores::slices) keep_order();
+      if (beat < Scores::slices) softmax_.make_exponents(scores, beat, params_.unit);
+      if (T.has(paced) && beat >= 1 && beat < Scores::slices) keep_order();
     });
     commit_products();
     cursor_.look_for_next_tile();
-    wait_for_products<0>(out_, weights);
   }
 
   REGARD_SM90 void finish(const Step& step) {
@@ -180,10 +214,11 @@ class Forward {
   Seat seat_;
   StepCursor<T> cursor_;
   ScoreChanges<Element, T> changes_;
-  Turns<T.groups, T.turns> turns_;
+  Turns<T.groups, T.has(turns)> turns_;
   Extras extras_;
-  PhiloxKey key_;
+
   uint32_t own_;  // this group's current use of the own ring
+  bool values_landed_ = false;
   RunningSoftmax softmax_;
 
   Fragment<T.dim_v> out_;

@@ -25,7 +25,7 @@ class FusedDq {
 
   // The warpgroups divide a tile of dq by its queries or by its head dim, whichever has two panels.
   REGARD_SM90 void start(Piece& piece, uint32_t n, uint32_t own) {
-    static_assert(T.groups == T.columns / group_rows * ceil_div(T.dim, panel_columns));
+    static_assert(!T.stages_results() && T.groups == T.columns / group_rows * ceil_div(T.dim, panel_columns));
     const int query_panel = T.columns > group_rows ? seat_.group : 0;
     const uint32_t keys = shared_.own_first[own - seat_.group].panel(seat_.group - query_panel);
     start_product<Element, T.rows()>(piece, shared_.ds[n].template operand<Depth::rows>(query_panel),
@@ -49,8 +49,7 @@ class FusedDq {
     start(piece, n, own);
     shared_.dq_ring.acquire(use_of(n));
     wait_for_products<0>(piece);
-    if constexpr (!T.stages_results())
-      unrolled<T.groups>([&](int group) { shared_.own_ring.release(own - seat_.group + group); });
+    unrolled<T.groups>([&](int group) { shared_.own_ring.release(own - seat_.group + group); });
     hand_over(piece, n);
   }
 

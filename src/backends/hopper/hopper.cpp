@@ -45,8 +45,8 @@ std::optional<Refusal> check_alignment(const Call& call) {
 
 std::optional<Refusal> check_size(const Problem& problem) {
   for (const Side* side : {&problem.queries, &problem.keys}) {
-    const double tiles = static_cast<double>(most_tiles(*side, problem.batch, block_tokens)) *
-                         greater(problem.heads, problem.kv_heads);
+    const double tiles =
+        static_cast<double>(most_tiles(*side, problem.batch, 32)) * greater(problem.heads, problem.kv_heads);
     if (side->capacity > largest_count || tiles > largest_count) {
       return refuse("size", "it takes up to ", largest_count, " tokens and tiles, not ", side->capacity,
                     " and ", tiles);

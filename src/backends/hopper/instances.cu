@@ -10,12 +10,8 @@ namespace {
 template <class Element, int Row>
 Instance instance() {
   static_assert(sizeof(Shared<tilings[Row]>) <= 227 * 1024, "this tiling needs too much shared memory");
-#ifdef DEV
-  if constexpr (Element::dtype == DType::float16)
-    return {};
-  else
-#endif
-    return {attend<Element, Row>, sizeof(Shared<tilings[Row]>)};
+
+  return {attend<Element, Row>, sizeof(Shared<tilings[Row]>)};
 }
 
 template <class Element, int Share, int... Nth>

@@ -6,14 +6,15 @@
 #include "backends/hopper/loaders.cuh"
 #include "backends/hopper/own_tiles.cuh"
 #include "backends/hopper/scheduler.cuh"
+#include "backends/hopper/term_loader.cuh"
 
 namespace regard::hopper {
 
 // Registers for each thread of the producer; the consumers share the rest.
 template <Tiling T>
-inline constexpr int producer_registers = T.groups == 3 ? 32
-                                          : T.tight()   ? 24
-                                                        : 40;
+inline constexpr int producer_registers = T.groups >= 3                     ? 32
+                                          : T.accumulator_registers() > 192 ? 24
+                                                                            : 40;
 
 template <Tiling T>
 inline constexpr int consumer_registers =
@@ -33,18 +34,26 @@ REGARD_SM90 void produce(const Params& params, Shared<T>& shared, int warp) {
       loaders.template run<false, true>();
     }
   } else {
-    OwnTileKeeper<T>(params, shared).run();
+    OwnTiles<T> own(params, shared);
+    shared.follow_steps([&](uint32_t n, StepFlags flags) {
+      if constexpr (!T.owns_queries()) load_terms(params, shared, n);
+      own.follow(shared.steps[n], flags);
+    });
+    own.finish();
   }
 }
 
 template <class Element, int Row>
 __global__ void __launch_bounds__(tilings[Row].threads(), 1) attend(const __grid_constant__ Params params) {
   constexpr Tiling tiling = tilings[Row];
+  static_assert(!tiling.has(folded) || !(tiling.general() || tiling.owns_queries()));
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<tiling>*>(memory);
   if (threadIdx.x == 0) shared.init();
-  __syncthreads();
   await_earlier_kernels();
+  if (tiling.general() && threadIdx.x == warp_size && params.problem.dropout.active)
+    shared.dropout_key = params.problem.dropout.key();
+  __syncthreads();
 
   const int warp = uniform(static_cast<int>(threadIdx.x / warp_size));
   if (warp < group_warps) {

@@ -9,6 +9,17 @@
 namespace regard::hopper {
 namespace {
 
+// The blocks of a fused kernel keep to places this far apart in a sequence, or under a window to just one.
+constexpr int32_t period_tokens = 2048;
+
+// The copy engine is told that each float32 is two elements.
+View as_16_bits(View view) {
+  if (view.dtype != DType::float32) return view;
+  view.dtype = DType::float16;
+  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
+  return view;
+}
+
 template <class Element>
 Instance instance_of(int row) {
   constexpr Instance (*by_share[shares])(int) = {instance_in_share<Element, 0>, instance_in_share<Element, 1>,
@@ -22,7 +33,14 @@ Instance ready_instance(const Tiling& tiling, DType dtype, int device) {
   static std::atomic<uint64_t> ready_on[2][tiling_count];
   const auto row = static_cast<int>(&tiling - tilings);
   const bool is_bfloat = dtype == DType::bfloat16;
+
+#ifdef REGARD_HOPPER_TUNING
+  if (!is_bfloat) fail(REGARD_UNSUPPORTED, "a build for tuning has only bfloat16");
+  const Instance instance = instance_of<BFloat16>(row);
+#else
   const Instance instance = is_bfloat ? instance_of<BFloat16>(row) : instance_of<Float16>(row);
+#endif
+
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   std::atomic<uint64_t>& ready = ready_on[is_bfloat ? 1 : 0][row];
   if ((ready & bit) == 0) {
@@ -55,11 +73,14 @@ KernelLaunch::KernelLaunch(const Context& context, const Tiling& tiling, int32_t
 void KernelLaunch::choose_extras() {
   const Problem& problem = params_.problem;
   const bool capped = problem.softcap != 0;
-  const bool mapped = tiling_.bias_stages > 0 && other_.max_length > 0 && sm90::is_mappable(problem.bias);
+  const bool floats = problem.bias.dtype == DType::float32;
+  const bool mapped = tiling_.bias_stages > 0 && other_.max_length > 0 &&
+                      problem.keys.max_length < INT32_MAX / 4 && sm90::is_mappable(as_16_bits(problem.bias));
   Extras& extras = params_.extras;
   extras.set(Extras::cap | Extras::cap_slope, capped);
   extras.set(Extras::scale, !capped && scales_first(problem));
-  extras.set(mapped ? Extras::mapped_bias : Extras::strided_bias, problem.bias.given());
+  extras.set(floats ? Extras::mapped_float_bias : Extras::mapped_bias, mapped);
+  extras.set(Extras::strided_bias, problem.bias.given() && !mapped);
   extras.set(problem.segmented() ? Extras::alibi_in_segments : Extras::alibi, problem.slopes.given());
   extras.set(Extras::dropout, problem.dropout.active);
   extras.set(Extras::dropout_off_grid,
@@ -72,32 +93,45 @@ void KernelLaunch::choose_extras() {
 void KernelLaunch::schedule(int32_t parts) {
   const Problem& problem = params_.problem;
   Schedule& schedule = params_.schedule;
-  schedule.parts = parts;
   schedule.units = tiling_.owns_queries() ? problem.heads : problem.kv_heads * parts;
-  schedule.tiles = ceil_div(own_.max_length, tiling_.rows());
-  most_items_ = most_tiles(own_, problem.batch, tiling_.rows()) * schedule.units;
-  if (own_.ragged() && most_items_ > 0) {
+  schedule.units_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group : parts);
+  schedule.heads_per_unit = Divisor(tiling_.owns_queries() ? 1 : problem.group / parts);
+  schedule.items = static_cast<int32_t>(most_tiles(own_, problem.batch, tiling_.rows()) * schedule.units);
+  if (schedule.items == 0) return;
+  schedule.limits = section_limits();
+  schedule.period = problem.band.left + problem.band.right < other_.max_length / 2
+                        ? INT32_MAX
+                        : period_tokens / tiling_.columns;
+
+  if (own_.ragged()) {
     schedule.ranking =
         rank_sequences(own_, problem.batch, tiling_.rows(), context_.workspace, context_.stream);
+    return;
   }
-
-  // Each half of L2 keeps a copy of what its multiprocessors read.
-  const int64_t cache_bytes = context_.device.l2_bytes * 2 / 5;
-  const double bias_bytes =
-      2.0 * problem.heads * own_.max_length * (problem.bias.row_stride != 0 ? other_.max_length : 1);
+  schedule.tiles = ceil_div(own_.max_length, tiling_.rows());
+  schedule.sections = {schedule.limits, problem.batch * schedule.units, schedule.tiles, other_.max_length};
   // It costs something, since neighbouring heads share lines of memory.
-  schedule.batch_fastest = problem.bias.given() && 3 * bias_bytes > static_cast<double>(cache_bytes) &&
-                           problem.bias.batch_stride == 0 && problem.bias.head_stride != 0 &&
-                           problem.group == 1;
-  schedule.section_units = tiling_.owns_queries() ? problem.group : 1;
-  // Even work needs no sorting, and shares the most when a head's tiles all run at once.
-  if (!may_hide_pairs(problem) && !problem.bias.given()) return;
-  const int64_t heads = tiling_.owns_queries() ? 1 : problem.group / parts;
-  const int64_t token_bytes =
-      heads * (2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0));
+  const View& bias = problem.bias;
+  const double bias_bytes = 1.0 * size_of(bias.dtype) * problem.heads * problem.keys.max_length *
+                            (bias.row_stride != 0 ? problem.queries.max_length : 1);
+  schedule.batch_fastest = bias.given() && bias.batch_stride == 0 && bias.head_stride != 0 &&
+                           problem.group == 1 && 2 * bias_bytes > static_cast<double>(cache_bytes());
+  schedule.fastest = Divisor(schedule.batch_fastest ? problem.batch : schedule.units);
+}
 
-  schedule.section_tokens = static_cast<int32_t>(cache_bytes / token_bytes);
-  schedule.last_section_items = problem.band.bounded() ? 2 * context_.device.multiprocessors : 0;
+// Each half of L2 keeps a copy of what its multiprocessors read, and one section overlaps the next.
+int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.device.l2_bytes} / 4; }
+
+SectionLimits KernelLaunch::section_limits() const {
+  const Problem& problem = params_.problem;
+  const int32_t least_units = tiling_.owns_queries() ? problem.group : 1;
+  // Even work needs no sorting, and shares the most when a head's tiles all run at once.
+  if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_units = least_units};
+  const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
+  return {
+      .tokens = static_cast<int32_t>(cache_bytes() / head_bytes / params_.schedule.heads_per_unit.value()),
+      .least_units = least_units,
+      .last_items = problem.band.bounded() ? 2 * context_.device.multiprocessors : 0};
 }
 
 void KernelLaunch::sum_up_visibility() {
@@ -122,8 +156,6 @@ void KernelLaunch::map_tensors() {
   if (tiling_.makes_ds())
     params_.own_second = sm90::make_tensor_map(owns_queries ? dout : problem.v, problem.dim_v, block_tokens);
 
-  if (params_.makes_delta)
-    params_.out = sm90::make_tensor_map(params_.outputs.out, problem.dim_v, block_tokens);
   if (tiling_.stages_results()) map_results();
 
   const auto map_other = [&](const View& view, int32_t dim) {
@@ -134,9 +166,10 @@ void KernelLaunch::map_tensors() {
   params_.other_first = map_other(owns_queries ? problem.k : problem.q, problem.dim);
   params_.other_second = map_other(owns_queries ? problem.v : dout, problem.dim_v);
 
-  if (params_.extras.has(Extras::mapped_bias)) {
-    params_.bias = sm90::make_tensor_map(problem.bias, problem.keys.max_length,
-                                         owns_queries ? tiling_.rows() : tiling_.columns);
+  if (params_.extras.has(Extras::mapped_bias | Extras::mapped_float_bias)) {
+    const int32_t width = size_of(problem.bias.dtype) / 2;
+    params_.bias = sm90::make_tensor_map(as_16_bits(problem.bias), width * problem.keys.max_length,
+                                         owns_queries ? tiling_.rows() : tiling_.columns / width);
   }
 }
 
@@ -152,22 +185,21 @@ void KernelLaunch::map_results() {
     return;
   }
   params_.first_result = map(tiling_.owns_queries() ? gradients.dq : gradients.dk, problem.dim);
-  if (tiling_.makes_dv() && tiling_.own_second_stages() > 1)
-    params_.second_result = map(gradients.dv, problem.dim_v);
+  if (tiling_.makes_dv()) params_.second_result = map(gradients.dv, problem.dim_v);
 }
 
 bool KernelLaunch::needs_counter() const {
-  return most_items_ > context_.device.multiprocessors &&
+  return params_.schedule.items > context_.device.multiprocessors &&
          (may_hide_pairs(params_.problem) || own_.max_length % tiling_.rows() != 0);
 }
 
 void KernelLaunch::launch(uint32_t* counter) {
-  if (!context_.stream.live() || most_items_ == 0) return;
+  if (!context_.stream.live() || params_.schedule.items == 0) return;
   map_tensors();
-
   params_.schedule.counter = needs_counter() ? counter : nullptr;
   const Instance instance = ready_instance(tiling_, params_.problem.q.dtype, context_.call.device.index);
-  context_.stream.launch(instance.kernel, lesser<int64_t>(most_items_, context_.device.multiprocessors),
+  context_.stream.launch(instance.kernel,
+                         lesser<int64_t>(params_.schedule.items, context_.device.multiprocessors),
                          tiling_.threads(), params_, instance.shared_bytes);
 }
 

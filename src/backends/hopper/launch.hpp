@@ -38,6 +38,8 @@ class KernelLaunch {
  private:
   void choose_extras();
   void schedule(int32_t parts);
+  int64_t cache_bytes() const;
+  SectionLimits section_limits() const;
   void sum_up_visibility();
   void map_tensors();
   void map_results();
@@ -47,7 +49,6 @@ class KernelLaunch {
   const Side& own_;
   const Side& other_;
   Params params_;
-  int64_t most_items_ = 0;
 };
 
 }  // namespace regard::hopper

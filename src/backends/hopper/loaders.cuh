@@ -2,7 +2,6 @@
 #pragma once
 
 #include "backends/hopper/shared.cuh"
-#include "backends/hopper/weights.cuh"
 
 namespace regard::hopper {
 
@@ -15,46 +14,15 @@ class Loaders {
   template <bool Firsts, bool Seconds>
   REGARD_SM90 void run() {
     shared_.follow_steps([&](uint32_t n, StepFlags) {
-      const auto load_tiles = [&] {
-        if constexpr (Firsts) stream(n, params_.other_first, shared_.first[n], shared_.first_ring);
-        if constexpr (Seconds) stream(n, params_.other_second, shared_.second[n], shared_.second_ring);
-      };
-      if constexpr (Seconds && T.bias_stages > 0) {
-        if (params_.extras.has(Extras::mapped_bias)) load_bias(n);
-      }
-      if constexpr (Firsts && !T.owns_queries()) {
-        load_with_terms(n, load_tiles);
-      } else {
-        load_tiles();
-      }
+      // With one buffer, a bias would hold up the tiles that must be multiplied before it is read.
+      if constexpr (Seconds && T.bias_stages > 1) load_bias(n);
+      if constexpr (Firsts) stream(n, params_.other_first, shared_.first[n], shared_.first_ring);
+      if constexpr (Seconds) stream(n, params_.other_second, shared_.second[n], shared_.second_ring);
+      if constexpr (Seconds && T.bias_stages == 1) load_bias(n);
     });
   }
 
  private:
-  // The terms are on their way while the buffer is still in use.
-  template <class LoadTiles>
-  REGARD_SM90 void load_with_terms(uint32_t n, LoadTiles load_tiles) {
-    constexpr int each = ceil_div(T.columns, warp_size);
-    const Step& step = shared_.steps[n];
-    QueryTerms query[each];
-    unrolled<each>(
-        [&](int k) { query[k] = QueryTerms::load(params_, step, step.other, k * warp_size + lane()); });
-    load_tiles();
-    __syncwarp();
-    bool huge = false;
-    unrolled<each>([&](int k) { huge |= is_huge(query[k].stats.max); });
-    huge = any_lane(huge);
-    auto& terms = shared_.terms[n];
-    unrolled<each>([&](int k) {
-      const int column = k * warp_size + lane();
-      if (column >= T.columns) return;
-      terms.offset[terms.place(column)] = query[k].offset(huge);
-      terms.delta[terms.place(column)] = query[k].live_delta();
-    });
-    if (lane() == 0) terms.huge = huge;
-    shared_.first_ring.full(n).arrive();
-  }
-
   template <class Tile, int Stages>
   REGARD_SM90 void stream(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring) {
     const Step& step = shared_.steps[n];
@@ -62,10 +30,11 @@ class Loaders {
     const Box box(map, step.batch, T.owns_queries() ? step.kv_head : step.head, step.other.row,
                   step.other.count);
     ring.acquire(n);
-    if (!elected()) return;
-
-    ring.full(n).arrive_expecting(Tile::bytes);
-    box.load(tile, ring.full(n));
+    if (elected()) {
+      ring.full(n).arrive_expecting(Tile::bytes);
+      box.load(tile, ring.full(n));
+    }
+    __syncwarp();
   }
 
   // A tile comes in pieces that each lie within one page. The lanes share them out.
@@ -85,16 +54,28 @@ class Loaders {
   }
 
   REGARD_SM90 void load_bias(uint32_t n) {
-    using Tile = typename Shared<T>::BiasTile;
     const Step& step = shared_.steps[n];
     const TokenTile& queries = T.owns_queries() ? step.own : step.other;
     const TokenTile& keys = T.owns_queries() ? step.other : step.own;
-    shared_.bias_ring.acquire(n);
-    if (!elected()) return;
-    Mbarrier& landed = shared_.bias_ring.full(n);
-    landed.arrive_expecting(Tile::bytes);
-    Box(params_.bias, step.batch, step.head, queries.begin, queries.count)
-        .load(shared_.bias[n], landed, 0, keys.begin);
+    const auto load = [&](auto& tile, uint32_t use, int skipped_queries, int column) {
+      shared_.bias_ring.acquire(use);
+      if (elected()) {
+        Mbarrier& landed = shared_.bias_ring.full(use);
+        const int count = clamped(queries.count - skipped_queries, 0, tile.rows);
+        landed.arrive_expecting(tile.bytes);
+        Box(params_.bias, step.batch, step.head, queries.begin + skipped_queries, count)
+            .load(tile, landed, 0, column);
+      }
+      __syncwarp();
+    };
+    if (params_.extras.has(Extras::mapped_bias)) load(shared_.bias[n], n, 0, keys.begin);
+    if (!params_.extras.has(Extras::mapped_float_bias)) return;
+#pragma unroll 1
+    for (uint32_t use = 2 * n; use != 2 * n + 2; ++use) {
+      const int skipped = use % 2 * T.columns / 2;
+      load(shared_.float_bias(use), use, T.owns_queries() ? 0 : skipped,
+           2 * (keys.begin + (T.owns_queries() ? skipped : 0)));
+    }
   }
 
   const Params& params_;

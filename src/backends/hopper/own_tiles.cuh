@@ -1,4 +1,4 @@
-// The warp that loads each item's own tiles, and stores the results that are staged in their place.
+// Loads each item's own tiles, and stores the results that are staged in their place.
 #pragma once
 
 #include "backends/hopper/shared.cuh"
@@ -6,76 +6,77 @@
 namespace regard::hopper {
 
 template <Tiling T>
-class OwnTileKeeper {
+class OwnTiles {
  public:
-  REGARD_SM90 OwnTileKeeper(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
+  REGARD_SM90 OwnTiles(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
 
-  REGARD_SM90 void run() {
-    shared_.follow_steps([&](uint32_t n, StepFlags flags) {
-      if (!flags.first()) return;
-      const Step& step = shared_.steps[n];
-#pragma unroll 1
-      for (int group = 0; group < T.groups; ++group) {
-        load(step, group);
-      }
-      if (n > 0) store_all();
-      batch_ = step.batch;
-      unit_ = step.unit;
-      tile_ = step.own;
+  REGARD_SM90 void follow(const Step& step, StepFlags flags) {
+    if (flags.first()) load(step);
+    // A warp that also loads terms must not wait long for the results. This many steps on, they are there.
+    constexpr int patience = T.owns_queries() ? 0 : T.first_stages;
+    if (steps_since_++ == patience || flags.last()) store_results();
+    if (flags.last()) {
+      if constexpr (T.stages_results()) finished_ = {step.batch, step.unit, step.own};
+      steps_since_ = 0;
       uses_ += T.groups;
-    });
-    if (uses_ > 0) store_all();
+    }
+  }
+
+  REGARD_SM90 void finish() {
+    store_results();
+    wait_for_bulk_sources();
   }
 
  private:
-  REGARD_SM90 void load(const Step& step, int group) {
-    const uint32_t use = uses_ + group;
-    shared_.own_ring.acquire(use);
+  struct FinishedItem {
+    int32_t batch = 0, unit = 0;
+    TokenTile tile{};  // empty once stored
+  };
+
+  REGARD_SM90 void load(const Step& step) {
     const int32_t head = T.owns_queries() ? step.head : step.kv_head;
-    Mbarrier& landed = shared_.own_ring.full(use);
-    int bytes = sizeof(shared_.own_first[use]);
-    if constexpr (T.makes_ds()) bytes += sizeof(shared_.own_second[use]);
-    if (elected()) {
-      landed.arrive_expecting(bytes);
-      own_box(params_.own_first, step.batch, head, step.own, group).load(shared_.own_first[use], landed);
-    }
-    if constexpr (T.makes_ds()) {
-      __syncwarp();
-      if constexpr (Shared<T>::reuses_own_second) shared_.own_second_ring.acquire(use);
-      if (elected())
-        own_box(params_.own_second, step.batch, head, step.own, group).load(shared_.own_second[use], landed);
-    }
-    __syncwarp();
-  }
-
-  REGARD_SM90 void store_all() {
+    if constexpr (T.stages_results()) wait_for_bulk_sources();
 #pragma unroll 1
-    for (int group = 0; group < T.groups; ++group) store(group);
+    for (int group = 0; group < T.groups; ++group) {
+      const uint32_t use = uses_ + group;
+      Mbarrier& landed = shared_.own_ring.full(use);
+      const auto fetch = [&](const TensorMap& map, auto& tile) {
+        own_box(map, step.batch, head, step.own, group).load(tile, landed);
+      };
+      shared_.own_ring.acquire(use);
+      if (elected()) {
+        int bytes = sizeof(shared_.own_first[use]);
+        if constexpr (T.makes_ds()) bytes += sizeof(shared_.own_second[use]);
+        landed.arrive_expecting(bytes);
+        fetch(params_.own_first, shared_.own_first[use]);
+        if constexpr (T.makes_ds()) fetch(params_.own_second, shared_.own_second[use]);
+      }
+      __syncwarp();
+    }
   }
 
-  REGARD_SM90 void store(int group) {
-    if constexpr (T.stages_results()) {
+  REGARD_SM90 void store_results() {
+#pragma unroll 1
+    for (int group = 0; group * group_rows < finished_.tile.count; ++group) {
       const uint32_t use = uses_ - T.groups + group;
+      const auto send = [&](const TensorMap& map, const auto& tile) {
+        if (map.box_rows > 0 && elected())
+          own_box(map, finished_.batch, finished_.unit, finished_.tile, group).store(tile);
+      };
       shared_.own_ring.await_release(use);
       fence_async_proxy();
-      const auto send = [&](const TensorMap& map, const auto& tile) {
-        if (map.box_rows > 0 && group * group_rows < tile_.count && elected())
-          own_box(map, batch_, unit_, tile_, group).store(tile);
-      };
       send(params_.first_result, shared_.own_first[use]);
-      if constexpr (T.makes_dv() && T.own_second_stages() > 1)
-        send(params_.second_result, shared_.own_second[use]);
-      wait_for_bulk_sources();
+      if constexpr (T.makes_ds() && T.makes_dv()) send(params_.second_result, shared_.own_second[use]);
       __syncwarp();
     }
+    finished_.tile.count = 0;
   }
 
   const Params& params_;
   Shared<T>& shared_;
-  uint32_t uses_ = 0;  // of the own ring, so far
-  // Of the item before.
-  int32_t batch_ = 0, unit_ = 0;
-  TokenTile tile_{};
+  uint32_t uses_ = 0;  // of the own ring, before this item
+  int32_t steps_since_ = 0;
+  FinishedItem finished_;
 };
 
 }  // namespace regard::hopper

@@ -2,30 +2,10 @@
 #pragma once
 
 #include "arch/cuda/sm90/tensor_map.hpp"
+#include "backends/hopper/schedule.hpp"
 #include "semantics/segments.hpp"
 
 namespace regard::hopper {
-
-// Sequences in the order in which they are worked on, and one more entry that holds the total.
-struct RankedSequence {
-  int32_t batch;
-  int32_t tiles_before;
-};
-
-// A *unit* is a head, or a part of a key-value head's group. An *item* is one own tile of one unit.
-// Items are numbered by *tickets*, in the order in which they should start.
-struct Schedule {
-  uint32_t* counter = nullptr;              // of tickets taken. Without it, blocks step by the grid's size.
-  const RankedSequence* ranking = nullptr;  // where the own side is ragged
-  int32_t units = 0;                        // in a batch entry
-  int32_t parts = 1;                        // into which a group of heads is divided
-  int32_t tiles = 0;                        // in a unit, unless ranked
-  // Units run in sections, whose streamed tensors stay in L2: so many tokens, but at least so many units.
-  int32_t section_tokens = 0;
-  int32_t section_units = 1;
-  int32_t last_section_items = 0;  // the last section is at least this long, to end with its shortest items
-  bool batch_fastest = false;      // so that a bias that the batch shares is reused while in L2
-};
 
 // Masks and segments are summed up in blocks of this many tokens.
 inline constexpr int block_tokens = 64;
@@ -102,6 +82,8 @@ struct Extras {
   static constexpr uint32_t dropout = 128;
   static constexpr uint32_t dropout_off_grid = 256;  // its origin is not on a cell's edge
   static constexpr uint32_t bias_gradient = 512;
+  static constexpr uint32_t mapped_float_bias =
+      1024;  // arrives in two halves, each the size of a 16-bit tile
 
   uint32_t bits = 0;
 
@@ -110,7 +92,7 @@ struct Extras {
 };
 
 struct Params {
-  sm90::TensorMap own_first, own_second, other_first, other_second, bias, out;
+  sm90::TensorMap own_first, own_second, other_first, other_second, bias;
   sm90::TensorMap first_result, second_result;  // of staged results; without rows where there is none
   Problem problem;
   Outputs outputs;
@@ -123,8 +105,8 @@ struct Params {
   // anyway. These are the units after the cap, and after the bias.
   float capped_unit = 1, unit = 1;
   float scale_over_cap = 0;
-  View delta;                // rowsum(dout * out) - dlse, as lse is laid out
-  bool makes_delta = false;  // a dq kernel can, on its way
+  View delta;  // rowsum(dout * out) - dlse, as lse is laid out
+
   DqSums dq_sums;
   BiasGradient bias_gradient;
 };

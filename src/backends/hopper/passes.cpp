@@ -28,12 +28,11 @@ class ZeroedArrays {
 View take_delta(const Problem& problem, Workspace& workspace) {
   const int64_t entries = problem.queries.packed() ? 1 : problem.batch;
   const int64_t rows = problem.queries.capacity;
-  return {workspace.take<float>(entries * problem.heads * rows),
-          entries > 1 ? problem.heads * rows : 0,
-          rows,
-          1,
-          0,
-          DType::float32};
+  return {.data = workspace.take<float>(entries * problem.heads * rows),
+          .batch_stride = entries > 1 ? problem.heads * rows : 0,
+          .head_stride = rows,
+          .row_stride = 1,
+          .dtype = DType::float32};
 }
 
 DqSums take_dq_sums(const Problem& problem, const Tiling& tiling, Workspace& workspace) {
@@ -85,7 +84,6 @@ void run_queries(const Context& context, const Tiling& tiling, const View& delta
   KernelLaunch kernel(context, tiling);
   Params& params = kernel.params();
   params.delta = delta;
-  params.makes_delta = true;
   bias.largest = &counters->largest_bias_term;
   uint32_t* counter = counters->of_queries;
 
@@ -178,11 +176,11 @@ void run_backward(const Context& context, const Choice& choice, arch::Launcher& 
   const BiasGradient bias = plan_bias_gradient(call, !choice.fused(), workspace);
   if (choice.of_queries != nullptr) {
     zero(zeroed.all(), context.stream);
+    run_queries(context, *choice.of_queries, delta, bias, counters);  // which makes delta on its way
   } else {
     compute_delta(call.problem, call.outputs, call.gradients, delta, zeroed.all(), context.stream);
   }
 
-  if (choice.of_queries != nullptr) run_queries(context, *choice.of_queries, delta, bias, counters);
   if (choice.of_keys != nullptr)
     run_keys(context, *choice.of_keys, delta, dq_sums, choice.fused() ? bias : BiasGradient{},
              &counters->of_keys);

@@ -2,7 +2,6 @@
 // It alone knows of tickets, lengths and offsets.
 #pragma once
 
-#include "arch/cuda/sm90/tma.cuh"
 #include "backends/hopper/order.cuh"
 #include "backends/hopper/shared.cuh"
 
@@ -16,9 +15,14 @@ class Scheduler {
   REGARD_SM90 void run() {
     ItemOrder<T> order(params_);
     Item item{};
-    for (uint32_t ticket = blockIdx.x; order.find(ticket, item); ticket = next_ticket(ticket)) {
-      begin(item);
-      walk();
+    for (auto ticket = static_cast<int32_t>(blockIdx.x); order.find(ticket, item);) {
+      const Interval tiles = plan(item);
+      // A ticket is slow to come. But one taken long before it is needed would spoil the balance.
+      const bool early = tiles.size() * params_.schedule.heads_per_unit.value() <= step_stages;
+      if (early) ticket = ask_for_ticket(ticket);
+      walk(tiles);
+      if (!early) ticket = ask_for_ticket(ticket);
+      ticket = uniform(ticket);
     }
     shared_.step_ring.acquire(steps_);
     shared_.steps[steps_].flags = StepFlags::stop_bit;
@@ -33,56 +37,43 @@ class Scheduler {
 
   using Plan = ItemPlan<T.groups>;
 
-  REGARD_SM90 uint32_t next_ticket(uint32_t ticket) const {
-    if (params_.schedule.counter == nullptr) return ticket + gridDim.x;
-    if (lane() == 0) ticket = gridDim.x + atomicAdd(params_.schedule.counter, 1);
-    return uniform(ticket);
+  // Lane 0 gets it.
+  REGARD_SM90 int32_t ask_for_ticket(int32_t last) const {
+    const auto blocks = static_cast<int32_t>(gridDim.x);
+    if (params_.schedule.counter == nullptr) return last + blocks;
+    return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(params_.schedule.counter, 1)) : 0;
   }
 
-  REGARD_SM90 void begin(Item item) {
+  // Returns the other tiles that the item touches. Lane g plans for warpgroup g.
+  REGARD_SM90 Interval plan(Item item) {
     const Problem& problem = params_.problem;
     const Sequence sequence = sequence_of(problem, item.batch);
     const Span own = T.owns_queries() ? sequence.queries : sequence.keys;
+    const Span other = T.owns_queries() ? sequence.keys : sequence.queries;
     const int32_t begin = item.tile * T.rows();
+    const int group = lane();
     Plan& plan = shared_.plan;
     __syncwarp();
     plan.batch = item.batch;
+    plan.kv_head = item.unit / params_.schedule.units_per_kv_head;
     plan.unit = item.unit;
     plan.own = {begin, own.first_row + begin, lesser(own.length - begin, T.rows())};
-    plan.other = T.owns_queries() ? sequence.keys : sequence.queries;
     plan.shift = T.owns_queries() ? sequence.shift : -sequence.shift;
-    const int32_t parts = params_.schedule.parts;
-    plan.kv_head = item.unit / (T.owns_queries() ? problem.group : parts);
-    plan.heads = T.owns_queries() ? Interval{item.unit, item.unit + 1} : heads_of_part(item.unit, parts);
-    prefetch_own();
-#pragma unroll 1
-    for (int group = 0; group < T.groups; ++group) {
-      const Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
-      plan.touched[group] = reach.any.tiles_touched(T.columns);
-      plan.covered[group] =
-          plan.own.count >= (group + 1) * group_rows ? reach.all.tiles_covered(T.columns) : Interval{};
-    }
+    plan.other_first_row = other.first_row;
+    plan.other_length = other.length;
+    const Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
+    const Interval touched = reach.any.tiles_touched(T.columns);
+    const bool whole = plan.own.count >= (group + 1) * group_rows;
+    if (group < T.groups)
+      plan.tiles[group] = {touched, whole ? reach.all.tiles_covered(T.columns) : Interval{}};
+    __syncwarp();
+    return hull(touched);
   }
 
-  // `parts` divides the group.
-  REGARD_SM90 Interval heads_of_part(int32_t unit, int32_t parts) const {
-    const int32_t size = params_.problem.group / parts;
-    return {unit * size, (unit + 1) * size};
-  }
-
-  // Own tiles are loaded at the last moment, since there may be just one buffer for them.
-  REGARD_SM90 void prefetch_own() const {
-    const Plan& plan = shared_.plan;
-    if (!elected()) return;
-#pragma unroll 1
-    for (int group = 0; group < T.groups; ++group) {
-      const int32_t head = T.owns_queries() ? plan.unit : plan.kv_head;
-      own_box(params_.own_first, plan.batch, head, plan.own, group).prefetch(T.dim);
-      if constexpr (T.makes_ds())
-        own_box(params_.own_second, plan.batch, head, plan.own, group).prefetch(T.dim_v);
-      if (T.job == Job::dq && params_.makes_delta)
-        own_box(params_.out, plan.batch, head, plan.own, group).prefetch(T.dim_v);
-    }
+  // Over the lanes.
+  REGARD_SM90 static Interval hull(Interval mine) {
+    return {__reduce_min_sync(all_lanes, mine.empty() ? INT32_MAX : mine.begin),
+            __reduce_max_sync(all_lanes, mine.empty() ? 0 : mine.end)};
   }
 
   REGARD_SM90 Reach reach_by_position(int group) const {
@@ -90,65 +81,94 @@ class Scheduler {
     const int32_t count = lesser(plan.own.count - group * group_rows, group_rows);
     if (count <= 0) return {};
     const int32_t begin = plan.own.begin + group * group_rows;
-    const Sight sight{band_seen<T>(params_.problem), plan.shift, plan.other.length};
+    const Sight sight{band_seen<T>(params_.problem), plan.shift, plan.other_length};
     return {sight.of_any({begin, begin + count}), sight.of_all({begin, begin + count})};
   }
 
   REGARD_SM90 Reach reach_by_segments(int group) const {
     const Plan& plan = shared_.plan;
-    Reach reach{{INT32_MAX, 0}, {0, INT32_MAX}};
-    for (int part = 0; part < group_rows; part += warp_size) {
-      const int row = group * group_rows + part + lane();
-      if (row >= plan.own.count) break;
-      const Interval sees =
+    Interval sees[T.groups][2];
+    unrolled<2 * T.groups>([&](int part) {
+      const int row = lesser(part * warp_size + lane(), plan.own.count - 1);
+      sees[part / 2][part % 2] =
           segment_token(params_.own_segments, own_side<T>(params_.problem), plan.batch, plan.own.begin + row)
               .sees;
-      if (!sees.empty()) reach.any = {lesser(reach.any.begin, sees.begin), greater(reach.any.end, sees.end)};
-      reach.all = reach.all & sees;
-    }
-    return {{__reduce_min_sync(all_lanes, reach.any.begin), __reduce_max_sync(all_lanes, reach.any.end)},
-            {__reduce_max_sync(all_lanes, reach.all.begin), __reduce_min_sync(all_lanes, reach.all.end)}};
+    });
+    Reach reach{};
+    unrolled<T.groups>([&](int each) {
+      const auto [a, b] = sees[each];
+      const Interval any = hull(a.empty()   ? b
+                                : b.empty() ? a
+                                            : Interval{lesser(a.begin, b.begin), greater(a.end, b.end)});
+      const Interval all{__reduce_max_sync(all_lanes, (a & b).begin),
+                         __reduce_min_sync(all_lanes, (a & b).end)};
+      if (each == group && group * group_rows < plan.own.count) reach = {any, all};
+    });
+    return reach;
   }
 
   // Tiles go last to first, so that forward meets the diagonal, and likely the largest score, at once.
-  REGARD_SM90 void walk() {
-    const Plan& plan = shared_.plan;
-    Interval tiles{INT32_MAX, 0};
-    for (const Interval touched : plan.touched) {
-      if (!touched.empty()) tiles = {lesser(tiles.begin, touched.begin), greater(tiles.end, touched.end)};
-    }
-    bool started = false;
-    for (int32_t head = plan.heads.begin; head < plan.heads.end; ++head) {
-      for (int32_t top = tiles.end - 1; top >= tiles.begin; top -= warp_size) {
-        const uint32_t flags = classify(head, top - lane());
-        for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
-          const int chosen = __ffs(static_cast<int>(left)) - 1;
-          if (started) publish();
-          draft(head, top - chosen,
-                __shfl_sync(all_lanes, flags, chosen) | (started ? 0 : StepFlags::first_bit));
-          started = true;
-        }
+  // A group's heads go innermost. Each lane prepares a step of its own.
+  REGARD_SM90 void walk(Interval tiles) {
+    const Divisor heads = T.owns_queries() ? Divisor() : params_.schedule.heads_per_unit;
+    const int32_t pairs = tiles.size() * heads.value();
+    const int32_t skipped = skipped_tiles(tiles);
+    uint32_t opening = StepFlags::first_bit;
+    for (int32_t first = 0; first < pairs; first += warp_size) {
+      const int32_t pair = first + lane();
+      const int32_t back = pair / heads + skipped;
+      const int32_t tile = tiles.end - 1 - back + (back >= tiles.size() ? tiles.size() : 0);
+      const int32_t head = shared_.plan.unit * heads.value() + pair % heads;
+      const uint32_t flags = pair < pairs ? classify(head, tile) : 0;
+      Step step = describe(head, tile, flags != 0);
+      for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
+        if (opening == 0) publish();
+        step.flags = flags | opening;
+        draft(step, (left & -left) == 1U << lane());
+        opening = 0;
       }
     }
     // An item that sees nothing still has results to write.
-    if (!started) draft(plan.heads.begin, -1, StepFlags::first_bit);
+    if (opening != 0)
+      draft({.flags = opening,
+             .head = shared_.plan.unit * heads.value(),
+             .other = {0, shared_.plan.other_first_row, 0}},
+            lane() == 0);
+    __syncwarp();
     if (lane() == 0) shared_.steps[steps_].flags |= StepFlags::last_bit;
     publish();
   }
 
-  // Each lane asks about a tile of its own.
+  // Items that share tiles would reach them at different times, too far apart for L2. So each begins part-way
+  // and wraps round, by a clock that all blocks roughly share: their count of steps. That varies from run to
+  // run.
+  REGARD_SM90 int32_t skipped_tiles(Interval tiles) const {
+    if (!T.fused() || tiles.empty()) return 0;
+    const uint32_t clock = static_cast<int32_t>(steps_ & INT32_MAX) / params_.schedule.heads_per_unit;
+    return static_cast<int32_t>((clock + tiles.end) % lesser(params_.schedule.period, tiles.size()));
+  }
+
   REGARD_SM90 uint32_t classify(int32_t head, int32_t tile) const {
     const Plan& plan = shared_.plan;
     uint32_t flags = 0;
+    unrolled<T.groups>([&](int group) {
+      const auto [touched, covered] = plan.tiles[group];
+      if (touched.contains(tile))
+        flags |= StepFlags::visible_bit(group) | (covered.contains(tile) ? 0 : StepFlags::masked_bit(group));
+    });
+    const bool surveyed =
+        T.general() && (params_.problem.mask.given() || params_.own_segments.blocks != nullptr);
+    return surveyed ? narrow(flags, head, tile) : flags;
+  }
+
+  REGARD_SM90 uint32_t narrow(uint32_t flags, int32_t head, int32_t tile) const {
 #pragma unroll 1
     for (int group = 0; group < T.groups; ++group) {
-      if (!plan.touched[group].contains(tile)) continue;
-      uint32_t found = some_visible;
-      if constexpr (T.general()) found = survey(head, plan.own.begin / block_tokens + group, tile);
-      if ((found & some_visible) == 0) continue;
-      flags |= StepFlags::visible_bit(group);
-      if ((found & some_hidden) != 0 || !plan.covered[group].contains(tile))
-        flags |= StepFlags::masked_bit(group);
+      if ((flags & StepFlags::visible_bit(group)) == 0) continue;
+      const uint32_t found = survey(head, shared_.plan.own.begin / block_tokens + group, tile);
+      if ((found & some_hidden) != 0) flags |= StepFlags::masked_bit(group);
+      if ((found & some_visible) == 0)
+        flags &= ~(StepFlags::visible_bit(group) | StepFlags::masked_bit(group));
     }
     return flags;
   }
@@ -158,7 +178,7 @@ class Scheduler {
     const Plan& plan = shared_.plan;
     const int32_t begin = tile * T.columns;
     const Interval blocks =
-        Interval{begin, begin + lesser(T.columns, plan.other.length - begin)}.tiles_touched(block_tokens);
+        Interval{begin, begin + lesser(T.columns, plan.other_length - begin)}.tiles_touched(block_tokens);
     uint32_t found = 0;
 #pragma unroll 1
     for (int32_t block = blocks.begin; block < blocks.end; ++block) {
@@ -190,26 +210,27 @@ class Scheduler {
                                                                           : some_visible | some_hidden;
   }
 
-  // A step is published only once it is known whether it is its item's last. Tile -1 has no tokens.
-  REGARD_SM90 void draft(int32_t head, int32_t tile, uint32_t flags) {
+  // The fields that differ within an item.
+  REGARD_SM90 Step describe(int32_t head, int32_t tile, bool real) const {
     const Plan& plan = shared_.plan;
-    shared_.step_ring.acquire(steps_);
-    if (lane() != 0) return;
-    const int32_t begin = greater(tile, 0) * T.columns;
-    const int32_t count = tile < 0 ? 0 : lesser(plan.other.length - begin, T.columns);
+    const int32_t begin = real ? tile * T.columns : 0;
     const int64_t diagonal = int64_t{plan.own.begin} + plan.shift - begin;
-    shared_.steps[steps_] = {
-        .flags = flags,
-        .batch = plan.batch,
-        .head = head,
-        .kv_head = plan.kv_head,
-        .own = plan.own,
-        .unit = plan.unit,
-        .other = {begin, plan.other.first_row + begin, count},
-        .diagonal = static_cast<float>(diagonal),
-        .band = band_seen<T>(params_.problem).around(diagonal, {-T.rows(), T.columns}),
-        .slope = T.general() && count > 0 ? slope_of(head) : 0,
-    };
+    return {.head = head,
+            .other = {begin, plan.other_first_row + begin, lesser(plan.other_length - begin, T.columns)},
+            .diagonal = T.general() ? static_cast<float>(diagonal) : 0,
+            .band = band_seen<T>(params_.problem).around(diagonal, {-T.rows(), T.columns}),
+            .slope = T.general() && real ? slope_of(head) : 0};
+  }
+
+  // A step is published only once it is known whether it is its item's last.
+  REGARD_SM90 void draft(Step step, bool writes) {
+    const Plan& plan = shared_.plan;
+    step.batch = plan.batch;
+    step.kv_head = plan.kv_head;
+    step.unit = plan.unit;
+    step.own = plan.own;
+    shared_.step_ring.acquire(steps_);
+    if (writes) shared_.steps[steps_] = step;
   }
 
   REGARD_SM90 float slope_of(int32_t head) const {

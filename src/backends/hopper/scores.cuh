@@ -25,7 +25,11 @@ class ScoreChanges {
   REGARD_SM90 void add_terms(Scores& scores, uint32_t n, Extras extras) const {
     const Step& step = shared_.steps[n];
     if (extras.has(Extras::mapped_bias)) add_shared_bias(scores, n);
-    if (extras.has(Extras::strided_bias)) {
+    if (!extras.has(Extras::mapped_float_bias | Extras::strided_bias | Extras::alibi |
+                    Extras::alibi_in_segments))
+      return;
+    if (extras.has(Extras::mapped_float_bias)) add_shared_float_bias(scores, n);
+    if (extras.has(Extras::strided_bias)) [[unlikely]] {
       if (problem_.bias.dtype == DType::float32) {
         add_global_bias<float>(scores, step);
       } else {
@@ -33,18 +37,28 @@ class ScoreChanges {
       }
     }
     if (extras.has(Extras::alibi)) add_alibi(scores, step);
-    if (extras.has(Extras::alibi_in_segments)) add_alibi_in_segments(scores, step);
+    if (extras.has(Extras::alibi_in_segments)) [[unlikely]] {
+      add_alibi_in_segments(scores, step);
+    }
   }
 
   // In place of `add_terms`, for a step that this warp has no part in.
   REGARD_SM90 void skip(uint32_t n, Extras extras) const {
-    if (extras.has(Extras::mapped_bias)) {
-      shared_.bias_ring.wait(n);
-      shared_.bias_ring.release(n);
-    }
+    const auto pass_over = [&](uint32_t use) {
+      shared_.bias_ring.wait(use);
+      shared_.bias_ring.release(use);
+    };
+    if (extras.has(Extras::mapped_bias)) pass_over(n);
+    if (extras.has(Extras::mapped_float_bias)) unrolled<2>([&](int part) { pass_over(2 * n + part); });
   }
 
  private:
+  // Or all of a tile's reads are made at once, and spill.
+  REGARD_SM90 static void end_piece(Scores& scores) {
+    scores.pin();
+    keep_order();
+  }
+
   REGARD_SM90 void add_shared_bias(Scores& scores, uint32_t n) const {
     if constexpr (T.bias_stages > 0) {
       const float unit = params_.capped_unit;
@@ -61,6 +75,31 @@ class ScoreChanges {
         });
       });
       shared_.bias_ring.release(n);
+    }
+  }
+
+  REGARD_SM90 void add_shared_float_bias(Scores& scores, uint32_t n) const {
+    if constexpr (T.bias_stages > 0) {
+      constexpr int blocks = T.columns / 2 / 8;
+      const float unit = params_.capped_unit;
+      const uint32_t first_row = seat_.row(0);
+      const uint32_t mine = lane_column();
+      unrolled<2>([&](int part) {
+        const auto& tile = shared_.float_bias(2 * n + part);
+        shared_.bias_ring.wait(2 * n + part);
+        unrolled<2 * blocks>([&](int k) {
+          const uint32_t own = first_row + k % 2 * 8;
+          const uint32_t other = k / 2 * 8 + mine;
+          const float2 pair = T.owns_queries() ? tile.template at<float2>(own, 2 * other)
+                                               : float2{tile.template at<float>(other, 2 * own),
+                                                        tile.template at<float>(other + 1, 2 * own)};
+          const int i = 4 * blocks * part + 2 * k;
+          scores[i] = fmaf(scores[i], unit, pair.x);
+          scores[i + 1] = fmaf(scores[i + 1], unit, pair.y);
+          if (k % 8 == 7) end_piece(scores);
+        });
+        shared_.bias_ring.release(2 * n + part);
+      });
     }
   }
 
@@ -85,6 +124,7 @@ class ScoreChanges {
         } else {
           x = fmaf(x, unit, unpack<Element>(stored, 0));
         }
+        if (i % 32 == 29 + 2 * half) end_piece(scores);
       });
     });
   }
@@ -112,6 +152,7 @@ class ScoreChanges {
     scores.each([&](float& x, int i) {
       const int32_t other = column_of(i) < columns ? __ldg(&others[column_of(i)].position) : 0;
       x = fmaf(slope, static_cast<float>(__sad(position[half_of(i)], other, 0)), x);
+      if (i % 16 == 15) end_piece(scores);
     });
   }
 

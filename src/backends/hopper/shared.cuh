@@ -22,13 +22,15 @@ struct Stages<Item, 0> {};
 
 // What the steps of one item have in common. The scheduler keeps it here, since it has few registers.
 template <int Groups>
-struct ItemPlan {
-  int32_t batch, unit, kv_head, shift;
-  Interval heads;
+struct alignas(16) ItemPlan {
+  int32_t batch, kv_head, unit;
   TokenTile own;
-  Span other;
+  int32_t shift;
+  int32_t other_first_row, other_length;
   // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
-  Interval touched[Groups], covered[Groups];
+  struct alignas(16) {
+    Interval touched, covered;
+  } tiles[Groups];
 };
 
 // What backward needs of a tile of streamed queries. See weights.cuh.
@@ -36,13 +38,20 @@ template <int Count>
 struct alignas(16) ColumnTerms {
   float offset[Count];
   float delta[Count];
-
   uint32_t huge;
 
   // A lane's four columns of each slice lie together.
   REGARD_SM90 static int place(int column) {
     return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
   }
+};
+
+// The same as a matrix of bfloat16, with a row for each query: the negated offset in three parts, and
+// likewise delta.
+template <int Count>
+struct alignas(16) FoldedTerms {
+  uint4 row[Count];
+  uint32_t huge;
 };
 
 // A warp's piece of a dq tile, in the order of its registers.
@@ -56,35 +65,39 @@ template <Tiling T>
 struct Shared {
   static constexpr int consumer_warps = T.groups * group_warps;
   static constexpr int own_tiles = T.own_stages * T.groups;
-  static constexpr bool reuses_own_second = T.makes_ds() && T.own_second_stages() < T.own_stages;
+  using Terms = std::conditional_t<T.has(folded), FoldedTerms<T.columns>, ColumnTerms<T.columns>>;
   // Queries run down a bias tile, whichever side owns them.
   using BiasTile =
       std::conditional_t<T.owns_queries(), SharedTile<T.rows(), T.columns>, SharedTile<T.columns, T.rows()>>;
 
+  // Half of the other tokens, with two columns to a float.
+  using FloatBiasTile =
+      std::conditional_t<T.owns_queries(), BiasTile, SharedTile<T.columns / 2, 2 * T.rows()>>;
+
   Stages<SharedTile<group_rows, T.dim>, own_tiles> own_first;
-  [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.own_second_stages() * T.groups> own_second;
+  [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.makes_ds() ? own_tiles : 0> own_second;
   Stages<SharedTile<T.columns, T.dim>, T.first_stages> first;
   Stages<SharedTile<T.columns, T.dim_v>, T.second_stages> second;
   [[no_unique_address]] Stages<BiasTile, T.bias_stages> bias;
   [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
   [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
-  [[no_unique_address]] Stages<ColumnTerms<T.columns>, T.owns_queries() ? 0 : T.first_stages> terms;
+  [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.first_stages> terms;
   Stages<Step, step_stages> steps;
   ItemPlan<T.groups> plan;
 
   // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
   Ring<own_tiles> own_ring;
-  Ring<T.groups> own_second_ring;   // only says when the buffer is free, where it has fewer stages
   Ring<T.first_stages> first_ring;  // guards the terms too
   Ring<T.second_stages> second_ring;
   Ring<greater(T.bias_stages, 1)> bias_ring;
   Ring<step_stages> step_ring;
   Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
   Mbarrier ds_written;
+  PhiloxKey dropout_key;
 
   REGARD_SM90 void init() {
-    own_ring.init(1, T.fused() && !T.stages_results() ? consumer_warps : group_warps);
-    own_second_ring.init(1, group_warps);
+    own_ring.init(1, T.fused() ? consumer_warps : group_warps);  // for dq, all read all of k
+
     first_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
     second_ring.init(1, consumer_warps);
     bias_ring.init(1, consumer_warps);
@@ -93,6 +106,8 @@ struct Shared {
     ds_written.init(consumer_warps);
     fence_async_proxy();
   }
+
+  REGARD_SM90 FloatBiasTile& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
 
   // Step n stays readable until it is released.
   REGARD_SM90 StepFlags await_step(uint32_t n) {

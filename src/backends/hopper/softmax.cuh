@@ -10,11 +10,13 @@ namespace regard::hopper {
 
 class RunningSoftmax {
  public:
-  // Readies a tile of scores in `unit`s for `weigh`. Where a reference moves, `out` is rescaled with the sum.
+  // Readies a tile of scores in `unit`s to become weights. Where a reference moves, `out` is rescaled with
+  // the sum.
   template <int Columns, int Dim>
   REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, Fragment<Dim>& out, bool out_is_zero) {
-    unrolled<2>([&](int half) { factor_[half] = unit * log2_e; });
-    if (!any_lane(near_a_limit(scores))) return;
+    if (!any_lane(near_a_limit(scores))) [[likely]] {
+      return;
+    }
     const float rescale[2] = {move_reference(0, largest(scores, 0), unit),
                               move_reference(1, largest(scores, 1), unit)};
     if (any_lane(huge(0) || huge(1))) subtract_huge(scores, unit);
@@ -23,8 +25,8 @@ class RunningSoftmax {
 
   // Then each slice takes these three steps.
   template <int Columns>
-  REGARD_SM90 void make_exponents(Fragment<Columns>& scores, int slice) const {
-    scores.each_in(slice, [&](float& x, int i) { x = fmaf(x, factor_[half_of(i)], -offset_[half_of(i)]); });
+  REGARD_SM90 void make_exponents(Fragment<Columns>& scores, int slice, float unit) const {
+    scores.each_in(slice, [&](float& x, int i) { x = fmaf(x, unit * log2_e, -offset_[half_of(i)]); });
     scores.pin(slice);
   }
 
@@ -47,6 +49,12 @@ class RunningSoftmax {
   static constexpr int32_t always = INT32_MIN;
 
   REGARD_SM90 bool huge(int half) const { return is_huge(max_[half]) && max_[half] != -infinity; }
+
+  // The bits of the least score that might move this reference.
+  REGARD_SM90 static int32_t limit_for(float reference, float unit) {
+    const float limit = (reference + slack) * fast_reciprocal(unit);
+    return is_huge(reference) || limit <= 0 ? always : __float_as_int(limit);
+  }
 
   // Against a positive limit, floats compare as their bits do, and one instruction takes three integers.
   template <int Columns>
@@ -73,28 +81,29 @@ class RunningSoftmax {
     const float candidate = __fmul_rn(top, unit);
     if (!(candidate - max_[half] > slack)) return 1;
     const float factor = fast_exp2((max_[half] - candidate) * log2_e);
-    const float limit = (candidate + slack) * fast_reciprocal(unit);
+
     sum_[half] *= factor;
     max_[half] = candidate;
     offset_[half] = is_huge(candidate) ? 0 : candidate * log2_e;
-    limit_[half] = is_huge(candidate) || limit <= 0 ? always : __float_as_int(limit);
+    limit_[half] = limit_for(candidate, unit);
     return factor;
   }
 
   template <int Columns>
-  REGARD_SM90 void subtract_huge(Fragment<Columns>& scores, float unit) {
+  REGARD_SM90 void subtract_huge(Fragment<Columns>& scores, float unit) const {
     keep_branch(gridDim.y);
-    const float units[2] = {huge(0) ? unit : 1, huge(1) ? unit : 1};
-    const float maxima[2] = {huge(0) ? max_[0] : 0, huge(1) ? max_[1] : 0};
-    scores.each([&](float& x, int i) { x = less_max(x, units[half_of(i)], maxima[half_of(i)]); });
-    unrolled<2>([&](int half) { factor_[half] = huge(half) ? log2_e : factor_[half]; });
+    unrolled<2>([&](int half) {
+      const float there = huge(half) ? unit : 1;
+      const float max = huge(half) ? max_[half] : 0;
+      const float back = huge(half) ? fast_reciprocal(unit) : 1;
+      scores.each([&](float& x, int i) { x = half_of(i) == half ? less_max(x, there, max) * back : x; });
+    });
   }
 
   float max_[2] = {-infinity, -infinity};
   float sum_[2] = {0, 0};
-  float factor_[2] = {0, 0};
   float offset_[2] = {0, 0};
-  int32_t limit_[2] = {always, always};  // the bits of the least score that might move the reference
+  int32_t limit_[2] = {always, always};
 };
 
 }  // namespace regard::hopper

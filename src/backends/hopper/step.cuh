@@ -41,12 +41,10 @@ REGARD_SM90 Box own_box(const TensorMap& map, int32_t batch, int32_t head, Token
 
 // Readers fetch a field when they need it, and so hold almost nothing in registers.
 struct alignas(16) Step {
-  uint32_t flags;
-  int32_t batch;
-  int32_t head;  // of the queries
-  int32_t kv_head;
+  int32_t batch, kv_head, unit;
   TokenTile own;
-  int32_t unit;
+  uint32_t flags;
+  int32_t head;  // of the queries
   TokenTile other;
   float diagonal;  // row 0's, as a column
   Interval band;   // the columns that row 0 sees, moving right by one with each row
@@ -77,7 +75,11 @@ REGARD_SM90 const SegmentToken& segment_token(const Segments& segments, const Si
 // A shuffle makes the compiler keep them at hand, where it would fetch them again before each test.
 template <Tiling T>
 REGARD_SM90 Extras extras_of(const Params& params) {
-  return {T.general() ? uniform(lane() == 0 ? params.extras.bits : 0) : 0};
+  if constexpr (!T.general()) {
+    return {};
+  } else {
+    return T.has_spare_registers() ? Extras{uniform(lane() == 0 ? params.extras.bits : 0)} : params.extras;
+  }
 }
 
 // Where a consumer warp stands in the own tile.

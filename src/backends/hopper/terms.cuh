@@ -1,6 +1,7 @@
 // How backward's consumers get each query's offset and delta.
 #pragma once
 
+#include "arch/cuda/sm90/wgmma.cuh"
 #include "backends/hopper/shared.cuh"
 #include "backends/hopper/weights.cuh"
 
@@ -19,20 +20,13 @@ class RowTermReader {
   // Waits for the item's own tiles, while its own reads are on their way.
   REGARD_SM90 void begin_item(const Params& params, Shared<T>& shared, const Step& step, Seat seat,
                               uint32_t own) {
-    QueryTerms query[2];
-    unrolled<2>([&](int half) {
-      query[half] = QueryTerms::load(params, step, step.own, seat.row(half), !params.makes_delta);
-    });
-    if (params.makes_delta) {
-      make_deltas(params, shared, step, seat, own, query);
-    } else {
-      shared.own_ring.wait(own);
-    }
+    const QueryTermSource source(params, step, step.own);
+    QueryTerms query[2] = {{source.stats(seat.row(0))}, {source.stats(seat.row(1))}};
+    make_deltas(params, shared, step, seat, own, query);
     huge_ = any_lane(is_huge(query[0].stats.max) || is_huge(query[1].stats.max));
     unrolled<2>([&](int half) {
       offset_[half] = query[half].offset(huge_);
       delta_[half] = query[half].live_delta();
-      max_[half] = query[half].stats.max;
     });
   }
 
@@ -40,7 +34,6 @@ class RowTermReader {
   REGARD_SM90 bool huge() const { return huge_; }
   REGARD_SM90 SliceTerm offsets(int) const { return spread(offset_); }
   REGARD_SM90 SliceTerm deltas(int) const { return spread(delta_); }
-  REGARD_SM90 float max(const Params&, const Step&, int i) const { return max_[half_of(i)]; }
 
  private:
   REGARD_SM90 static SliceTerm spread(const float (&row)[2]) {
@@ -68,8 +61,8 @@ class RowTermReader {
     unrolled<2>([&](int half) {
       float sum = 0;
       unrolled<pieces>([&](int k) {
-        sum += dot<Element>(out[half][k], shared.own_second[own].piece(seat.row(half) % group_rows,
-                                                                       32 * k + 4 * lane_column()));
+        sum += dot<Element>(out[half][k], shared.own_second[own].template at<uint4>(
+                                              seat.row(half) % group_rows, 32 * k + 4 * lane_column()));
       });
       query[half].delta += row_sum(sum);
       if (seat.row(half) < step.own.count && lane_column() == 0)
@@ -78,7 +71,7 @@ class RowTermReader {
   }
 
   bool huge_ = false;
-  float offset_[2] = {}, delta_[2] = {}, max_[2] = {};
+  float offset_[2] = {}, delta_[2] = {};
 };
 
 // And where they run along its columns: in shared memory, for each step.
@@ -92,19 +85,12 @@ class ColumnTermReader {
   REGARD_SM90 void begin_step(Shared<T>& shared, uint32_t n) {
     terms_ = &shared.terms[n];
     quarter_ = lane() % 4;
-    huge_ = uniform(terms_->huge) != 0;
+    if constexpr (T.has_spare_registers()) huge_ = uniform(terms_->huge) != 0;
   }
 
-  REGARD_SM90 bool huge() const { return huge_; }
+  REGARD_SM90 bool huge() const { return T.has_spare_registers() ? huge_ : uniform(terms_->huge) != 0; }
   REGARD_SM90 SliceTerm offsets(int slice) const { return read(terms_->offset, slice); }
   REGARD_SM90 SliceTerm deltas(int slice) const { return read(terms_->delta, slice); }
-
-  // Too seldom needed to be worth its room there.
-  REGARD_SM90 static float max(const Params& params, const Step& step, int i) {
-    const View& stats = params.outputs.stats;
-    const float* first = stats.at<float>(stats.offset(step.batch, step.head, step.other.row));
-    return __ldg(first + lesser(column_of(i) + lane_column(), step.other.count - 1) * stats.row_stride);
-  }
 
  private:
   REGARD_SM90 SliceTerm read(const float* by_place, int slice) const {
@@ -117,7 +103,42 @@ class ColumnTermReader {
   bool huge_ = false;
 };
 
+// Or they are added by the products themselves, as one more slice. That spares shared memory, which is the
+// limit.
+template <Tiling T>
+class FoldedTermReader {
+ public:
+  REGARD_SM90 FoldedTermReader() {
+    constexpr uint32_t ones = 0x3F803F80U;
+    const uint32_t offset_parts = lane_column() < 4 ? ones : 0;
+    pick_offsets_ = {{offset_parts, offset_parts, 0, 0}};
+    pick_deltas_ = {{ones ^ offset_parts, ones ^ offset_parts, 0, 0}};
+    pin_all(pick_offsets_, pick_deltas_);
+  }
+
+  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Seat, uint32_t own) {
+    shared.own_ring.wait(own);
+  }
+
+  REGARD_SM90 void begin_step(Shared<T>& shared, uint32_t n) {
+    terms_ = {shared_address(shared.terms[n].row)};
+    huge_ = uniform(shared.terms[n].huge) != 0;
+  }
+
+  // Then neither term is there.
+  REGARD_SM90 bool huge() const { return huge_; }
+  REGARD_SM90 void add_offsets(Fragment<T.columns>& scores) { start_slice(scores, pick_offsets_, terms_, 0); }
+  REGARD_SM90 void add_deltas(Fragment<T.columns>& dp) { start_slice(dp, pick_deltas_, terms_, 0); }
+
+ private:
+  PackedFragment<BFloat16, 16> pick_offsets_{}, pick_deltas_{};
+  NarrowOperand terms_{};
+  bool huge_ = false;
+};
+
 template <class Element, Tiling T>
-using TermReader = std::conditional_t<T.owns_queries(), RowTermReader<Element, T>, ColumnTermReader<T>>;
+using TermReader =
+    std::conditional_t<T.owns_queries(), RowTermReader<Element, T>,
+                       std::conditional_t<T.has(folded), FoldedTermReader<T>, ColumnTermReader<T>>>;
 
 }  // namespace regard::hopper

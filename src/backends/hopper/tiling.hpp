@@ -14,6 +14,14 @@ enum class Job : uint8_t { forward, dq, dkdv, dk, dv, dqdkdv };
 // `plain` knows only visibility by intervals. `general` has every option, behind one branch a tile.
 enum class Features : uint8_t { plain, general };
 
+// Ways to arrange the same work. Which are faster depends on the rest of the tiling.
+enum Habit : uint8_t {
+  turns = 1,       // warpgroups take turns to start their first products
+  paced = 2,       // the assembler is held to one slice of the arithmetic for each slice of a product
+  overlapped = 4,  // in forward, a step's first product starts before the last step's has ended
+  folded = 8,      // where a plain kernel owns keys, its products add the queries' terms
+};
+
 struct Tiling {
   Job job;
   Features features;
@@ -21,13 +29,12 @@ struct Tiling {
   int groups;      // consumer warpgroups, of 64 own tokens each
   int columns;     // other tokens in a step
   int own_stages, first_stages, second_stages;
-  int bias_stages;       // with 0, a bias is read from global memory
-  bool turns;            // whether warpgroups take turns at the tensor cores
-  bool paced;            // whether the assembler is held to one slice of the arithmetic for each of a product
-  int least_tokens = 0;  // the shortest sequences that it is chosen for
+  int bias_stages;  // with 0, a bias is read from global memory
+  int habits;
 
   constexpr int rows() const { return 64 * groups; }
   constexpr int threads() const { return 128 * (groups + 1); }
+  constexpr bool has(Habit habit) const { return (habits & habit) != 0; }
   constexpr bool general() const { return features == Features::general; }
   constexpr bool owns_queries() const { return job == Job::forward || job == Job::dq; }
   constexpr bool makes_ds() const { return job != Job::forward && job != Job::dv; }
@@ -35,21 +42,23 @@ struct Tiling {
   constexpr bool fused() const { return job == Job::dqdkdv; }
   // With a second buffer for own tiles, an item's results go out through its own, by the copy engine.
   constexpr bool stages_results() const { return own_stages > 1; }
-  // A wide fused kernel has room for just one v, which it is done with sooner than with k.
-  constexpr int own_second_stages() const { return !makes_ds() ? 0 : fused() && dim > 64 ? 1 : own_stages; }
-  // Whether backward's products leave the consumers so few registers that the producer must give up some
-  // more.
-  constexpr bool tight() const {
-    return job != Job::forward && (makes_ds() ? dim + 2 * columns : columns) + (makes_dv() ? dim_v : 0) > 384;
+  // If so, consumers fetch some flags early and hold them.
+  constexpr bool has_spare_registers() const {
+    return !general() || (groups == 2 && !(fused() && columns > 64));
+  }
+  // Of each consumer thread, while the first products run.
+  constexpr int accumulator_registers() const {
+    const int sums = (makes_ds() ? dim : 0) + (job == Job::forward || makes_dv() ? dim_v : 0);
+    return (sums + (makes_ds() ? 2 : 1) * columns) / 2;
   }
   // In a fused kernel, each warpgroup makes 64 rows and this many columns of a tile of dq.
   constexpr int dq_piece_columns() const { return lesser(dim, 64); }
 };
 
-// Where several rows fit a call, the first is the default and the rest are variants.
+// In order of job, features and size. For tuning, several rows have one purpose, and each is a variant.
 inline constexpr Tiling tilings[] = {
-#ifdef REGARD_HOPPER_CANDIDATES
-#include REGARD_HOPPER_CANDIDATES
+#ifdef REGARD_HOPPER_TUNING
+#include "backends/hopper/candidates.inc"
 #else
 #include "backends/hopper/tilings.inc"
 #endif

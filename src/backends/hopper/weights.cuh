@@ -19,23 +19,38 @@ struct QueryTerms {
   RowStats stats;
   float delta = 0;
 
-  // A row that is not real, or has no weight at all, gives weights of 0.
-  REGARD_SM90 static QueryTerms load(const Params& params, const Step& step, TokenTile queries, int row,
-                                     bool with_delta = true) {
-    if (row >= queries.count) return {};
-    const View& stats = params.outputs.stats;
-    const float* pair = stats.at<float>(stats.offset(step.batch, step.head, queries.row + row));
-    const View& delta = params.delta;
-    return {{pair[0], pair[stats.column_stride]},
-            with_delta ? *delta.at<float>(delta.offset(step.batch, step.head, queries.row + row)) : 0};
-  }
-
   // The dout of a row without weight may hold anything.
   REGARD_SM90 float live_delta() const { return stats.sum == 0 ? 0 : delta; }
+
+  REGARD_SM90 bool finite() const { return fabsf(stats.max + stats.sum + live_delta()) < infinity; }
 
   REGARD_SM90 float offset(bool max_subtracted) const {
     return stats.sum == 0 ? infinity : __log2f(stats.sum) + (max_subtracted ? 0 : stats.max * log2_e);
   }
+};
+
+// Where a tile of queries has its terms in global memory.
+class QueryTermSource {
+ public:
+  REGARD_SM90 QueryTermSource(const Params& params, const Step& step, TokenTile queries)
+      : layout_(params.outputs.stats),
+        stats_(layout_.at<float>(layout_.offset(step.batch, step.head, queries.row))),
+        deltas_(params.delta.at<float>(params.delta.offset(step.batch, step.head) + queries.row)),
+        count_(queries.count) {}
+
+  // A row that is not real gives weights of 0.
+  REGARD_SM90 RowStats stats(int row) const {
+    const float* pair = stats_ + row * layout_.row_stride;
+    return row < count_ ? RowStats{pair[0], pair[layout_.column_stride]} : RowStats{};
+  }
+
+  REGARD_SM90 QueryTerms load(int row) const { return {stats(row), row < count_ ? deltas_[row] : 0}; }
+
+ private:
+  const View& layout_;
+  const float* stats_;
+  const float* deltas_;
+  int32_t count_;
 };
 
 }  // namespace regard::hopper

@@ -89,6 +89,17 @@ void add_tables(Catalogue& all) {
         },
         131, 0);
   }
+  // Aligned, so that a copy engine can bring it, and with more tiles than a GPU has multiprocessors.
+  for (const int64_t dim : {32, 64, 128, 192, 256}) {
+    all.add("float32-bias-tiles", DType::bfloat16, {200, 276, dim}, [&](Case& c) {
+      c.heads = dim == 32 ? 72 : 2;
+      c.dim_v = dim == 192 ? 128 : dim;
+      c.bias = {"1hqk"};
+      c.float32_bias = true;
+      c.causal = dim == 128;
+      c.batch = dim == 32 ? 1 : 2;
+    });
+  }
   all.in_each_dim("bias-hides", [](Case& c) {
     c.bias = {"1hqk", [](const Element& e) { return e.noise < 0 || e.row % 9 == 4 ? -infinity : e.noise; }};
   });

@@ -106,12 +106,6 @@ class Turns {
   int group_;
 };
 
-// Returns once all of so many warpgroups have called it.
-template <int Groups>
-REGARD_SM90 void meet_groups() {
-  asm volatile("bar.sync %0, %1;" ::"n"(1 + Groups), "n"(Groups * group_threads) : "memory");
-}
-
 // Lets wgmma and bulk copies see this thread's ordinary writes to shared memory.
 REGARD_SM90 void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -41,6 +41,16 @@ struct StackedOperand {
   }
 };
 
+// Rows of just 8 columns, one after another. They stand for both halves of a slice's depth.
+struct NarrowOperand {
+  static constexpr int transposed = 0;
+  uint32_t address;
+
+  REGARD_SM90 uint64_t descriptor(int /*step*/) const {
+    return uint64_t{8} << 32 | (address & 0x3FFFFU) / 16;
+  }
+};
+
 template <int Rows, int Columns>
 struct alignas(1024) SharedTile {
   static constexpr int rows = Rows;
@@ -92,11 +102,12 @@ struct alignas(1024) SharedTile {
     });
   }
 
-  // One lane's read of eight values, from a multiple of 8 on.
-  REGARD_SM90 uint4 piece(uint32_t row, uint32_t column) const {
-    const uint32_t place = column % panel_columns / 8 ^ row % 8;
-    return reinterpret_cast<const uint4*>(storage +
-                                          (column / panel_columns * Rows + row) * panel_row_bytes)[place];
+  // One lane's read of 16 bytes or fewer, from an aligned place.
+  template <class Value>
+  REGARD_SM90 Value at(uint32_t row, uint32_t column) const {
+    const uint32_t in_row = column % panel_columns * 2 ^ row % 8 * 16;
+    return *reinterpret_cast<const Value*>(storage + (column / panel_columns * Rows + row) * panel_row_bytes +
+                                           in_row);
   }
 
  private:

@@ -6,7 +6,7 @@
 
 namespace regard::sm90 {
 
-// `count` rows of a tensor from `row` on. The rest of the map's `box_rows` arrive as zeros.
+// `count` rows of a tensor from `row` on. The rest of the map's `box_rows` load as zeros, and are not stored.
 class Box {
  public:
   REGARD_SM90 Box(const TensorMap& map, int32_t batch, int32_t head, int32_t row, int32_t count)
@@ -16,14 +16,6 @@ class Box {
         batch * map.batch_stride + head * map.head_stride + (row - skipped_) * map.row_stride;
     near_ = static_cast<uint32_t>(distance) & mask;
     far_ = static_cast<uint32_t>(distance >> TensorMap::axis_bits) & mask;
-  }
-
-  REGARD_SM90 void load_panel(uint32_t destination, int column, Mbarrier& landed) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
-        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
-        : "memory");
   }
 
   template <class Tile>
@@ -39,7 +31,15 @@ class Box {
     unrolled<Tile::panels>([&](int panel) { store_panel(tile.panel(panel), panel * panel_columns); });
   }
 
-  // Leaves alone what lies beyond `count`.
+ private:
+  REGARD_SM90 void load_panel(uint32_t destination, int column, Mbarrier& landed) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
+        : "memory");
+  }
+
   REGARD_SM90 void store_panel(uint32_t source, int column) const {
     asm volatile(
         "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
@@ -48,15 +48,6 @@ class Box {
         : "memory");
   }
 
-  // Into L2.
-  REGARD_SM90 void prefetch(int columns) const {
-    for (int column = 0; column < columns; column += panel_columns) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(map_),
-                   "r"(column), "r"(skipped_), "r"(near_), "r"(far_));
-    }
-  }
-
- private:
   const CUtensorMap* map_;
   int32_t skipped_;
   uint32_t near_ = 0, far_ = 0;

@@ -22,14 +22,19 @@ REGARD_SM90 void wait_for_products(Fragments&... finished) {
   pin_all(finished...);
 }
 
-// Starts d = a b, both operands in shared memory.
-template <class Element, int Deep, int Columns, class A, class B>
-REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b) {
+struct NothingMore {
+  REGARD_SM90 void operator()() const {}
+};
+
+// Starts d = a b, both operands in shared memory. `more` may start slices that count as part of it.
+template <class Element, int Deep, int Columns, class A, class B, class More = NothingMore>
+REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b, More more = {}) {
   fence_products();
   unrolled<Deep / 16>([&](int step) {
     Wgmma<Columns>::template from_shared<Element, A::transposed, B::transposed>(d, a.descriptor(step),
                                                                                 b.descriptor(step), step > 0);
   });
+  more();
   commit_products();
 }
 

@@ -1,0 +1,54 @@
+// Brings the terms of a tile of streamed queries into shared memory, in a kernel that owns keys.
+#pragma once
+
+#include "backends/hopper/shared.cuh"
+#include "backends/hopper/weights.cuh"
+
+namespace regard::hopper {
+
+// Three bfloat16 whose sum is x, and a 0.
+REGARD_SM90 uint2 in_three_parts(float x) {
+  const auto top = [](float y) { return __uint_as_float(__float_as_uint(y) & 0xFFFF0000U); };
+  const float rest = x - top(x);
+  return {pack_pair<BFloat16>(top(x), top(rest)), pack_pair<BFloat16>(rest - top(rest), 0)};
+}
+
+// Every part must be finite, since a product takes the other term's parts too, times 0.
+REGARD_SM90 uint4 in_parts(QueryTerms query, float unit) {
+  const uint2 offset = in_three_parts(
+      query.stats.sum == 0 ? -0x1p100F : -query.offset(false) * fast_reciprocal(unit * log2_e));
+  const uint2 delta = in_three_parts(-query.live_delta());
+  return {offset.x, offset.y, delta.x, delta.y};
+}
+
+template <Tiling T>
+REGARD_SM90 void load_terms(const Params& params, Shared<T>& shared, uint32_t n) {
+  constexpr int each = ceil_div(T.columns, warp_size);
+  const Step& step = shared.steps[n];
+  const int me = lane();
+  const QueryTermSource source(params, step, step.other);
+  QueryTerms query[each];
+  unrolled<each>([&](int k) { query[k] = source.load(k * warp_size + me); });
+  bool huge = false;
+  unrolled<each>(
+      [&](int k) { huge |= is_huge(query[k].stats.max) || (T.has(folded) && !query[k].finite()); });
+  huge = any_lane(huge);
+
+  shared.first_ring.acquire(n);
+  auto& terms = shared.terms[n];
+  unrolled<each>([&](int k) {
+    const int column = k * warp_size + me;
+    if (column >= T.columns) return;
+    if constexpr (T.has(folded)) {
+      terms.row[column] = huge ? uint4{} : in_parts(query[k], params.unit);
+    } else {
+      terms.offset[terms.place(column)] = query[k].offset(huge);
+      terms.delta[terms.place(column)] = query[k].live_delta();
+    }
+  });
+  if (me == 0) terms.huge = huge;
+  if constexpr (T.has(folded)) fence_async_proxy();
+  shared.first_ring.full(n).arrive();
+}
+
+}  // namespace regard::hopper

@@ -1,0 +1,76 @@
+#include "backends/hopper/choice.hpp"
+
+#include <gtest/gtest.h>
+
+namespace regard::hopper {
+namespace {
+
+constexpr View given{.dtype = DType::bfloat16};
+
+Call call_of(Pass pass, int32_t tokens, int32_t dim, int32_t dim_v) {
+  const Side side{tokens, tokens, tokens};
+  return {
+      .pass = pass,
+      .problem =
+          {.batch = 2, .heads = 4, .kv_heads = 4, .dim = dim, .dim_v = dim_v, .queries = side, .keys = side},
+      .gradients = {.dout = given, .dq = given, .dk = given, .dv = given}};
+}
+
+void expect_fit(const Tiling* tiling, const Problem& problem) {
+  ASSERT_NE(tiling, nullptr);
+  EXPECT_GE(tiling->dim, problem.dim);
+  EXPECT_GE(tiling->dim_v, problem.dim_v);
+  EXPECT_EQ(tiling->general(), problem.softcap != 0);
+}
+
+void expect_every_result(Call call) {
+  call.pass = Pass::forward;
+  expect_fit(choose_kernels(call).of_queries, call.problem);
+  call.pass = Pass::backward;
+  const Choice choice = choose_kernels(call);
+  ASSERT_NE(choice.of_keys, nullptr);
+  expect_fit(choice.fused() ? choice.of_keys : choice.of_queries, call.problem);
+  expect_fit(choice.of_keys, call.problem);
+  expect_fit(choice.of_keys->makes_dv() ? choice.of_keys : choice.of_values, call.problem);
+}
+
+TEST(Choice, CoversEveryPairOfHeadDims) {
+  for (int32_t dim = 8; dim <= 256; dim += 8) {
+    for (int32_t dim_v = 8; dim_v <= 256; dim_v += 8) {
+      for (const int32_t tokens : {100, 10000}) {
+        Call call = call_of(Pass::forward, tokens, dim, dim_v);
+        expect_every_result(call);
+        call.problem.softcap = 30;
+        expect_every_result(call);
+      }
+    }
+  }
+}
+
+TEST(Choice, FusesOnlyLongSequencesThatNeedNotRepeat) {
+  Call call = call_of(Pass::backward, 8192, 128, 128);
+  EXPECT_TRUE(choose_kernels(call).fused());
+  EXPECT_FALSE(choose_kernels(call_of(Pass::backward, 256, 128, 128)).fused());
+  call.problem.deterministic = true;
+  EXPECT_FALSE(choose_kernels(call).fused());
+}
+
+TEST(Choice, RefusesTheFusedVariantWhereItCannotRun) {
+  Call call = call_of(Pass::backward, 64, 128, 128);
+  call.variant = "fused";
+  EXPECT_FALSE(check_variant(call).has_value());
+  EXPECT_TRUE(choose_kernels(call).fused());
+  call.problem.deterministic = true;
+  EXPECT_STREQ(check_variant(call).value().code, "variant");
+}
+
+TEST(Choice, RunsOnlyTheKernelsOfTheGradientsAskedFor) {
+  Call call = call_of(Pass::backward, 8192, 64, 64);
+  call.gradients = {.dout = given, .dq = given};
+  const Choice choice = choose_kernels(call);
+  EXPECT_EQ(choice.of_queries->job, Job::dq);
+  EXPECT_EQ(choice.of_keys, nullptr);
+}
+
+}  // namespace
+}  // namespace regard::hopper
