@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Ninja would try to join make's pool of jobs, and complain that it cannot.
 unexport MAKEFLAGS
 
-CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-python lint-format
+CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-hopper lint-python lint-format
 RUN_PACKAGES := g++
 AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
 TEST_PACKAGES := $(RUN_PACKAGES) $(AMD_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
@@ -33,7 +33,7 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-amd bench format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test test-amd bench tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -45,6 +45,13 @@ test: test-packages
 
 bench: installed $(TEST_TOOLS)
 	python -m bench
+
+# Leaves the candidates installed in .venv, until the next `make run`.
+tune-hopper: run-packages $(TEST_TOOLS)
+	$(PIP) install --no-deps --no-build-isolation --force-reinstall --config-settings=build-dir=build/tuning . \
+	  --config-settings=cmake.define.REGARD_HOPPER_TUNING=ON
+	python tools/hopper_spills.py build/tuning
+	python -m bench.tune_hopper
 
 format: $(TEST_TOOLS)
 	clang-format -i $(NATIVE_SOURCES)
@@ -113,6 +120,9 @@ test-amd: test-packages $(BUILD_TOOLS)
 
 lint-cpp: wheel arm-build $(TEST_TOOLS)
 	python tools/tidy.py build/release build/arm
+
+lint-hopper: wheel $(TEST_TOOLS)
+	python tools/hopper_spills.py build/release
 
 lint-python: $(TEST_TOOLS)
 	ruff check
