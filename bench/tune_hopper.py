@@ -62,7 +62,9 @@ def steps_for(purpose: Purpose, count: int, tokens: int, options: dict[str, Any]
 
     def step_for(number: int) -> Step:
         def forward() -> torch.Tensor:
-            return attention(*inputs.values(), backend=f"hopper:{variant}{number or ''}", **options)
+            backend = f"hopper:{variant}{number or ''}"
+            out: torch.Tensor = attention(*inputs.values(), backend=backend, **options)
+            return out
 
         out = forward()
         return (lambda: torch.autograd.grad(out, leaves, dout, retain_graph=True)) if leaves else forward

@@ -9,8 +9,8 @@ function(regard_hopper_part name)
     target_compile_definitions(${name} PRIVATE REGARD_HOPPER_TUNING)
   endif()
   if(REGARD_TESTS OR REGARD_HOPPER_TUNING)
-    set_target_properties(${name} PROPERTIES
-      CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/tools/forbid-slow-kernels.sh;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+    set_property(TARGET ${name} PROPERTY
+      CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/tools/forbid-slow-kernels.sh" ${CMAKE_CUDA_COMPILER_LAUNCHER})
   endif()
 endfunction()
 
