@@ -1,5 +1,6 @@
 """The peak memory of a forward and a backward pass, beyond their inputs and results."""
 
+import gc
 import multiprocessing
 import re
 from collections.abc import Callable
@@ -34,6 +35,7 @@ def triangle(tokens: int, device: str) -> Arguments:
 
 
 def reset_peak(device: torch.device) -> None:
+    gc.collect()  # what earlier cases left must not be freed during this one
     if device.type == "cpu":
         Path("/proc/self/clear_refs").write_text("5")
     else:
