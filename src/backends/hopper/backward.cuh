@@ -58,14 +58,13 @@ class Backward {
     turns_.take();
     start_against(scores, shared_.own_first[own_], shared_.first[n],
                   [&] { derivative_.fold_into_scores(scores); });
-    if constexpr (T.second_stages == 1) shared_.second_ring.wait(n);
-
+    if constexpr (T.second_stages == 1) shared_.second_ring.wait(n);  // its one buffer is filled late
     if constexpr (T.makes_ds())
       start_against(dp, shared_.own_second[own_], shared_.second[n], [&] { derivative_.fold_into_dp(dp); });
     turns_.pass();
     if constexpr (T.fused()) dq_.await_ds(n - 1);
     derivative_.prepare(scores, dp, n, flags.masked(seat_.group) || !flags.visible(seat_.group));
-    if (derivative_.has_slice_extras()) {
+    if (T.makes_dv() && derivative_.extras().has(Extras::dropout)) {
       accumulate<true>(scores, dp, n, flags);
     } else {
       accumulate<false>(scores, dp, n, flags);
@@ -91,7 +90,7 @@ class Backward {
   }
 
   // Each slice goes into the gradients' products as soon as it is made, beside the next one's exponentials.
-  template <bool WithExtras>
+  template <bool Dropping>
   REGARD_SM90 void accumulate(Tile& scores, Tile& dp, uint32_t n, StepFlags flags) {
     PackedTile weights;
     PackedTile ds;
@@ -101,7 +100,7 @@ class Backward {
     release_early(n, flags);
     unrolled<Tile::slices>([&](int slice) {
       if constexpr (T.makes_ds()) derivative_.differentiate(scores, dp, slice);
-      if constexpr (WithExtras) derivative_.apply_slice_extras(scores, dp, n, slice);
+      if constexpr (Dropping) derivative_.drop(scores, slice);
       if constexpr (T.makes_dv()) weights.pack(scores, slice);
       if constexpr (T.makes_ds()) ds.pack(dp, slice);
       fence_products();

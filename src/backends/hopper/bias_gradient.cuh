@@ -1,49 +1,10 @@
-// ds is also the gradient of the bias, to be summed over its broadcast axes.
+// A dq kernel's other result: ds is the gradient of the bias, to be summed over its broadcast axes.
 #pragma once
 
 #include "backends/hopper/step.cuh"
 
 namespace regard::hopper {
 
-// Walks along a warp's blocks of the sums, for one tile.
-template <class Sum>
-class BiasSums {
- public:
-  BiasSums() = default;
-  REGARD_SM90 BiasSums(const BiasGradient& target, const Step& step, Seat seat)
-      : columns_(seat.first_row() < step.own.count ? step.other.count : 0),
-        stride_(static_cast<int32_t>(target.other_stride) * warp_size * 4) {
-    const int64_t first = step.batch * target.batch_stride + step.head * target.head_stride +
-                          (step.own.begin + seat.first_row()) / warp_rows * target.own_stride +
-                          step.other.begin / 8 * target.other_stride;
-    next_ = static_cast<Sum*>(target.sums) + (first * warp_size + lane()) * 4;
-  }
-
-  // Calls body(the lane's four sums), if the block has real columns.
-  template <class Body>
-  REGARD_SM90 void next_block(int block, Body body) {
-    if (8 * block < columns_) body(next_);
-    next_ += stride_;
-  }
-
-  template <int Columns>
-  REGARD_SM90 void add(const Fragment<Columns>& ds, int slice) {
-    unrolled<2>([&](int k) {
-      const int i = 8 * slice + 4 * k;
-      next_block(2 * slice + k, [&](float* four) {
-        asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(four), "f"(ds[i]), "f"(ds[i + 1]),
-                     "f"(ds[i + 2]), "f"(ds[i + 3]));
-      });
-    });
-  }
-
- private:
-  Sum* next_ = nullptr;
-  int32_t columns_ = 0;
-  int32_t stride_ = 0;
-};
-
-// In a kernel that owns queries, which has every mode.
 template <class Element, int Columns>
 class BiasGradientWriter {
  public:
@@ -54,8 +15,7 @@ class BiasGradientWriter {
     using Mode = BiasGradient::Mode;
     if (target_.mode == Mode::none || seat_.first_row() >= step_.own.count) return;
     if (target_.mode == Mode::add) {
-      BiasSums<float> sums(target_, step_, seat_);
-      unrolled<Columns / 16>([&](int slice) { sums.add(ds, slice); });
+      add(ds);
     } else if (target_.mode == Mode::measure) {
       measure(ds);
     } else if (target_.mode == Mode::add_exact) {
@@ -97,6 +57,25 @@ class BiasGradientWriter {
     });
   }
 
+  // Calls body(the lane's four sums, their first index in ds) for each block that has real columns.
+  template <class Sum, class Body>
+  REGARD_SM90 void each_block(Body body) const {
+    const int64_t first = step_.batch * target_.batch_stride + step_.head * target_.head_stride +
+                          (step_.own.begin + seat_.first_row()) / warp_rows * target_.row_stride +
+                          step_.other.begin / 8 * target_.column_stride;
+    Sum* sums = static_cast<Sum*>(target_.sums) + (first * warp_size + lane()) * 4;
+    const int columns = step_.other.count;
+    unrolled<Columns / 8>([&](int block) {
+      if (8 * block < columns) body(sums, 4 * block);
+      sums += target_.column_stride * warp_size * 4;
+    });
+  }
+
+  REGARD_SM90 void add(const Fragment<Columns>& ds) const {
+    each_block<float>(
+        [&](float* sums, int i) { add_atomically(sums, {ds[i], ds[i + 1], ds[i + 2], ds[i + 3]}); });
+  }
+
   REGARD_SM90 void measure(Fragment<Columns>& ds) const {
     float largest = 0;
     ds.each([&](float x, int) { largest = fmaxf(largest, fabsf(x)); });
@@ -107,14 +86,8 @@ class BiasGradientWriter {
   // Adding and subtracting `bound` leaves a multiple of a power of two, of which any sum has under 2^53.
   REGARD_SM90 void add_exact(const Fragment<Columns>& ds) const {
     const double bound = 8 * target_.terms * __uint_as_float(*target_.largest);
-    BiasSums<double> sums(target_, step_, seat_);
-    unrolled<Columns / 8>([&](int block) {
-      sums.next_block(block, [&](double* four) {
-        unrolled<4>([&](int k) {
-          asm volatile("red.global.add.f64 [%0], %1;" ::"l"(four + k),
-                       "d"(__dadd_rn(bound, ds[4 * block + k]) - bound));
-        });
-      });
+    each_block<double>([&](double* sums, int i) {
+      unrolled<4>([&](int k) { add_atomically(sums + k, __dadd_rn(bound, ds[i + k]) - bound); });
     });
   }
 

@@ -33,9 +33,10 @@ int64_t typical_length(const Side& side, int32_t batch) {
   return side.packed() ? side.capacity / greater(batch, 1) : side.max_length;
 }
 
-// By a typical query.
+// By a typical query. Segments' lengths are unknown here, but they exist to pack documents of modest length.
 int64_t keys_seen(const Problem& problem) {
-  const int64_t keys = typical_length(problem.keys, problem.batch);
+  const int64_t keys =
+      lesser<int64_t>(typical_length(problem.keys, problem.batch), problem.segmented() ? 2048 : INT32_MAX);
   return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
 }
 
@@ -56,18 +57,22 @@ const Tiling* find_tiling(const Call& call, Job job) {
 bool can_fuse(const Call& call) {
   const Gradients& wanted = call.gradients;
   return !call.problem.deterministic && wanted.dq.given() && (wanted.dk.given() || wanted.dv.given()) &&
-         (!wanted.dbias.given() || (call.problem.softcap == 0 && bias_terms(call) > 1)) &&
-         find_tiling(call, Job::dqdkdv) != nullptr;
+         !wanted.dbias.given() && find_tiling(call, Job::dqdkdv) != nullptr;
 }
 
-bool fusing_pays(const Call& call) {
-  const Problem& problem = call.problem;
-  // Zeroing and rounding the sum must cost less than the products that it saves, and less than the second
-  // pass over dropout's bits. Short sequences would also leave most of the sum's tiles as padding.
-  int64_t least_keys = problem.dropout.active ? 384 : 12 * greater(problem.dim, 64);
-  // A learned bias's sums compete with dq's for the way out of the multiprocessor.
-  if (call.gradients.dbias.given()) least_keys *= 2;
-  return keys_seen(problem) >= least_keys && typical_length(problem.queries, problem.batch) >= 256;
+// From where zeroing and rounding the sum costs less than the work that it saves, as measured on an H100.
+int64_t least_keys_to_fuse(const Problem& problem) {
+  const int32_t dim = greater(problem.dim, problem.dim_v);
+  // Here the arithmetic on scores costs the most, and fusing halves it.
+  if (problem.dropout.active || (dim <= 64 && features_needed(problem) == Features::general)) return 384;
+  if (dim <= 64) return 1024;
+  return dim <= 96 ? 3072 : 1536;  // dq is summed 128 wide either way
+}
+
+// Few queries would leave most of the sum's tiles as padding.
+bool fusing_pays(const Problem& problem) {
+  return keys_seen(problem) >= least_keys_to_fuse(problem) &&
+         typical_length(problem.queries, problem.batch) >= 256;
 }
 
 }  // namespace
@@ -87,25 +92,17 @@ std::vector<std::string> variant_names() {
 
 bool scales_first(const Problem& problem) { return !(problem.scale > 0x1p-20F && problem.scale < 0x1p20F); }
 
-double bias_terms(const Call& call) {
-  const Problem& problem = call.problem;
-  const Shape shape = call.gradients.bias_shape;
-  const auto summed = [](int32_t size, int32_t full) { return size == 1 ? greater<double>(full, 1) : 1; };
-  return summed(shape.batch, problem.batch) * summed(shape.heads, problem.heads) *
-         summed(shape.rows, problem.queries.max_length) * summed(shape.columns, problem.keys.max_length);
-}
-
 std::optional<Refusal> check_variant(const Call& call) {
   if (call.pass == Pass::forward || !call.variant.starts_with(fused_variant) || can_fuse(call)) return {};
-  return refuse("variant",
-                "the fused backward needs dq with dk or dv, head dims up to 128, and no determinism; and for "
-                "dbias, a broadcast bias and no softcap");
+  return refuse(
+      "variant",
+      "the fused backward needs dq with dk or dv, head dims up to 128, no dbias and no determinism");
 }
 
 Choice choose_kernels(const Call& call) {
   if (call.pass == Pass::forward) return {.of_queries = find_tiling(call, Job::forward)};
   if (call.variant.starts_with(fused_variant) ||
-      (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
+      (call.variant.empty() && can_fuse(call) && fusing_pays(call.problem))) {
     return {.of_keys = find_tiling(call, Job::dqdkdv)};
   }
   const Gradients& wanted = call.gradients;

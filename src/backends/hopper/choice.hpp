@@ -20,9 +20,6 @@ std::vector<std::string> variant_names();
 // Whether the scale must be applied before anything else is done with a score.
 bool scales_first(const Problem& problem);
 
-// How many terms each element of dbias sums.
-double bias_terms(const Call& call);
-
 // For a call that `hopper` takes in general. Only a variant can be refused.
 std::optional<Refusal> check_variant(const Call& call);
 Choice choose_kernels(const Call& call);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
-#include "backends/hopper/bias_gradient.cuh"
 #include "backends/hopper/dropout.cuh"
 #include "backends/hopper/hiding.cuh"
 #include "backends/hopper/scores.cuh"
@@ -92,18 +91,8 @@ class Derivative {
     }
   }
 
-  REGARD_SM90 bool has_slice_extras() const {
-    return T.makes_dv() && extras_.has(Extras::dropout | (T.fused() ? Extras::bias_gradient : 0));
-  }
-
   // Leaves the weights that multiplied v, less dropout's scale.
-  REGARD_SM90 void apply_slice_extras(Tile& weights, const Tile& ds, uint32_t n, int slice) {
-    if (!T.fused() || extras_.has(Extras::dropout)) kept_.zero_dropped(weights, slice);
-    if constexpr (T.fused()) {
-      if (slice == 0) bias_sums_ = BiasSums<float>(params_.bias_gradient, shared_.steps[n], seat_);
-      if (extras_.has(Extras::bias_gradient)) bias_sums_.add(ds, slice);
-    }
-  }
+  REGARD_SM90 void drop(Tile& weights, int slice) const { kept_.zero_dropped(weights, slice); }
 
  private:
   REGARD_SM90 void fetch(int slice) {
@@ -155,7 +144,7 @@ class Derivative {
   TermReader<Element, T> terms_;
   Extras extras_;
   KeptBits<T> kept_;
-  BiasSums<float> bias_sums_;
+
   float factor_ = 0;
   SliceTerm offsets_{}, deltas_{};  // of the next slice
 };

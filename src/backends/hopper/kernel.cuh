@@ -10,15 +10,16 @@
 
 namespace regard::hopper {
 
-// Registers for each thread of the producer; the consumers share the rest.
-template <Tiling T>
-inline constexpr int producer_registers = T.groups >= 3                     ? 32
-                                          : T.accumulator_registers() > 192 ? 24
-                                                                            : 40;
+// For each thread. The consumers share the rest.
+constexpr int producer_registers(Tiling tiling) {
+  if (tiling.groups > 2) return 32;
+  return tiling.accumulator_registers() > 192 ? 24 : 40;
+}
 
-template <Tiling T>
-inline constexpr int consumer_registers =
-    (65536 / T.threads() / 8 * 8 * (T.groups + 1) - producer_registers<T>) / T.groups / 8 * 8;
+constexpr int consumer_registers(Tiling tiling) {
+  const int at_launch = 65536 / tiling.threads() / 8 * 8;
+  return (at_launch * (tiling.groups + 1) - producer_registers(tiling)) / tiling.groups / 8 * 8;
+}
 
 template <Tiling T>
 REGARD_SM90 void produce(const Params& params, Shared<T>& shared, int warp) {
@@ -57,10 +58,10 @@ __global__ void __launch_bounds__(tilings[Row].threads(), 1) attend(const __grid
 
   const int warp = uniform(static_cast<int>(threadIdx.x / warp_size));
   if (warp < group_warps) {
-    shrink_registers<producer_registers<tiling>>();
+    shrink_registers<producer_registers(tiling)>();
     produce(params, shared, warp);
   } else {
-    grow_registers<consumer_registers<tiling>>();
+    grow_registers<consumer_registers(tiling)>();
     const Seat seat{warp / group_warps - 1, warp % group_warps};
     if constexpr (tiling.job == Job::forward) {
       Forward<Element, tiling>(params, shared, seat).run();

@@ -12,14 +12,6 @@ namespace {
 // The blocks of a fused kernel keep to places this far apart in a sequence, or under a window to just one.
 constexpr int32_t period_tokens = 2048;
 
-// The copy engine is told that each float32 is two elements.
-View as_16_bits(View view) {
-  if (view.dtype != DType::float32) return view;
-  view.dtype = DType::float16;
-  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
-  return view;
-}
-
 template <class Element>
 Instance instance_of(int row) {
   constexpr Instance (*by_share[shares])(int) = {instance_in_share<Element, 0>, instance_in_share<Element, 1>,
@@ -75,7 +67,8 @@ void KernelLaunch::choose_extras() {
   const bool capped = problem.softcap != 0;
   const bool floats = problem.bias.dtype == DType::float32;
   const bool mapped = tiling_.bias_stages > 0 && other_.max_length > 0 &&
-                      problem.keys.max_length < INT32_MAX / 4 && sm90::is_mappable(as_16_bits(problem.bias));
+                      problem.keys.max_length < INT32_MAX / 4 &&
+                      sm90::is_mappable(sm90::as_16_bits(problem.bias));
   Extras& extras = params_.extras;
   extras.set(Extras::cap | Extras::cap_slope, capped);
   extras.set(Extras::scale, !capped && scales_first(problem));
@@ -168,7 +161,7 @@ void KernelLaunch::map_tensors() {
 
   if (params_.extras.has(Extras::mapped_bias | Extras::mapped_float_bias)) {
     const int32_t width = size_of(problem.bias.dtype) / 2;
-    params_.bias = sm90::make_tensor_map(as_16_bits(problem.bias), width * problem.keys.max_length,
+    params_.bias = sm90::make_tensor_map(sm90::as_16_bits(problem.bias), width * problem.keys.max_length,
                                          owns_queries ? tiling_.rows() : tiling_.columns / width);
   }
 }

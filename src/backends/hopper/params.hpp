@@ -39,7 +39,7 @@ struct Segments {
   const SegmentBlock* blocks = nullptr;  // [batch][blocks in max_length]
 };
 
-// What a kernel does about the bias's gradient. Sums lie in blocks of 16 own tokens by 8 others, each in the
+// What a dq kernel does about the bias's gradient. Sums lie in blocks of 16 rows by 8 columns, each in the
 // order of a fragment's registers.
 struct BiasGradient {
   enum class Mode : uint8_t {
@@ -52,8 +52,7 @@ struct BiasGradient {
   Mode mode = Mode::none;
   bool aligned = false;  // dbias has q's type and takes 16-byte stores
   void* sums = nullptr;
-  int64_t batch_stride = 0, head_stride = 0, own_stride = 0, other_stride = 0;  // in blocks
-  bool owns_queries = true;
+  int64_t batch_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;  // in blocks
   uint32_t* largest = nullptr;
   double terms = 1;  // the most that one sum gets
 };

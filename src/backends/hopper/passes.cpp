@@ -46,29 +46,29 @@ DqSums take_dq_sums(const Problem& problem, const Tiling& tiling, Workspace& wor
   return sums;
 }
 
-BiasGradient plan_bias_gradient(const Call& call, bool owns_queries, Workspace& workspace) {
+BiasGradient plan_bias_gradient(const Call& call, Workspace& workspace) {
   const Problem& problem = call.problem;
   const View& dbias = call.gradients.dbias;
   const Shape shape = call.gradients.bias_shape;
   if (!dbias.given()) return {};
-  const double terms = bias_terms(call);
+  const auto summed = [](int32_t size, int32_t full) { return size == 1 ? greater<double>(full, 1) : 1; };
+  const double terms = summed(shape.batch, problem.batch) * summed(shape.heads, problem.heads) *
+                       summed(shape.rows, problem.queries.max_length) *
+                       summed(shape.columns, problem.keys.max_length);
   if (terms == 1) {
     return {.mode = Mode::store,
             .aligned = sm90::is_mappable(dbias) && !problem.keys.ragged() && shape.columns % 8 == 0};
   }
   const auto stride = [](int32_t size, int64_t step) { return size > 1 ? step : 0; };
-  const int32_t own = owns_queries ? shape.rows : shape.columns;
-  const int32_t other = owns_queries ? shape.columns : shape.rows;
-  const int64_t row = ceil_div(other, 8);
-  const int64_t head = row * ceil_div(own, 16);
+  const int64_t row = ceil_div(shape.columns, 8);
+  const int64_t head = row * ceil_div(shape.rows, 16);
   const int64_t count = head * shape.heads * shape.batch * 16 * 8;
   return {.mode = problem.deterministic ? Mode::add_exact : Mode::add,
           .sums = workspace.take<float>(problem.deterministic ? 2 * count : count),
           .batch_stride = stride(shape.batch, head * shape.heads),
           .head_stride = stride(shape.heads, head),
-          .own_stride = stride(own, row),
-          .other_stride = stride(other, 1),
-          .owns_queries = owns_queries,
+          .row_stride = stride(shape.rows, row),
+          .column_stride = stride(shape.columns, 1),
           .terms = terms};
 }
 
@@ -128,7 +128,7 @@ View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace&
 }
 
 void run_keys(const Context& context, const Tiling& tiling, const View& delta, const DqSums& dq_sums,
-              const BiasGradient& bias, uint32_t* counter) {
+              uint32_t* counter) {
   const Problem& problem = context.call.problem;
   const Gradients& wanted = context.call.gradients;
   const int32_t parts = parts_for(context, tiling);
@@ -138,14 +138,12 @@ void run_keys(const Context& context, const Tiling& tiling, const View& delta, c
   Params& params = kernel.params();
   params.delta = delta;
   params.dq_sums = dq_sums;
-  params.bias_gradient = bias;
-  params.extras.set(Extras::bias_gradient, bias.mode != Mode::none);
   if (sums_dk) params.gradients.dk = take_partial(problem, parts, problem.dim, context.workspace);
   if (sums_dv) params.gradients.dv = take_partial(problem, parts, problem.dim_v, context.workspace);
   kernel.launch(counter);
   if (tiling.fused())
     finish_dq(problem, dq_sums, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.stream);
-  if (bias.mode != Mode::none) finish_dbias(bias, wanted, context.stream);
+
   if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.stream);
   if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.stream);
 }
@@ -173,7 +171,7 @@ void run_backward(const Context& context, const Choice& choice, arch::Launcher& 
   Counters* counters = workspace.take<Counters>(1);
   if (counters == nullptr) counters = &unused;
   const DqSums dq_sums = choice.fused() ? take_dq_sums(call.problem, *choice.of_keys, workspace) : DqSums{};
-  const BiasGradient bias = plan_bias_gradient(call, !choice.fused(), workspace);
+  const BiasGradient bias = plan_bias_gradient(call, workspace);
   if (choice.of_queries != nullptr) {
     zero(zeroed.all(), context.stream);
     run_queries(context, *choice.of_queries, delta, bias, counters);  // which makes delta on its way
@@ -181,10 +179,8 @@ void run_backward(const Context& context, const Choice& choice, arch::Launcher& 
     compute_delta(call.problem, call.outputs, call.gradients, delta, zeroed.all(), context.stream);
   }
 
-  if (choice.of_keys != nullptr)
-    run_keys(context, *choice.of_keys, delta, dq_sums, choice.fused() ? bias : BiasGradient{},
-             &counters->of_keys);
-  if (choice.of_values != nullptr) run_keys(context, *choice.of_values, delta, {}, {}, &counters->of_values);
+  if (choice.of_keys != nullptr) run_keys(context, *choice.of_keys, delta, dq_sums, &counters->of_keys);
+  if (choice.of_values != nullptr) run_keys(context, *choice.of_values, delta, {}, &counters->of_values);
   gpu::sum_sink_gradients(call.problem, call.outputs, call.gradients, delta, workspace, shared);
   gpu::pad_gradients(call.problem, call.gradients, shared);
 }

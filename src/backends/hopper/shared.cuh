@@ -38,7 +38,6 @@ template <int Count>
 struct alignas(16) ColumnTerms {
   float offset[Count];
   float delta[Count];
-  uint32_t huge;
 
   // A lane's four columns of each slice lie together.
   REGARD_SM90 static int place(int column) {
@@ -51,7 +50,6 @@ struct alignas(16) ColumnTerms {
 template <int Count>
 struct alignas(16) FoldedTerms {
   uint4 row[Count];
-  uint32_t huge;
 };
 
 // A warp's piece of a dq tile, in the order of its registers.
@@ -82,6 +80,11 @@ struct Shared {
   [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
   [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
   [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.first_stages> terms;
+  // compute-sanitizer takes folded terms to be twice their size. Up to 64 of them, what follows is room
+  // enough.
+  [[no_unique_address]] Stages<uint4, T.has(folded) && (T.columns > 64) ? T.columns : 0> margin;
+  Stages<uint32_t, T.first_stages>
+      huge;  // whether a tile's terms have a huge maximum, or one that cannot be folded
   Stages<Step, step_stages> steps;
   ItemPlan<T.groups> plan;
 

@@ -39,7 +39,7 @@ class RunningSoftmax {
   template <int Columns>
   REGARD_SM90 void add(Fragment<Columns>& weights, int slice) {
     weights.each_in(slice, [&](float x, int i) { sum_[half_of(i)] += x; });
-    asm volatile("" : "+f"(sum_[0]), "+f"(sum_[1]));
+    unrolled<2>([&](int half) { pin_value(sum_[half]); });
   }
 
   REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half])}; }

@@ -46,7 +46,7 @@ REGARD_SM90 void load_terms(const Params& params, Shared<T>& shared, uint32_t n)
       terms.delta[terms.place(column)] = query[k].live_delta();
     }
   });
-  if (me == 0) terms.huge = huge;
+  if (me == 0) shared.huge[n] = huge;
   if constexpr (T.has(folded)) fence_async_proxy();
   shared.first_ring.full(n).arrive();
 }

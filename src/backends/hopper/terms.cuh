@@ -85,10 +85,11 @@ class ColumnTermReader {
   REGARD_SM90 void begin_step(Shared<T>& shared, uint32_t n) {
     terms_ = &shared.terms[n];
     quarter_ = lane() % 4;
-    if constexpr (T.has_spare_registers()) huge_ = uniform(terms_->huge) != 0;
+    flag_ = &shared.huge[n];
+    if constexpr (T.has_spare_registers()) huge_ = uniform(*flag_) != 0;
   }
 
-  REGARD_SM90 bool huge() const { return T.has_spare_registers() ? huge_ : uniform(terms_->huge) != 0; }
+  REGARD_SM90 bool huge() const { return T.has_spare_registers() ? huge_ : uniform(*flag_) != 0; }
   REGARD_SM90 SliceTerm offsets(int slice) const { return read(terms_->offset, slice); }
   REGARD_SM90 SliceTerm deltas(int slice) const { return read(terms_->delta, slice); }
 
@@ -99,6 +100,7 @@ class ColumnTermReader {
   }
 
   const ColumnTerms<T.columns>* terms_ = nullptr;
+  const uint32_t* flag_ = nullptr;
   int quarter_ = 0;
   bool huge_ = false;
 };
@@ -122,7 +124,7 @@ class FoldedTermReader {
 
   REGARD_SM90 void begin_step(Shared<T>& shared, uint32_t n) {
     terms_ = {shared_address(shared.terms[n].row)};
-    huge_ = uniform(shared.terms[n].huge) != 0;
+    huge_ = uniform(shared.huge[n]) != 0;
   }
 
   // Then neither term is there.

@@ -44,7 +44,7 @@ struct Fragment {
   }
 
   REGARD_SM90 void pin(int slice) {
-    each_in(slice, [](float& x, int) { asm volatile("" : "+f"(x)::"memory"); });
+    each_in(slice, [](float& x, int) { pin_value(x); });
   }
 
   template <class Body>
@@ -60,7 +60,7 @@ struct Fragment {
   // The compiler does not know that a product runs on after its instruction. This keeps it from moving
   // reads and writes across the fence before the product or the wait after it.
   REGARD_SM90 void pin() {
-    each([](float& x, int) { asm volatile("" : "+f"(x)::"memory"); });
+    each([](float& x, int) { pin_value(x); });
   }
 };
 

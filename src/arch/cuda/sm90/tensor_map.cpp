@@ -26,6 +26,13 @@ bool is_mappable(const View& view) {
          view.row_stride < stride_limit;
 }
 
+View as_16_bits(View view) {
+  if (view.dtype != DType::float32) return view;
+  view.dtype = DType::float16;
+  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
+  return view;
+}
+
 TensorMap make_tensor_map(const View& view, int32_t columns, int32_t box_rows) {
   static const auto encode = find_encoder();
   constexpr cuuint64_t axis = cuuint64_t{1} << TensorMap::axis_bits;

@@ -12,6 +12,9 @@ inline constexpr int panel_columns = 64;
 // Whether the copy engine can address the view. Its rows must be contiguous and aligned to 16 bytes.
 bool is_mappable(const View& view);
 
+// The same memory, with each float32 as two elements.
+View as_16_bits(View view);
+
 // The engine gives zeros for what lies outside a tensor, but a sequence may end in the middle of one.
 // So the engine is shown a tensor of just one box's rows, which two more axes can move to any address.
 // A box that starts part-way down that tensor runs out of it wherever the caller likes.

@@ -1,4 +1,4 @@
-// Warps and warpgroups.
+// Warps and warpgroups, and single instructions.
 #pragma once
 
 #include "base/portable.hpp"
@@ -49,6 +49,9 @@ REGARD_SM90 void grow_registers() {
 // It moves nothing past this signal to a profiler, which does nothing else.
 REGARD_SM90 void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
+// Makes the compiler have the value in a register just here.
+REGARD_SM90 void pin_value(float& x) { asm volatile("" : "+f"(x)::"memory"); }
+
 // Keeps a rare branch from becoming predicated instructions that every pass pays for. The loop never repeats.
 REGARD_SM90 void keep_branch(uint32_t not_all_ones) {
   asm volatile("{.reg .pred p;\nnever: pmevent 0; setp.eq.u32 p, %0, 0xFFFFFFFF; @p bra.uni never;}" ::"r"(
@@ -63,6 +66,16 @@ REGARD_SM90 void await_earlier_kernels() {
 
 REGARD_SM90 uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// To global memory, with no answer to wait for.
+REGARD_SM90 void add_atomically(float* four, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(four), "f"(x.x), "f"(x.y), "f"(x.z),
+               "f"(x.w));
+}
+
+REGARD_SM90 void add_atomically(double* sum, double x) {
+  asm volatile("red.global.add.f64 [%0], %1;" ::"l"(sum), "d"(x));
 }
 
 REGARD_SM90 float fast_exp2(float x) {

@@ -4,6 +4,18 @@
 namespace regard::hopper {
 namespace {
 
+// A warp's read of sums that lie in the order of a fragment's registers.
+template <int Columns>
+__device__ Fragment<Columns> read_blocks(const float* sums, int columns) {
+  Fragment<Columns> read;
+  unrolled<Columns / 8>([&](int k) {
+    const float4 four =
+        8 * k < columns ? __ldcs(reinterpret_cast<const float4*>(sums) + k * warp_size + lane()) : float4{};
+    read[4 * k] = four.x, read[4 * k + 1] = four.y, read[4 * k + 2] = four.z, read[4 * k + 3] = four.w;
+  });
+  return read;
+}
+
 struct DqJob {
   Side queries;
   int32_t batch, heads, dim, tile_rows;
@@ -40,14 +52,8 @@ __global__ void dq_kernel(const __grid_constant__ DqJob job) {
     if (first < 0 || first >= span.length) return;
 
     const auto warp = static_cast<int>(threadIdx.x / warp_size);
-    const float4* piece =
-        reinterpret_cast<const float4*>(job.sums.data) +
-        ((head * job.sums.tiles_per_head + tile) * small_threads + warp * warp_size) * (Columns / 8);
-    Fragment<Columns> sums;
-    unrolled<Columns / 8>([&](int k) {
-      const float4 four = __ldcs(piece + k * warp_size + lane());
-      sums[4 * k] = four.x, sums[4 * k + 1] = four.y, sums[4 * k + 2] = four.z, sums[4 * k + 3] = four.w;
-    });
+    const int64_t threads_before = (head * job.sums.tiles_per_head + tile) * small_threads + warp * warp_size;
+    const auto sums = read_blocks<Columns>(job.sums.data + threads_before * (Columns / 2), Columns);
     const int column = warp * warp_rows / job.tile_rows * Columns;
     unrolled<2>([&](int half) {
       const int64_t row = first + warp * warp_rows % job.tile_rows + lane_row(half);
@@ -91,27 +97,28 @@ struct DbiasJob {
   int64_t tasks;
 };
 
+template <class Sum>
+__device__ const Sum* block_at(const BiasGradient& sums, int64_t batch, int32_t head, int32_t row,
+                               int32_t column) {
+  const int64_t block = batch * sums.batch_stride + head * sums.head_stride +
+                        row / warp_rows * sums.row_stride + column / 8 * sums.column_stride;
+  return static_cast<const Sum*>(sums.sums) + block * 4 * warp_size;
+}
+
 // Along a broadcast axis, every place in the block holds a share.
 template <class Sum>
 __device__ float total(const DbiasJob& job, int64_t batch, int32_t head, int32_t row, int32_t column) {
-  const BiasGradient& sums = job.sums;
-  const int32_t own = sums.owns_queries ? row : column;
-  const int32_t other = sums.owns_queries ? column : row;
-  const Sum* block = static_cast<const Sum*>(sums.sums) +
-                     (batch * sums.batch_stride + head * sums.head_stride +
-                      own / warp_rows * sums.own_stride + other / 8 * sums.other_stride) *
-                         4 * warp_size;
-  const int own_end =
-      (sums.owns_queries ? job.shape.rows : job.shape.columns) == 1 ? warp_rows : own % warp_rows + 1;
-  const int other_end = (sums.owns_queries ? job.shape.columns : job.shape.rows) == 1 ? 8 : other % 8 + 1;
+  const Sum* block = block_at<Sum>(job.sums, batch, head, row, column);
   Sum sum = 0;
-  for (int r = own % warp_rows; r < own_end; ++r) {
-    for (int c = other % 8; c < other_end; ++c) sum += block[(r % 8 * 4 + c / 2) * 4 + r / 8 * 2 + c % 2];
+  for (int r = row % warp_rows; r < (job.shape.rows == 1 ? warp_rows : row % warp_rows + 1); ++r) {
+    for (int c = column % 8; c < (job.shape.columns == 1 ? 8 : column % 8 + 1); ++c) {
+      sum += block[(r % 8 * 4 + c / 2) * 4 + r / 8 * 2 + c % 2];
+    }
   }
   return static_cast<float>(sum);
 }
 
-// A warp takes a row.
+// For any dbias. A warp takes a row.
 __global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
   await_earlier_kernels();
   each_task<warp_size>(job.tasks, [&](int64_t task) {
@@ -124,6 +131,27 @@ __global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
       if (job.sums.mode == BiasGradient::Mode::add_exact) value = total<double>(job, task, head, row, column);
       job.dbias.store(job.dbias.offset(task, head, row, column), value);
     }
+  });
+}
+
+constexpr int dbias_piece_columns = 64;
+
+// For aligned rows. A warp takes a few blocks, which it reads as they were written.
+template <class Stored>
+__global__ void aligned_dbias_kernel(const __grid_constant__ DbiasJob job) {
+  await_earlier_kernels();
+  each_task<warp_size>(job.tasks, [&](int64_t task) {
+    const int32_t column = peel(task, ceil_div(job.shape.columns, dbias_piece_columns)) * dbias_piece_columns;
+    const int32_t first_row = peel(task, ceil_div(job.shape.rows, warp_rows)) * warp_rows;
+    const int32_t head = peel(task, job.shape.heads);
+    const int32_t columns = job.shape.columns - column;
+    const auto sums =
+        read_blocks<dbias_piece_columns>(block_at<float>(job.sums, task, head, first_row, column), columns);
+    unrolled<2>([&](int half) {
+      const int32_t row = first_row + lane_row(half);
+      store_row(sums, half, 1, job.dbias.at<Stored>(job.dbias.offset(task, head, row, column)),
+                row < job.shape.rows ? columns : 0);
+    });
   });
 }
 
@@ -154,8 +182,18 @@ void finish_parts(const Problem& problem, const View& partial, int32_t parts, in
 
 void finish_dbias(const BiasGradient& sums, const Gradients& gradients, Stream stream) {
   const Shape shape = gradients.bias_shape;
+  const View& dbias = gradients.dbias;
+  if (sums.mode == BiasGradient::Mode::add && shape.rows > 1 && shape.columns % 8 == 0 &&
+      is_mappable(as_16_bits(dbias))) {
+    const int64_t pieces = int64_t{shape.batch} * shape.heads * ceil_div(shape.rows, warp_rows) *
+                           ceil_div(shape.columns, dbias_piece_columns);
+    const auto kernel = dbias.dtype == DType::float32    ? aligned_dbias_kernel<float>
+                        : dbias.dtype == DType::bfloat16 ? aligned_dbias_kernel<BFloat16>
+                                                         : aligned_dbias_kernel<Float16>;
+    return launch_tasks<warp_size>(stream, kernel, pieces, {sums, dbias, shape, pieces});
+  }
   const int64_t tasks = int64_t{shape.batch} * shape.heads * shape.rows;
-  launch_tasks<warp_size>(stream, dbias_kernel, tasks, {sums, gradients.dbias, shape, tasks});
+  launch_tasks<warp_size>(stream, dbias_kernel, tasks, {sums, dbias, shape, tasks});
 }
 
 }  // namespace regard::hopper
