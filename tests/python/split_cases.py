@@ -1,6 +1,7 @@
 """What each rank does in test_distributed.py. All ranks have the same seed, so they make the same tensors."""
 
 from itertools import accumulate
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -108,6 +109,14 @@ def drawn_dropout(group, strategy):
     return (unshard(out, group=group).transpose(1, 2) != 0).tolist()
 
 
+def _exchange_copies(received, sent, group, exchange=dist.all_to_all_single):
+    """The profiler misses a tensor that gloo's thread frees, so gloo gets copies in NumPy's memory."""
+    arrived, leaving = (torch.from_numpy(t.detach().numpy().copy()) for t in (received, sent))
+    exchange(arrived, leaving, group=group)
+    received.copy_(arrived)
+
+
+@mock.patch.object(dist, "all_to_all_single", _exchange_copies)
 def peak_bytes(group, strategy):
     inputs = [shard(t, group=group).requires_grad_() for t in qkv("cpu", queries=768, heads=12, dim=64)]
     with torch.profiler.profile(
