@@ -15,7 +15,7 @@ function(regard_hopper_part name)
 endfunction()
 
 regard_hopper_part(regard_hopper
-  choice.cpp hopper.cpp launch.cpp passes.cpp
+  choice.cpp estimates.cpp hopper.cpp launch.cpp passes.cpp
   small/delta.cu small/finish.cu small/masks.cu small/ranking.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 

@@ -3,16 +3,25 @@
 #include <algorithm>
 #include <charconv>
 
+#include "backends/hopper/estimates.hpp"
+
 namespace regard::hopper {
 namespace {
 
 // Backward is `fused`, five products and a float32 sum of dq, or `split`, seven products and no sum.
-// A number after either picks an alternative tiling, where the table has several.
+// A number after either picks a candidate tiling, in a build for tuning.
 constexpr std::string_view fused_variant = "fused";
 constexpr std::string_view split_variant = "split";
+// Forward in its second size.
+constexpr std::string_view alternate_variant = "alternate";
 
 bool same_purpose(const Tiling& a, const Tiling& b) {
   return a.job == b.job && a.features == b.features && a.dim == b.dim && a.dim_v == b.dim_v;
+}
+
+const Tiling* end_of_purpose(const Tiling& first) {
+  return std::find_if(&first, std::end(tilings),
+                      [&](const Tiling& row) { return !same_purpose(first, row); });
 }
 
 Features features_needed(const Problem& problem) {
@@ -22,22 +31,11 @@ Features features_needed(const Problem& problem) {
   return general ? Features::general : Features::plain;
 }
 
-int alternative_in(std::string_view variant) {
+int candidate_in(std::string_view variant) {
   int number = 0;
   std::from_chars(variant.data() + lesser(variant.find_first_of("123456789"), variant.size()),
                   variant.data() + variant.size(), number);
   return number;
-}
-
-int64_t typical_length(const Side& side, int32_t batch) {
-  return side.packed() ? side.capacity / greater(batch, 1) : side.max_length;
-}
-
-// By a typical query. Segments' lengths are unknown here, but they exist to pack documents of modest length.
-int64_t keys_seen(const Problem& problem) {
-  const int64_t keys =
-      lesser<int64_t>(typical_length(problem.keys, problem.batch), problem.segmented() ? 2048 : INT32_MAX);
-  return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
 }
 
 // The smallest that fits, since the table is in order of size.
@@ -49,9 +47,31 @@ const Tiling* find_tiling(const Call& call, Job job) {
            tiling.dim_v >= problem.dim_v;
   });
   if (first == std::end(tilings)) return nullptr;
-  const Tiling* end =
-      std::find_if(first, std::end(tilings), [&](const Tiling& row) { return !same_purpose(*first, row); });
-  return first + lesser<ptrdiff_t>(alternative_in(call.variant), end - first - 1);
+  return first + lesser<ptrdiff_t>(candidate_in(call.variant), end_of_purpose(*first) - first - 1);
+}
+
+const Tiling* find_alternate(const Tiling& usual) {
+  const Tiling* found = std::find_if(end_of_purpose(usual), std::end(tilings),
+                                     [&](const Tiling& row) { return same_purpose(usual, row); });
+  return found != std::end(tilings) ? found : nullptr;
+}
+
+const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
+  // On whole tiles and a full GPU, an alternate has about this share of the usual kernel's speed.
+  constexpr double alternate_speed = 0.92;
+  const Problem& problem = call.problem;
+  const Tiling* usual = find_tiling(call, Job::forward);
+  const Tiling* alternate = find_alternate(*usual);
+  if (call.variant == alternate_variant) return alternate;
+  // With `deterministic`, a sequence's bits must not depend on the size of its batch.
+  if (alternate == nullptr || !call.variant.empty() || problem.deterministic || problem.queries.ragged() ||
+      problem.keys.ragged() || problem.segmented()) {
+    return usual;
+  }
+  return forward_time(problem, *alternate, multiprocessors) <
+                 forward_time(problem, *usual, multiprocessors) * alternate_speed
+             ? alternate
+             : usual;
 }
 
 bool can_fuse(const Call& call) {
@@ -78,14 +98,15 @@ bool fusing_pays(const Problem& problem) {
 }  // namespace
 
 std::vector<std::string> variant_names() {
-  std::vector<std::string> names{std::string(fused_variant), std::string(split_variant)};
-  for (int alternative = 1;; ++alternative) {
+  std::vector<std::string> names{std::string(fused_variant), std::string(split_variant),
+                                 std::string(alternate_variant)};
+  for (int candidate = 1;; ++candidate) {
     const auto listed = [&](const Tiling& row) {
-      return &row - tilings >= alternative && same_purpose(row, (&row)[-alternative]);
+      return &row - tilings >= candidate && same_purpose(row, (&row)[-candidate]);
     };
     if (std::ranges::none_of(tilings, listed)) break;
-    names.push_back(sentence(fused_variant, alternative));
-    names.push_back(sentence(split_variant, alternative));
+    names.push_back(sentence(fused_variant, candidate));
+    names.push_back(sentence(split_variant, candidate));
   }
   return names;
 }
@@ -93,14 +114,18 @@ std::vector<std::string> variant_names() {
 bool scales_first(const Problem& problem) { return !(problem.scale > 0x1p-20F && problem.scale < 0x1p20F); }
 
 std::optional<Refusal> check_variant(const Call& call) {
+  if (call.variant == alternate_variant &&
+      (call.pass != Pass::forward || find_alternate(*find_tiling(call, Job::forward)) == nullptr)) {
+    return refuse("variant", "only some plain forward kernels have an alternate");
+  }
   if (call.pass == Pass::forward || !call.variant.starts_with(fused_variant) || can_fuse(call)) return {};
   return refuse(
       "variant",
       "the fused backward needs dq with dk or dv, head dims up to 128, no dbias and no determinism");
 }
 
-Choice choose_kernels(const Call& call) {
-  if (call.pass == Pass::forward) return {.of_queries = find_tiling(call, Job::forward)};
+Choice choose_kernels(const Call& call, int32_t multiprocessors) {
+  if (call.pass == Pass::forward) return {.of_queries = choose_forward(call, multiprocessors)};
   if (call.variant.starts_with(fused_variant) ||
       (call.variant.empty() && can_fuse(call) && fusing_pays(call.problem))) {
     return {.of_keys = find_tiling(call, Job::dqdkdv)};

@@ -22,7 +22,7 @@ bool scales_first(const Problem& problem);
 
 // For a call that `hopper` takes in general. Only a variant can be refused.
 std::optional<Refusal> check_variant(const Call& call);
-Choice choose_kernels(const Call& call);
+Choice choose_kernels(const Call& call, int32_t multiprocessors);
 
 std::string describe(const Choice& choice);
 

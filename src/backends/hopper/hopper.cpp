@@ -61,13 +61,17 @@ bool decodes(const Call& call) {
          decode::takes(call);
 }
 
+Choice kernels_for(const Call& call) {
+  return choose_kernels(call, cuda::devices()[call.device.index].multiprocessors);
+}
+
 void run_call(const Call& call, Workspace& workspace, Stream stream, arch::Launcher& shared) {
   if (decodes(call))
     return decode::run(call.problem, call.outputs, workspace, shared, decode::splitting_of(call));
   const gpu::SegmentTokens segments = gpu::resolve_segments(call.problem, workspace, shared);
   const Context context{call,         cuda::devices()[call.device.index], workspace, stream, segments.queries,
                         segments.keys};
-  (call.pass == Pass::forward ? run_forward : run_backward)(context, choose_kernels(call), shared);
+  (call.pass == Pass::forward ? run_forward : run_backward)(context, kernels_for(call), shared);
 }
 
 class Hopper final : public Backend {
@@ -90,7 +94,7 @@ class Hopper final : public Backend {
   }
 
   std::string kernel_name(const Call& call) const override {
-    return decodes(call) ? decode::kernel_name(call.problem) : describe(choose_kernels(call));
+    return decodes(call) ? decode::kernel_name(call.problem) : describe(kernels_for(call));
   }
 
   size_t workspace_bytes(const Call& call) const override {

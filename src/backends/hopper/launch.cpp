@@ -9,8 +9,13 @@
 namespace regard::hopper {
 namespace {
 
-// The blocks of a fused kernel keep to places this far apart in a sequence, or under a window to just one.
-constexpr int32_t period_tokens = 2048;
+// The blocks of a fused kernel keep to places this far apart among the queries, or under a window to just
+// one. Fewer places are shared by more blocks, but an item loses its place for up to one period.
+int32_t period_tokens(const Problem& problem) {
+  if (problem.band.left + problem.band.right < problem.queries.max_length / 2) return INT32_MAX;
+  return static_cast<int32_t>(
+      clamped<int64_t>(typical_length(problem.queries, problem.batch) / 4, 256, 2048));
+}
 
 template <class Element>
 Instance instance_of(int row) {
@@ -92,9 +97,7 @@ void KernelLaunch::schedule(int32_t parts) {
   schedule.items = static_cast<int32_t>(most_tiles(own_, problem.batch, tiling_.rows()) * schedule.units);
   if (schedule.items == 0) return;
   schedule.limits = section_limits();
-  schedule.period = problem.band.left + problem.band.right < other_.max_length / 2
-                        ? INT32_MAX
-                        : period_tokens / tiling_.columns;
+  schedule.period = period_tokens(problem) / tiling_.columns;
 
   if (own_.ragged()) {
     schedule.ranking =
@@ -121,10 +124,13 @@ SectionLimits KernelLaunch::section_limits() const {
   // Even work needs no sorting, and shares the most when a head's tiles all run at once.
   if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_units = least_units};
   const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
-  return {
-      .tokens = static_cast<int32_t>(cache_bytes() / head_bytes / params_.schedule.heads_per_unit.value()),
-      .least_units = least_units,
-      .last_items = problem.band.bounded() ? 2 * context_.device.multiprocessors : 0};
+  const int32_t heads = params_.schedule.heads_per_unit.value();
+  const int32_t blocks = context_.device.multiprocessors;
+  // The sums of dq for several groups would not stay in L2, which costs more than an uneven end.
+  const bool short_end = tiling_.fused() && heads > 1 && params_.schedule.items > 2 * blocks;
+  return {.tokens = static_cast<int32_t>(cache_bytes() / head_bytes / heads),
+          .least_units = least_units,
+          .last_items = problem.band.bounded() ? (short_end ? blocks : 2 * blocks) : 0};
 }
 
 void KernelLaunch::sum_up_visibility() {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backends/backend.hpp"
+#include "backends/hopper/estimates.hpp"
 #include "backends/hopper/small/small.hpp"
-#include "backends/hopper/tiling.hpp"
 
 namespace regard::hopper {
 
@@ -16,12 +16,6 @@ struct Context {
   const SegmentToken* query_segments = nullptr;
   const SegmentToken* key_segments = nullptr;
 };
-
-// Where it may not, every item is as long as any other.
-inline bool may_hide_pairs(const Problem& problem) {
-  return problem.band.bounded() || problem.queries.ragged() || problem.keys.ragged() ||
-         problem.mask.given() || problem.segmented();
-}
 
 class KernelLaunch {
  public:

@@ -106,20 +106,6 @@ void run_queries(const Context& context, const Tiling& tiling, const View& delta
     finish_dbias(bias, call.gradients, context.stream);
 }
 
-// One block normally takes a key tile through all its group's heads. With too few tiles to keep the GPU
-// evenly busy, the group is divided, and the parts' gradients are summed afterwards.
-int32_t parts_for(const Context& context, const Tiling& tiling) {
-  const Problem& problem = context.call.problem;
-  const int64_t items = most_tiles(problem.keys, problem.batch, tiling.rows()) * problem.kv_heads;
-  const int64_t enough = int64_t{3} * context.device.multiprocessors;
-  int32_t parts = 1;
-  for (int32_t more = 2;
-       more <= problem.group && items > 0 && items * parts < enough && items * more < 4 * enough; ++more) {
-    if (problem.group % more == 0) parts = more;
-  }
-  return parts;
-}
-
 View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace& workspace) {
   const int64_t entries = problem.keys.packed() ? 1 : problem.batch;
   const int64_t head = int64_t{problem.keys.capacity} * dim;
@@ -131,7 +117,7 @@ void run_keys(const Context& context, const Tiling& tiling, const View& delta, c
               uint32_t* counter) {
   const Problem& problem = context.call.problem;
   const Gradients& wanted = context.call.gradients;
-  const int32_t parts = parts_for(context, tiling);
+  const int32_t parts = parts_of_group(problem, tiling, context.device.multiprocessors);
   const bool sums_dk = parts > 1 && tiling.makes_ds() && wanted.dk.given();
   const bool sums_dv = parts > 1 && tiling.makes_dv() && wanted.dv.given();
   KernelLaunch kernel(context, tiling, parts);

@@ -55,13 +55,15 @@ struct Tiling {
   constexpr int dq_piece_columns() const { return lesser(dim, 64); }
 };
 
-// In order of job, features and size. For tuning, several rows have one purpose, and each is a variant.
+// In order of job, features and size, and then the alternates. For tuning, several rows have one purpose, and
+// each is a variant.
 inline constexpr Tiling tilings[] = {
 #ifdef REGARD_HOPPER_TUNING
 #include "backends/hopper/candidates.inc"
 #else
 #include "backends/hopper/tilings.inc"
 #endif
+#include "backends/hopper/alternates.inc"
 };
 
 inline constexpr int tiling_count = sizeof(tilings) / sizeof(Tiling);

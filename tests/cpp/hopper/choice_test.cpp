@@ -16,6 +16,8 @@ Call call_of(Pass pass, int32_t tokens, int32_t dim, int32_t dim_v) {
       .gradients = {.dout = given, .dq = given, .dk = given, .dv = given}};
 }
 
+Choice on_h100(const Call& call) { return choose_kernels(call, 132); }
+
 void expect_fit(const Tiling* tiling, const Problem& problem) {
   ASSERT_NE(tiling, nullptr);
   EXPECT_GE(tiling->dim, problem.dim);
@@ -25,9 +27,9 @@ void expect_fit(const Tiling* tiling, const Problem& problem) {
 
 void expect_every_result(Call call) {
   call.pass = Pass::forward;
-  expect_fit(choose_kernels(call).of_queries, call.problem);
+  expect_fit(on_h100(call).of_queries, call.problem);
   call.pass = Pass::backward;
-  const Choice choice = choose_kernels(call);
+  const Choice choice = on_h100(call);
   ASSERT_NE(choice.of_keys, nullptr);
   expect_fit(choice.fused() ? choice.of_keys : choice.of_queries, call.problem);
   expect_fit(choice.of_keys, call.problem);
@@ -49,25 +51,58 @@ TEST(Choice, CoversEveryPairOfHeadDims) {
 
 TEST(Choice, FusesOnlyLongSequencesThatNeedNotRepeat) {
   Call call = call_of(Pass::backward, 8192, 128, 128);
-  EXPECT_TRUE(choose_kernels(call).fused());
-  EXPECT_FALSE(choose_kernels(call_of(Pass::backward, 256, 128, 128)).fused());
+  EXPECT_TRUE(on_h100(call).fused());
+  EXPECT_FALSE(on_h100(call_of(Pass::backward, 256, 128, 128)).fused());
   call.problem.deterministic = true;
-  EXPECT_FALSE(choose_kernels(call).fused());
+  EXPECT_FALSE(on_h100(call).fused());
 }
 
 TEST(Choice, RefusesTheFusedVariantWhereItCannotRun) {
   Call call = call_of(Pass::backward, 64, 128, 128);
   call.variant = "fused";
   EXPECT_FALSE(check_variant(call).has_value());
-  EXPECT_TRUE(choose_kernels(call).fused());
+  EXPECT_TRUE(on_h100(call).fused());
   call.problem.deterministic = true;
+  EXPECT_STREQ(check_variant(call).value().code, "variant");
+}
+
+int forward_rows(int32_t batch, int32_t tokens, int32_t dim) {
+  Call call = call_of(Pass::forward, tokens, dim, dim);
+  call.problem.batch = batch;
+  return on_h100(call).of_queries->rows();
+}
+
+TEST(Choice, TakesTheAlternateWhereItPadsLessOrFillsTheGpu) {
+  EXPECT_EQ(forward_rows(500, 200, 64), 256);
+  EXPECT_EQ(forward_rows(500, 380, 64), 192);
+  EXPECT_EQ(forward_rows(4, 1000, 128), 128);
+  EXPECT_EQ(forward_rows(40, 5000, 128), 192);
+}
+
+TEST(Choice, IgnoresTheBatchWhereBitsMustRepeat) {
+  Call call = call_of(Pass::forward, 1000, 128, 128);
+  call.problem.deterministic = true;
+  const Tiling* in_a_small_batch = on_h100(call).of_queries;
+  call.problem.batch = 500;
+  EXPECT_EQ(on_h100(call).of_queries, in_a_small_batch);
+}
+
+TEST(Choice, RefusesTheAlternateWhereThereIsNone) {
+  Call call = call_of(Pass::forward, 380, 64, 64);
+  call.variant = "alternate";
+  EXPECT_FALSE(check_variant(call).has_value());
+  EXPECT_EQ(on_h100(call).of_queries->rows(), 256);
+  call.problem.softcap = 30;
+  EXPECT_STREQ(check_variant(call).value().code, "variant");
+  call.problem.softcap = 0;
+  call.pass = Pass::backward;
   EXPECT_STREQ(check_variant(call).value().code, "variant");
 }
 
 TEST(Choice, RunsOnlyTheKernelsOfTheGradientsAskedFor) {
   Call call = call_of(Pass::backward, 8192, 64, 64);
   call.gradients = {.dout = given, .dq = given};
-  const Choice choice = choose_kernels(call);
+  const Choice choice = on_h100(call);
   EXPECT_EQ(choice.of_queries->job, Job::dq);
   EXPECT_EQ(choice.of_keys, nullptr);
 }

@@ -1,4 +1,5 @@
 // Orders ragged sequences by a counting sort on their tile counts. Ties may fall either way.
+#include "backends/hopper/estimates.hpp"
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {

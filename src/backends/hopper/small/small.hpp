@@ -11,12 +11,6 @@ namespace regard::hopper {
 
 using sm90::Stream;
 
-// The most tiles of so many rows that all of a side's sequences can have.
-inline int64_t most_tiles(const Side& side, int32_t batch, int32_t rows) {
-  const int64_t all_long = int64_t{batch} * ceil_div(side.max_length, rows);
-  return side.packed() ? lesser(all_long, side.capacity / rows + int64_t{batch}) : all_long;
-}
-
 // Longest first, roughly.
 const RankedSequence* rank_sequences(const Side& side, int32_t batch, int32_t rows, Workspace& workspace,
                                      Stream stream);

@@ -1,0 +1,65 @@
+#include "backends/hopper/estimates.hpp"
+
+#include <cmath>
+
+namespace regard::hopper {
+namespace {
+
+// Whether items range evenly from nothing to twice the mean, as they do under a causal mask.
+bool is_triangular(const Problem& problem) {
+  const int64_t keys = typical_length(problem.keys, problem.batch);
+  return problem.band.bounded() && problem.band.left + problem.band.right >= keys / 2 &&
+         2 * typical_length(problem.queries, problem.batch) > keys;
+}
+
+// How long the busiest multiprocessor works, in items of mean length.
+double busiest(const Problem& problem, double items, int32_t multiprocessors) {
+  const double share = items / multiprocessors;
+  const bool uneven = is_triangular(problem) || problem.keys.ragged() || problem.segmented();
+  if (!uneven) return std::ceil(share);
+  // The longest takes 2, and up to there long and short ones pair off. Beyond, the end is a little ragged.
+  return share > 2 ? share + 0.25 : 2;
+}
+
+}  // namespace
+
+// Segments' lengths are unknown here, but they exist to pack documents of modest length.
+int64_t keys_seen(const Problem& problem) {
+  const int64_t keys =
+      lesser<int64_t>(typical_length(problem.keys, problem.batch), problem.segmented() ? 2048 : INT32_MAX);
+  return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
+}
+
+double forward_time(const Problem& problem, const Tiling& tiling, int32_t multiprocessors) {
+  const int32_t tiles = ceil_div(problem.queries.max_length, tiling.rows());
+  if (tiles == 0) return 0;
+  // A warpgroup that has no rows saves about half its share of the time.
+  const double rows = (tiling.rows() + 64.0 * ceil_div(problem.queries.max_length, 64) / tiles) / 2;
+  const int64_t keys = lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right + 1);
+  const auto steps = static_cast<double>(ceil_div<int64_t>(keys, tiling.columns));
+  return busiest(problem, 1.0 * tiles * problem.batch * problem.heads, multiprocessors) * rows * steps *
+         tiling.columns;
+}
+
+int32_t parts_of_group(const Problem& problem, const Tiling& tiling, int32_t multiprocessors) {
+  // Writing and summing a part takes as long as this many queries of one head do.
+  constexpr double queries_per_part = 400;
+  // This bounds the workspace.
+  const double most_items = 16.0 * multiprocessors;
+  const auto items =
+      static_cast<double>(most_tiles(problem.keys, problem.batch, tiling.rows()) * problem.kv_heads);
+  const double queries = static_cast<double>(keys_seen(problem)) * problem.group *
+                         static_cast<double>(typical_length(problem.queries, problem.batch)) /
+                         greater(static_cast<double>(typical_length(problem.keys, problem.batch)), 1.0);
+  const auto time = [&](int32_t parts) {
+    return busiest(problem, items * parts, multiprocessors) * queries / parts +
+           (parts > 1 ? items * parts / multiprocessors * queries_per_part : 0);
+  };
+  int32_t best = 1;
+  for (int32_t parts = 2; parts <= problem.group && items > 0 && items * parts < most_items; ++parts) {
+    if (problem.group % parts == 0 && time(parts) < time(best)) best = parts;
+  }
+  return best;
+}
+
+}  // namespace regard::hopper
