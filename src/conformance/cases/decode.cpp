@@ -185,6 +185,23 @@ void add_grown_caches(Catalogue& all) {
   }
 }
 
+void add_short_prefills(Catalogue& all) {
+  for (const int64_t sq : {17, 70, 128}) {
+    all.in_each_dim(
+        "short-prefill",
+        [&](Case& c) {
+          use_cache(c);
+          c.batch = 2;
+          c.heads = c.group = sq == 17 ? 5 : 1;
+          c.keys.lengths = {c.skv, 100};
+          c.page_size = sq == 70 ? 16 : 0;
+          if (sq == 70) c.queries.lengths = {c.sq, 9};
+          if (sq == 128) c.slopes = Slopes::by_batch_and_head;
+        },
+        sq, 2112);
+  }
+}
+
 }  // namespace
 
 void add_decode_cases(Catalogue& catalogue) {
@@ -195,6 +212,7 @@ void add_decode_cases(Catalogue& catalogue) {
   add_mixed_batches(catalogue);
   add_head_dims(catalogue);
   add_grown_caches(catalogue);
+  add_short_prefills(catalogue);
 }
 
 }  // namespace regard::conformance

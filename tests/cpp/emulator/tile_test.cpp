@@ -54,5 +54,11 @@ TEST(EmulatedTile, DecodesWithKeysSplitAndWhole) {
                      find_targets({"tile:decode_split", "tile:decode_unsplit"}));
 }
 
+TEST(EmulatedTile, DecodesShortPrefills) {
+  const std::vector<Case> cases = matching(standard_cases(), "^decode/short-prefill b?f16 d64");
+  const Report report = expect_conformance(cases, find_targets({"tile:decode_split"}));
+  EXPECT_EQ(report.tallies.at("tile:decode_split").passed, std::ssize(cases));
+}
+
 }  // namespace
 }  // namespace regard::tile

@@ -17,12 +17,28 @@ bool takes_tensors(const Problem& problem, const Outputs& outputs) {
          is_chunked(problem.v, problem.dim_v) && is_chunked(outputs.out, problem.dim_v);
 }
 
+// More queries come here only where an ordinary kernel would walk a long way with a few blocks. Each track
+// reads the keys again, and a mask or a bias is read an element at a time.
+bool is_short_prefill(const Problem& problem) {
+  constexpr int32_t longest = 128;
+  constexpr int32_t most_tracks = 32;
+  constexpr int64_t least_keys = 2048;
+  if (problem.deterministic || problem.queries.packed() || problem.mask.given() || problem.bias.given())
+    return false;
+  const int64_t queries = problem.queries.capacity;
+  const double tracks = 1.0 * problem.batch * problem.kv_heads *
+                        static_cast<double>(ceil_div<int64_t>(problem.group * queries, tile_rows));
+  return queries <= longest && tracks <= most_tracks &&
+         lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right) >= least_keys;
+}
+
 }  // namespace
 
 bool takes(const Call& call) {
   const Problem& problem = call.problem;
   const int32_t queries = queries_per_pass(problem);
-  if (call.pass != Pass::forward || queries < 1 || queries > most_queries) return false;
+  if (call.pass != Pass::forward || queries < 1) return false;
+  if (queries > most_queries && !is_short_prefill(problem)) return false;
   if (problem.batch == 0 || problem.heads == 0 || problem.heads > most_heads) return false;
   if (problem.dropout.active || problem.segmented()) return false;
   // Whether a packed call gets here depends on all of its sequences, and so would each one's bits.
@@ -37,8 +53,8 @@ Splitting splitting_of(const Call& call) {
 
 std::optional<Refusal> check_variant(const Call& call) {
   if (splitting_of(call) == Splitting::automatic || takes(call)) return std::nullopt;
-  return refuse("variant", call.variant, " is for forward with 1 to ", most_queries,
-                " queries, aligned 16-bit tensors and head dims to ", largest_dim,
+  return refuse("variant", call.variant,
+                " is for forward with few queries, aligned 16-bit tensors and head dims to ", largest_dim,
                 ", without dropout or segments");
 }
 
