@@ -15,9 +15,10 @@ from typing import Any
 import torch
 
 from bench.measure.timing import Step, seconds_per_call
+from bench.records import ROOT
 from regard.torch import attention
 
-HOPPER = Path(__file__).resolve().parent.parent / "src/backends/hopper"
+HOPPER = ROOT / "src/backends/hopper"
 ROW = re.compile(r"\{Job::(\w+), +Features::(\w+), +(\d+), +(\d+),.*\},")
 HEADER = "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling."
 GRADIENTS = {"forward": "", "dq": "q", "dkdv": "kv", "dk": "k", "dv": "v", "dqdkdv": "qkv"}

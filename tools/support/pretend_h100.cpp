@@ -15,7 +15,6 @@ extern "C" cudaError_t REGARD_WRAPPER(cudaGetDeviceProperties)(cudaDeviceProp* d
   device->major = 9;
   device->multiProcessorCount = 132;
   device->sharedMemPerBlockOptin = 227 * 1024;
-  device->sharedMemPerMultiprocessor = 228 * 1024;
   device->l2CacheSize = 50 << 20;
   return cudaSuccess;
 }

@@ -55,18 +55,12 @@ std::optional<Refusal> check_size(const Problem& problem) {
   return {};
 }
 
-// This back end's own variants keep even a few queries to its own kernels.
-bool decodes(const Call& call) {
-  return (call.variant.empty() || decode::splitting_of(call) != decode::Splitting::automatic) &&
-         decode::takes(call);
-}
-
 Choice kernels_for(const Call& call) {
   return choose_kernels(call, cuda::devices()[call.device.index].multiprocessors);
 }
 
 void run_call(const Call& call, Workspace& workspace, Stream stream, arch::Launcher& shared) {
-  if (decodes(call))
+  if (decode::takes(call))
     return decode::run(call.problem, call.outputs, workspace, shared, decode::splitting_of(call));
   const gpu::SegmentTokens segments = gpu::resolve_segments(call.problem, workspace, shared);
   const Context context{call,         cuda::devices()[call.device.index], workspace, stream, segments.queries,
@@ -94,7 +88,7 @@ class Hopper final : public Backend {
   }
 
   std::string kernel_name(const Call& call) const override {
-    return decodes(call) ? decode::kernel_name(call.problem) : describe(kernels_for(call));
+    return decode::takes(call) ? decode::kernel_name(call.problem) : describe(kernels_for(call));
   }
 
   size_t workspace_bytes(const Call& call) const override {

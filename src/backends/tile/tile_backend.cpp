@@ -11,12 +11,6 @@ namespace decode = gpu::decode;
 // What sm_86, sm_89 and sm_120 give a block.
 constexpr int compact_shared_bytes = 99 * 1024;
 
-// The variants that are not decode's keep even a few queries to tile's own kernels.
-bool decodes(const Call& call) {
-  return (call.variant.empty() || decode::splitting_of(call) != decode::Splitting::automatic) &&
-         decode::takes(call);
-}
-
 }  // namespace
 
 std::vector<std::string> variants() {
@@ -31,7 +25,7 @@ std::span<const Instance> mma_instances() {
 std::optional<Refusal> TileBackend::check(const Call& call) const { return decode::check_variant(call); }
 
 std::string TileBackend::kernel_name(const Call& call) const {
-  if (decodes(call)) return decode::kernel_name(call.problem);
+  if (decode::takes(call)) return decode::kernel_name(call.problem);
   return sentence(name_of(call.problem.q.dtype), ", ", select(call).description());
 }
 
@@ -48,7 +42,7 @@ void TileBackend::launch(const Call& call, const Execution& execution, arch::Lau
 }
 
 void TileBackend::queue(const Call& call, Workspace& workspace, arch::Launcher& launcher) const {
-  if (decodes(call)) {
+  if (decode::takes(call)) {
     decode::run(call.problem, call.outputs, workspace, launcher, decode::splitting_of(call));
   } else {
     run_pass(call, select(call), workspace, launcher);

@@ -35,6 +35,7 @@ bool is_short_prefill(const Problem& problem) {
 }  // namespace
 
 bool takes(const Call& call) {
+  if (!call.variant.empty() && splitting_of(call) == Splitting::automatic) return false;
   const Problem& problem = call.problem;
   const int32_t queries = queries_per_pass(problem);
   if (call.pass != Pass::forward || queries < 1) return false;

@@ -12,6 +12,7 @@ namespace regard::gpu::decode {
 // Whether several blocks share a sequence's keys. Only tests force it.
 enum class Splitting : uint8_t { automatic, always, never };
 
+// A variant that is not decode's keeps even a few queries to the back end's own kernels.
 bool takes(const Call& call);
 
 // A back end's variants that force the splitting. They refuse the calls that decode does not take.
