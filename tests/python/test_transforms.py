@@ -89,11 +89,14 @@ def test_a_compiled_step_appends_to_the_cache(device):
     new, (_, *caches) = qkv(device, queries=1), qkv(device)
     lengths, angles = torch.tensor([3, 7], device=device), torch.rand(19, 4, device=device)
 
-    def step(function):
+    def step(function, *rotary):
         copies = [cache.clone() for cache in caches]
-        return function(new[0], *copies, *new[1:], angles.cos(), angles.sin(), lengths), copies
+        return function(new[0], *copies, *new[1:], *rotary, cache_seqlens=lengths), copies
 
-    torch.testing.assert_close(step(compile_whole(flash_attn_with_kvcache)), step(flash_attn_with_kvcache))
+    compiled, rotary = compile_whole(flash_attn_with_kvcache), (angles.cos(), angles.sin())
+    assert_same(step(compiled), step(flash_attn_with_kvcache))
+    # The compiler may fuse the rotation's arithmetic, which then rounds differently.
+    torch.testing.assert_close(step(compiled, *rotary), step(flash_attn_with_kvcache, *rotary))
 
 
 @pytest.mark.parametrize("strict", [False, True])
