@@ -1,7 +1,7 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make test     every linter and test; each of CHECKS is a target too
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
-# make bench    measure every figure in the docs, and rewrite their tables and plots
+# make bench    measure speed and memory, and rewrite the docs' tables and plots
 # make format   rewrite the sources in the project's style
 # make support  rewrite docs/support.md from the back ends' answers
 #
