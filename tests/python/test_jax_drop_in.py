@@ -27,6 +27,7 @@ CASES = {
     "window behind the diagonal": (qkv(), {"local_window_size": (5, -2)}),
     "window ahead of it": (qkv(), {"local_window_size": (-6, 8)}),
     "empty window": (qkv(), {"local_window_size": (-1, 0)}),
+    "arrays for numbers": (qkv(), {"local_window_size": np.int32([4, 2]), "scale": np.float32([0.3])}),
     "learned scale": (qkv() | {"scale": np.float32(0.3)}, {}),
 }
 
@@ -63,6 +64,7 @@ def test_the_signature_is_that_of_jax():
     [
         ({"implementation": "cudnn"}, ValueError, "implementation is 'cudnn'"),
         ({"local_window_size": (1, None)}, TypeError, "local_window_size"),
+        ({"scale": np.ones(23)}, ValueError, r"scale has shape \[23\]"),
         ({"key_value_seq_lengths": np.int32([1])}, ValueError, "key_value_seq_lengths has shape"),
         ({"mask": normal(19, 23)}, TypeError, "mask"),
         ({"value": normal(2, 23, 2, 8)}, ValueError, "value has shape"),
@@ -72,3 +74,10 @@ def test_what_it_cannot_honour_is_named(change, error, words):
     arguments = dict(zip(("query", "key", "value"), qkv().values(), strict=True))
     with pytest.raises(error, match=words):
         dot_product_attention(**arguments | change)
+
+
+def test_a_traced_scale_for_each_key_is_not_taken_for_one_of_each_dim():
+    q, k, v = qkv().values()
+    dim = q.shape[-1]
+    with pytest.raises(ValueError, match="scale has shape"):
+        jax.jit(dot_product_attention)(q, k[:, :dim], v[:, :dim], scale=np.ones(dim))

@@ -1,5 +1,6 @@
 """`jax.nn.dot_product_attention`, with the conventions of its default implementation."""
 
+import operator
 from numbers import Integral
 from typing import Any, Literal
 
@@ -43,14 +44,13 @@ def dot_product_attention(
     q, k, v = (_with_four_axes(array) for array in (query, key, value))
     if k.shape != v.shape:
         raise ValueError(f"value has shape {list(v.shape)}; it must have the shape of key, {list(k.shape)}")
-    if isinstance(scale, jax.core.Tracer):
-        q, scale = (q.astype(jnp.float32) * scale).astype(q.dtype), 1.0
+    q, factor = _with_scale(q, scale)
     first, last = _band(is_causal, local_window_size)
     if first is not None and last is not None and first > last:
         first, last, mask = None, None, False
 
     keywords = {
-        "scale": None if scale is None else float(scale),  # type: ignore[arg-type]
+        "scale": factor,
         "bias": None if bias is None else _as_bias(bias, q),
         "mask": None if mask is None else _with_four_axes(mask),
         "seqlens_q": _clipped(query_seq_lengths, q),
@@ -80,6 +80,17 @@ def _with_four_axes(values: ArrayLike) -> Array:
     return jnp.expand_dims(array, range(4 - array.ndim))
 
 
+def _with_scale(q: Array, scale: ArrayLike | None) -> tuple[Array, float | None]:
+    """The kernels take a constant, so a traced scale goes into the query."""
+    if scale is None:
+        return q, None
+    if np.size(scale) != 1:
+        raise ValueError(f"scale has shape {list(np.shape(scale))}; it must be one number")
+    if isinstance(scale, jax.core.Tracer):
+        return (q.astype(jnp.float32) * scale.reshape(())).astype(q.dtype), 1.0
+    return q, float(np.asarray(scale).item())
+
+
 def _as_bias(values: ArrayLike, q: Array) -> Array:
     bias = _with_four_axes(values)
     return bias if bias.dtype == q.dtype else bias.astype(jnp.float32)
@@ -93,10 +104,13 @@ def _band(is_causal: bool, window: Any) -> Window:
     """Query i sees the keys from i + first to i + last."""
     if window is None:
         return None, 0 if is_causal else None
-    sides = (window, window) if isinstance(window, Integral) else window
-    if not isinstance(sides, tuple | list) or [isinstance(side, Integral) for side in sides] != [True, True]:
-        raise TypeError(f"local_window_size is {window!r}; it must be an integer, or a pair of them")
-    return -int(sides[0]), min(int(sides[1]), 0) if is_causal else int(sides[1])
+    try:
+        left, right = map(operator.index, (window, window) if isinstance(window, Integral) else window)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"local_window_size is {window!r}; it must be a constant integer, or a pair of them"
+        ) from None
+    return -left, min(right, 0) if is_causal else right
 
 
 def _with_band(options: Options, first: int | None, last: int | None) -> Options:
