@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from accuracy import assert_accurate
-from support import fixed_dout, qkv, with_gradients
+from support import assert_same, fixed_dout, qkv, with_gradients
 
 from regard import flash_attn as fa
 
@@ -45,6 +45,7 @@ def test_signatures_are_flash_attentions(name):
         ({"window_size": (-1, 0)}, {"causal": True}),
         ({"window_size": (3, -1), "softcap": 5.0}, {"window": (3, None), "softcap": 5.0}),
         ({"window_size": (3, 2), "causal": True}, {"window": (3, 0)}),
+        ({"softcap": -1.0}, {}),
     ],
 )
 @pytest.mark.parametrize("form", ["", "_kvpacked", "_qkvpacked"])
@@ -67,6 +68,35 @@ def test_each_function_meets_the_rule(device, varlen, form, theirs, ours):
 
     results = dict(zip(("out", "dq", "dk", "dv"), with_gradients(run, *inputs), strict=True))
     assert_accurate(results, call | dict(zip("qkv", inputs, strict=True)), fixed_dout(results["out"]))
+
+
+def test_numbers_may_be_tensors(device):
+    q, k, v = qkv(device)
+    numbers = {"softmax_scale": 0.5, "causal": True, "window_size": (3, -1), "softcap": 4.0}
+
+    def results(convert):
+        torch.manual_seed(1)
+        options = {name: convert(value) for name, value in numbers.items()}
+        dropped = fa.flash_attn_func(q, k, v, convert(0.25), **options, deterministic=convert(True))
+        return dropped, fa.flash_attn_with_kvcache(q, k, v, **options, num_splits=convert(2))
+
+    assert_same(results(torch.tensor), results(lambda value: value))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("softmax_scale", torch.tensor(0.5, requires_grad=True)),
+        ("softmax_scale", torch.ones(4)),
+        ("softcap", torch.ones(4)),
+        ("window_size", torch.tensor([0.5, 2])),
+        ("window_size", (1, 2, 3)),
+        ("alibi_slopes", [0.5] * 4),
+    ],
+)
+def test_what_it_cannot_honour_is_named(name, value):
+    with pytest.raises(TypeError, match=name):
+        fa.flash_attn_func(*qkv("cpu"), **{name: value})
 
 
 def test_a_query_that_sees_nothing_has_an_infinite_lse(device):

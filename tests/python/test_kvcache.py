@@ -170,7 +170,7 @@ def test_an_append_to_a_block_that_does_not_exist_writes_nothing(gpu, block):
         ({"cache_seqlens": torch.tensor([1, 25])}, ValueError, r"cache_seqlens\[1\] is 25"),
         ({"window_size": (None, 0)}, TypeError, "window_size is"),
         ({"softmax_scale": math.inf}, ValueError, "softmax_scale is inf"),
-        ({"softcap": -1.0}, ValueError, "softcap"),
+        ({"softcap": math.nan}, ValueError, "softcap is nan"),
         ({"num_splits": -1}, ValueError, "num_splits"),
     ],
 )

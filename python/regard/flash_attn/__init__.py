@@ -1,7 +1,7 @@
 """FlashAttention-2's functions, with its signatures and conventions. Only the import changes.
 
 Tensors are [batch, tokens, heads, dim], or [tokens, heads, dim] for the varlen functions. Causal masks and
-windows end at the bottom right, -1 leaves a side of a window open, and a softcap of 0 is none.
+windows end at the bottom right, -1 leaves a side of a window open, and a softcap of 0 or less is none.
 """
 
 from regard._frameworks import require

@@ -11,6 +11,7 @@ from regard._renaming import renaming
 from regard.torch import attention, dropout_mask
 from regard.torch._attention import Keywords
 from regard.torch._dropout import draw_rng_state
+from regard.torch._scalars import plain
 
 _WIDEST_VALUE = 512
 NAMES = {
@@ -32,20 +33,28 @@ def translate(
     deterministic: bool,
 ) -> Keywords:
     try:
-        left, right = (side if side >= 0 else None for side in window_size)
+        left, right = map(_window_side, window_size)
     except (TypeError, ValueError):
         raise TypeError(
             f"window_size is {window_size!r}; it must be (left, right), with -1 for an open side"
         ) from None
     return {
-        "scale": softmax_scale,
-        "causal": causal,
+        "scale": plain(softmax_scale),
+        "causal": plain(causal),
         "window": (left, right),
         "align": "bottom_right",
-        "softcap": softcap or None,
-        "alibi_slopes": None if alibi_slopes is None else alibi_slopes.detach(),
-        "deterministic": deterministic or None,
+        "softcap": _cap(plain(softcap)),
+        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
+        "deterministic": True if deterministic else None,
     }
+
+
+def _cap(softcap: float) -> float | None:
+    return None if isinstance(softcap, float | int) and softcap <= 0 else softcap
+
+
+def _window_side(side: int) -> int | None:
+    return plain(side) if side >= 0 else None
 
 
 def flash_lse(lse: Tensor) -> Tensor:
@@ -57,6 +66,7 @@ def flash_lse(lse: Tensor) -> Tensor:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
+    dropout_p = plain(dropout_p)
     with_dropout: Keywords = {**keywords, "dropout_p": dropout_p}
     if not return_attn_probs:
         return attention(q, k, v, **with_dropout)
