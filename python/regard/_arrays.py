@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Unpack
 
 from regard._call import Call
-from regard._dlpack import Memory, allocate, memory_of
+from regard._dlpack import allocate, memory_of
 from regard._keywords import Keywords, split_keywords
 from regard._options import Options, choice
-from regard._tensors import GRADIENTS, result_spec
+from regard._tensors import GRADIENTS, common_device, result_spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,8 @@ def backward(
 def _run(options: Options, inputs: Mapping[str, Any], names: Sequence[str], stream: int) -> list[Any]:
     q = inputs["q"]
     memories = {name: memory_of(name, array, stream) for name, array in inputs.items()}
-    device = _common_device(memories)
+    common_device({name: "{}:{}".format(*memory.device) for name, memory in memories.items()})
+    device = memories["q"].device
     if device[0] != "cpu" and hasattr(q, "block_until_ready"):
         raise TypeError("q is a JAX array on a GPU, whose streams are hidden; use regard.jax.attention")
     specs = {name: memory.spec for name, memory in memories.items()}
@@ -84,12 +85,3 @@ def _run(options: Options, inputs: Mapping[str, Any], names: Sequence[str], stre
     workspace = memory_of("workspace", allocate(q, "uint8", (size,)), stream)
     call.run([memory.address for memory in memories.values()], workspace.address, size, stream)
     return list(results.values())
-
-
-def _common_device(memories: Mapping[str, Memory]) -> tuple[str, int]:
-    device = memories["q"].device
-    for name, memory in memories.items():
-        if memory.device != device:
-            places = "{}:{} and q on {}:{}".format(*memory.device, *device)
-            raise ValueError(f"{name} is on {places}; all must be on one device")
-    return device

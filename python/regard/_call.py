@@ -1,7 +1,7 @@
 """A call into the library, described once and then run on any data of that description."""
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from ctypes import Structure, addressof, byref, create_string_buffer
 
 from regard import _abi
@@ -55,7 +55,7 @@ class Call:
         for name, spec in tensors.items():
             spec.store(name, _abi.Tensor.from_buffer(frame, _TENSOR_OFFSETS[name]))
         self._words = array("Q", bytes(frame))
-        self._data_words = [_TENSOR_OFFSETS[name] // _WORD for name in tensors]
+        self._data_words = [(place, _TENSOR_OFFSETS[name] // _WORD) for place, name in enumerate(tensors)]
         self._backward = "dout" in tensors
 
     def plan(self) -> _abi.Plan:
@@ -73,7 +73,7 @@ class Call:
 
     def run(
         self,
-        addresses: Iterable[int],
+        addresses: Sequence[int],
         workspace: int = 0,
         workspace_bytes: int = 0,
         stream: int = 0,
@@ -81,8 +81,8 @@ class Call:
     ) -> None:
         """`addresses` are those of `tensors`, in its order."""
         words = self._words[:]
-        for word, address in zip(self._data_words, addresses, strict=True):
-            words[word] = address
+        for place, word in self._data_words:
+            words[word] = addresses[place]
         words[_WORKSPACE] = workspace
         words[_WORKSPACE_BYTES] = workspace_bytes
         words[_STREAM] = stream
@@ -100,7 +100,7 @@ class Call:
         """
         words = self._words[:]
         words[_BACKEND], words[_WORKSPACE_BYTES] = 0, workspace_bytes
-        return words.tobytes(), [*self._data_words, _WORKSPACE]
+        return words.tobytes(), [*(word for _, word in self._data_words), _WORKSPACE]
 
     def _description(self) -> tuple[int, int, int | None]:
         frame = self._words.buffer_info()[0]

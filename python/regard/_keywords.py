@@ -48,6 +48,6 @@ def split_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple
     values = {name: value for name, value in keywords.items() if name in Options._fields}
     values["window_left"], values["window_right"] = window_sides(keywords.get("window"))
     if values.get("deterministic") is None:
-        values["deterministic"] = environment_flag("REGARD_DETERMINISTIC")
+        values["deterministic"] = environment_flag(b"REGARD_DETERMINISTIC")
     given = {name: keywords[name] for name in INPUTS if keywords.get(name) is not None}
     return Options(**values), {"q": q, "k": k, "v": v, **given}

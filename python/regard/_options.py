@@ -55,8 +55,13 @@ def window_sides(window: Any) -> tuple[int | None, int | None]:
     return window[0], window[1]
 
 
-def environment_flag(name: str) -> bool:
-    return os.environ.get(name, "") not in ("", "0")
+# What `os.environ` keeps its variables in. Its own `get` raises and catches two errors for one that is
+# unset, which would be a tenth of a small call's host time.
+_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
+
+
+def environment_flag(name: bytes) -> bool:
+    return _ENVIRONMENT.get(name, b"") not in (b"", b"0")
 
 
 def choice(name: str, value: object, allowed: tuple[object, ...]) -> int:

@@ -18,7 +18,13 @@ from regard.torch import patch, scaled_dot_product_attention
 CASES = {
     "no leading axes": ((), (), (), (), {}),
     "one leading axis": ((3,), (3,), (3,), (3,), {"scale": 0.1}),
-    "batch and heads": ((2, 3), (2, 3), (2, 3), (2, 1), {"scale": torch.tensor(0.2)}),
+    "batch and heads": (
+        (2, 3),
+        (2, 3),
+        (2, 3),
+        (2, 1),
+        {"scale": torch.tensor(0.2), "dropout_p": torch.tensor(0.0)},
+    ),
     "shared keys": ((2, 3), (1, 1), (), (), {}),
     "shared queries": ((1,), (2, 3), (2, 1), (3,), {}),
     "grouped": ((2, 6), (2, 2), (2, 2), (6,), {"enable_gqa": True}),
@@ -71,8 +77,12 @@ def test_what_it_cannot_do_is_refused_by_name():
         scaled_dot_product_attention(query, key, key)
     with pytest.raises(ValueError, match="attn_mask"):
         scaled_dot_product_attention(key[0], key[0], key[0], torch.zeros(2, 2, 5, 5))
-    with pytest.raises(ValueError, match=r"attn_mask has shape \[1, 1, 5, 3\]"):
+    with pytest.raises(ValueError, match=r"attn_mask has shape \[5, 3\]"):
         scaled_dot_product_attention(key, key, key, torch.zeros(5, 3))
+    with pytest.raises(ValueError, match="attn_mask"):
+        scaled_dot_product_attention(key, key, key, torch.zeros(1, 2, 2, 5, 5))
+    with pytest.raises(TypeError, match="attn_mask has type list"):
+        scaled_dot_product_attention(key, key, key, [True])
     with pytest.raises(TypeError, match="query has type float64"):
         scaled_dot_product_attention(key.double(), key, key)
     with pytest.raises(TypeError, match="scale is tensor"):

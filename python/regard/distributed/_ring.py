@@ -13,6 +13,7 @@ from regard._options import Options
 from regard._tensors import lse_axes
 from regard.distributed._blocks import Block, Blocks
 from regard.distributed._split import Split
+from regard.torch._autograd import backward_inputs, save
 from regard.torch._launch import Tensors, launch
 
 Arrival = Callable[[], Sequence[Tensor]]
@@ -148,19 +149,15 @@ class _RingAttention(Function):
     def forward(ctx: Any, ring: Ring, blocks: Blocks, *values: Tensor | None) -> tuple[Tensor, Tensor]:
         inputs = {name: t for name, t in zip(_RingAttention._INPUTS, values, strict=True) if t is not None}
         out, stats = _forward(ring, blocks, inputs)
-        ctx.ring, ctx.blocks, ctx.names = ring, blocks, (*inputs, "out", "stats")
-        ctx.save_for_backward(*inputs.values(), out, stats)
-        ctx.set_materialize_grads(False)
+        ctx.ring, ctx.blocks = ring, blocks
+        save(ctx, inputs, out, stats)
         return out, stats[..., 0] + stats[..., 1].log()
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("attention has no second derivative")
-        inputs = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
-        inputs["dout"] = torch.zeros_like(inputs["out"]) if dout is None else dout
-        if dlse is not None:
-            inputs["dlse"] = dlse
+        inputs = backward_inputs(ctx, dout, dlse)
         needed = dict(zip(_RingAttention._INPUTS, ctx.needs_input_grad[2:], strict=True))
         gradients = _backward(ctx.ring, ctx.blocks, inputs, [name for name in needed if needed[name]])
         return None, None, *map(gradients.get, needed)

@@ -10,7 +10,7 @@ from regard._options import environment_flag
 
 def require_within(name: str, values: Tensor, low: int, high: int, why: str) -> None:
     """Checks on the CPU and with REGARD_CHECK, as the library does. Otherwise the caller clamps."""
-    if torch.compiler.is_compiling() or not (values.is_cpu or environment_flag("REGARD_CHECK")):
+    if torch.compiler.is_compiling() or not (values.is_cpu or environment_flag(b"REGARD_CHECK")):
         return
     if values.is_cuda and torch.cuda.is_current_stream_capturing():
         return

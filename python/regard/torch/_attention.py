@@ -1,6 +1,6 @@
 """The public call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack, overload
 
 import torch
@@ -17,7 +17,7 @@ from regard.torch._launch import explain_launch
 
 Keywords = _keywords.Keywords[Tensor]
 
-_REQUIRED = 3  # q, k and v
+_OPTIONAL_INPUTS = tuple(enumerate(INPUTS[len("qkv") :]))
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
@@ -101,20 +101,31 @@ def attention(
         TypeError, ValueError: for bad input.
         regard.Unsupported: if the named back end cannot run the call.
     """
-    if dropout_p and rng_state is None and isinstance(q, Tensor):
-        rng_state = draw_rng_state(q.device)
+    left, right = window_sides(window)
+    tensors = {"q": q, "k": k, "v": v}
     # fmt: off
-    tensors = _given(
-        q, k, v, mask, bias, alibi_slopes, sinks, rng_state, seqlens_q, seqlens_kv, cu_seqlens_q,
-        cu_seqlens_kv, segment_ids_q, segment_ids_kv, segment_pos_q, segment_pos_kv, page_table,
-    )
     options = Options(
-        layout, scale, causal, *window_sides(window), align, softcap, dropout_p, max_seqlen_q, max_seqlen_kv,
-        _resolve_deterministic(deterministic), backend,
+        layout, scale, causal, left, right, align, softcap, dropout_p, max_seqlen_q, max_seqlen_kv,
+        deterministic_by_default() if deterministic is None else deterministic, backend,
+    )
+    optional = (
+        mask, bias, alibi_slopes, sinks, rng_state, seqlens_q, seqlens_kv, cu_seqlens_q, cu_seqlens_kv,
+        segment_ids_q, segment_ids_kv, segment_pos_q, segment_pos_kv, page_table,
     )
     # fmt: on
-    outputs = attend(options, tensors, return_lse)
+    for place, name in _OPTIONAL_INPUTS:
+        if (tensor := optional[place]) is not None:
+            tensors[name] = tensor
+    outputs = attend_as_given(options, tensors, return_lse)
     return (outputs[0], outputs[1]) if return_lse else outputs[0]
+
+
+def attend_as_given(options: Options, tensors: dict[str, Tensor], return_lse: bool) -> Sequence[Tensor]:
+    """`attend` on a caller's tensors, which may still need checking, autocast and a state for dropout."""
+    tensors = _checked(tensors)
+    if options.dropout_p and "rng_state" not in tensors:
+        tensors["rng_state"] = draw_rng_state(tensors["q"].device)
+    return attend(options, tensors, return_lse)
 
 
 def explain(
@@ -129,26 +140,22 @@ def explain(
 def read_arguments(
     q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]
 ) -> tuple[Options, dict[str, Tensor]]:
-    """What the last lines of `attention` do, where host time does not matter."""
-    deterministic = _resolve_deterministic(keywords.get("deterministic"))
-    options, tensors = split_keywords(q, k, v, {**keywords, "deterministic": deterministic})
-    return options, _given(*map(tensors.get, INPUTS))
+    """What `attention` makes of its arguments, where host time does not matter."""
+    if keywords.get("deterministic") is None:
+        keywords = {**keywords, "deterministic": deterministic_by_default()}
+    options, tensors = split_keywords(q, k, v, keywords)
+    return options, _checked(tensors)
 
 
-def _resolve_deterministic(deterministic: bool | None) -> bool:
-    if deterministic is None:
-        return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
-    return deterministic
+def deterministic_by_default() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or environment_flag(b"REGARD_DETERMINISTIC")
 
 
-def _given(*values: Tensor | None) -> dict[str, Tensor]:
-    """Those of `INPUTS` that are given, by name, in the types that autocast asks for."""
-    tensors = {}
-    for place, value in enumerate(values):
-        if value is not None or place < _REQUIRED:
-            if not isinstance(value, Tensor):
-                raise TypeError(f"{INPUTS[place]} has type {type(value).__name__}; it must be a torch.Tensor")
-            tensors[INPUTS[place]] = value
+def _checked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """In the types that autocast asks for."""
+    for name, value in tensors.items():
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
     return _autocast(tensors) if torch._C._is_any_autocast_enabled() else tensors
 
 

@@ -1,12 +1,13 @@
 """Derivatives, and the choice between the direct path to the library and the operators."""
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import Function, forward_ad
+from torch.compiler import is_compiling
 
 from regard._options import Options
 from regard._tensors import GRADIENTS, INPUTS
@@ -14,7 +15,7 @@ from regard.torch import _operators as operators
 from regard.torch._launch import Tensors, launch
 
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter))
-_requires_grad = attrgetter("requires_grad")
+_GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
 
 def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
@@ -30,16 +31,20 @@ def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Ten
 
 
 def needs_backward(tensors: Tensors) -> bool:
-    return torch.is_grad_enabled() and any(map(_requires_grad, tensors.values()))
+    if is_grad_enabled():
+        for tensor in tensors.values():
+            if tensor.requires_grad:
+                return True
+    return False
 
 
 def _transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _under_transforms(*arguments: Any) -> Sequence[Tensor]:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         from regard.torch._in_graph import apply
     else:
         apply = Transformable.apply
@@ -49,42 +54,49 @@ def _under_transforms(*arguments: Any) -> Sequence[Tensor]:
 
 def _observed(tensors: Tensors) -> bool:
     """Whether a compiler, a tracer, a mode or a subclass needs the call to go through the dispatcher."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._is_tracing()
-        or not _PLAIN_TYPES.issuperset(map(type, tensors.values()))
-        or any(map(Tensor.is_neg, tensors.values()))  # a view whose sign the dispatcher applies
-        or tensors["q"].is_meta
-    )
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing():
+        return True
+    for tensor in tensors.values():
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg():  # a view whose sign the dispatcher applies
+            return True
+    return tensors["q"].is_meta
 
 
-def _save(ctx: Any, options: Options, arguments: Sequence[str], inputs: Tensors, *results: Tensor) -> None:
-    """`arguments` names the function's leading arguments, its tensors. `results` are out and stats."""
-    ctx.call = options, arguments, (*inputs, "out", "stats")
-    ctx.save_for_backward(*inputs.values(), *results)
+def save(ctx: Any, inputs: Tensors, out: Tensor, stats: Tensor) -> None:
+    ctx.names = (*inputs, "out", "stats")
+    ctx.save_for_backward(*inputs.values(), out, stats)
     ctx.set_materialize_grads(False)
+
+
+def backward_inputs(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> dict[str, Tensor]:
+    """What `save` kept, and the results' gradients."""
+    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
+    if dlse is not None:
+        tensors["dlse"] = dlse
+    return tensors
 
 
 def _backward(
     ctx: Any, dout: Tensor | None, dlse: Tensor | None = None, *_: Any
 ) -> tuple[Tensor | None, ...]:
-    options, arguments, names = ctx.call
-    learned = [name for name, needed in zip(arguments, ctx.needs_input_grad, strict=False) if needed]
-    if "alibi_slopes" in learned:
-        raise NotImplementedError("attention has no gradient for alibi_slopes; detach them, or learn a bias")
-    tensors = dict(zip(names, ctx.saved_tensors, strict=True))
-    tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
-    if dlse is not None:
-        tensors["dlse"] = dlse
-    results = tuple(f"d{name}" for name in learned if f"d{name}" in GRADIENTS)
+    options, arguments = ctx.call  # the names of the function's leading arguments, which are its tensors
+    needed = ctx.needs_input_grad
+    places = {}
+    for place, name in enumerate(arguments):
+        if needed[place] and name in _GRADIENT_OF:
+            places[_GRADIENT_OF[name]] = place
+        elif needed[place] and name == "alibi_slopes":
+            raise NotImplementedError(
+                "attention has no gradient for alibi_slopes; detach them, or learn a bias"
+            )
+    tensors, results = backward_inputs(ctx, dout, dlse), tuple(places)
 
-    if torch.is_grad_enabled() or _transformed():
+    if is_grad_enabled() or _transformed():
         gradients = _FirstOrder.apply(options, tuple(tensors), results, *tensors.values())
     else:
         gradients = (operators.backward if _observed(tensors) else launch)(options, tensors, results)
-    by_input = {GRADIENTS[name]: gradient for name, gradient in zip(results, gradients, strict=True)}
-    return (*map(by_input.get, arguments), *[None] * (len(ctx.needs_input_grad) - len(arguments)))
+    return tuple(map(dict(zip(places.values(), gradients, strict=True)).get, range(len(needed))))
 
 
 def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
@@ -102,7 +114,8 @@ class _Direct(Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         options, tensors, results = arguments[-1]  # the others are the same tensors, for autograd to see
         *outputs, stats = launch(options, tensors, (*results, "stats"))
-        _save(ctx, options, tuple(tensors), tensors, outputs[0], stats)
+        ctx.call = options, tuple(tensors)
+        save(ctx, tensors, outputs[0], stats)
         return tuple(outputs)
 
     backward = staticmethod(_backward)
@@ -116,7 +129,8 @@ def _setup_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -
     options, tensors = operators.unflatten(INPUTS, inputs)
     out, _, stats = output
     ctx.mark_non_differentiable(stats)
-    _save(ctx, options, INPUTS, tensors, out, stats)
+    ctx.call = options, INPUTS
+    save(ctx, tensors, out, stats)
 
 
 class Transformable(Function):

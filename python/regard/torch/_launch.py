@@ -16,7 +16,7 @@ from regard._call import Call
 from regard._copies import choose_copies
 from regard._options import Options
 from regard._reports import Explanation
-from regard._tensors import ALIGNMENT, Spec, result_spec
+from regard._tensors import ALIGNMENT, Spec, common_device, result_spec
 
 Tensors = Mapping[str, Tensor]
 _Signature = tuple[tuple[str, torch.device, torch.dtype, torch.Size, tuple[int, ...], int], ...]
@@ -24,17 +24,17 @@ _Signature = tuple[tuple[str, torch.device, torch.dtype, torch.Size, tuple[int, 
 
 def launch(options: Options, tensors: Tensors, results: tuple[str, ...]) -> list[Tensor]:
     """Computes the named results: backward where `tensors` has `dout`, and otherwise forward."""
-    signature = _signature(tensors)
+    signature, addresses = _read(tensors)
     try:
-        return _cached_launcher(options, signature, results).run(tensors)
+        return _cached_launcher(options, signature, results).run(tensors, addresses)
     except (TypeError, ValueError, Unsupported):
         # Either the call is bad, which the second try reports, or the environment has changed what runs it.
         _cached_launcher.cache_clear()
-    return _Launcher(options, signature, results).run(tensors)
+    return _Launcher(options, signature, results).run(tensors, addresses)
 
 
 def explain_launch(options: Options, tensors: Tensors, results: tuple[str, ...]) -> Explanation:
-    preparation = _Preparation(options, _signature(tensors), results)
+    preparation = _Preparation(options, _read(tensors)[0], results)
     return dataclasses.replace(preparation.call.explain(), copies=tuple(preparation.copies))
 
 
@@ -46,23 +46,26 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
     return torch.empty_strided(spec.shape, spec.strides, dtype=getattr(torch, spec.dtype), device=device)
 
 
-def _signature(tensors: Tensors) -> _Signature:
-    parts = []
+def _read(tensors: Tensors) -> tuple[_Signature, list[int]]:
+    """All of the tensors that a plan depends on, and their addresses."""
+    parts, addresses = [], []
     for name, t in tensors.items():
         try:
-            parts.append((name, t.device, t.dtype, t.shape, t.stride(), t.data_ptr() % ALIGNMENT))
+            address = t.data_ptr()
+            parts.append((name, t.device, t.dtype, t.shape, t.stride(), address % ALIGNMENT))
         except RuntimeError as error:
             raise TypeError(
                 f"{name} must be a dense tensor with storage, not a sparse or nested one"
             ) from error
-    return tuple(parts)
+        addresses.append(address)
+    return tuple(parts), addresses
 
 
 class _Preparation:
     def __init__(self, options: Options, signature: _Signature, results: tuple[str, ...]) -> None:
         inputs = {name: spec_of(*description) for name, _, *description in signature}  # type: ignore[arg-type]
         self.results = {name: result_spec(name, options.layout, inputs) for name in results}
-        self.device = _common_device(signature)
+        self.device = common_device({name: device for name, device, *_ in signature})
         device = _library_device(self.device)
         self.copies = choose_copies(device, options, inputs, self.results)
         self.call = Call(device, options, inputs | self.copies | self.results)
@@ -75,25 +78,30 @@ class _Launcher(_Preparation):
         self._allocations = [(s.shape, s.strides, getattr(torch, s.dtype)) for s in self.results.values()]
         self._gpu = None if self.device.type == "cpu" else self.device.index
 
-    def run(self, tensors: Tensors) -> list[Tensor]:
+    def run(self, tensors: Tensors, addresses: list[int]) -> list[Tensor]:
         device, workspace_bytes = self.device, self._workspace_bytes
         if self.copies:
-            tensors = {**tensors, **{name: _copy(tensors[name], spec) for name, spec in self.copies.items()}}
-        results = [
-            torch.empty_strided(shape, strides, dtype=dtype, device=device)
-            for shape, strides, dtype in self._allocations
-        ]
+            tensors = self._with_copies(tensors)
+            addresses = [tensor.data_ptr() for tensor in tensors.values()]
+        results, addresses = [], addresses[:]
+        for shape, strides, dtype in self._allocations:
+            result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+            results.append(result)
+            addresses.append(result.data_ptr())
         workspace = (
             torch.empty(workspace_bytes, dtype=torch.uint8, device=device) if workspace_bytes else None
         )
         self.call.run(
-            map(Tensor.data_ptr, (*tensors.values(), *results)),
+            addresses,
             0 if workspace is None else workspace.data_ptr(),
             workspace_bytes,
             0 if self._gpu is None else torch._C._cuda_getCurrentRawStream(self._gpu),
             torch.get_num_threads() if self._gpu is None else 0,
         )
         return results
+
+    def _with_copies(self, tensors: Tensors) -> Tensors:
+        return {**tensors, **{name: _copy(tensors[name], spec) for name, spec in self.copies.items()}}
 
 
 _cached_launcher = lru_cache(maxsize=1024)(_Launcher)
@@ -104,14 +112,6 @@ def _copy(tensor: Tensor, spec: Spec) -> Tensor:
     stored = tuple(slice(None if stride else 1) for stride in spec.strides)
     copy[stored].copy_(tensor.detach()[stored])
     return copy
-
-
-def _common_device(signature: _Signature) -> torch.device:
-    first, device, *_ = signature[0]
-    for name, other, *_ in signature:
-        if other != device:
-            raise ValueError(f"{name} is on {other} and {first} on {device}; all must be on one device")
-    return device
 
 
 def _library_device(device: torch.device) -> tuple[str, int]:

@@ -8,8 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from regard._options import Options
 from regard._renaming import renaming
-from regard.torch._attention import Keywords, attention
+from regard.torch._attention import attend_as_given, deterministic_by_default
+from regard.torch._scalars import plain
 
 
 def scaled_dot_product_attention(
@@ -28,24 +30,32 @@ def scaled_dot_product_attention(
     Tensors are [..., heads, tokens, dim], and their leading axes broadcast. `is_causal` starts at the top
     left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
     """
-    _check(query=query, key=key, value=value)
-    if isinstance(scale, Tensor) and not scale.requires_grad:
-        scale = float(scale)
+    shapes = _shape("query", query), _shape("key", key), _shape("value", value)
     align = "top_left"
+    if attn_mask is not None and not isinstance(attn_mask, Tensor):
+        raise TypeError(f"attn_mask has type {type(attn_mask).__name__}; it must be a torch.Tensor")
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # from torch.nn.attention.bias, with no data
         if is_causal:
             raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
         align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         attn_mask, is_causal = None, True
+    options = Options(
+        "bhsd",
+        plain(scale),
+        is_causal,
+        align=align,
+        dropout_p=plain(dropout_p),
+        deterministic=deterministic_by_default(),
+    )
+    if _need_no_broadcast(*shapes, enable_gqa):
+        return _attend_4d(query, key, value, attn_mask, options)
 
-    given_rank = max(query.dim(), key.dim(), value.dim())
+    given_rank = max(map(len, shapes))
     if attn_mask is not None and attn_mask.dim() > given_rank:
         raise ValueError(f"attn_mask has shape {list(attn_mask.shape)}, with more axes than the scores")
     rank = max(given_rank, 4)
     q, k, v = _broadcast(_with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank), enable_gqa)
-    mask = None if attn_mask is None else _with_rank(attn_mask, rank)
-    keywords: Keywords = {"causal": is_causal, "align": align, "scale": scale, "dropout_p": dropout_p}
-    out = _attend(q, k, v, mask, keywords)
+    out = _attend(q, k, v, None if attn_mask is None else _with_rank(attn_mask, rank), options)
     return out if rank == given_rank else out.reshape(out.shape[rank - given_rank :])
 
 
@@ -66,12 +76,23 @@ def patch() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
-def _check(**tensors: Tensor) -> None:
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor; for ragged batches, use attention(layout='thd')")
-        if tensor.dim() < 2:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [..., tokens, dim]")
+def _shape(name: str, tensor: Tensor) -> torch.Size:
+    if not isinstance(tensor, Tensor) or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor; for ragged batches, use attention(layout='thd')")
+    shape = tensor.shape
+    if len(shape) < 2:
+        raise ValueError(f"{name} has shape {list(shape)}; it must be [..., tokens, dim]")
+    return shape
+
+
+def _need_no_broadcast(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+    """The usual call, whose host time matters."""
+    return (
+        len(q) == len(k) == len(v) == 4
+        and q[0] == k[0] == v[0]
+        and k[1] == v[1]
+        and (enable_gqa or q[1] == k[1])
+    )
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
@@ -100,21 +121,22 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Te
     return q, k.expand(*q.shape[:-3], -1, -1, -1), v.expand(*q.shape[:-3], -1, -1, -1)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     batch = q.shape[:-3]
     if len(batch) == 1:
-        return _attend_4d(q, k, v, mask, keywords)
+        return _attend_4d(q, k, v, mask, options)
     if mask is not None and mask.shape[:-3] != batch and mask.shape[:-3].numel() != 1 and batch[0] > 0:
         # With the batch axes joined, this mask would have to be copied for each entry that shares it.
         masks = mask.expand(batch[0], *mask.shape[1:])
-        return torch.stack([_attend(*part, keywords) for part in zip(q, k, v, masks, strict=True)])
+        return torch.stack([_attend(*part, options) for part in zip(q, k, v, masks, strict=True)])
     q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
     joined = None if mask is None or q.shape[0] == 0 else mask.flatten(0, -4)
-    return torch.unflatten(_attend(q, k, v, joined, keywords), 0, batch)
+    return torch.unflatten(_attend(q, k, v, joined, options), 0, batch)
 
 
 @renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
-def _attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, keywords: Keywords) -> Tensor:
-    mask, bias = (mask, None) if mask is None or mask.dtype == torch.bool else (None, mask)
-    masked: Keywords = {**keywords, "layout": "bhsd", "mask": mask, "bias": bias}
-    return attention(q, k, v, **masked)
+def _attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    tensors = {"q": q, "k": k, "v": v}
+    if mask is not None:
+        tensors["mask" if mask.dtype == torch.bool else "bias"] = mask
+    return attend_as_given(options, tensors, return_lse=False)[0]

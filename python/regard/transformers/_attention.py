@@ -33,14 +33,15 @@ def attention_forward(
     for name in _REFUSED:
         if others.get(name) is not None and others[name] is not False:
             raise ValueError(f'{name} is not available with attn_implementation="regard"; use "eager"')
-    batch = max(query.shape[0], key.shape[0])
-    q, k, v = (tensor.transpose(1, 2).expand(batch, -1, -1, -1) for tensor in (query, key, value))
+    q, k, v = query, key, value
+    if q.shape[0] != k.shape[0]:
+        q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
 
     if attention_mask is None or attention_mask.ndim == 2:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         attention_mask = _implied_pattern(attention_mask, causal, sliding_window)
     keywords = _visibility(attention_mask, position_bias)
-    keywords.update({"scale": scaling, "dropout_p": dropout, "softcap": softcap})
+    keywords.update({"layout": "bhsd", "scale": scaling, "dropout_p": dropout, "softcap": softcap})
     keywords.update({"sinks": others.get("sinks") if s_aux is None else s_aux})
     keywords.update({"deterministic": others.get("deterministic") or None})
     if others.get("cu_seq_lens_q") is not None:
@@ -49,7 +50,7 @@ def attention_forward(
     elif _may_be_flattened(attention_mask, q, k, others):
         ids = 1 + (others["position_ids"] == 0).cumsum(1)
         keywords["segment_ids_q"] = keywords["segment_ids_kv"] = ids
-    return attention(q, k, v, **keywords).contiguous(), None
+    return attention(q, k, v, **keywords).transpose(1, 2).contiguous(), None
 
 
 def _implied_pattern(padding: Any, causal: bool, sliding_window: int | None) -> Pattern:
@@ -84,12 +85,13 @@ def _may_be_flattened(mask: Tensor | Pattern, q: Tensor, k: Tensor, others: Mapp
         and (mask.causal and mask.key_mask is None and mask.segment_ids is None)
         and others.get("use_cache") is not False
         and isinstance(positions, Tensor)
-        and positions.shape == q.shape[:2] == (1, k.shape[1])
+        and positions.shape == (q.shape[0], q.shape[2]) == (1, k.shape[2])
     )
 
 
 def _segment_ids(starts: Tensor, tokens: Tensor) -> Tensor:
     """`starts` counts through the rows of the batch. Tokens after the last sequence are padding."""
-    places = torch.arange(tokens.shape[0] * tokens.shape[1], device=tokens.device)
+    batch, _, length, _ = tokens.shape
+    places = torch.arange(batch * length, device=tokens.device)
     ids = torch.searchsorted(starts.to(tokens.device).contiguous(), places, right=True)
-    return (ids % len(starts)).view(tokens.shape[:2])
+    return (ids % len(starts)).view(batch, length)
