@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from models import assert_matches_eager, both_ways, padded
+from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
 
 from regard.transformers._masks import Pattern
 
@@ -104,6 +105,37 @@ def test_cross_attention_with_a_learned_position_bias(device):
     model = transformers.T5ForConditionalGeneration(config).to(device).eval()
     inputs = {"input_ids": tokens(model, 2, 9), "decoder_input_ids": tokens(model, 2, 9)}
     assert_matches_eager(model, inputs, mask=padded([9, 4], "right").to(device))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("bigbird_pegasus", {"attention_type": "original_full"}), ("nllb-moe", {})]
+)
+@pytest.mark.parametrize("lengths", [[9, 9], [9, 4]])
+def test_models_that_know_only_eager_attention(kind, settings, lengths):
+    """One adds its mask to scores in its encoder, and the other's decoder does not say that it is causal."""
+    sizes = {"layers": 1, "attention_heads": 4, "ffn_dim": 32}
+    halves = {f"{half}_{name}": size for half in ("encoder", "decoder") for name, size in sizes.items()}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=64, d_model=32, init_std=0.3, **halves, **settings
+    )
+    ids = torch.randint(3, 64, (2, 9))
+
+    def output(implementation):
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(config, attn_implementation=implementation).eval()
+        return model(ids, padded(lengths, "right"), decoder_input_ids=ids)[0]
+
+    torch.testing.assert_close(output("regard"), output("eager"))
+
+
+def test_is_causal_means_nothing_to_a_model_that_knows_only_eager_attention():
+    config = transformers.BridgeTowerTextConfig(hidden_size=32, num_attention_heads=4)
+    layer = BridgeTowerSelfAttention(config, is_causal=True).eval()
+    x, outputs = torch.randn(2, 9, 32), []
+    for implementation in ("regard", "eager"):
+        config._attn_implementation = implementation
+        outputs.append(layer(x)[0])
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("packed", [False, True])

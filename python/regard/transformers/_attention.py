@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from regard.torch import attention
 from regard.torch._attention import Keywords
 from regard.transformers._masks import Pattern
+from regard.transformers._models import knows_only_eager
 
 # Models also pass keywords that are not meant for attention. These are, and Regard has no such thing.
 _REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
@@ -37,7 +38,9 @@ def attention_forward(
     if q.shape[0] != k.shape[0]:
         q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
 
-    if attention_mask is None or attention_mask.ndim == 2:
+    if attention_mask is None and knows_only_eager(getattr(module, "config", None)):
+        attention_mask = Pattern()
+    elif attention_mask is None or attention_mask.ndim == 2:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
         attention_mask = _implied_pattern(attention_mask, causal, sliding_window)
     keywords = _visibility(attention_mask, position_bias)

@@ -5,13 +5,14 @@ Regard's options under another name become a `Pattern`. Any other is evaluated i
 """
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import masking_utils
+
+from regard.transformers._models import knows_only_eager
 
 
 class Pattern(NamedTuple):
@@ -41,8 +42,19 @@ def create_mask(
 ) -> Tensor | Pattern | None:
     if isinstance(attention_mask, Pattern):
         return attention_mask
-    if not torch.compiler.is_compiling():
-        _require_interface(keywords.get("config"))
+    whole: dict[str, Any] = keywords | {
+        "batch_size": batch_size,
+        "q_length": q_length,
+        "kv_length": kv_length,
+        "q_offset": q_offset,
+        "kv_offset": kv_offset,
+        "mask_function": mask_function,
+        "attention_mask": attention_mask,
+        "allow_is_causal_skip": False,
+        "allow_is_bidirectional_skip": False,
+    }
+    if knows_only_eager(keywords.get("config")):
+        return masking_utils.eager_mask(**whole)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     key_mask = None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length]
     # A model that allows no skip works on the mask itself. Packing forbids the skip too, for SDPA's sake.
@@ -61,30 +73,7 @@ def create_mask(
     pattern = _recognize(mask_function, Pattern(key_mask=key_mask)) if ends_with_keys else None
     if pattern is not None and (optional or pattern.segment_ids is not None):
         return pattern
-
-    keywords |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-    return masking_utils.sdpa_mask(
-        batch_size=batch_size,
-        q_length=q_length,
-        kv_length=kv_length,
-        q_offset=q_offset,  # type: ignore[arg-type]
-        kv_offset=kv_offset,
-        mask_function=mask_function,
-        attention_mask=attention_mask,
-        **keywords,
-    )
-
-
-def _require_interface(config: object) -> None:
-    """A model with attention code of its own would never call Regard, and would misread these masks."""
-    package, _, file = type(config).__module__.partition(".configuration_")
-    module = sys.modules.get(f"{package}.modeling_{file}")
-    names = vars(module) if module else {}
-    if "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names):
-        raise ValueError(
-            f'attn_implementation="regard" needs a model that uses AttentionInterface, and that of '
-            f"{type(config).__name__} does not; try regard.torch.patch()"
-        )
+    return masking_utils.sdpa_mask(**whole)
 
 
 def _recognize(function: Callable[..., Any], pattern: Pattern) -> Pattern | None:
