@@ -62,6 +62,17 @@ def test_one_rank_on_nccl(gpu, strategy):
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("options", "extras"),
+    [({"causal": True}, ()), ({"window": (300, 70)}, EVERYTHING)],
+    ids=["causal", "everything"],
+)
+def test_ranks_that_share_a_gpu(ranks, gpu, options, extras, strategy):
+    sizes = {"length": 1111, "dtype": torch.bfloat16, "extras": extras}
+    ranks.run(3, split_cases.equals_one_device, strategy, options, gpu, **sizes)
+
+
 def test_trimmed_blocks(ranks):
     sizes = {"length": 600, "heads": 1, "kv_heads": 1, "extras": ["documents", "dropout"]}
     ranks.run(2, split_cases.equals_one_device, "ring", {"window": (15, 9)}, **sizes)

@@ -31,10 +31,14 @@ class Ring(NamedTuple):
     @classmethod
     def over(cls, group: ProcessGroup | None) -> "Ring":
         rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        through_host = "cuda:gloo" in dist.get_backend_config(group)  # gloo sends only the host's memory
 
         def pass_on(sent: Sequence[Tensor]) -> Arrival:
             if ranks == 1 or not sent:
                 return lambda: sent
+            device = sent[0].device
+            if through_host:
+                sent = [tensor.cpu() for tensor in sent]
             received = [torch.empty_like(tensor) for tensor in sent]
             sends = [dist.P2POp(dist.isend, t, group=group, group_peer=(rank + 1) % ranks) for t in sent]
             receipts = [
@@ -45,7 +49,7 @@ class Ring(NamedTuple):
             def arrival() -> Sequence[Tensor]:
                 while transfers:  # a finished transfer may hold on to its tensor
                     transfers.pop().wait()
-                return received
+                return [tensor.to(device) for tensor in received]
 
             return arrival
 
