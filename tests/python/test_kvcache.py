@@ -114,6 +114,12 @@ def test_cache_seqlens_may_be_one_number_or_absent(device):
     assert not flash_attn_with_kvcache(q, k, v, cache_seqlens=0).any()
 
 
+def test_as_many_queries_as_the_cache_holds_still_end_with_its_keys(device):
+    q, k, v = qkv(device, queries=9, keys=9)
+    out = flash_attn_with_kvcache(q, k, v, cache_seqlens=4, causal=True)
+    assert_accurate({"out": out}, {"q": q, "k": k[:, :4], "v": v[:, :4], "causal": True})
+
+
 @pytest.mark.parametrize("form", ["plain", "blocks"])
 def test_a_checked_append_past_the_capacity_is_an_error(device, form, monkeypatch):
     monkeypatch.setenv("REGARD_CHECK", str(int(device != "cpu")))

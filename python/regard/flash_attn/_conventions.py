@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 import torch.nn.functional as F
@@ -33,28 +34,24 @@ def translate(
     deterministic: bool,
 ) -> Keywords:
     try:
-        left, right = map(_window_side, window_size)
+        left, right = window_size
+        window = plain(left) if left >= 0 else None, plain(right) if right >= 0 else None
     except (TypeError, ValueError):
         raise TypeError(
             f"window_size is {window_size!r}; it must be (left, right), with -1 for an open side"
         ) from None
-    return {
+    softcap = plain(softcap)
+    keywords: Keywords = {
         "scale": plain(softmax_scale),
         "causal": plain(causal),
-        "window": (left, right),
+        "window": window,
         "align": "bottom_right",
-        "softcap": _cap(plain(softcap)),
-        "alibi_slopes": alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes,
+        "softcap": None if isinstance(softcap, (float, Real)) and softcap <= 0 else softcap,
         "deterministic": True if deterministic else None,
     }
-
-
-def _cap(softcap: float) -> float | None:
-    return None if isinstance(softcap, float | int) and softcap <= 0 else softcap
-
-
-def _window_side(side: int) -> int | None:
-    return plain(side) if side >= 0 else None
+    if alibi_slopes is not None:
+        keywords["alibi_slopes"] = alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes
+    return keywords
 
 
 def flash_lse(lse: Tensor) -> Tensor:

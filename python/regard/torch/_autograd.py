@@ -26,7 +26,7 @@ def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Ten
     if _observed(tensors):
         return operators.forward(options, tensors, results)
     if needs_backward(tensors):
-        return _apply_direct(*tensors.values(), (options, tensors, results))
+        return _apply_direct(*tensors.values(), (options, tensors, (*results, "stats")))
     return launch(options, tensors, results)
 
 
@@ -63,14 +63,14 @@ def _observed(tensors: Tensors) -> bool:
 
 
 def save(ctx: Any, inputs: Tensors, out: Tensor, stats: Tensor) -> None:
-    ctx.names = (*inputs, "out", "stats")
+    ctx.names = tuple(inputs)
     ctx.save_for_backward(*inputs.values(), out, stats)
     ctx.set_materialize_grads(False)
 
 
 def backward_inputs(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> dict[str, Tensor]:
     """What `save` kept, and the results' gradients."""
-    tensors = dict(zip(ctx.names, ctx.saved_tensors, strict=True))
+    tensors = dict(zip((*ctx.names, "out", "stats"), ctx.saved_tensors, strict=True))
     tensors["dout"] = torch.zeros_like(tensors["out"]) if dout is None else dout
     if dlse is not None:
         tensors["dlse"] = dlse
@@ -113,9 +113,10 @@ class _Direct(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         options, tensors, results = arguments[-1]  # the others are the same tensors, for autograd to see
-        *outputs, stats = launch(options, tensors, (*results, "stats"))
-        ctx.call = options, tuple(tensors)
+        outputs = launch(options, tensors, results)
+        stats = outputs.pop()
         save(ctx, tensors, outputs[0], stats)
+        ctx.call = options, ctx.names
         return tuple(outputs)
 
     backward = staticmethod(_backward)

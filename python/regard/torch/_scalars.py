@@ -4,9 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
+_USUAL_TYPES = frozenset((type(None), bool, int, float))  # far quicker to test for than Tensor
+
 
 def plain(value: Any) -> Any:
     """Such a tensor's number. Anything else stays, so that a learned tensor is refused by its name."""
-    if value is not None and isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad:
-        return value.item()
-    return value
+    if type(value) in _USUAL_TYPES or not isinstance(value, Tensor):
+        return value
+    return value.item() if value.numel() == 1 and not value.requires_grad else value
