@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "arch/cuda/pack.cuh"
 #include "arch/kernel.hpp"
 
 namespace regard::cuda {
@@ -151,13 +152,7 @@ struct Arch {
   // Rounds to nearest even.
   template <class T>
   REGARD_DEVICE static uint32_t pack(float low, float high) {
-    uint32_t pair = 0;
-    if constexpr (std::is_same_v<T, Float16>) {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    } else {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    return pair;
+    return pack_pair<T>(low, high);
   }
 
   REGARD_DEVICE static float widen(BFloat16 value) { return value.value(); }

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "arch/cuda/pack.cuh"
 #include "arch/cuda/sm90/warp.cuh"
 #include "base/dtype.hpp"
 
@@ -64,16 +65,7 @@ struct Fragment {
   }
 };
 
-template <class Element>
-REGARD_SM90 uint32_t pack_pair(float low, float high) {
-  uint32_t pair = 0;
-  if constexpr (std::is_same_v<Element, BFloat16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
+using cuda::pack_pair;
 
 template <class Element>
 REGARD_SM90 float unpack(uint32_t pair, int which) {
