@@ -90,10 +90,12 @@ def gpu_bandwidth(results: Results) -> str:
 
 def host_time(results: Results) -> str:
     rows = (
-        [name, f"{c['regard'] * 1e6:.1f}", f"{c['torch'] * 1e6:.1f}", f"{c['regard'] / c['torch']:.2f}"]
+        [name, f"`{call}`", f"{seconds * 1e6:.1f}", f"{c['torch'] * 1e6:.1f}", f"{seconds / c['torch']:.2f}"]
         for name, c in results.group("host").items()
+        for call, seconds in c.items()
+        if call != "torch"
     )
-    return table(["Case", "Regard, µs", "PyTorch, µs", "Regard's time over PyTorch's"], rows)
+    return table(["Case", "Regard's call", "Regard, µs", "PyTorch, µs", "Regard's time over PyTorch's"], rows)
 
 
 def memory(*devices: Results) -> str:
