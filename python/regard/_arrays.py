@@ -8,7 +8,7 @@ from regard._call import Call
 from regard._dlpack import allocate, memory_of
 from regard._keywords import Keywords, split_keywords
 from regard._options import Options, choice
-from regard._tensors import GRADIENTS, common_device, result_spec
+from regard._tensors import GRADIENTS, require_one_device, result_spec
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +70,7 @@ def backward(
 def _run(options: Options, inputs: Mapping[str, Any], names: Sequence[str], stream: int) -> list[Any]:
     q = inputs["q"]
     memories = {name: memory_of(name, array, stream) for name, array in inputs.items()}
-    common_device({name: "{}:{}".format(*memory.device) for name, memory in memories.items()})
+    require_one_device({name: "{}:{}".format(*memory.device) for name, memory in memories.items()})
     device = memories["q"].device
     if device[0] != "cpu" and hasattr(q, "block_until_ready"):
         raise TypeError("q is a JAX array on a GPU, whose streams are hidden; use regard.jax.attention")

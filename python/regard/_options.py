@@ -56,7 +56,7 @@ def window_sides(window: Any) -> tuple[int | None, int | None]:
 
 
 # What `os.environ` keeps its variables in. Its own `get` raises and catches two errors for one that is
-# unset, which would be a tenth of a small call's host time.
+# unset, which shows in a small call's host time.
 _ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 

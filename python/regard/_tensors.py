@@ -1,12 +1,10 @@
 """The tensors of a call, described without their data or a framework. Their names are those of regard.h."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from regard import _abi
 from regard._options import choice
-
-Device = TypeVar("Device")
 
 INPUTS = (
     *("q", "k", "v", "mask", "bias", "alibi_slopes", "sinks", "rng_state"),
@@ -72,12 +70,11 @@ def result_spec(name: str, layout: str, inputs: Mapping[str, Spec]) -> Spec:
     return Spec("float32", shape, dense_strides(shape))
 
 
-def common_device(devices: Mapping[str, Device]) -> Device:
+def require_one_device(devices: Mapping[str, object]) -> None:
     """`devices` has that of each tensor."""
     for name, device in devices.items():
         if device != devices["q"]:
             raise ValueError(f"{name} is on {device} and q on {devices['q']}; all must be on one device")
-    return devices["q"]
 
 
 def lse_axes(layout: str) -> str:

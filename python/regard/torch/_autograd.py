@@ -82,21 +82,23 @@ def _backward(
 ) -> tuple[Tensor | None, ...]:
     options, arguments = ctx.call  # the names of the function's leading arguments, which are its tensors
     needed = ctx.needs_input_grad
-    places = {}
-    for place, name in enumerate(arguments):
-        if needed[place] and name in _GRADIENT_OF:
-            places[_GRADIENT_OF[name]] = place
-        elif needed[place] and name == "alibi_slopes":
-            raise NotImplementedError(
-                "attention has no gradient for alibi_slopes; detach them, or learn a bias"
-            )
+    if "alibi_slopes" in arguments and needed[arguments.index("alibi_slopes")]:
+        raise NotImplementedError("attention has no gradient for alibi_slopes; detach them, or learn a bias")
+    places = {
+        _GRADIENT_OF[name]: place
+        for place, name in enumerate(arguments)
+        if needed[place] and name in _GRADIENT_OF
+    }
     tensors, results = backward_inputs(ctx, dout, dlse), tuple(places)
 
     if is_grad_enabled() or _transformed():
         gradients = _FirstOrder.apply(options, tuple(tensors), results, *tensors.values())
     else:
         gradients = (operators.backward if _observed(tensors) else launch)(options, tensors, results)
-    return tuple(map(dict(zip(places.values(), gradients, strict=True)).get, range(len(needed))))
+    by_place: list[Tensor | None] = [None] * len(needed)
+    for place, gradient in zip(places.values(), gradients, strict=True):
+        by_place[place] = gradient
+    return tuple(by_place)
 
 
 def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:

@@ -16,7 +16,7 @@ from regard._call import Call
 from regard._copies import choose_copies
 from regard._options import Options
 from regard._reports import Explanation
-from regard._tensors import ALIGNMENT, Spec, common_device, result_spec
+from regard._tensors import ALIGNMENT, Spec, require_one_device, result_spec
 
 Tensors = Mapping[str, Tensor]
 _Signature = tuple[tuple[str, torch.device, torch.dtype, torch.Size, tuple[int, ...], int], ...]
@@ -47,7 +47,7 @@ def allocate(spec: Spec, device: torch.device) -> Tensor:
 
 
 def _read(tensors: Tensors) -> tuple[_Signature, list[int]]:
-    """All of the tensors that a plan depends on, and their addresses."""
+    """What a plan needs to know of the tensors, and their addresses."""
     parts, addresses = [], []
     for name, t in tensors.items():
         try:
@@ -65,7 +65,9 @@ class _Preparation:
     def __init__(self, options: Options, signature: _Signature, results: tuple[str, ...]) -> None:
         inputs = {name: spec_of(*description) for name, _, *description in signature}  # type: ignore[arg-type]
         self.results = {name: result_spec(name, options.layout, inputs) for name in results}
-        self.device = common_device({name: device for name, device, *_ in signature})
+        devices = {name: device for name, device, *_ in signature}
+        require_one_device(devices)
+        self.device = devices["q"]
         device = _library_device(self.device)
         self.copies = choose_copies(device, options, inputs, self.results)
         self.call = Call(device, options, inputs | self.copies | self.results)
@@ -81,9 +83,9 @@ class _Launcher(_Preparation):
     def run(self, tensors: Tensors, addresses: list[int]) -> list[Tensor]:
         device, workspace_bytes = self.device, self._workspace_bytes
         if self.copies:
-            tensors = self._with_copies(tensors)
+            tensors = {**tensors, **{name: _copy(tensors[name], spec) for name, spec in self.copies.items()}}
             addresses = [tensor.data_ptr() for tensor in tensors.values()]
-        results, addresses = [], addresses[:]
+        results, addresses = [], addresses[:]  # `launch` may try again with its list
         for shape, strides, dtype in self._allocations:
             result = torch.empty_strided(shape, strides, dtype=dtype, device=device)
             results.append(result)
@@ -99,9 +101,6 @@ class _Launcher(_Preparation):
             torch.get_num_threads() if self._gpu is None else 0,
         )
         return results
-
-    def _with_copies(self, tensors: Tensors) -> Tensors:
-        return {**tensors, **{name: _copy(tensors[name], spec) for name, spec in self.copies.items()}}
 
 
 _cached_launcher = lru_cache(maxsize=1024)(_Launcher)

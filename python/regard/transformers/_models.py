@@ -19,6 +19,7 @@ def knows_only_eager(config: object) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _judge_file(config_module: str, config_name: str) -> bool:
+    """Takes strings, which the compiler can treat as constants, and keeps it away from the cache."""
     package, _, model = config_module.partition(".configuration_")
     module = sys.modules.get(f"{package}.modeling_{model}")
     return module is not None and _judge_module(module, config_name)
