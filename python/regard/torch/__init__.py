@@ -7,6 +7,7 @@ require("torch", __name__)
 from regard.torch._attention import attention, explain
 from regard.torch._dropout import dropout_mask
 from regard.torch._merge import merge
-from regard.torch._sdpa import patch, scaled_dot_product_attention
+from regard.torch._patch import patch
+from regard.torch._sdpa import scaled_dot_product_attention
 
 __all__ = ["attention", "dropout_mask", "explain", "merge", "patch", "scaled_dot_product_attention"]

@@ -1,11 +1,9 @@
 """A stand-in for `torch.nn.functional.scaled_dot_product_attention`."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from regard._options import Options
@@ -57,23 +55,6 @@ def scaled_dot_product_attention(
     q, k, v = _broadcast(_with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank), enable_gqa)
     out = _attend(q, k, v, None if attn_mask is None else _with_rank(attn_mask, rank), options)
     return out if rank == given_rank else out.reshape(out.shape[rank - given_rank :])
-
-
-@contextmanager
-def patch() -> Iterator[None]:
-    """Makes `torch.nn.functional.scaled_dot_product_attention` Regard's, in all threads, until it ends.
-
-    PyTorch's attention modules then run on Regard, unless they are asked for their weights. Code that took
-    the function by `from ... import` beforehand keeps PyTorch's.
-    """
-    stock, fast_path = F.scaled_dot_product_attention, torch.backends.mha.get_fastpath_enabled()
-    F.scaled_dot_product_attention = scaled_dot_product_attention  # type: ignore[assignment]
-    torch.backends.mha.set_fastpath_enabled(False)  # in inference, it would go around the function
-    try:
-        yield
-    finally:
-        F.scaled_dot_product_attention = stock
-        torch.backends.mha.set_fastpath_enabled(fast_path)
 
 
 def _shape(name: str, tensor: Tensor) -> torch.Size:
