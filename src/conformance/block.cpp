@@ -90,6 +90,7 @@ KeyHead::KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head)
       k(inputs.spec().key_span(sequence).length, inputs.spec().dim),
       v(k.rows(), inputs.spec().dim_v) {
   for (int64_t j = 0; j < k.rows(); ++j) {
+    if (inputs.spec().pads_key(sequence, j)) continue;
     inputs[Slot::k].read(inputs.key_row(sequence, kv_head, j), k[j]);
     inputs[Slot::v].read(inputs.key_row(sequence, kv_head, j), v[j]);
   }
@@ -120,10 +121,9 @@ Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::ve
 std::vector<std::vector<int64_t>> query_groups(const Inputs& inputs, int64_t sequence) {
   constexpr size_t group_size = 64;
   const Case& spec = inputs.spec();
-  const Segments segments(spec.queries, spec.batch, sequence, spec.query_span(sequence).length);
   std::vector<std::vector<int64_t>> groups;
-  for (int64_t i = 0; i < std::ssize(segments.ids); ++i) {
-    if (segments.ids[i] == 0 || !inputs.checks_query(sequence, i)) continue;
+  for (int64_t i = 0; i < spec.query_span(sequence).length; ++i) {
+    if (spec.pads_query(sequence, i) || !inputs.checks_query(sequence, i)) continue;
     if (groups.empty() || groups.back().size() == group_size) groups.emplace_back();
     groups.back().push_back(i);
   }

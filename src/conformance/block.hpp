@@ -7,7 +7,7 @@
 
 namespace regard::conformance {
 
-// One key-value head of one sequence.
+// One key-value head of one sequence. Keys of segment 0 are zeros.
 struct KeyHead {
   int64_t sequence, kv_head;
   Matrix<float> k, v;

@@ -23,6 +23,10 @@ int64_t longest(const Tokens& tokens, int64_t capacity, int64_t batch) {
   return most;
 }
 
+bool has_id_zero(const Tokens& tokens, int64_t batch, int64_t sequence, int64_t index) {
+  return !tokens.ids.empty() && tokens.ids[sequence * std::ssize(tokens.ids) / batch + index] == 0;
+}
+
 void write_sizes(std::ostream& text, const Case& spec) {
   constexpr std::array types{"", "f32", "f16", "bf16"};
   constexpr std::array layouts{"", " bhsd", " sbhd", " thd"};
@@ -86,6 +90,12 @@ float Case::scale_or_default() const {
 
 Span Case::query_span(int64_t sequence) const { return span_of(queries, sq, sequence); }
 Span Case::key_span(int64_t sequence) const { return span_of(keys, skv, sequence); }
+bool Case::pads_query(int64_t sequence, int64_t index) const {
+  return has_id_zero(queries, batch, sequence, index);
+}
+bool Case::pads_key(int64_t sequence, int64_t index) const {
+  return has_id_zero(keys, batch, sequence, index);
+}
 int64_t Case::longest_queries() const { return longest(queries, sq, batch); }
 int64_t Case::longest_keys() const { return longest(keys, skv, batch); }
 

@@ -106,7 +106,7 @@ struct Case {
   Storage out = Storage::dense;     // lse too
   std::string gradients = "qkvbs";  // of q, k, v, and of the bias and sinks where they exist
   bool lse = true, dlse = false;
-  bool poisoned = true;  // unused memory holds NaN, or else 0
+  bool poisoned = true;  // unused memory and what lies under segment id 0 hold NaN, or else 0
 
   Flaw flaw = Flaw::none;
   Needs needs = Needs::any_device;
@@ -126,6 +126,9 @@ struct Case {
 
   Span query_span(int64_t sequence) const;
   Span key_span(int64_t sequence) const;
+  // Whether the token has segment id 0.
+  bool pads_query(int64_t sequence, int64_t index) const;
+  bool pads_key(int64_t sequence, int64_t index) const;
   // How many queries and keys a mask, a bias or segment ids must cover.
   int64_t longest_queries() const;
   int64_t longest_keys() const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 
 #include "conformance/random.hpp"
@@ -139,6 +140,7 @@ void Inputs::fill_queries(int64_t sequence) {
   const Pattern noise;
   const int64_t length = spec_.query_span(sequence).length;
   for_each_index(length, spec_.heads * spec_.dim, [&](int64_t i) {
+    if (spec_.pads_query(sequence, i)) return;
     for (int64_t head = 0; head < spec_.heads; ++head) {
       const RowIndex at = query_row(sequence, head, i);
       const bool silent = !checks_query(sequence, i) && checks_head(sequence, head / spec_.group);
@@ -153,6 +155,7 @@ void Inputs::fill_queries(int64_t sequence) {
 void Inputs::fill_keys(int64_t sequence) {
   const int64_t length = spec_.key_span(sequence).length;
   for_each_index(length, spec_.kv_heads() * spec_.dim, [&](int64_t j) {
+    if (spec_.pads_key(sequence, j)) return;
     for (int64_t head = 0; head < spec_.kv_heads(); ++head) {
       const RowIndex at = key_row(sequence, head, j);
       fill_row(Slot::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
@@ -161,17 +164,25 @@ void Inputs::fill_keys(int64_t sequence) {
   });
 }
 
-// A table that sequences share is filled whole, and a sequence's own only up to its lengths.
+// A table that sequences share is filled whole. A sequence's own is filled only up to its lengths, and is
+// unused where the query or the key has segment id 0.
 void Inputs::fill_table(Slot slot, const Table& table) {
   const Extents& shape = tensors_[slot].shape;
   const bool shared = shape[batch_axis] != spec_.batch;
+  const Pattern values = [&](const Element& e) {
+    const bool unused = slot == Slot::bias && !shared &&
+                        ((shape[row_axis] > 1 && spec_.pads_query(e.batch, e.row)) ||
+                         (shape[column_axis] > 1 && spec_.pads_key(e.batch, e.column)));
+    if (unused) return spec_.poisoned ? std::numeric_limits<float>::quiet_NaN() : 0;
+    return table.values ? table.values(e) : e.noise;
+  };
   for_each_index(tensors_[slot].rows(), tensors_[slot].columns(), [&](int64_t number) {
     const RowIndex at = tensors_[slot].row_numbered(number);
     const int64_t rows =
         shared ? shape[row_axis] : std::min(shape[row_axis], spec_.query_span(at.batch).length);
     const int64_t columns =
         shared ? shape[column_axis] : std::min(shape[column_axis], spec_.key_span(at.batch).length);
-    if (at.row < rows) fill_row(slot, table.values, at, {at.batch, at.head, at.row, 0, rows, columns});
+    if (at.row < rows) fill_row(slot, values, at, {at.batch, at.head, at.row, 0, rows, columns});
   });
 }
 

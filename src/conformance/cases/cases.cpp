@@ -16,6 +16,7 @@ std::vector<Case> standard_cases(uint64_t seed) {
   add_option_cases(catalogue);
   add_decode_cases(catalogue);
   add_hard_cases(catalogue);
+  add_padding_cases(catalogue);
   add_sweep(catalogue);
   return catalogue.take();
 }

@@ -59,6 +59,7 @@ void scatter_segments(Tokens& tokens, int64_t count, Random& random);
 void add_plain_cases(Catalogue& catalogue);
 void add_option_cases(Catalogue& catalogue);
 void add_hard_cases(Catalogue& catalogue);
+void add_padding_cases(Catalogue& catalogue);
 void add_decode_cases(Catalogue& catalogue);
 void add_sweep(Catalogue& catalogue);
 void add_large_cases(Catalogue& catalogue);

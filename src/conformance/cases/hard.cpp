@@ -16,11 +16,11 @@ float lowest_of(DType type) {
   return type == DType::bfloat16 ? BFloat16{0xFF7F}.value() : std::numeric_limits<float>::lowest();
 }
 
-// Every score is within a few units of -depth.
-void lower_scores(Case& spec, float depth) {
-  const float size = std::sqrt(depth / std::sqrt(static_cast<float>(spec.dim)));
+// Every score is within a few units of `centre`.
+void centre_scores(Case& spec, float centre) {
+  const float size = std::sqrt(std::abs(centre) / std::sqrt(static_cast<float>(spec.dim)));
   spec.q.values = [size](const Element& e) { return size + e.noise / size; };
-  spec.k.values = [size](const Element& e) { return -size + e.noise / size; };
+  spec.k.values = [=](const Element& e) { return std::copysign(size, centre) + e.noise / size; };
 }
 
 void bias_some_rows(Case& spec, float value) {
@@ -39,7 +39,7 @@ void add_hidden_keys(Catalogue& all) {
   all.everywhere("first-tiles-hidden", {12, 640, 16}, [](Case& c) {
     c.heads = 1;
     c.skv = 640;
-    lower_scores(c, 200);
+    centre_scores(c, -200);
     c.mask = {"111k", [](const Element& e) { return e.column >= e.columns - 10 ? 1.0F : 0.0F; }};
   });
   all.everywhere("mask-by-batch", {7, 7, 8}, [](Case& c) {
@@ -80,8 +80,8 @@ void add_extreme_scores(Catalogue& all) {
     c.q.values = c.k.values = constant(c.dtype == DType::float16 ? 2080 : 133120);
     c.v.values = c.dtype == DType::float16 ? Pattern{} : c.q.values;
   });
-  all.everywhere("low-scores", {64, 64, 32}, [](Case& c) { lower_scores(c, 120); });
-  all.in_each_dim("low-scores", [](Case& c) { lower_scores(c, 120); }, 1, 128);
+  all.everywhere("low-scores", {64, 64, 32}, [](Case& c) { centre_scores(c, -120); });
+  all.in_each_dim("low-scores", [](Case& c) { centre_scores(c, -120); }, 1, 128);
   all.everywhere("lowest-score", {1, 1, 128}, [](Case& c) {
     c.skv = 1;
     c.q.values = constant(64);
@@ -100,6 +100,31 @@ void add_extreme_scores(Catalogue& all) {
     c.v.values = [](const Element& e) { return 1.5F + std::erf(e.noise / std::sqrt(2.0F)) / 2; };
     c.unbiased = c.dtype != DType::float32;
   });
+}
+
+// An error in tanh is multiplied by the cap.
+void add_large_caps(Catalogue& all) {
+  for (const float cap : {60.0F, 100.0F, 1000.0F}) {
+    for (const bool decode : {false, true}) {
+      const Shaper capped = [&](Case& c) {
+        c.softcap = cap;
+        c.causal = true;
+        if (decode) c.heads = c.group = 4;
+      };
+      const int64_t sq = decode ? 2 : 0;
+      const int64_t skv = decode ? 700 : 0;
+      const Shaper close_together = [&](Case& c) {
+        capped(c);
+        centre_scores(c, cap);
+      };
+      const Shaper far_apart = [&](Case& c) {
+        capped(c);
+        c.scale = cap / std::sqrt(c.dim);
+      };
+      all.in_each_dim("softcap-close-scores", close_together, sq, skv);
+      all.in_each_dim("softcap-spread-scores", far_apart, sq, skv);
+    }
+  }
 }
 
 void add_nans(Catalogue& all) {
@@ -247,6 +272,7 @@ void add_hard_cases(Catalogue& catalogue) {
   catalogue.family("hard");
   add_hidden_keys(catalogue);
   add_extreme_scores(catalogue);
+  add_large_caps(catalogue);
   add_nans(catalogue);
   add_packing(catalogue);
   add_memory(catalogue);

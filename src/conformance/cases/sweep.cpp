@@ -35,12 +35,14 @@ void draw_shape(Case& spec, Random& random) {
   if (random.one_in(4) || spec.page_size != 0) spec.keys.lengths = keys;
 }
 
-std::string draw_axes(Random& random) {
+std::string draw_axes(const Case& spec, Random& random) {
   std::string axes = "bhqk";
   for (const int axis : {0, 1}) {
     if (random.one_in(2)) axes[axis] = '1';
   }
   if (random.one_in(4)) axes[2] = '1';
+  // One row for all sequences could be taken for a table over the packed tokens, which is refused.
+  if (spec.packed() && (axes[2] == '1' || spec.longest_queries() == 1)) axes[0] = 'b';
   return axes;
 }
 
@@ -65,14 +67,15 @@ void draw_visibility(Case& spec, Random& random) {
   spec.align = random.pick(
       {REGARD_ALIGN_BOTTOM_RIGHT, REGARD_ALIGN_BOTTOM_RIGHT, REGARD_ALIGN_TOP_LEFT, REGARD_ALIGN_SHIFT});
   if (spec.align == REGARD_ALIGN_SHIFT) spec.shift = random.between(-20, 70);
-  if (random.one_in(4)) spec.mask = {draw_axes(random), [](const Element& e) { return e.noise + 1; }};
+  if (random.one_in(4)) spec.mask = {draw_axes(spec, random), [](const Element& e) { return e.noise + 1; }};
   if (random.one_in(5)) draw_segments(spec, random);
 }
 
 void draw_scores(Case& spec, Random& random) {
   if (random.one_in(5)) spec.scale = random.pick({-0.125, 0.05, 0.2});
   if (random.one_in(4)) spec.softcap = random.pick({1.0, 30.0});
-  if (random.one_in(3)) spec.bias = {draw_axes(random), {}, random.pick({Storage::dense, Storage::padded})};
+  if (random.one_in(3))
+    spec.bias = {draw_axes(spec, random), {}, random.pick({Storage::dense, Storage::padded})};
   spec.float32_bias = random.one_in(3);
   if (random.one_in(4)) spec.slopes = random.pick({Slopes::by_head, Slopes::by_batch_and_head});
   if (random.one_in(4)) spec.sinks = [](const Element& e) { return 2 + e.noise; };

@@ -133,7 +133,10 @@ class Backward {
     dout_rows.list_queries(entry_, panel);
     panel.for_each_row([&](int row, int32_t head, int32_t i) {
       const RowStats stats = entry_.stats(call_.outputs.stats, head, i);
-      if (stats.sum == 0) dout_rows.replace_by_zeros(row);
+      if (stats.sum == 0) {  // it sees nothing, and may be padding that holds NaN
+        q_rows.replace_by_zeros(row);
+        dout_rows.replace_by_zeros(row);
+      }
       state.terms[row] = {stats.max, stats.sum == 0 ? 0 : 1 / stats.sum,
                           task_.deltas[entry_.row_number(problem_.heads, head, i)]};
     });

@@ -63,8 +63,8 @@ class Decode {
       expect_keys(ahead_, problem_, entry_, view, rows.columns(), task_.kv_heads,
                   part_of(task_.keys, strip_keys, number + 1));
       rows.list_keys(problem_.paging, entry_, task_.kv_heads.begin, strip);
-      // Other heads lie at a fixed distance, unless their rows are copies or the list ends in rows of zeros.
-      const bool shifts = view.column_stride == 1 && strip.size() % 4 == 0;
+      // The products read four rows at a time, and the zeros that follow the last must not be shifted.
+      const bool shifts = rows.in_place() && strip.size() % 4 == 0;
       for (int n = 0; n < softmax_.panels(); ++n) {
         const Interval seen = seen_[n] & strip;
         if (seen.empty()) continue;

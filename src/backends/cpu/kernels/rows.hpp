@@ -50,7 +50,13 @@ class Rows {
     return static_cast<const T*>(rows_[number]);
   }
 
-  void replace_by_zeros(int number) { rows_[number] = zeros; }
+  // Whether every row listed lies in the tensor, so that those of other heads lie at a fixed distance.
+  bool in_place() const { return in_place_; }
+
+  void replace_by_zeros(int number) {
+    rows_[number] = zeros;
+    in_place_ = false;
+  }
 
   // Of q, out or dout.
   void list_queries(const Entry& entry, const Panel& panel) {
@@ -63,12 +69,16 @@ class Rows {
     list_panel(panel, view_.offset(entry.batch, 0, 0, keys.begin));
   }
 
-  // Of k or v.
+  // Of k or v. Padding may hold NaN, which a weight of 0 would not cancel, so it is listed as zeros.
   void list_keys(const Paging& paging, const Entry& entry, int32_t kv_head, Interval keys) {
     const std::byte* head = address(kv_head * view_.head_stride);
     const int64_t size = element_bytes_;
     for_each_key(paging, entry, view_, keys, [&](int n, int64_t offset) { rows_[n] = head + offset * size; });
     close(keys.size());
+    if (entry.key_segments == nullptr) return;
+    for (int n = 0; n < keys.size(); ++n) {
+      if (entry.key_segments[keys.begin + n] == SegmentToken::padding) replace_by_zeros(n);
+    }
   }
 
  private:
@@ -90,7 +100,8 @@ class Rows {
   REGARD_INLINE void close(int count) {
     count_ = count;
     for (int n = count; n % lanes != 0; ++n) rows_[n] = zeros;
-    if (copies_.data != nullptr) gather();
+    in_place_ = copies_.data == nullptr;
+    if (!in_place_) gather();
   }
 
   __attribute__((noinline)) void gather() {
@@ -115,6 +126,7 @@ class Rows {
   int element_bytes_;
   int columns_;
   int count_ = 0;
+  bool in_place_ = true;
   Matrix<std::byte> copies_;
   const void* rows_[max_block_keys];
 };
