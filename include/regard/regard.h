@@ -99,7 +99,7 @@ typedef struct regard_problem {
 
   bool causal;
   bool deterministic; /* backward gives the same bits every time, as forward always does */
-  bool has_scale, has_softcap, has_window_left, has_window_right; /* whether each value below is given */
+  bool has_scale, has_softcap, has_window_left, has_window_right; /* a value without its flag must be 0 */
   double scale;                                                   /* by default 1 / sqrt(dim) */
   double softcap;
   int64_t window_left, window_right; /* keys visible on each side of the diagonal */
@@ -116,15 +116,19 @@ typedef struct regard_problem {
   regard_tensor segment_ids_q, segment_ids_kv; /* [b, s]; 0 is padding */
   regard_tensor segment_pos_q, segment_pos_kv; /* [b, s] */
   regard_tensor page_table;                    /* [b, pages]; k and v are [total, page size, heads, dim] */
-  int64_t max_seqlen_q, max_seqlen_kv;         /* hints that never change a result; 0 is no hint */
+  int64_t max_seqlen_q, max_seqlen_kv;         /* hints for the choice of kernel; 0 is no hint */
 
   double dropout_p;
   uint64_t dropout_seed, dropout_offset;
   regard_tensor rng_state;   /* int64 [2]: seed and offset, read on the device in place of the two above */
   int64_t dropout_origin[4]; /* added to (b, h, i, j), so that a shard drops what the whole would */
 
-  /* NULL follows REGARD_BACKEND, or else takes the fastest. A named back end runs or fails. */
+  /* NULL follows REGARD_BACKEND, or else takes the first that is able. A named back end runs or fails. */
   const char* backend;
+
+  /* The call is one block of a problem with more keys. Backward then gets that problem's `out` and `stats`.
+   */
+  bool partial_keys;
 } regard_problem;
 
 /* What forward writes and backward reads. */
@@ -132,8 +136,8 @@ typedef struct regard_outputs {
   size_t struct_size;
   regard_tensor out; /* q's type and layout, with v's head dim */
   regard_tensor lse; /* optional; float32 [b, h, sq], or [h, tokens] with REGARD_THD */
-  /* Needed only for backward: float32, lse's shape and then 2. The contents are opaque, and good only
-   * for the same build of the library. */
+  /* Needed only for backward: float32, lse's shape and then 2. Each query has a reference m near its largest
+   * score and the sum of exp(score - m), its sink included; or 0 and 0 where its lse is -inf. */
   regard_tensor stats;
 } regard_outputs;
 
@@ -164,6 +168,11 @@ REGARD_API regard_status regard_backward(const regard_problem* problem, const re
                                          const regard_gradients* gradients,
                                          const regard_execution* execution);
 
+/* A GPU finds a bad length, offset, page number or segment id only once it runs the call. It gives NaN to the
+ * sequence at fault, and the next call on that device fails with REGARD_INVALID_VALUE and runs nothing. This
+ * takes that error without making a call. It does not wait, so it knows only of work that has ended. */
+REGARD_API regard_status regard_take_pending_error(regard_device device);
+
 /* ---- Asking ----
  *
  * These describe backward where `gradients` is given, and forward where it is NULL. They read no tensor's
@@ -174,6 +183,7 @@ typedef struct regard_plan {
   size_t workspace_bytes;
   char backend[32];
   char kernel[128]; /* for people to read */
+  char copies[64];  /* the inputs that it first copies into the workspace, with commas between */
 } regard_plan;
 
 /* What the call would run, and the workspace that it needs. */
@@ -218,6 +228,41 @@ typedef struct regard_backend_info {
 } regard_backend_info;
 
 REGARD_API regard_status regard_describe_backend(int32_t backend, regard_backend_info* info);
+
+/* ---- Planning once ----
+ *
+ * regard_forward and regard_backward validate a call, choose its kernels and lay out its workspace each time.
+ * A plan does that once, for any number of runs on any threads and streams. */
+
+typedef int32_t regard_operation;
+enum { REGARD_FORWARD = 1, REGARD_BACKWARD = 2 };
+
+typedef struct regard_call {
+  size_t struct_size;
+  regard_operation operation;
+  const regard_problem* problem;
+  const regard_outputs* outputs;
+  const regard_gradients* gradients; /* with REGARD_BACKWARD */
+} regard_call;
+
+typedef struct regard_opaque_plan* regard_plan_handle;
+
+/* Like regard_get_plan, it reads no tensor's data. It keeps no pointer to `call` or to what that names. */
+REGARD_API regard_status regard_plan_create(const regard_call* call, regard_plan_handle* plan);
+REGARD_API regard_status regard_plan_describe(regard_plan_handle plan, regard_plan* description);
+
+/* Whether regard_plan_create would now make the same plan for this call: it differs from the plan's only in
+ * dropout's seed and offset, and in addresses that agree modulo REGARD_ALIGNMENT, and the environment
+ * variables that steer the choice of kernels are as they were. A cache of plans asks this. */
+enum { REGARD_ALIGNMENT = 16 };
+REGARD_API bool regard_plan_fits(regard_plan_handle plan, const regard_call* call);
+
+/* Refuses a call that differs from the plan's in any other way. The environment may have changed. */
+REGARD_API regard_status regard_plan_run(regard_plan_handle plan, const regard_call* call,
+                                         const regard_execution* execution);
+
+/* Work that the plan has queued may still be running. NULL is ignored. */
+REGARD_API void regard_plan_destroy(regard_plan_handle plan);
 
 #ifdef __cplusplus
 }

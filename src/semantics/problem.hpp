@@ -97,4 +97,11 @@ struct Gradients {
   Shape bias_shape;                // dbias is summed over the axes of size 1, where its stride is 0
 };
 
+// All that a call reads and writes.
+struct Operands {
+  Problem problem;
+  Outputs outputs;
+  Gradients gradients;  // in backward
+};
+
 }  // namespace regard
