@@ -26,6 +26,6 @@ del library
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "flash_attn", "jax", "torch", "transformers"):
+    if name in ("distributed", "flash_attn", "flax", "jax", "torch", "transformers"):
         return importlib.import_module(f"regard.{name}")
     raise AttributeError(f"module 'regard' has no attribute {name!r}")

@@ -46,3 +46,13 @@ def assert_alike(actual, expected):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5, err_msg=str(path))
 
     jax.tree.map_with_path(compare, actual, expected)
+
+
+def saved(function, *arguments, platform="cpu"):
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("regard")]
+    exporting = jax.export.export(jax.jit(function), platforms=[platform], disabled_checks=unchecked)
+    return exporting(*arguments).serialize()
+
+
+def saved_and_loaded(function, *arguments, platform="cpu"):
+    return jax.export.deserialize(saved(function, *arguments, platform=platform)).call

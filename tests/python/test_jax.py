@@ -1,5 +1,6 @@
 """regard.jax.attention against the oracle, and what it refuses."""
 
+import inspect
 import os
 import subprocess
 from functools import partial
@@ -19,6 +20,8 @@ from support import from_numpy, to_numpy
 
 import regard
 from regard.jax import attention, explain
+
+LARGE_IDS = {f"segment_ids_{side}": np.repeat([[1] * 9 + [2**32 + 1] * 10], 2, 0) for side in ("q", "kv")}
 
 
 def check_against_oracle(call, learned=LEARNED):
@@ -122,11 +125,30 @@ def test_a_named_back_end_runs_or_fails(platform, monkeypatch):
         ({"dropout_p": 0.1}, ValueError, "rng_state"),
         ({"dropout_p": 0.1, "rng_state": normal(2)}, TypeError, "rng_state is"),
         ({"is_causal": True}, TypeError, "is_causal"),
+        ({"mask": np.ones(23, np.float32)}, TypeError, "mask is float32"),
+        ({"seqlens_kv": np.array([2**32 + 1, 1])}, ValueError, "seqlens_kv holds 4294967297"),
+        (LARGE_IDS, ValueError, "segment_ids_q holds 4294967297"),
     ],
 )
 def test_bad_input_is_refused_while_tracing(change, error, words):
     with pytest.raises(error, match=words):
         jax.make_jaxpr(lambda: attention(**qkv() | change))()
+
+
+def test_ids_beyond_32_bits_stay_apart_in_64_bit_mode(platform):
+    small = {name: np.minimum(ids, 2) for name, ids in LARGE_IDS.items()}
+    with jax.enable_x64():
+        np.testing.assert_array_equal(
+            attention(**qkv(keys=19), **LARGE_IDS), attention(**qkv(keys=19), **small)
+        )
+
+
+def test_the_signature_shows_every_option():
+    ours, of_torch = (
+        [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+        for function in (attention, regard.torch.attention)
+    )
+    assert ours == [*of_torch, ("dropout_rate", inspect.Parameter.KEYWORD_ONLY, None)]
 
 
 def test_bad_indices_fail_when_the_call_runs():

@@ -44,6 +44,11 @@ def test_results_and_gradients_are_those_of_jax(platform, arrays, options):
     assert_alike(run(dot_product_attention), run(jax.nn.dot_product_attention))
 
 
+def test_a_length_beyond_32_bits_hides_nothing(platform):
+    out = dot_product_attention(*qkv().values(), key_value_seq_lengths=np.array([2**32 + 1, 23]))
+    assert_alike(out, dot_product_attention(*qkv().values()))
+
+
 def test_half_types_are_kept(platform):
     arrays = qkv(dtype=jnp.bfloat16).values()
     out, residual = dot_product_attention(*arrays, return_residual=True)

@@ -1,14 +1,16 @@
 """regard.jax on four CPU devices: the unsharded results, and no gather."""
 
 import re
+from contextlib import contextmanager
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax_support import assert_alike, normal, qkv, with_gradients
+from jax_support import assert_alike, normal, qkv, saved_and_loaded, with_gradients
 
 from regard.jax import attention, dot_product_attention
 
@@ -136,3 +138,84 @@ def test_an_eager_call_keeps_the_sharding_of_q(axis_type):
     out = attention(**placed)
     assert out.sharding.is_equivalent_to(placed["q"].sharding, 4)
     assert_alike(out, attention(**qkv()))
+
+
+@pytest.mark.parametrize("sharded", [True, False], ids=["by batch", "replicated"])
+def test_shards_of_shard_map_drop_alike_only_where_their_data_is(sharded):
+    arrays = {name: x.repeat(2, 0) for name, x in qkv(batch=1).items()}
+    spec = P("data") if sharded else P()
+
+    @partial(jax.shard_map, mesh=mesh_of(2, 2), in_specs=(spec, P()), out_specs=P("data"))
+    def drop(arrays, key):
+        return attention(**arrays, dropout_p=0.5, rng_state=key)
+
+    first, second = np.split(np.asarray(jax.jit(drop)(arrays, jax.random.key(0))), 2)
+    assert np.array_equal(first, second) != sharded
+
+
+def test_a_key_that_varies_in_shard_map_is_used_as_it_is():
+    arrays, keys = qkv(), jax.random.split(jax.random.key(0))
+
+    def drop(arrays, keys):
+        return attention(**arrays, dropout_p=0.5, rng_state=keys[0])
+
+    mapped = jax.shard_map(drop, mesh=mesh_of(2, 2), in_specs=P("data"), out_specs=P("data"))
+    assert_alike(
+        jax.jit(mapped)(arrays, keys)[1:], drop({name: x[1:] for name, x in arrays.items()}, keys[1:])
+    )
+
+
+def test_the_compilation_cache_hits_for_the_same_call_alone(tmp_path):
+    placed = jax.device_put(qkv(), NamedSharding(mesh_of(2, 2), TOKENS))
+    expected = {causal: attention(**qkv(), causal=causal) for causal in (False, True)}
+    entries, programs = [], []
+    with persistent_cache(tmp_path):
+        for causal in (False, False, True):
+            jax.clear_caches()
+            programs.append(jax.jit(partial(attention, causal=causal)).lower(**placed).compile())
+            entries.append(len(list(tmp_path.glob("*-cache"))))
+    assert entries == [1, 1, 2]
+    assert_alike([program(**placed) for program in programs[1:]], list(expected.values()))
+
+
+@contextmanager
+def persistent_cache(folder):
+    threshold = jax.config.jax_persistent_cache_min_compile_time_secs
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", threshold)
+        compilation_cache.set_cache_dir(None)
+        compilation_cache.reset_cache()
+
+
+def test_export_of_a_sharded_call(axis_type):
+    arrays, mesh = (
+        qkv() | {"bias": normal(19, 23), "rng_state": jax.random.PRNGKey(0)},
+        mesh_of(2, 2, axis_type),
+    )
+    specs = {name: NamedSharding(mesh, TOKENS if name in "qkv" else P()) for name in arrays}
+    loaded = saved_and_loaded(with_gradients(dropping), jax.device_put(arrays, specs))
+    jax.clear_caches()
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(loaded).lower(jax.device_put(arrays, specs)).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_alike(compiled(jax.device_put(arrays, specs)), jax.jit(with_gradients(dropping))(arrays))
+
+
+@pytest.mark.parametrize("where", ["one device", "shard_map"])
+def test_a_launch_that_was_exported_runs_on_several_devices(where):
+    mesh, expected = mesh_of(2, 2), attention(**qkv(), causal=True)
+    placed = jax.device_put(qkv(), NamedSharding(mesh, TOKENS))
+
+    def call(arrays):
+        return attention(**arrays, causal=True)
+
+    if where == "one device":
+        loaded = saved_and_loaded(call, qkv())
+    else:
+        loaded = saved_and_loaded(jax.shard_map(call, mesh=mesh, in_specs=TOKENS, out_specs=TOKENS), placed)
+    assert_alike(jax.jit(loaded)(placed), expected)

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from regard._abi import Problem
-from regard._keywords import Keywords, split_keywords
+from regard._keywords import Keywords, Window, split_keywords
 from regard._reports import Explanation
 from regard.jax._derivatives import differentiable
 from regard.jax._launch import platform_of, prepare
@@ -40,12 +40,45 @@ def attention(
     q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **keywords: Unpack[JaxKeywords]
 ) -> Array | tuple[Array, Array]: ...
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Unpack[JaxKeywords]
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    layout: str = "bshd",
+    scale: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    align: str | None = None,
+    mask: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    softcap: float | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_p: float = 0.0,
+    rng_state: ArrayLike | None = None,
+    seqlens_q: ArrayLike | None = None,
+    seqlens_kv: ArrayLike | None = None,
+    cu_seqlens_q: ArrayLike | None = None,
+    cu_seqlens_kv: ArrayLike | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_kv: int | None = None,
+    segment_ids_q: ArrayLike | None = None,
+    segment_ids_kv: ArrayLike | None = None,
+    segment_pos_q: ArrayLike | None = None,
+    segment_pos_kv: ArrayLike | None = None,
+    page_table: ArrayLike | None = None,
+    deterministic: bool | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+    dropout_rate: float | None = None,
 ) -> Array | tuple[Array, Array]:
     """Fused attention, under `jit`, `grad`, `vmap`, `remat` and sharding. See docs/jax.md.
 
     The keywords are those of `regard.torch.attention`, with a JAX key as `rng_state`, which dropout needs.
     Under `jit`, those that are not arrays must be static.
+
+    `dropout_rate` is for Flax's layers, which pass it to an `attention_fn` that names it. With it, `mask` may
+    be Flax's 0/1 floats, and a layer that wants dropout is an error: `regard.flax` serves that one.
 
     Returns:
         `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
@@ -54,6 +87,14 @@ def attention(
         TypeError, ValueError: for bad input.
         regard.Unsupported: if the named back end cannot run the call.
     """
+    keywords = {name: value for name, value in locals().items() if name in Keywords.__optional_keys__}
+    if dropout_rate and not deterministic:
+        raise ValueError(
+            f"dropout_rate is {dropout_rate}; give dropout_p and rng_state, "
+            "or give a Flax layer attention_fn=regard.flax.dot_product_attention"
+        )
+    if dropout_rate is not None and mask is not None:
+        keywords["mask"] = jnp.asarray(mask, bool)
     results = attend(*read_arguments(q, k, v, return_lse, keywords))
     return (results["out"], results["lse"]) if return_lse else results["out"]
 
@@ -79,6 +120,7 @@ def read_arguments(
     for name, array in arrays.items():
         if not isinstance(array, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
             raise TypeError(f"{name} has type {type(array).__name__}; it must be a JAX or NumPy array")
+        _require_fit(name, array)
     options.store(Problem())  # names a bad option, where `jit` would only fail to hash it
     if options.dropout_p and "rng_state" not in arrays:
         raise ValueError(f"dropout_p is {options.dropout_p}, which needs a JAX key as rng_state")
@@ -86,6 +128,14 @@ def read_arguments(
         # The workspace is sized when the call is compiled, so the back end may not change afterwards.
         options = options._replace(backend=os.environ.get("REGARD_BACKEND") or None)
     return Operation(options, ("out", "lse") if return_lse else ("out",)), arrays
+
+
+def _require_fit(name: str, array: Any) -> None:
+    """Outside its 64-bit mode, JAX would wrap NumPy's large integers around."""
+    if isinstance(array, np.ndarray) and np.issubdtype(array.dtype, np.integer):
+        dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+        if (lost := array[array != array.astype(dtype)]).size:
+            raise ValueError(f"{name} holds {lost[0]}; it must fit in {dtype}, unless jax_enable_x64 is set")
 
 
 @partial(jax.jit, static_argnums=0)
@@ -100,16 +150,23 @@ def _with_random_words(arrays: Arrays) -> Arrays:
     if "rng_state" not in arrays:
         return arrays
     try:
-        return arrays | {"rng_state": jax.random.bits(arrays["rng_state"], (4,), jnp.uint32)}
+        key = arrays["rng_state"]
+        # Inside `shard_map`, shards with other data and the same key must not drop the same elements.
+        for axis in _missing_axes(key, arrays):
+            key = jax.random.fold_in(key, lax.axis_index(axis))
+        return arrays | {"rng_state": jax.random.bits(key, (4,), jnp.uint32)}
     except (TypeError, ValueError) as error:
         raise TypeError(f"rng_state is {jax.typeof(arrays['rng_state'])}; it must be one JAX key") from error
 
 
 def _varying_alike(arrays: Arrays) -> Arrays:
     """Inside `shard_map`, this is what sums the gradient of an input that the shards share."""
-    varying = {name: jax.typeof(array).manual_axis_type.varying for name, array in arrays.items()}
-    everywhere = frozenset().union(*varying.values())
     return {
-        name: lax.pcast(array, tuple(sorted(everywhere - varying[name], key=str)), to="varying")
-        for name, array in arrays.items()
+        name: lax.pcast(array, _missing_axes(array, arrays), to="varying") for name, array in arrays.items()
     }
+
+
+def _missing_axes(array: Array, arrays: Arrays) -> tuple[Any, ...]:
+    """The axes of `shard_map` along which some of the arrays vary, but not this one."""
+    own, *others = (jax.typeof(each).manual_axis_type.varying for each in (array, *arrays.values()))
+    return tuple(sorted(frozenset().union(*others) - own, key=str))

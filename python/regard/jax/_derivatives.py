@@ -1,7 +1,7 @@
 """The one derivative that exists: reverse mode, first order."""
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from regard._tensors import GRADIENTS
 from regard.jax._operation import Arrays, Operation
-from regard.jax._vmap import mappable
+from regard.jax._primitive import bind
 
 # Backward's inputs, and the gradients to compute as the keys of a dict, which JAX does not trace.
 _Saved = tuple[Arrays, dict[str, None]]
@@ -17,17 +17,7 @@ _Saved = tuple[Arrays, dict[str, None]]
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def differentiable(operation: Operation, arrays: Arrays) -> Arrays:
-    return mappable(operation, arrays)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _first_order(operation: Operation, arrays: Arrays) -> Arrays:
-    return mappable(operation, arrays)
-
-
-@_first_order.defjvp
-def _refuse_second_order(*_: Any) -> NoReturn:
-    raise NotImplementedError("attention has no second derivative")
+    return bind(operation, arrays)
 
 
 def _forward(operation: Operation, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, _Saved]:
@@ -37,7 +27,7 @@ def _forward(operation: Operation, primals: dict[str, CustomVJPPrimal]) -> tuple
     if "page_table" in primals:
         raise ValueError("page_table is given under differentiation, but pages are for forward only")
     arrays = {name: primal.value for name, primal in primals.items()}
-    results = _first_order(operation._replace(results=(*operation.results, "stats")), arrays)
+    results = bind(operation._replace(results=(*operation.results, "stats")), arrays)
     saved = arrays | {"out": results["out"], "stats": results.pop("stats")}
     return results, (saved, {gradient: None for gradient, name in GRADIENTS.items() if name in learned})
 
@@ -46,7 +36,7 @@ def _backward(operation: Operation, saved: _Saved, cotangents: dict[str, Any]) -
     arrays, wanted = saved
     flowing = {f"d{name}": value for name, value in cotangents.items() if not isinstance(value, SymbolicZero)}
     inputs = arrays | {"dout": jnp.zeros_like(arrays["out"])} | flowing
-    gradients = _first_order(operation._replace(results=tuple(wanted)), inputs) if wanted else {}
+    gradients = bind(operation._replace(results=tuple(wanted)), inputs) if wanted else {}
     return ({name: gradients.get(f"d{name}") for name in arrays if name not in ("out", "stats")},)
 
 

@@ -37,7 +37,8 @@ def dot_product_attention(
     """A drop-in for `jax.nn.dot_product_attention`.
 
     As there, the diagonal starts at the top left, a query that sees no key gives the mean of all values,
-    and the residual has the query's type and layout and carries no gradient.
+    and the residual has the query's type and layout and carries no gradient. It has no dropout, so a Flax
+    layer needs `regard.flax.dot_product_attention`.
     """
     choice("implementation", implementation, (None, "xla"))
     shape = jnp.shape(query)
@@ -57,15 +58,15 @@ def dot_product_attention(
         "seqlens_kv": _clipped(key_value_seq_lengths, k),
     }
     may_be_blind = mask is not None or key_value_seq_lengths is not None or _blinds(first, last, q, k)
-    results = _attend(q, k, v, may_be_blind or return_residual, keywords, (first, last))
-
-    out = results["out"]
-    lse = lax.stop_gradient(results["lse"]).swapaxes(1, 2) if "lse" in results else None
-    if may_be_blind and k.shape[1] > 0:
-        out = _mean_where_blind(out, lse, v, keywords["seqlens_q"])
-    if lse is None or not return_residual:
-        return out.reshape(shape)
-    return out.reshape(shape), jnp.maximum(lse, _HIDDEN_SCORE).astype(q.dtype).reshape(shape[:-1])
+    with jax.debug_infs(False):  # the lse of a query that sees no key is -inf, but the caller never gets that
+        results = _attend(q, k, v, may_be_blind or return_residual, keywords, (first, last))
+        out = results["out"]
+        if may_be_blind and k.shape[1] > 0:
+            out = _mean_where_blind(out, results["lse"], v, keywords["seqlens_q"])
+        if not return_residual:
+            return out.reshape(shape)
+        lse = jnp.maximum(lax.stop_gradient(results["lse"]), _HIDDEN_SCORE)
+    return out.reshape(shape), lse.swapaxes(1, 2).astype(q.dtype).reshape(shape[:-1])
 
 
 @renaming(q="query", k="key", v="value", seqlens_q="query_seq_lengths", seqlens_kv="key_value_seq_lengths")
@@ -87,7 +88,7 @@ def _with_scale(q: Array, scale: ArrayLike | None) -> tuple[Array, float | None]
     if np.size(scale) != 1:
         raise ValueError(f"scale has shape {list(np.shape(scale))}; it must be one number")
     if isinstance(scale, jax.core.Tracer):
-        return (q.astype(jnp.float32) * scale.reshape(())).astype(q.dtype), 1.0
+        return (q.astype(jnp.float32) * scale.astype(jnp.float32).reshape(())).astype(q.dtype), 1.0
     return q, float(np.asarray(scale).item())
 
 
@@ -97,6 +98,8 @@ def _as_bias(values: ArrayLike, q: Array) -> Array:
 
 
 def _clipped(lengths: ArrayLike | None, tokens: Array) -> Array | None:
+    if isinstance(lengths, np.ndarray):  # before JAX wraps an int64 around
+        lengths = lengths.clip(0, tokens.shape[1])
     return None if lengths is None else jnp.clip(jnp.asarray(lengths), 0, tokens.shape[1])
 
 
@@ -128,11 +131,11 @@ def _blinds(first: int | None, last: int | None, q: Array, k: Array) -> bool:
 
 @jax.jit
 def _mean_where_blind(out: Array, lse: Array, v: Array, lengths: Array | None) -> Array:
-    blind = lse == -jnp.inf
+    blind = jnp.isneginf(lse).swapaxes(1, 2)
     if lengths is not None:
-        blind &= jnp.arange(out.shape[1])[:, None] < lengths[:, None, None]
+        blind &= jnp.arange(out.shape[1], dtype=lengths.dtype)[None, :, None] < lengths[:, None, None]
     batch, _, kv_heads, dim = v.shape
     heads = out.shape[2]
-    mean = v.mean(1, jnp.float32)[:, :, None]
+    mean = v.mean(1, jnp.float32).astype(out.dtype)[:, :, None]
     means = jnp.broadcast_to(mean, (batch, kv_heads, heads // kv_heads, dim)).reshape(batch, heads, dim)
-    return jnp.where(blind[..., None], means[:, None], out).astype(out.dtype)
+    return jnp.where(blind[..., None], means[:, None], out)

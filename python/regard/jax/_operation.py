@@ -1,12 +1,16 @@
 """What every layer of the binding passes down.
 
-From the outside in, the layers are `_derivatives`, `_vmap`, `_sharding` and `_launch`.
+From the outside in, the layers are `_derivatives`, `_primitive` with `_vmap`, `_partitioner` with
+`_sharding`, and `_launch`.
 """
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from regard._options import Options
 from regard._tensors import GRADIENTS, Spec, dense_strides, lse_axes, result_spec
@@ -29,6 +33,22 @@ class Operation(NamedTuple):
         inputs = {name: _spec(name, array) for name, array in arrays.items()}
         return inputs, {name: result_spec(name, self.options.layout, inputs) for name in self.results}
 
+    def result_types(self, arrays: Shaped) -> list[Any]:
+        """They carry sharding too: a gradient has its input's, and the outputs follow q."""
+        types = {name: jax.typeof(a) if isinstance(a, Array) else a for name, a in arrays.items()}
+        q, layout = types["q"], self.options.layout
+        placement = dict(zip(layout, q.sharding.spec, strict=False))
+
+        def result_type(name: str, spec: Spec) -> Any:
+            if name in GRADIENTS:
+                return types[GRADIENTS[name]].update(weak_type=False)
+            axes = layout[:-1] if name == "out" else lse_axes(layout)
+            sharding = q.sharding.update(spec=PartitionSpec(*map(placement.get, axes)))
+            dtype = jnp.dtype("uint32" if name == "stats" else spec.dtype)
+            return q.update(shape=spec.shape, dtype=dtype, weak_type=False, sharding=sharding)
+
+        return [result_type(name, spec) for name, spec in self.specs(types)[1].items()]
+
     def axes(self, arrays: Shaped) -> dict[str, str]:
         """A letter for each axis of each input and result. An axis that is broadcast is `OTHER`."""
         layout, q = self.options.layout, arrays["q"]
@@ -49,6 +69,8 @@ class Operation(NamedTuple):
 def _spec(name: str, array: Any) -> Spec:
     if name == "rng_state":  # four 32-bit words, since JAX by default has no int64
         return Spec("int64", (2,), (1,))
+    if name == "stats":  # JAX holds its bits, so that `debug_infs` does not look into them
+        return Spec("float32", array.shape, dense_strides(array.shape))
     return Spec(array.dtype.name, array.shape, dense_strides(array.shape))
 
 

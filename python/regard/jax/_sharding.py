@@ -1,126 +1,125 @@
 """Batch entries and heads are independent, so each device computes its own and nothing is gathered."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec, use_abstract_mesh
+from jaxlib.xla_client import HloSharding, OpSharding
 
-from regard.jax._launch import launch
-from regard.jax._operation import BATCH, HEAD, KV_HEAD, OTHER, Arrays, Operation, Shaped
+from regard.jax._hlo import all_reduce, partition_id
+from regard.jax._launch import CAPTURABLE_TARGET, launch
+from regard.jax._operation import BATCH, HEAD, KV_HEAD, Arrays, Operation
 
-MeshAxes = tuple[str, ...]
-
-
-def sharded(operation: Operation, arrays: Arrays) -> Arrays:
-    axes = operation.axes(arrays)
-
-    def partition(mesh: Mesh, arguments: tuple[Shaped], results: Shaped) -> tuple[Any, ...]:
-        shards = _Shards(operation, axes, mesh, {**arguments[0], **results})
-        return mesh, shards.run, shards.shardings(results), (shards.shardings(arguments[0]),)
-
-    @custom_partitioning
-    def attend(arrays: Arrays) -> Arrays:
-        return launch(operation, arrays)
-
-    rule = SdyShardingRule(_factors(axes, arrays), _factors(axes, operation.results))
-    attend.def_partition(partition, sharding_rule=rule)
-    results: Arrays = attend(arrays)
-    return results
+Grid = np.ndarray[Any, Any]
+"""Devices, by their shard of the batch, by their shard of the heads, and then those that repeat the work."""
 
 
-def _factors(axes: Mapping[str, str], names: Iterable[str]) -> tuple[ArrayMapping, ...]:
-    """Sharding spreads between axes of one factor. JAX passes a dict's arrays in the order of their names."""
-    shared = {BATCH: "batch", HEAD: "head", KV_HEAD: "head"}
-    return tuple(
-        ArrayMapping(*(shared.get(role, f"{name}_{axis}") for axis, role in enumerate(axes[name])))
-        for name in sorted(names)
-    )
+class Shards:
+    """How the devices split the batch and the heads, and the program that each runs.
 
+    `types` and `shardings` are those of the inputs, which `names` names, and then those of the results.
+    """
 
-class _Shards:
-    """Which mesh axes split the batch and the heads, and the program that each device runs."""
+    def __init__(
+        self,
+        platform: str,
+        operation: Operation,
+        names: Sequence[str],
+        types: Sequence[Any],
+        shardings: Sequence[HloSharding],
+    ) -> None:
+        self._operation, self._names = operation, names
+        self._launch = partial(launch, CAPTURABLE_TARGET, platform)
+        self._axes = operation.axes(dict(zip(names, types, strict=False)))
+        self._sizes = {BATCH: 1}
+        for roles, each in zip(self._axes.values(), types, strict=True):
+            self._sizes |= zip(roles, each.shape, strict=True)
 
-    def __init__(self, operation: Operation, axes: Mapping[str, str], mesh: Mesh, arrays: Shaped) -> None:
-        self._operation, self._axes, self._mesh = operation, axes, mesh
-        self._sizes: dict[str, int] = {}
-        proposed: dict[str, MeshAxes] = {}
-        for name in ("q", *arrays):
-            spec = getattr(arrays[name].sharding, "spec", ())
-            self._sizes |= zip(axes[name], arrays[name].shape, strict=True)
-            for role, entry in zip(axes[name], spec, strict=False):
-                if entry:
-                    proposed.setdefault(role, (entry,) if isinstance(entry, str) else entry)
-
-        batch = self._fitting(BATCH, proposed.get(BATCH, ()))
-        heads = proposed.get(HEAD) or proposed.get(KV_HEAD, ())
-        heads = self._fitting(HEAD, tuple(axis for axis in heads if axis not in batch))
+        grids = map(self._proposed, self._axes.values(), shardings)
+        self._grid = max(grids, key=lambda grid: grid.shape[0] * grid.shape[1])
         # With more shards than key-value heads, each shard is given them all and picks the one it reads.
-        self._picks_kv_head = self._sizes[KV_HEAD] % self._count(heads) != 0
-        self._splits = {BATCH: batch, HEAD: heads, KV_HEAD: () if self._picks_kv_head else heads, OTHER: ()}
+        self._picks_kv_head = self._sizes[KV_HEAD] % self._grid.shape[1] != 0
+        self._grid_axes = {BATCH: 0, HEAD: 1} | ({} if self._picks_kv_head else {KV_HEAD: 1})
 
-    def shardings(self, names: Iterable[str]) -> dict[str, NamedSharding]:
-        specs = {name: [self._splits[role] or None for role in self._axes[name]] for name in names}
-        return {name: NamedSharding(self._mesh, PartitionSpec(*spec)) for name, spec in specs.items()}
+    def shardings(self) -> list[HloSharding]:
+        return list(map(self._sharding, self._axes.values()))
 
-    def run(self, arrays: Arrays) -> Arrays:
-        # Under the caller's explicit mesh, JAX would put sharding constraints into one device's program.
-        with use_abstract_mesh(AbstractMesh((), ())):
-            attend = self._launch_on_kv_head if self._picks_kv_head else self._launch_at_origin
-            return self._summed(attend(arrays))
+    def run(self, *arrays: Array) -> list[Array]:
+        attend = self._launch_on_kv_head if self._picks_kv_head else self._launch_at_origin
+        results = attend(dict(zip(self._names, arrays, strict=True)))
+        return [self._summed(results[name], self._axes[name]) for name in self._operation.results]
+
+    def _proposed(self, roles: str, sharding: HloSharding) -> Grid:
+        """As much of one array's sharding as splits the batch and the heads evenly."""
+        if not sharding.is_tiled():
+            return np.zeros((1, 1, 1), int)
+        # The two axes at the end stand in for a role that the array lacks.
+        devices = np.reshape(
+            sharding.tile_assignment_devices(), (*sharding.tile_assignment_dimensions(), 1, 1)
+        )
+        roles = roles.replace(KV_HEAD, HEAD)
+        axes = [roles.index(role) if role in roles else spare for role, spare in ((BATCH, -1), (HEAD, -2))]
+        devices = np.moveaxis(devices, axes, (0, 1))
+        batches = math.gcd(devices.shape[0], self._sizes[BATCH])
+        heads, kv_heads = math.gcd(devices.shape[1], self._sizes[HEAD]), self._sizes[KV_HEAD]
+        if heads % kv_heads:  # it would cut groups unevenly
+            heads = math.gcd(heads, kv_heads)
+        devices = devices.reshape(batches, devices.shape[0] // batches, heads, -1)
+        return devices.swapaxes(1, 2).reshape(batches, heads, -1)
+
+    def _sharding(self, roles: str) -> HloSharding:
+        tiles = [self._grid.shape[self._grid_axes[role]] if role in self._grid_axes else 1 for role in roles]
+        if math.prod(tiles) == 1:
+            return HloSharding.replicate()
+        devices = np.ascontiguousarray(self._by_tile(self._grid, roles).reshape(*tiles, -1))
+        return HloSharding.subgroup_with_device_ordering(devices, [OpSharding.Type.REPLICATED])
+
+    def _by_tile(self, grid: Grid, roles: str) -> Grid:
+        """A row for each tile of an array, with the devices that hold it."""
+        axes = [self._grid_axes[role] for role in roles if role in self._grid_axes]
+        tiles = math.prod(grid.shape[axis] for axis in axes)
+        return np.moveaxis(grid, axes, range(len(axes))).reshape(tiles, -1)
+
+    def _summed(self, result: Array, roles: str) -> Array:
+        """The gradient of an input that shards share is the sum of theirs."""
+        groups = np.concatenate([self._by_tile(grid, roles) for grid in np.moveaxis(self._grid, 2, 0)])
+        return all_reduce(result, groups) if groups.shape[1] > 1 else result
+
+    def _own_shard(self) -> Array:
+        """This device's place among the shards, counted along the heads first."""
+        shards = np.argsort(self._grid, axis=None) // self._grid.shape[2]
+        return jnp.asarray(shards, jnp.int32)[partition_id()]
 
     def _launch_on_kv_head(self, arrays: Arrays) -> Arrays:
-        head = self._index(HEAD) // (self._count(self._splits[HEAD]) // self._sizes[KV_HEAD])
-        axis = self._axes["k"].index(KV_HEAD)
-        picked = {name: lax.dynamic_index_in_dim(arrays[name], head, axis) for name in "kv"}
+        shards = self._grid.shape[1]
+        head = self._own_shard() % shards // (shards // self._sizes[KV_HEAD])
+        axes = {name: roles.index(KV_HEAD) for name, roles in self._axes.items() if KV_HEAD in roles}
+        picked = {
+            name: lax.dynamic_index_in_dim(arrays[name], head, axes[name]) for name in axes if name in arrays
+        }
         results = self._launch_at_origin(arrays | picked)
-        for name in "kv":
-            if (part := results.get(f"d{name}")) is not None:
-                zeros = jnp.zeros(arrays[name].shape, part.dtype)
-                results[f"d{name}"] = lax.dynamic_update_index_in_dim(zeros, part, head, axis)
+        for name, part in results.items():
+            if name in axes:
+                zeros = jnp.zeros_like(part).repeat(self._sizes[KV_HEAD], axes[name])
+                results[name] = lax.dynamic_update_index_in_dim(zeros, part, head, axes[name])
         return results
-
-    def _fitting(self, role: str, mesh_axes: MeshAxes) -> MeshAxes:
-        """As many of the mesh axes as split this role evenly. Arrays are gathered along the others."""
-        count, kv_heads = self._count(mesh_axes), self._sizes[KV_HEAD]
-        cuts_groups = role == HEAD and kv_heads % count and count % kv_heads
-        if self._sizes.get(role, 0) % count or cuts_groups:
-            return self._fitting(role, mesh_axes[:-1])
-        return mesh_axes
-
-    def _count(self, mesh_axes: MeshAxes) -> int:
-        return math.prod(self._mesh.shape[axis] for axis in mesh_axes)
-
-    def _index(self, role: str) -> Any:
-        return lax.axis_index(self._splits[role]) if self._splits[role] else 0
 
     def _launch_at_origin(self, arrays: Arrays) -> Arrays:
         """Dropout's origin is fixed when a call is compiled, so there is one call for each shard."""
         options, results = self._operation
-        if not options.dropout_p:
-            return launch(self._operation, arrays)
-        batches, heads = self._starts(BATCH), self._starts(HEAD)
+        batches, heads, _ = self._grid.shape
+        if not options.dropout_p or batches * heads == 1:
+            return self._launch(self._operation, arrays)
         origins = [
-            options._replace(dropout_origin=(batch, head, 0, 0)) for batch in batches for head in heads
+            (batch * self._sizes[BATCH] // batches, head * self._sizes[HEAD] // heads, 0, 0)
+            for batch, head in np.ndindex(batches, heads)
         ]
-        branches = [partial(launch, Operation(origin, results)) for origin in origins]
-        chosen: Arrays = lax.switch(self._index(BATCH) * len(heads) + self._index(HEAD), branches, arrays)
+        operations = [Operation(options._replace(dropout_origin=origin), results) for origin in origins]
+        chosen: Arrays = lax.switch(
+            self._own_shard(), [partial(self._launch, each) for each in operations], arrays
+        )
         return chosen
-
-    def _starts(self, role: str) -> list[int]:
-        count = self._count(self._splits[role])
-        return [shard * self._sizes.get(role, 0) // count for shard in range(count)]
-
-    def _summed(self, results: Arrays) -> Arrays:
-        """The gradient of an input that shards share is the sum of theirs."""
-
-        def summed(name: str, result: Array) -> Array:
-            own = {axis for role in self._axes[name] for axis in self._splits[role]}
-            sharing = tuple(axis for axis in self._splits[BATCH] + self._splits[HEAD] if axis not in own)
-            return lax.psum(result.astype(jnp.float32), sharing).astype(result.dtype) if sharing else result
-
-        return {name: summed(name, result) for name, result in results.items()}

@@ -1,33 +1,20 @@
 """`jax.vmap`: one launch where the mapped axis can join the batch, or else a loop."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 from regard._tensors import GRADIENTS
 from regard.jax._operation import BATCH, Arrays, Operation
-from regard.jax._sharding import sharded
 
 
-def mappable(operation: Operation, arrays: Arrays) -> Arrays:
-    @custom_vmap
-    def attend(arrays: Arrays) -> Arrays:
-        return sharded(operation, arrays)
-
-    @attend.def_vmap
-    def rule(count: int, flags: list[dict[str, bool]], stacks: Arrays) -> tuple[Arrays, dict[str, bool]]:
-        mapped = {name for name, flag in flags[0].items() if flag}
-        return _map_over(operation, count, mapped, stacks), dict.fromkeys(operation.results, True)
-
-    results: Arrays = attend(arrays)
-    return results
-
-
-def _map_over(operation: Operation, count: int, mapped: Set[str], arrays: Arrays) -> Arrays:
+def map_over(
+    bind: Callable[[Operation, Arrays], Arrays], operation: Operation, mapped: Set[str], arrays: Arrays
+) -> Arrays:
     """The mapped axis is first, in the arrays named in `mapped` and in every result."""
+    count = len(arrays[next(iter(mapped))])
     one = {
         name: jax.ShapeDtypeStruct(array.shape[name in mapped :], array.dtype)
         for name, array in arrays.items()
@@ -37,7 +24,7 @@ def _map_over(operation: Operation, count: int, mapped: Set[str], arrays: Arrays
     # Dropout's mask depends on the batch entry, and packed tokens have no batch axis.
     if operation.options.dropout_p or any(BATCH not in axes[name] for name in ("q", *distinct)):
         stacks = {name: arrays[name] for name in mapped}
-        looped: Arrays = lax.map(lambda each: mappable(operation, arrays | each), stacks)
+        looped: Arrays = lax.map(lambda each: bind(operation, arrays | each), stacks)
         return looped
 
     batch = one["q"].shape[axes["q"].index(BATCH)]
@@ -46,7 +33,7 @@ def _map_over(operation: Operation, count: int, mapped: Set[str], arrays: Arrays
         for name, array in arrays.items()
         if name in distinct or _needs_own_entries(name, axes, batch)
     }
-    results = mappable(operation, arrays | joined)
+    results = bind(operation, arrays | joined)
     return {name: _split(result, axes[name], count, batch) for name, result in results.items()}
 
 

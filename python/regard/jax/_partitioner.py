@@ -1,0 +1,115 @@
+"""Tells XLA how to partition a call.
+
+`custom_partitioning` would put the address of a Python object into the program, which then never hits the
+compilation cache and cannot be exported. Here the call describes itself, and any process can partition it.
+"""
+
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+from jax import Array
+from jax._src.xla_bridge import register_plugin_callbacks  # no public name reaches the GPU plugins
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.interpreters import mlir
+from jaxlib.xla_client import HloSharding, register_custom_call_partitioner
+
+import regard
+from regard._options import Options
+from regard.jax._hlo import emit
+from regard.jax._launch import TARGET
+from regard.jax._operation import HEAD, KV_HEAD, OTHER, Operation
+from regard.jax._sharding import Shards
+
+
+def partitionable_call(
+    platform: str,
+    operation: Operation,
+    names: Sequence[str],
+    context: mlir.LoweringRuleContext,
+    values: Sequence[Any],
+) -> Any:
+    # The release is there for the compilation cache, since it decides the size of the workspace.
+    fields = [regard.__version__, platform, names, operation.results, operation.options._asdict()]
+    description = json.dumps(fields, default=lambda number: number.item())
+    rule = _sharding_rule(operation, dict(zip(names, context.avals_in, strict=True)), context.avals_out)
+    return jax.ffi.ffi_lowering(
+        TARGET,
+        api_version=2,
+        backend_config=description,
+        skip_ffi_layout_processing=True,
+        extra_attributes={"sdy.sharding_rule": rule},
+    )(context, *values)
+
+
+def _sharding_rule(operation: Operation, inputs: dict[str, Any], results: Sequence[Any]) -> Any:
+    """Sharding spreads between the axes of one factor, which has the size of the smallest."""
+    axes = operation.axes(inputs)
+    types = inputs | dict(zip(operation.results, results, strict=True))
+    sizes: dict[object, int] = {}
+
+    def factor(name: str, axis: int, role: str) -> Any:
+        key = {OTHER: (name, axis), KV_HEAD: HEAD}.get(role, role)
+        size = types[name].shape[axis]
+        sizes[key] = min(size, sizes.get(key, size))
+        return sdy.DimMappingAttr.get([list(sizes).index(key)])
+
+    mappings = [
+        sdy.TensorMappingAttr.get([factor(name, *axis) for axis in enumerate(axes[name])]) for name in types
+    ]
+    return sdy.OpShardingRuleAttr.get(
+        list(sizes.values()), mappings[: len(inputs)], mappings[len(inputs) :], is_custom=True
+    )
+
+
+def _partition(
+    shapes: Sequence[Any], shardings: list[HloSharding], shape: Any, sharding: HloSharding, config: bytes
+) -> tuple[bytes, list[HloSharding], HloSharding]:
+    """Each device's program, and the shardings that it takes and gives."""
+    count = len(shapes)
+    shapes = [*shapes, *(shape.tuple_shapes() if shape.is_tuple() else [shape])]
+    shardings = [*shardings, *(sharding.tuple_elements() if shape.is_tuple() else [sharding])]
+    run: Callable[..., Sequence[Array]]
+    if config.startswith(b"["):
+        _, platform, names, results, options = json.loads(config)
+        options["dropout_origin"] = tuple(options["dropout_origin"])
+        operation = Operation(Options(**options), tuple(results))
+        shards = Shards(platform, operation, names, list(map(_type, shapes)), shardings)
+        run, shardings = shards.run, shards.shardings()
+    else:  # a launch that was exported for one device, or inside `shard_map`
+        run = partial(_launch_again, config.decode(), list(map(_type, shapes[count:])))
+        shardings = [each if each.is_manual() else HloSharding.replicate() for each in shardings]
+
+    parts = [_type(each.tile(whole)) for each, whole in zip(shardings, shapes[:count], strict=False)]
+    with jax.set_mesh(None):
+        module: Any = jax.jit(run, keep_unused=True).lower(*parts).compiler_ir()
+    given = HloSharding.tuple_sharding(shape, shardings[count:]) if shape.is_tuple() else shardings[count]
+    return mlir.module_to_bytecode(module), shardings[:count], given
+
+
+def _type(shape: Any) -> Any:
+    return jax.core.ShapedArray(shape.dimensions(), shape.numpy_dtype())
+
+
+def _launch_again(attributes: str, types: Sequence[Any], *arrays: Array) -> Sequence[Array]:
+    def lower(context: mlir.LoweringRuleContext, *values: Any) -> Any:
+        parsed: Any = ir.Attribute.parse(attributes)
+        return jax.ffi.ffi_lowering(TARGET, backend_config={each.name: each.attr for each in parsed})(
+            context, *values
+        )
+
+    return emit(lower, types, *arrays)
+
+
+def _register(**plugin: Any) -> None:
+    # Shardy follows the rule. The two functions beside `_partition` serve GSPMD, and spread nothing.
+    register_custom_call_partitioner(
+        TARGET, lambda sharding, *_: sharding, _partition, lambda *_: None, **plugin
+    )
+
+
+_register()
+register_plugin_callbacks(_register)
