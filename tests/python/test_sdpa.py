@@ -1,18 +1,16 @@
-"""`scaled_dot_product_attention` and `patch`, beside PyTorch's own function."""
+"""`scaled_dot_product_attention`, beside PyTorch's own function."""
 
-import copy
 import inspect
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Recorder, with_gradients
-from torch import nn
+from support import with_gradients
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from regard.torch import patch, scaled_dot_product_attention
+from regard.torch import scaled_dot_product_attention
 
 # The leading axes of query, key, value and the mask, and any keywords.
 CASES = {
@@ -89,56 +87,3 @@ def test_what_it_cannot_do_is_refused_by_name():
         scaled_dot_product_attention(key, key, key, scale=torch.tensor(0.5, requires_grad=True))
     with pytest.raises(TypeError, match="query must be a dense tensor"):
         scaled_dot_product_attention(torch.nested.nested_tensor(list(key[0]), layout=torch.jagged), key, key)
-
-
-def multihead(causal, padding):
-    module = nn.MultiheadAttention(32, 4)
-    return module, lambda m, x: m(x, x, x, padding, need_weights=False, attn_mask=causal)[0], 1
-
-
-def encoder_layer(causal, padding):
-    module = nn.TransformerEncoderLayer(32, 4, 48, dropout=0, batch_first=True)
-    return module, lambda m, x: m(x.transpose(0, 1), causal, is_causal=True).contiguous(), 1
-
-
-def decoder(causal, padding):
-    module = nn.TransformerDecoder(nn.TransformerDecoderLayer(32, 4, 48, dropout=0), 2)
-    return module, lambda m, x: m(x, x.flip(0), tgt_mask=causal, memory_key_padding_mask=padding), 4
-
-
-@pytest.mark.parametrize("build", [multihead, encoder_layer, decoder])
-def test_patched_modules_train_on_regard_and_match(device, build):
-    causal = torch.ones(7, 7, dtype=torch.bool, device=device).triu(1)
-    module, run, layers = build(causal, padding=causal[[4, 6]])
-    stock, patched = module.to(device), copy.deepcopy(module).to(device)
-    x, target = torch.randn(2, 7, 2, 32, device=device)
-
-    def step(module):
-        out = run(module, x)
-        F.mse_loss(out.flatten(), target.flatten()).backward()
-        return out, [parameter.grad for parameter in module.parameters()]
-
-    expected = step(stock)
-    with patch(), Recorder() as recorder:
-        torch.testing.assert_close(step(patched), expected)
-    assert len(recorder.calls) == 2 * layers
-
-    with patch(), Recorder() as recorder, torch.no_grad():
-        run(patched.eval(), x)
-    assert len(recorder.calls) == layers
-
-
-def test_patch_nests_and_is_undone_after_an_error():
-    stock = F.scaled_dot_product_attention
-
-    @patch()
-    def fail():
-        with patch():
-            pass
-        assert F.scaled_dot_product_attention is scaled_dot_product_attention
-        raise KeyError
-
-    with pytest.raises(KeyError):
-        fail()
-    assert F.scaled_dot_product_attention is stock
-    assert torch.backends.mha.get_fastpath_enabled()

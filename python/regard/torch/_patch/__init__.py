@@ -1,0 +1,67 @@
+"""`patch`, which puts Regard behind PyTorch's own attention."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, Self, TypeVar
+
+from torch.nn.attention import register_flash_attention_impl
+
+from regard import Unsupported
+from regard.torch._patch import _routing
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
+
+
+class patch:  # noqa: N801
+    """Runs PyTorch's `scaled_dot_product_attention` on Regard, in all threads, from now on.
+
+    It lasts until `remove()`, or until the end of a `with` block. As a decorator it covers only the function.
+    What Regard cannot take stays with PyTorch, or with `strict` raises `regard.Unsupported`.
+
+    Attributes:
+        served: how many calls ran on Regard.
+        passed_on: how many stayed with PyTorch, for each reason.
+    """
+
+    def __init__(self, *, strict: bool = False) -> None:
+        self.strict = strict
+        self.served = 0
+        self.passed_on: Counter[str] = Counter()
+        _routing.start(self._count)
+
+    def remove(self) -> None:
+        """Ends this patch. Any others stay in effect."""
+        _routing.stop(self._count)
+
+    def __enter__(self) -> Self:
+        _routing.start(self._count)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
+    def __call__(self, function: Callable[P, Result]) -> Callable[P, Result]:
+        self.remove()
+
+        @wraps(function)
+        def patched(*arguments: P.args, **keywords: P.kwargs) -> Result:
+            with patch(strict=self.strict):
+                return function(*arguments, **keywords)
+
+        return patched
+
+    def __repr__(self) -> str:
+        return f"patch(served={self.served}, passed_on={dict(self.passed_on)})"
+
+    def _count(self, reason: str | None) -> None:
+        if reason is None:
+            self.served += 1
+        elif self.strict:
+            raise Unsupported(f"patch(strict=True) cannot serve this call: {reason}")
+        else:
+            self.passed_on[reason] += 1
+
+
+register_flash_attention_impl("regard", register_fn=patch)

@@ -1,0 +1,47 @@
+"""Activation checkpointing repeats calls during backward, when a patch may have begun or ended since forward.
+
+A repeated call must go the way that it first went, or its saved tensors and its dropout would differ. The
+number of the autograd node that is running tells when that was.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from threading import get_ident
+
+from regard.torch._private import may_be_recomputed, next_node_number, running_node_number
+
+ended: deque[range] = deque(maxlen=1024)
+"""The nodes made under the latest patches that have ended with calls that may be repeated."""
+
+
+class Span:
+    """The nodes made under a patch that is in effect. Where they cannot be told apart, it covers all."""
+
+    def __init__(self) -> None:
+        self._thread, self._repeats = get_ident(), False
+        itself_repeated = running_node_number() is not None or may_be_recomputed()
+        self._first: int | None = None if itself_repeated else next_node_number()
+
+    def __contains__(self, number: int) -> bool:
+        return self._first is None or number >= self._first
+
+    def expect_repeats(self) -> None:
+        self._repeats = True
+        if get_ident() != self._thread:  # each thread numbers its own nodes
+            self._first = None
+
+    def end(self) -> None:
+        if self._repeats and self._first is not None:
+            ended.appendleft(range(self._first, next_node_number()))
+
+
+def is_patched(spans: Collection[Span]) -> bool:
+    """Whether the call being made falls under a patch, or did when it was first made."""
+    if (number := running_node_number()) is None:
+        patched = bool(spans)
+    else:
+        patched = any(number in span for span in spans) or any(number in nodes for nodes in tuple(ended))
+    if patched and may_be_recomputed():
+        for span in spans:
+            span.expect_repeats()
+    return patched

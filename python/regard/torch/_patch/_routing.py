@@ -1,0 +1,78 @@
+"""The kernels that replace PyTorch's in its dispatcher while any patch is in effect.
+
+No Python name is replaced. So names imported earlier reach Regard too, and whatever wraps PyTorch's function
+or knows it by its identity works as before.
+"""
+
+from collections.abc import Callable
+from threading import Lock
+from typing import Any
+
+from torch import Tensor
+
+from regard.torch import _private
+from regard.torch._patch import _checkpoints, _layers
+from regard.torch._patch._checkpoints import Span
+from regard.torch._patch._reasons import why_not, why_not_unfused
+from regard.torch._patch._serving import Call, serve
+
+Count = Callable[[str | None], None]
+"""Hears why a call stays with PyTorch, or None if it is served."""
+
+_lock = Lock()
+_patches: dict[Count, Span] = {}  # replaced and never changed, so that calls need no lock
+
+
+def start(count: Count) -> None:
+    global _patches
+    with _lock:
+        if not _patches:
+            _overrides.install()
+            # On disk a compiled graph is known by the calls in it, which are the same with Regard or without.
+            _private.tag_compiler_caches("regard")
+        _patches = {count: Span()} | _patches
+
+
+def stop(count: Count) -> None:
+    global _patches
+    with _lock:
+        if count not in _patches:
+            return
+        _patches[count].end()
+        _patches = {other: span for other, span in _patches.items() if other != count}
+        if not _patches:
+            _private.tag_compiler_caches(None)
+            if not _checkpoints.ended:
+                _overrides.remove()
+
+
+@_private.hidden_from_dynamo
+def _attention(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
+    patches = _patches
+    if not _checkpoints.is_patched(patches.values()):
+        return stock(*arguments, **keywords)
+    call = Call(*arguments, **keywords)
+    if (reason := why_not(call)) is None:
+        backend = _private.stock_backend(call.query.is_cpu, *arguments, **keywords)
+        reason = why_not_unfused(call) if backend == _private.MATH else None
+    for count in patches:
+        count(reason)
+    return stock(*arguments, **keywords) if reason else serve(call, backend)
+
+
+@_private.hidden_from_dynamo
+def _layer(stock: Callable[..., Any], *arguments: Any) -> Any:
+    patches, call = _patches, _layers.Call(*arguments)
+    if not patches or call.need_weights:
+        return stock(*arguments)
+    if not call.query.is_nested:
+        return _layers.attend(call), None
+    for count in patches:
+        count("a nested tensor")
+    return stock(*arguments)
+
+
+_overrides = _private.Overrides(
+    scaled_dot_product_attention=(_attention, ["CompositeImplicitAutograd"]),
+    _native_multi_head_attention=(_layer, _private.DENSE_AND_NESTED_KEYS),
+)

@@ -1,0 +1,112 @@
+"""Regard's result, with all else that a caller may rely on from the back end that PyTorch would have chosen.
+
+That is the result's strides, which tensors may be changed in place before backward, and higher derivatives.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from regard.torch import _private
+from regard.torch._attention import attention
+from regard.torch._dropout import draw_rng_state, dropout_mask
+from regard.torch._sdpa import scaled_dot_product_attention
+
+
+class Call(NamedTuple):
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self[:3] if self.attn_mask is None else (*self[:3], self.attn_mask)
+
+    def needs_gradient(self) -> bool:
+        return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors())
+
+
+def serve(call: Call, backend: int) -> Tensor:
+    if backend == _private.MATH:
+        return _train_as_unfused(call) if call.needs_gradient() else _fused(call).contiguous()
+    if call.attn_mask is not None and call.attn_mask.dtype == torch.bool and call.needs_gradient():
+        call = call._replace(attn_mask=_copy(call.attn_mask))  # PyTorch saves an additive copy
+    out = _fused(call)  # with its axes nested as the query's are
+    return out.transpose(-3, -2).contiguous().transpose(-3, -2) if backend == _private.EFFICIENT else out
+
+
+def _train_as_unfused(call: Call) -> Tensor:
+    """The unfused path saves neither its inputs nor its result, and has derivatives of every order."""
+    rng_state = draw_rng_state(call.query.device) if call.dropout_p else None
+    douts: list[Tensor] = []
+    options = call[4:]
+    inputs = _HigherOrder.apply(partial(_unfused, options, rng_state), douts, *map(_copy, call.tensors()))
+    out = _fused(_with(inputs, options), rng_state)
+    out.register_hook(douts.append)
+    return out.clone(memory_format=torch.contiguous_format)
+
+
+def _with(tensors: tuple[Tensor, ...], options: tuple[Any, ...]) -> Call:
+    return Call._make((*tensors, None)[:4] + options)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.bool:  # a mask that was expanded stays small
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    return tensor.clone()
+
+
+def _fused(call: Call, rng_state: Tensor | None = None) -> Tensor:
+    q, k, v, mask, dropout_p, causal, scale, enable_gqa = call
+    if rng_state is None:
+        return scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
+        )
+    options: dict[str, Any] = {"scale": scale, "causal": causal, "dropout_p": dropout_p}
+    if mask is not None:
+        options["mask" if mask.dtype == torch.bool else "bias"] = mask
+    out: Tensor = attention(q, k, v, layout="bhsd", align="top_left", rng_state=rng_state, **options)
+    return out
+
+
+def _unfused(options: tuple[Any, ...], rng_state: Tensor | None, *tensors: Tensor) -> Tensor:
+    q, k, v, mask, dropout_p, causal, scale, enable_gqa = _with(tensors, options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = torch.where(mask, 0, -math.inf).to(q.dtype)
+    out, weights = _private.unfused_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)
+    if rng_state is None:
+        return out
+    kept = weights * dropout_mask(weights.shape, dropout_p, rng_state) / (1 - dropout_p)
+    return kept @ v.repeat_interleave(q.shape[1] // v.shape[1], 1)
+
+
+class _HigherOrder(torch.autograd.Function):
+    """Passes attention's inputs through. With `create_graph`, it swaps their gradients for unfused ones."""
+
+    @staticmethod
+    def forward(ctx: Any, unfused: Callable[..., Tensor], douts: list[Tensor], *inputs: Tensor) -> Any:
+        ctx.unfused, ctx.douts = unfused, douts
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        outputs = tuple(tensor.view_as(tensor) for tensor in inputs)
+        needs = ctx.needs_input_grad[2:]
+        ctx.mark_non_differentiable(*(t for t, needed in zip(outputs, needs, strict=True) if not needed))
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+        dout = ctx.douts.pop()
+        if dout is None or not torch.is_grad_enabled():
+            return None, None, *gradients
+        inputs = ctx.saved_tensors
+        learned = [tensor for tensor in inputs if tensor.requires_grad]
+        found = iter(torch.autograd.grad(ctx.unfused(*inputs), learned, dout, create_graph=True))
+        return None, None, *(next(found) if tensor.requires_grad else None for tensor in inputs)

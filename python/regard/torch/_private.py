@@ -1,0 +1,109 @@
+"""PyTorch's private names, each with the reason for it."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.compiler.config
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import _disable_current_modes
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# What `patch` needs to stand in for PyTorch's attention unnoticed. None of it has a public name.
+
+MATH, EFFICIENT = SDPBackend.MATH.value, SDPBackend.EFFICIENT_ATTENTION.value
+_DEVICE_KEYS = ("CPU", "CUDA") if torch.backends.cuda.is_built() else ("CPU",)
+DENSE_AND_NESTED_KEYS = (*_DEVICE_KEYS, *(f"NestedTensor{key}" for key in _DEVICE_KEYS))
+
+unfused_attention = torch._scaled_dot_product_attention_math
+next_node_number = torch._C._autograd._get_sequence_nr
+outside_dispatch_modes = _disable_current_modes
+
+
+def _kernel(operator: str, key: str) -> Callable[..., Any]:
+    """The operator's present kernel, which stays alive when another replaces it."""
+    runtime_key = "Undefined" if key == "CompositeImplicitAutograd" else key
+    kernel = torch.library.get_kernel(f"aten::{operator}", runtime_key)
+    return partial(kernel.call_boxed, torch.DispatchKeySet(torch.DispatchKey.Undefined))
+
+
+_CHOOSERS = {key == "CPU": _kernel("_fused_sdp_choice", key) for key in _DEVICE_KEYS}
+
+
+def stock_backend(is_cpu: bool, *arguments: Any, **keywords: Any) -> int:
+    """The `SDPBackend` that PyTorch would run. Asked as an operator, it answers MATH for all fake tensors."""
+    backend: int = _CHOOSERS[is_cpu](*arguments, **keywords)
+    return backend
+
+
+class Overrides:
+    """Kernels for `aten` operators, each with its dispatch keys. They get the one that they replace first."""
+
+    def __init__(self, **kernels: tuple[Callable[..., Any], Sequence[str]]) -> None:
+        self._kernels = [(name, kernel, key) for name, (kernel, keys) in kernels.items() for key in keys]
+        self._library: torch.library.Library | None = None
+        # Another thread may have looked a kernel up, and still be waiting for the GIL, when it is removed.
+        self._alive: deque[Callable[..., Any]] = deque(maxlen=4096)
+
+    def install(self) -> None:
+        if self._library is not None:
+            return
+        self._library = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is being overridden
+            for name, kernel, key in self._kernels:
+                self._library.impl(name, partial(kernel, _kernel(name, key)), key, allow_override=True)
+                self._alive.append(_kernel(name, key))
+
+    def remove(self) -> None:
+        if self._library is not None:
+            self._library._destroy()
+        self._library = None
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """`torch.compiler.disable`, without the seconds that it takes to import Dynamo."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+_CACHE_TAG = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
+_UNFORCED = _CACHE_TAG.env_value_force
+
+
+def tag_compiler_caches(tag: str | None) -> None:
+    """Adds to `torch.compiler.config.cache_key_tag` in all threads. An assignment would reach only one."""
+    _CACHE_TAG.env_value_force = _UNFORCED if tag is None else torch.compiler.config.cache_key_tag + tag
+
+
+def running_node_number() -> int | None:
+    """That of the autograd node being run, or None outside backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def may_be_recomputed() -> bool:
+    """Checkpointing runs forward under hooks for saved tensors, or else inside an `autograd.Function`."""
+    in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_transformed() -> bool:
+    """Under `torch.func` or forward-mode differentiation."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_traced_with_known_sizes(tensor: Tensor) -> bool:
+    """Whether it is a compiler's stand-in for a plain tensor, with no size that depends on data."""
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
+
+    return type(tensor) in (FakeTensor, FunctionalTensor) and not has_free_unbacked_symbols(tensor)
