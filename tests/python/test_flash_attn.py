@@ -99,6 +99,20 @@ def test_what_it_cannot_honour_is_named(name, value):
         fa.flash_attn_func(*qkv("cpu"), **{name: value})
 
 
+def test_autocast_converts_nothing(device):
+    inputs = qkv(device, torch.float16)
+    expected = fa.flash_attn_func(*inputs)
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(fa.flash_attn_func(*inputs), expected)
+        assert_same(torch.compile(fa.flash_attn_func, backend="eager", fullgraph=True)(*inputs), expected)
+
+
+def test_learned_slopes_are_an_error(device):
+    slopes = torch.rand(4, device=device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        fa.flash_attn_func(*qkv(device, grad=True), alibi_slopes=slopes).sum().backward()
+
+
 def test_a_query_that_sees_nothing_has_an_infinite_lse(device):
     out, lse, weights = fa.flash_attn_func(
         *qkv(device, queries=5, keys=2), causal=True, return_attn_probs=True

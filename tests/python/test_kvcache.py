@@ -1,6 +1,7 @@
 """`flash_attn_with_kvcache`, beside a cache kept one token at a time."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -42,9 +43,9 @@ class Store:
             else self.caches[:, entry, position]
         )
 
-    def append(self, k, v):
-        for sequence, length in enumerate(LENGTHS):
-            for token in range(min(k.shape[1], CAPACITY - length)):
+    def append(self, k, v, sequences=2):
+        for sequence, length in enumerate(LENGTHS[:sequences]):
+            for token in range(k.shape[1]):
                 self.slot(sequence, length + token).copy_(
                     torch.stack([k[sequence, token], v[sequence, token]])
                 )
@@ -120,44 +121,129 @@ def test_as_many_queries_as_the_cache_holds_still_end_with_its_keys(device):
     assert_accurate({"out": out}, {"q": q, "k": k[:, :4], "v": v[:, :4], "causal": True})
 
 
-@pytest.mark.parametrize("form", ["plain", "blocks"])
-def test_a_checked_append_past_the_capacity_is_an_error(device, form, monkeypatch):
+def angles(positions, device):
+    table = torch.arange(positions * 4.0, device=device).view(-1, 4)
+    return {"rotary_cos": table.cos(), "rotary_sin": table.sin()}
+
+
+# A form of cache, and a bad value for the second sequence. Two tokens are appended.
+FAULTS = [
+    *((form, "cache_seqlens", CAPACITY - 1) for form in FORMS),
+    ("plain", "cache_seqlens", -1),
+    ("leftpad", "cache_seqlens", 2**31 - 1),
+    ("leftpad", "cache_leftpad", -1),
+    ("blocks entries leftpad", "cache_leftpad", CAPACITY + 1),
+    ("entries", "cache_batch_idx", -1),
+    ("entries leftpad", "cache_batch_idx", 3),
+    ("blocks entries", "cache_batch_idx", 3),
+    ("blocks", "block_table", -1),
+    ("blocks leftpad", "block_table", 2**31 - 1),
+]
+
+
+def with_fault(keywords, name, value):
+    bad = keywords[name].clone()
+    bad[1] = value
+    return keywords | {name: bad}
+
+
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("prepare", [partial, compiled], ids=["eager", "compiled"])
+@pytest.mark.parametrize(("form", "name", "value"), FAULTS[3::2])
+def test_a_checked_bad_index_is_an_error_at_once(device, form, name, value, prepare, monkeypatch):
     monkeypatch.setenv("REGARD_CHECK", str(int(device != "cpu")))
     store = Store(device, form)
-    q, k, v = qkv(device, torch.bfloat16, queries=4, kv_heads=2)
-    caches = store.caches.clone()
-    with pytest.raises(ValueError, match="cache_seqlens holds 21; it must be from 0 to 20"):
-        flash_attn_with_kvcache(q, *caches, k, v, **store.keywords)
-    assert_same(caches, store.caches, equal_nan=True)
+    q, k, v = qkv(device, torch.bfloat16, queries=2, kv_heads=2)
+    k_cache, v_cache = (cache.clone() for cache in store.caches)
+    step = partial(prepare(flash_attn_with_kvcache), q, k_cache, v_cache, k, v, **angles(CAPACITY, device))
+    with pytest.raises(ValueError, match=rf"{name}\S* .*{value}"):
+        step(**with_fault(store.keywords, name, value))
+    assert_same(torch.stack([k_cache, v_cache]), store.caches, equal_nan=True)
+    expected = flash_attn_with_kvcache(q, *store.caches, k, v, **angles(CAPACITY, device), **store.keywords)
+    assert_same((step(**store.keywords), k_cache, v_cache), (expected, *store.caches), equal_nan=True)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_an_unchecked_append_past_the_capacity_overwrites_nothing(gpu, form):
+@pytest.mark.parametrize("prepare", [partial, compiled], ids=["eager", "compiled"])
+def test_queries_must_lie_in_the_rotary_table(prepare):
+    store = Store("cpu", "plain", torch.float32)
+    q, k, v = qkv("cpu", queries=4, keys=1, kv_heads=2)
+    step = partial(prepare(flash_attn_with_kvcache), q, *map(torch.clone, store.caches), k, v, causal=True)
+    with pytest.raises(ValueError, match="holds 21; it must be from 0 to 20, for q to lie in rotary_cos"):
+        step(**store.keywords, **angles(CAPACITY, "cpu"))
+
+
+def assert_only_the_second_sequence_fails(step, good, bad, name):
+    expected, out = step(**good), step(**bad)
+    assert_same(out[0], expected[0])
+    assert out[1].isnan().all()
+    torch.cuda.synchronize()
+    with pytest.raises(ValueError, match=name):
+        step(**good)
+    assert_same(step(**good), expected)
+
+
+@pytest.mark.parametrize(("form", "name", "value"), FAULTS)
+def test_a_bad_index_on_a_gpu_gives_nan_and_a_later_error(gpu, form, name, value):
     store = Store(gpu, form)
-    q, k, v = qkv(gpu, torch.bfloat16, queries=6, kv_heads=2)
-    caches = store.caches.clone()
-    assert flash_attn_with_kvcache(q, *caches, k, v, **store.keywords).isfinite().all()
-    store.append(k, v)
-    assert_same(caches, store.caches, equal_nan=True)
-
-
-def test_an_unchecked_step_on_a_full_cache_overwrites_nothing(gpu):
-    q, k, v = qkv(gpu, queries=1)
-    caches = torch.stack(qkv(gpu, keys=8)[1:])
-    expected = caches.clone()
-    expected[:, 1, 7] = torch.stack([k[1, 0], v[1, 0]])
-    flash_attn_with_kvcache(q, *caches, k, v, cache_seqlens=torch.tensor([8, 7], device=gpu))
-    assert_same(caches, expected)
-
-
-@pytest.mark.parametrize("block", [-1, 9, 2**31 - 1])
-def test_an_append_to_a_block_that_does_not_exist_writes_nothing(gpu, block):
-    store = Store(gpu, "blocks")
-    store.keywords["block_table"].fill_(block)
     q, k, v = qkv(gpu, torch.bfloat16, queries=2, kv_heads=2)
-    caches = store.caches.clone()
-    flash_attn_with_kvcache(q, *caches, k, v, **store.keywords)
-    assert_same(caches, store.caches, equal_nan=True)
+    caches = []
+
+    def step(**keywords):
+        caches.append(store.caches.clone())
+        return flash_attn_with_kvcache(q, *caches[-1], k, v, **keywords)
+
+    assert_only_the_second_sequence_fails(step, store.keywords, with_fault(store.keywords, name, value), name)
+    store.append(k, v, sequences=1)
+    assert_same(caches[1], store.caches, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("cache_seqlens", 25), ("cache_leftpad", -1), ("cache_batch_idx", 3)]
+)
+def test_a_bad_index_on_a_gpu_with_nothing_to_append(gpu, name, value):
+    store = Store(gpu, "entries leftpad")
+    step = partial(flash_attn_with_kvcache, qkv(gpu, torch.bfloat16)[0], *store.caches)
+    assert_only_the_second_sequence_fails(step, store.keywords, with_fault(store.keywords, name, value), name)
+
+
+def test_a_query_past_the_rotary_table_on_a_gpu(gpu):
+    store = Store(gpu, "plain")
+    q, k, v = qkv(gpu, torch.bfloat16, queries=3, keys=1, kv_heads=2)
+    step = partial(flash_attn_with_kvcache, q, *store.caches, k, v, **angles(CAPACITY, gpu), causal=True)
+    bad = with_fault(store.keywords, "cache_seqlens", 22)
+    assert_only_the_second_sequence_fails(step, store.keywords, bad, "cache_seqlens")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "keywords", "message"),
+    [
+        (0, {"cache_seqlens": 1000}, "cache_seqlens holds 1000; it must be from 0 to 24"),
+        (1, {"cache_seqlens": 24}, "cache_seqlens holds 24; it must be from 0 to 23"),
+        (0, {"cache_leftpad": -1}, "cache_leftpad holds -1"),
+        (60, {}, "k has 60 tokens, but the cache holds only 24"),
+        (1, angles(23, "cpu"), "rotary_cos has 23 positions; it must cover the cache's 24"),
+    ],
+)
+def test_what_the_host_can_tell_is_an_error_at_once(device, tokens, keywords, message):
+    store = Store(device, "plain")
+    q, k, v = qkv(device, torch.bfloat16, keys=tokens, kv_heads=2)
+    with pytest.raises(ValueError, match=message):
+        flash_attn_with_kvcache(q, *store.caches, *(k, v) * bool(tokens), **store.keywords | keywords)
+
+
+def test_autocast_converts_nothing(device):
+    store = Store(device, "blocks", torch.float16)
+    q, k, v = qkv(device, torch.float16, queries=2, kv_heads=2)
+    step = partial(
+        flash_attn_with_kvcache, q, *store.caches, k, v, **angles(CAPACITY, device), **store.keywords
+    )
+    expected = step()
+    with torch.autocast(device, torch.bfloat16):
+        assert_same(step(), expected)
 
 
 @pytest.mark.parametrize(
@@ -173,7 +259,7 @@ def test_an_append_to_a_block_that_does_not_exist_writes_nothing(gpu, block):
         ({"cache_leftpad": torch.tensor([0, -1])}, ValueError, "cache_leftpad holds -1"),
         ({"cache_leftpad": torch.tensor([0])}, ValueError, "cache_leftpad"),
         ({"cache_seqlens": 2.5}, TypeError, "cache_seqlens is 2.5"),
-        ({"cache_seqlens": torch.tensor([1, 25])}, ValueError, r"cache_seqlens\[1\] is 25"),
+        ({"cache_seqlens": torch.tensor([1, 25])}, ValueError, "cache_seqlens holds 25"),
         ({"window_size": (None, 0)}, TypeError, "window_size is"),
         ({"softmax_scale": math.inf}, ValueError, "softmax_scale is inf"),
         ({"softcap": math.nan}, ValueError, "softcap is nan"),

@@ -1,8 +1,9 @@
 import pytest
 import torch
 from accuracy import check_attention
-from support import qkv
+from support import qkv, with_gradients
 
+from regard.flash_attn import flash_attn_func
 from regard.torch import attention, merge
 
 
@@ -32,6 +33,17 @@ def test_merged_parts_equal_the_whole(device, layout, with_sinks):
 def test_one_part_comes_back_in_its_own_type(device):
     out, lse = attention(*qkv(device, torch.bfloat16), return_lse=True)
     torch.testing.assert_close(merge([out], [lse]), (out, lse), rtol=0, atol=0)
+
+
+def test_flash_attentions_empty_parts_count_for_nothing(device):
+    def with_an_empty_part(q, k, v):
+        parts = [flash_attn_func(q, k[:, :n], v[:, :n], return_attn_probs=True)[:2] for n in (0, 19)]
+        return merge(*zip(*parts, strict=True))[0]
+
+    inputs = qkv(device)
+    torch.testing.assert_close(
+        with_gradients(with_an_empty_part, *inputs), with_gradients(attention, *inputs)
+    )
 
 
 def test_merge_refuses_parts_that_do_not_fit():

@@ -1,8 +1,10 @@
 """FlashAttention-2's options and results in terms of Regard's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from numbers import Real
+from typing import ParamSpec, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,9 @@ from regard.torch import attention, dropout_mask
 from regard.torch._attention import Keywords
 from regard.torch._dropout import draw_rng_state
 from regard.torch._scalars import plain
+
+P = ParamSpec("P")
+Result = TypeVar("Result")
 
 _WIDEST_VALUE = 512
 NAMES = {
@@ -50,7 +55,7 @@ def translate(
         "deterministic": True if deterministic else None,
     }
     if alibi_slopes is not None:
-        keywords["alibi_slopes"] = alibi_slopes.detach() if isinstance(alibi_slopes, Tensor) else alibi_slopes
+        keywords["alibi_slopes"] = alibi_slopes
     return keywords
 
 
@@ -59,6 +64,20 @@ def flash_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 
+def without_autocast(function: Callable[P, Result]) -> Callable[P, Result]:
+    """FlashAttention computes in the type that it is given."""
+
+    @wraps(function)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
+        if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+            return function(*arguments, **keywords)
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            return function(*arguments, **keywords)
+
+    return call
+
+
+@without_autocast
 @renaming(**NAMES)
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords

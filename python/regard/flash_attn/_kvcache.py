@@ -1,21 +1,39 @@
 """Generation against a key-value cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from regard._renaming import renaming
-from regard.flash_attn._cache import Cache, require_within
-from regard.flash_attn._conventions import NAMES, flash_lse, translate
+from regard.flash_attn._cache import Cache
+from regard.flash_attn._conventions import NAMES, flash_lse, translate, without_autocast
+from regard.flash_attn._ranges import require_within, within
 from regard.flash_attn._rotary import Rotary
 from regard.torch import attention
 from regard.torch._attention import Keywords
 
+_CAPACITY = "the cache's capacity"
+_REFUSED = -1  # as a length or a page, the library answers it with NaN and an error
+
+
+def _attention_that_names(padded: bool, indexed: bool) -> Callable[..., Any]:
+    """Its errors name all the arguments that the lengths and the page table were made from."""
+    lengths = "cache_leftpad or cache_seqlens" if padded else "cache_seqlens"
+    pages = "cache_batch_idx or block_table" if indexed else "block_table"
+    names = NAMES | {"k": "k_cache", "v": "v_cache", "seqlens_kv": lengths, "page_table": pages}
+    return renaming(**names)(attention)
+
+
+_ATTENTION = {form: _attention_that_names(*form) for form in product((False, True), repeat=2)}
+
 
 @torch.no_grad()
+@without_autocast
 def flash_attn_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -42,10 +60,10 @@ def flash_attn_with_kvcache(
     Args:
         q: [batch, queries, heads, dim].
         k_cache, v_cache: [entries, capacity, heads, dim], or with `block_table` [blocks, block size, ...].
-        k, v: [batch, new tokens, heads, dim], written from `cache_seqlens` on. What does not fit is an error
-            on the CPU and with REGARD_CHECK=1, and is otherwise left out.
-        rotary_cos, rotary_sin: [positions, rotary dim / 2]. They rotate k from position `cache_seqlens` on,
-            and q likewise if `causal` or `window_size` is given, or else all of q by that one position.
+        k, v: [batch, new tokens, heads, dim], written from `cache_seqlens` on.
+        rotary_cos, rotary_sin: [capacity or more, rotary dim / 2]. They rotate k from position
+            `cache_seqlens` on, and q likewise if `causal` or `window_size` is given, or else all of q by that
+            one position.
         cache_seqlens: how much of each cache is in use, left padding included. By default all of it.
         cache_batch_idx: [batch], each sequence's entry in the caches, or its row of `block_table`.
         cache_leftpad: [batch], where each sequence starts in its cache.
@@ -56,66 +74,107 @@ def flash_attn_with_kvcache(
 
     Returns:
         `out`, or `(out, lse)` with `return_softmax_lse`.
+
+    Raises:
+        ValueError: for an index out of range, or tokens that do not fit. Where only a GPU holds the value,
+            that sequence's rows are NaN, its bad writes are left out, and a later call raises.
     """
     if num_splits < 0:
         raise ValueError(f"num_splits is {num_splits}; it must not be negative")
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, num_splits > 0)
     cache = _open(q, k_cache, v_cache, cache_batch_idx, block_table)
-    lengths = _per_sequence("cache_seqlens", cache.capacity if cache_seqlens is None else cache_seqlens, q)
-    if cache_leftpad is not None:
-        cache_leftpad = _per_sequence("cache_leftpad", cache_leftpad, q)
-        require_within("cache_leftpad", cache_leftpad, 0, cache.capacity, "the cache's capacity")
-    rotating = rotary_cos is not None or rotary_sin is not None
+    attend = partial(_attend, _ATTENTION[cache_leftpad is not None, cache_batch_idx is not None], keywords)
+    used = cache.capacity if cache_seqlens is None else cache_seqlens
+    first = None if cache_leftpad is None else _bounded("cache_leftpad", cache_leftpad, q, cache.capacity)
+    rotary = None
+    if rotary_cos is not None or rotary_sin is not None:
+        rotary = Rotary.of(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1], cache.capacity)
 
-    if k is not None or v is not None or rotating:
+    if k is not None or v is not None or rotary is not None:
         if k is None or v is None or cache_seqlens is None:
             raise ValueError("k, v, rotary_cos and rotary_sin each need all of k, v and cache_seqlens")
-        _attend(q[:, :0], cache, lengths, False, keywords)  # refuses a bad call before the cache is written
-        positions = _counting_from(lengths, k)
-        if rotating:
-            ordered = causal or max(window_size) >= 0
-            rotary = Rotary.of(rotary_cos, rotary_sin, rotary_interleaved, q.shape[-1])
-            for_keys = for_queries = rotary.at(positions)
-            if q.shape[1] != 1 or k.shape[1] != 1:
-                for_queries = rotary.at(_counting_from(lengths, q) if ordered else lengths[:, None])
+        cache.check_new(k, v, len(q))
+        turns = q.shape[1] if causal or max(window_size) >= 0 else 1  # the rotary positions that q takes
+        start, valid = _bounded("cache_seqlens", used, q, *_last_start(cache, k, rotary, turns))
+        valid = valid if first is None else valid & first.valid
+        # This refuses a bad call before the cache is written. A GPU must find a bad page only once, below.
+        attend(q[:, :0], cache, start if q.is_cpu else torch.zeros_like(start), False)
+        positions = _counting_from(start, k.shape[1])
+        if rotary is not None:
+            for_keys = rotary.at(positions)
+            for_queries = for_keys if turns == k.shape[1] else rotary.at(_counting_from(start, turns))
             q, k = for_queries.rotate(q), for_keys.rotate(k)
-        cache.append(k, v, positions)
-        lengths = lengths + k.shape[1]
+        cache.append(k, v, positions, valid)
+        lengths = start + k.shape[1]
+    elif first is not None:
+        lengths, valid = _bounded("cache_seqlens", used, q, cache.capacity)
+        valid = valid & first.valid
+    else:
+        return attend(q, cache, _per_sequence("cache_seqlens", used, q, cache.capacity), return_softmax_lse)
 
-    if cache_leftpad is not None:
-        require_within("cache_seqlens", lengths, 0, cache.capacity, "the cache's capacity")
-        lengths = (lengths.clamp(max=cache.capacity) - cache_leftpad).clamp(min=0)
-        cache = cache.starting_at(cache_leftpad)
-    return _attend(q, cache, lengths, return_softmax_lse, keywords)
+    if first is not None:
+        lengths, cache = (lengths - first.values).clamp(min=0), cache.starting_at(first.values)
+    return attend(q, cache, torch.where(valid, lengths, _REFUSED), return_softmax_lse)
 
 
-@renaming(**NAMES, k="k_cache", v="v_cache", seqlens_kv="cache_seqlens")
-def _attend(q: Tensor, cache: Cache, lengths: Tensor, return_lse: bool, keywords: Keywords) -> Any:
+def _attend(
+    function: Callable[..., Any],
+    keywords: Keywords,
+    q: Tensor,
+    cache: Cache,
+    lengths: Tensor,
+    return_lse: bool,
+) -> Any:
     keywords = {**keywords, "page_table": cache.table, "seqlens_kv": lengths}
-    if not return_lse:
-        return attention(q, cache.k, cache.v, **keywords)
-    out, lse = attention(q, cache.k, cache.v, return_lse=True, **keywords)
-    return out, flash_lse(lse)
+    results = function(q, cache.k, cache.v, return_lse=return_lse, **keywords)
+    return (results[0], flash_lse(results[1])) if return_lse else results
+
+
+def _last_start(cache: Cache, k: Tensor, rotary: Rotary | None, turns: int) -> tuple[int, str]:
+    """The most that `cache_seqlens` may be, and why."""
+    room = cache.capacity - k.shape[1]
+    if rotary is None or room + turns <= len(rotary.cos):
+        return room, "to leave room for k"
+    if turns > len(rotary.cos):
+        raise ValueError(f"q has {turns} tokens, but rotary_cos has only {len(rotary.cos)} positions")
+    return len(rotary.cos) - turns, "for q to lie in rotary_cos"
 
 
 def _open(q: Tensor, k_cache: Tensor, v_cache: Tensor, entries: Tensor | None, table: Tensor | None) -> Cache:
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         if tensor.dim() != 4:
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have 4 axes")
-    if entries is None and table is None:
-        return Cache(k_cache[: len(q)], v_cache[: len(q)], None)
+    if table is not None and table.dim() != 2:
+        raise ValueError(f"block_table has shape {list(table.shape)}; it must be [batch, blocks]")
+    name, rows = ("k_cache", len(k_cache)) if table is None else ("block_table", len(table))
+    if rows < (len(q) if entries is None else min(len(q), 1)):
+        raise ValueError(f"{name} has {rows} entries, which is too few for q's {len(q)} sequences")
     if entries is None:
-        return Cache(k_cache, v_cache, table)
-    entries = _per_sequence("cache_batch_idx", entries, q)
-    if table is None:
-        return Cache(k_cache, v_cache, entries[:, None])
-    require_within("cache_batch_idx", entries, 0, len(table) - 1, "the last row of block_table")
-    inside = entries.clamp(0, len(table) - 1)
-    return Cache(k_cache, v_cache, torch.where((inside == entries)[:, None], table[inside], -1))
+        return (
+            Cache(k_cache[: len(q)], v_cache[: len(q)], None)
+            if table is None
+            else Cache(k_cache, v_cache, table)
+        )
+    entries, valid = _bounded("cache_batch_idx", entries, q, rows - 1, f"the last entry of {name}")
+    pages = entries[:, None] if table is None else table[entries]
+    return Cache(k_cache, v_cache, torch.where(valid[:, None], pages, _REFUSED))
 
 
-def _per_sequence(name: str, value: int | Tensor, q: Tensor) -> Tensor:
+class _Bounded(NamedTuple):
+    values: Tensor
+    """Safe to index with."""
+    valid: Tensor
+    """Which are as they were given."""
+
+
+def _bounded(name: str, value: int | Tensor, q: Tensor, high: int, why: str = _CAPACITY) -> _Bounded:
+    values = _per_sequence(name, value, q, high, why)
+    return _Bounded(values.clamp(0, high), within(name, values, high, why))
+
+
+def _per_sequence(name: str, value: int | Tensor, q: Tensor, high: int, why: str = _CAPACITY) -> Tensor:
     if isinstance(value, Integral | torch.SymInt):
+        require_within(name, value, high, why)
         return torch.full((len(q),), value, dtype=torch.int32, device=q.device)
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is {value!r}; it must be an integer or a tensor")
@@ -128,6 +187,5 @@ def _per_sequence(name: str, value: int | Tensor, q: Tensor) -> Tensor:
     return value
 
 
-def _counting_from(first: Tensor, tokens: Tensor) -> Tensor:
-    count = tokens.shape[1]
+def _counting_from(first: Tensor, count: int) -> Tensor:
     return first[:, None] if count == 1 else first[:, None] + torch.arange(count, device=first.device)

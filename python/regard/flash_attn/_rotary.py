@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regard.flash_attn._cache import require_within
-
 
 class Rotary(NamedTuple):
     cos: Tensor
@@ -14,18 +12,20 @@ class Rotary(NamedTuple):
     interleaved: bool
 
     @classmethod
-    def of(cls, cos: Tensor | None, sin: Tensor | None, interleaved: bool, dim: int) -> "Rotary":
+    def of(
+        cls, cos: Tensor | None, sin: Tensor | None, interleaved: bool, dim: int, capacity: int
+    ) -> "Rotary":
         if cos is None or sin is None or cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > dim:
             raise ValueError(
                 f"rotary_cos and rotary_sin must both be [positions, n], with n at most {dim // 2}"
             )
+        if len(cos) < capacity:
+            raise ValueError(f"rotary_cos has {len(cos)} positions; it must cover the cache's {capacity}")
         return cls(cos, sin, interleaved)
 
     def at(self, positions: Tensor) -> "Rotary":
         """The angles of [batch, tokens], in float32."""
-        last = len(self.cos) - 1
-        require_within("cache_seqlens", positions, 0, last, "with the new tokens, to lie in rotary_cos")
-        rows = positions.clamp(0, last)[..., None]
+        rows = positions[..., None]
         return Rotary(self.cos[rows].float(), self.sin[rows].float(), self.interleaved)
 
     def rotate(self, x: Tensor) -> Tensor:

@@ -14,11 +14,13 @@ from regard._tensors import lse_axes
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd") -> tuple[Tensor, Tensor]:
     """The `(out, lse)` of attention over all keys, from those over disjoint sets of them. Differentiable.
 
-    Give sinks to one part only. A float32 lse of size L carries a part's weight to about L * 2^-24, so
-    parts whose scores all lie beside a huge bias, such as -1e9, do not merge exactly.
+    A row that saw no key has an lse of -inf, or of +inf as in FlashAttention. Give sinks to one part only.
+    A float32 lse of size L carries a part's weight to about L * 2^-24, so parts whose scores all lie beside a
+    huge bias, such as -1e9, do not merge exactly.
     """
     _check(outs, lses, layout)
     stacked = torch.stack(tuple(lses))
+    stacked = stacked.masked_fill(stacked == math.inf, -math.inf)
     peak = stacked.detach().amax(0)
     empty = peak == -math.inf  # kept out of the arithmetic, where such rows would get NaN gradients
     peak = peak.masked_fill(empty, 0)
