@@ -1,5 +1,6 @@
 #include "conformance/check.hpp"
 
+#include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -50,9 +51,27 @@ std::vector<Case> select_cases(const Settings& settings) {
   if (settings.large && settings.quick) throw UsageError("--large and --quick exclude each other");
   std::vector<Case> cases =
       matching(settings.large ? large_cases(settings.seed) : standard_cases(settings.seed), settings.only);
-  if (settings.quick) cases = within_budget(std::move(cases), quick_budget);
   if (cases.empty()) throw UsageError(sentence("no case matches '", settings.only, "'"));
+  if (settings.quick) cases = within_budget(std::move(cases), quick_budget);
+  if (cases.empty())
+    throw UsageError(sentence("the cases that match '", settings.only, "' are too large for --quick"));
   return cases;
+}
+
+// Each name given must run a case, on the back end or a variant. With no name, something must.
+std::vector<std::string> find_unchecked(const std::vector<std::string>& names,
+                                        const std::vector<Target>& targets, const Report& report) {
+  std::vector<Target> ran = targets;
+  std::erase_if(ran, [&](const Target& target) {
+    const Tally& tally = report.tallies.at(target.name);
+    return tally.passed + tally.failed == 0;
+  });
+  if (names.empty() && ran.empty()) return {"any back end"};
+  std::vector<std::string> unchecked = names;
+  std::erase_if(unchecked, [&](const std::string& name) {
+    return std::ranges::any_of(ran, [&](const Target& target) { return target.is_named_by(name); });
+  });
+  return unchecked;
 }
 
 void list(const std::vector<Case>& cases, bool json) {
@@ -86,6 +105,12 @@ void print(const std::string& target, const Tally& tally, bool verbose) {
   if (verbose) print_counts("kernels", tally.kernels, "\n           ");
 }
 
+void print_missing_devices() {
+  for (const regard_backend_info& info : describe_backends()) {
+    if (info.state == REGARD_NO_DEVICE) std::printf("%s: not checked: %s\n", info.name, info.detail);
+  }
+}
+
 Json to_json(const Report& report, size_t cases, double seconds) {
   Json::Members targets;
   for (const auto& [name, tally] : report.tallies) {
@@ -109,6 +134,7 @@ Json to_json(const Report& report, size_t cases, double seconds) {
   }
   return Json::object({{"passed", report.passed()},
                        {"cut_short", report.cut_short},
+                       {"unchecked", Json::array({report.unchecked.begin(), report.unchecked.end()})},
                        {"cases", cases},
                        {"seconds", seconds},
                        {"disagreement", report.disagreement},
@@ -139,6 +165,8 @@ class Progress {
       to_json(report, cases_, seconds).print();
     } else {
       for (const auto& [target, tally] : report.tallies) print(target, tally, settings_.verbose);
+      if (settings_.backends.empty()) print_missing_devices();
+      for (const std::string& name : report.unchecked) std::printf("FAIL: no case ran on %s\n", name.c_str());
       if (report.cut_short) std::puts("The GPU failed, so the check stopped early.");
       std::printf("%s: %zu cases in %.1f s; passing results differ by at most %.2f of what the rule allows\n",
                   report.passed() ? "PASSED" : "FAILED", cases_, seconds, report.disagreement);
@@ -174,7 +202,10 @@ int check(std::span<char*> arguments) {
   }
   Progress progress(settings);
   settings.options.observer = [&](const Report& latest, const Report& total) { progress.add(latest, total); };
-  return progress.finish(run_check(cases, find_targets(settings.backends), settings.options));
+  const std::vector<Target> targets = find_targets(settings.backends);
+  Report report = run_check(cases, targets, settings.options);
+  report.unchecked = find_unchecked(settings.backends, targets, report);
+  return progress.finish(report);
 }
 
 }  // namespace regard::cli

@@ -80,20 +80,19 @@ std::vector<Flag> flags_for(Request& request, Given& given) {
       json_flag(request.json)};
 }
 
-// A GPU before the CPU, and on the CPU the reference only if there is nothing else.
+// A GPU before the CPU, and on the CPU the reference only in a build without `cpu`.
 void choose_device(Request& request, const Given& given) {
   std::string& backend = request.setting.backend;
-  bool fused_on_cpu = false;
+  bool cpu_is_built = false;
   for (const regard_backend_info& info : conformance::describe_backends()) {
+    if (info.name == std::string_view("cpu")) cpu_is_built = info.state != REGARD_NOT_BUILT;
     if (info.state != REGARD_ABLE) continue;
     const bool wanted =
         backend.empty() ? !info.experimental : backend.substr(0, backend.find(':')) == info.name;
     if (wanted && request.device.type == REGARD_DEVICE_CPU) request.device = info.device;
-    fused_on_cpu =
-        fused_on_cpu || (info.device.type == REGARD_DEVICE_CPU && std::string(info.name) != "reference");
   }
   request.device = given.device.value_or(request.device);
-  if (backend.empty() && request.device.type == REGARD_DEVICE_CPU && !fused_on_cpu) backend = "reference";
+  if (backend.empty() && request.device.type == REGARD_DEVICE_CPU && !cpu_is_built) backend = "reference";
 }
 
 void choose_sizes(Request& request, const Given& given) {
@@ -111,15 +110,33 @@ void choose_sizes(Request& request, const Given& given) {
   if (spec.heads % kv_heads != 0)
     throw UsageError(sentence("--kv-heads is ", kv_heads, ", but must divide the ", spec.heads, " heads"));
   spec.group = spec.heads / kv_heads;
+}
 
-  const double elements = static_cast<double>(spec.batch * spec.heads) *
-                          static_cast<double>(std::max(spec.sq, spec.skv) + spec.page_size) *
-                          static_cast<double>(std::max({spec.dim, spec.dim_v, spec.sq, spec.skv}));
-  if (elements > 0x1p58) throw UsageError("these sizes are beyond any address space");
-  if (spec.page_size != 0) {
-    spec.keys.lengths.assign(spec.batch, spec.skv);
-    spec.skv = round_up(spec.skv, spec.page_size);
+// Before any size is multiplied in 64 bits.
+void check_addressable(const Case& spec) {
+  const auto check = [](const char* tensor, std::string_view axes, std::array<int64_t, 4> shape) {
+    double elements = 1;
+    for (size_t axis = 0; axis < axes.size(); ++axis)
+      elements *= axes[axis] == '1' ? 1 : static_cast<double>(shape[axis]);
+    if (elements > 0x1p58)
+      throw UsageError(
+          sentence(tensor, " would have ", elements, " elements, which is beyond any address space"));
+  };
+  const int64_t dim = std::max(spec.dim, spec.dim_v);
+  check("q or out", "bhqd", {spec.batch, spec.heads, spec.sq, dim});
+  check("k or v", "bhkd", {spec.batch, spec.kv_heads(), spec.skv + spec.page_size, dim});
+  check("the mask", spec.mask.axes, {spec.batch, spec.heads, spec.sq, spec.skv});
+  check("the bias", spec.bias.axes, {spec.batch, spec.heads, spec.sq, spec.skv});
+}
+
+void fill_pages(Case& spec) {
+  const int64_t capacity = round_up(spec.skv, spec.page_size);
+  if (capacity > INT32_MAX) {
+    throw UsageError(sentence(spec.skv, " keys take ", capacity, " slots with --page-size ", spec.page_size,
+                              ", but a sequence's pages may hold at most ", INT32_MAX));
   }
+  spec.keys.lengths.assign(spec.batch, spec.skv);
+  spec.skv = capacity;
 }
 
 }  // namespace
@@ -130,6 +147,8 @@ std::optional<Request> parse_request(std::span<char*> arguments, const char* sum
   if (!parse_flags(arguments, summary, flags_for(request, given))) return std::nullopt;
   choose_device(request, given);
   choose_sizes(request, given);
+  check_addressable(request.spec);
+  if (request.spec.page_size != 0) fill_pages(request.spec);
   if (given.forward_only) request.spec.gradients = "";
   return request;
 }

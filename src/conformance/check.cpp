@@ -31,10 +31,10 @@ class Worker {
       try {
         const char* reason = why_not_run(spec, target);
         Device* device = reason == nullptr ? device_for(spec, target) : nullptr;
+        if (device == nullptr && reason == nullptr && spec.needs != Needs::second_gpu)
+          throw std::runtime_error("cannot open its device");
         if (device == nullptr) {
-          const char* missing =
-              spec.needs == Needs::second_gpu ? "needs a second GPU" : "cannot open its device";
-          ++report.tallies[target.name].not_run[reason != nullptr ? reason : missing];
+          ++report.tallies[target.name].not_run[reason != nullptr ? reason : "needs a second GPU"];
           continue;
         }
         if (!subject) subject.emplace(spec);

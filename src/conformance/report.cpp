@@ -37,7 +37,7 @@ void Report::add(const Report& other) {
 
 bool Report::passed() const {
   const auto owes = [](const auto& named) { return !named.second.owed.empty(); };
-  return !cut_short && std::ranges::all_of(failures, &Failure::foreign) &&
+  return !cut_short && unchecked.empty() && std::ranges::all_of(failures, &Failure::foreign) &&
          std::ranges::none_of(tallies, owes);
 }
 

@@ -31,6 +31,7 @@ struct Tally {
 struct Report {
   std::map<std::string, Tally> tallies;
   std::vector<Failure> failures;
+  std::vector<std::string> unchecked;  // what should have been checked, and ran no case
   double disagreement = 0;  // the most that two passing results differ, as a share of what the rule allows
   bool cut_short = false;   // a device failed or hung, and could run nothing more
 

@@ -25,11 +25,22 @@ std::vector<Target> all_targets() {
   return targets;
 }
 
-bool selects(const std::string& name, const Target& target) {
-  return name == target.name || name == target.name + ':' || target.name.starts_with(name + ':');
+[[noreturn]] void fail_to_run(const std::string& name, const std::vector<Target>& targets) {
+  std::string reason;
+  for (const regard_backend_info& info : describe_backends()) {
+    if (info.state != REGARD_ABLE && name.substr(0, name.find(':')) == info.name)
+      reason = sentence(" (", info.detail, ')');
+  }
+  std::string usable;
+  for (const Target& target : targets) usable += ' ' + target.name;
+  fail(REGARD_INVALID_VALUE, "back end '", name, "' cannot run here", reason, "; these can:", usable);
 }
 
 }  // namespace
+
+bool Target::is_named_by(const std::string& text) const {
+  return text == name || text == name + ':' || name.starts_with(text + ':');
+}
 
 bool Target::must_run(const Case& spec) const {
   if (is_variant() || is_foreign()) return false;
@@ -60,16 +71,19 @@ std::vector<std::string> variants_of(const regard_backend_info& backend) {
 std::vector<Target> find_targets(const std::vector<std::string>& names) {
   std::vector<Target> targets = all_targets();
   for (const std::string& name : names) {
-    if (std::ranges::any_of(targets, [&](const Target& target) { return selects(name, target); })) continue;
-    std::string usable;
-    for (const Target& target : targets) usable += ' ' + target.name;
-    fail(REGARD_INVALID_VALUE, "back end '", name, "' cannot run here; these can:", usable);
+    if (std::ranges::none_of(targets, [&](const Target& target) { return target.is_named_by(name); }))
+      fail_to_run(name, targets);
   }
   if (!names.empty()) {
     std::erase_if(targets, [&](const Target& target) {
-      return std::ranges::none_of(names, [&](const std::string& name) { return selects(name, target); });
+      return std::ranges::none_of(names, [&](const std::string& name) { return target.is_named_by(name); });
     });
     return targets;
+  }
+  // A GPU may be missing, but only a bad setting keeps a back end from the CPU.
+  for (const regard_backend_info& info : describe_backends()) {
+    if (info.state == REGARD_NO_DEVICE && info.name == std::string_view("cpu"))
+      fail_to_run(info.name, targets);
   }
   // The reference is scalar code, and cuDNN takes seconds to compile a plan for each shape.
   for (Target& target : targets) {

@@ -13,6 +13,8 @@ struct Target {
 
   std::string backend() const { return name == "auto" ? "" : name; }
   bool is_variant() const { return name.find(':') != std::string::npos; }
+  // A back end's name covers its variants too, and "name:" is the back end alone.
+  bool is_named_by(const std::string& text) const;
   // Its wrong results are another library's, and do not fail the check.
   bool is_foreign() const { return name.starts_with("cudnn"); }
   // Whether the documented contract forbids it to refuse this case.
@@ -22,8 +24,7 @@ struct Target {
 std::vector<regard_backend_info> describe_backends();
 std::vector<std::string> variants_of(const regard_backend_info& backend);
 
-// A back end's name selects its variants too; "name:" is the back end alone, and no name selects everything.
-// Throws for a name that cannot run here.
+// No name selects everything. Throws where a back end that is named, or should run here, cannot.
 std::vector<Target> find_targets(const std::vector<std::string>& names = {});
 
 }  // namespace regard::conformance

@@ -5,10 +5,12 @@
 #include <thread>
 #include <vector>
 
+#include "base/cpu_quota.hpp"
+
 namespace regard::conformance {
 
 inline int default_threads() {
-  return static_cast<int>(std::clamp(std::thread::hardware_concurrency(), 1U, 16U));
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 1, std::min(cpu_quota(), 16));
 }
 
 // Calls work(0) here and the others on new threads, and waits for them all.

@@ -1,5 +1,7 @@
 """What the cpu back end promises beyond right results."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -11,6 +13,7 @@ from bench.measure import memory
 from regard.torch import attention, explain
 
 SEGMENTS = torch.arange(700)[None] // 260 + 1
+SHUFFLED = torch.arange(700)[None] * 331 % 700
 CALLS = {
     "one head": ({"batch": 1, "heads": 1, "queries": 1100}, None, {"causal": True}),
     "many heads": ({"batch": 5, "heads": 8, "kv_heads": 4, "queries": 150}, None, {}),
@@ -19,6 +22,13 @@ CALLS = {
     "bias of all heads": ({"kv_heads": 2, "queries": 400}, (1, 1, 400, 400), {"softcap": 5.0}),
     "bias by key": ({"kv_heads": 1, "queries": 400}, (2, 1, 1, 400), {"window": (150, 30)}),
     "uneven lengths": ({"queries": 600}, (1, 4, 600, 1), {"seqlens_q": torch.tensor([600, 33])}),
+    "positions in a window": (
+        {"batch": 1, "heads": 2, "queries": 700},
+        None,
+        {"segment_ids_q": SEGMENTS, "segment_ids_kv": SEGMENTS, "window": (32, 0)}
+        | {"segment_pos_q": SHUFFLED, "segment_pos_kv": SHUFFLED},
+    ),
+    "few keys shown": ({"queries": 700}, None, {"mask": SHUFFLED % 250 == 0}),
     "segments and dropout": (
         {"batch": 1, "heads": 2, "queries": 700},
         None,
@@ -51,6 +61,45 @@ def test_the_thread_count_changes_no_bit(sizes, bias_shape, options, dtype, set_
     alone = on(1)
     assert_same(on(2), alone)
     assert_same(on(5), alone)
+
+
+FORKING = """
+import os, signal
+import numpy as np
+import torch
+
+q = np.random.default_rng(0).standard_normal((1, 256, 2, 64), dtype=np.float32)
+
+def attend():
+    import regard
+    return [regard.forward(q, q, q, backend=name).out.tobytes() for name in ("cpu", "reference")]
+
+def in_child(work):
+    reader, writer = os.pipe()
+    if os.fork() == 0:
+        signal.alarm(60)
+        with open(writer, "wb") as pipe:
+            pipe.write(b"".join(work()))
+        os._exit(0)
+    os.close(writer)
+    with open(reader, "rb") as pipe:
+        return [pipe.read()]
+
+{before}
+from_child = in_child(lambda: attend() + in_child(attend))
+assert from_child == [b"".join(attend() * 2)]
+"""
+PYTORCHS_THREADS = "torch.ones(1 << 20).exp()"
+
+
+@pytest.mark.parametrize(
+    "before",
+    ["attend()", f"import regard; regard.backends(); {PYTORCHS_THREADS}", PYTORCHS_THREADS],
+    ids=["after a call", "after PyTorch's threads", "imported in the child"],
+)
+def test_children_and_grandchildren_of_a_fork_get_the_same_bits(before, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    subprocess.run([sys.executable, "-c", FORKING.format(before=before)], check=True)
 
 
 def test_memory_is_linear_in_the_tokens():

@@ -278,7 +278,13 @@ class BackwardPass {
     for (int64_t end = panels.first_from(queries.end); end > first;) {
       const int64_t count = ceil_div(end - first, ceil_div(end - first, fitting));
       end -= count;
-      kernels_.backward(call_, {head, {end, static_cast<int32_t>(count)}, keys, dbias, deltas_}, ahead);
+      const Panels some{end, static_cast<int32_t>(count)};
+      const Panel rows = panels.bounds({head.kv_head, head.kv_head + 1}, some);
+      const std::vector<Interval> seen =
+          entries_.index_of(*head.entry).blocks_seen(rows, keys, backward_block_keys);
+      if (seen.empty()) continue;
+      const Blocks blocks{seen.data(), static_cast<int32_t>(seen.size())};
+      kernels_.backward(call_, {head, some, keys, blocks, dbias, deltas_}, ahead);
     }
   }
 

@@ -33,7 +33,11 @@ Entries::Entries(const Problem& problem) {
     total_keys += entry.keys();
   }
   if (problem.segmented()) resolve_all_segments(problem, total_keys);
-  for (const Entry& entry : entries_) work_ += problem.kv_heads * work_of_head(problem, entry);
+  indices_.reserve(problem.batch);
+  for (const Entry& entry : entries_) {
+    indices_.emplace_back(problem, entry);
+    work_ += problem.kv_heads * work_of_head(problem, entry);
+  }
 }
 
 void Entries::resolve_all_segments(const Problem& problem, int64_t total_keys) {
@@ -54,14 +58,6 @@ void Entries::resolve_all_segments(const Problem& problem, int64_t total_keys) {
       key_positions_[keys_before++] = key.position;
     }
   }
-}
-
-Interval keys_seen(const Problem& problem, const Entry& entry, Interval queries) {
-  if (queries.empty()) return {};
-  if (!problem.segmented()) return entry.sequence.keys_seen(problem.band).of_any(queries);
-  Interval seen;
-  for (int32_t i = queries.begin; i < queries.end; ++i) seen = hull(seen, entry.query_tokens[i].sees);
-  return seen;
 }
 
 double work_of_head(const Problem& problem, const Entry& entry) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/tasks.hpp"
+#include "backends/cpu/key_index.hpp"
 #include "backends/cpu/threads.hpp"
 
 namespace regard::cpu {
@@ -17,6 +17,7 @@ class Entries {
   Entries& operator=(const Entries&) = delete;
 
   std::span<const Entry> all() const { return entries_; }
+  const KeyIndex& index_of(const Entry& entry) const { return indices_[entry.batch]; }
   int64_t total_queries() const { return total_queries_; }
   // Roughly the multiplications of forward.
   double work() const { return work_; }
@@ -25,14 +26,12 @@ class Entries {
   void resolve_all_segments(const Problem& problem, int64_t total_keys);
 
   std::vector<Entry> entries_;
+  std::vector<KeyIndex> indices_;
   int64_t total_queries_ = 0;
   double work_ = 0;
   std::vector<SegmentToken> query_tokens_;
   std::vector<int32_t> key_segments_, key_positions_;
 };
-
-// All keys that some of these queries may see.
-Interval keys_seen(const Problem& problem, const Entry& entry, Interval queries);
 
 // Roughly the time that forward takes over one key-value head of an entry, in multiplications.
 double work_of_head(const Problem& problem, const Entry& entry);

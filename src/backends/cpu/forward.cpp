@@ -63,7 +63,7 @@ class ForwardPass {
     double work;
   };
 
-  void run_task(const ForwardTask& task, const ForwardTask* next) const {
+  void run_task(ForwardTask task, const ForwardTask* next) const {
     Prefetcher ahead;
     if (next != nullptr && !task.entry->decodes(problem_)) {
       const Interval first_block =
@@ -73,6 +73,10 @@ class ForwardPass {
     }
     if (task.partials == nullptr)
       expect_queries(ahead, *task.entry, call_.outputs.out, problem_.dim_v, bounds_of(task));
+    std::vector<Interval> blocks;
+    if (!task.entry->decodes(problem_))
+      blocks = entries_.index_of(*task.entry).blocks_seen(bounds_of(task), task.keys, prefill_block_keys);
+    task.blocks = {blocks.data(), static_cast<int32_t>(blocks.size())};
     kernels_.forward(call_, task, ahead);
   }
 

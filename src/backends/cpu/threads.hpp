@@ -7,7 +7,7 @@ namespace regard::cpu {
 
 class Threads {
  public:
-  // `most` threads, or for 0 as many as OpenMP says; but one where `work`, in multiplications, is small.
+  // `most` threads, or for 0 the default; but one where `work`, in multiplications, is small.
   Threads(int most, double work);
 
   int count() const { return count_; }

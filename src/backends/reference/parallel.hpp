@@ -3,7 +3,7 @@
 #include "base/portable.hpp"
 
 #ifdef _OPENMP
-#include <omp.h>
+#include "base/openmp.hpp"
 #endif
 
 namespace regard::reference {
@@ -13,9 +13,13 @@ template <class Step>
 void parallel_for(int32_t count, [[maybe_unused]] int64_t cost_of_step, [[maybe_unused]] int threads,
                   Step step) {
 #ifdef _OPENMP
-  const bool worth_threads = count * cost_of_step >= 1 << 20;
-#pragma omp parallel for if (worth_threads) num_threads(threads > 0 ? threads : omp_get_max_threads()) \
-    schedule(dynamic, 4)
+  if (count * cost_of_step >= 1 << 20 && threads != 1) {
+    openmp::parallel(openmp::team_size(threads), [&] {
+#pragma omp for schedule(dynamic, 4)
+      for (int32_t index = 0; index < count; ++index) step(index);
+    });
+    return;
+  }
 #endif
   for (int32_t index = 0; index < count; ++index) step(index);
 }

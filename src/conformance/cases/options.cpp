@@ -197,6 +197,42 @@ void add_segments(Catalogue& all) {
   }
 }
 
+// Rows so long that most tiles are skipped, though the keys that a query sees are no single interval.
+void add_sparse_rows(Catalogue& all) {
+  using Place = std::pair<int64_t, int64_t>;  // a token's id and position
+  const std::array<Place (*)(int64_t), 4> layouts{
+      [](int64_t n) { return Place{1, n}; }, [](int64_t n) { return Place{1, -n}; },
+      [](int64_t n) { return Place{1, n * 331 % 900}; }, [](int64_t n) { return Place{n / 50 % 9, n % 50}; }};
+  for (const auto place_of : layouts) {
+    all.in_each_dim(
+        "sparse-positions",
+        [&](Case& c) {
+          c.heads = 1;
+          c.left = 32;
+          c.right = 0;
+          c.align = REGARD_ALIGN_DEFAULT;
+          for (int64_t n = 0; n < c.sq; ++n) {
+            c.queries.ids.push_back(place_of(n).first);
+            c.queries.positions.push_back(place_of(n).second);
+          }
+          c.keys = c.queries;
+          c.repeats = 2;
+        },
+        900, 900);
+  }
+  for (const char* axes : {"111k", "bh1k", "bhq1"}) {
+    all.in_each_dim(
+        "sparse-mask",
+        [&](Case& c) {
+          c.batch = c.group = 2;
+          c.causal = c.dim == 128;
+          c.mask = {axes, [](const Element& e) { return e.noise - 2.5F; }};
+          c.repeats = 2;
+        },
+        300, 1000);
+  }
+}
+
 void add_bad_indices(Catalogue& all) {
   for (const Flaw flaw : {Flaw::lengths, Flaw::offsets, Flaw::pages, Flaw::segments}) {
     for (const int64_t sq : {2, 130}) {
@@ -232,6 +268,7 @@ void add_option_cases(Catalogue& catalogue) {
   add_dropout(catalogue);
   add_ragged(catalogue);
   add_segments(catalogue);
+  add_sparse_rows(catalogue);
   add_bad_indices(catalogue);
 }
 

@@ -82,10 +82,9 @@ class Backward {
   // Blocks go up and panels go down, as the scheduler's tasks do.
   void run() {
     start();
-    const Interval blocks = keys_.tiles_touched(block_keys);
-    for (int32_t number = blocks.begin; number < blocks.end; ++number) {
-      const Interval block = part_of(keys_, block_keys, number);
-      const Interval next = part_of(keys_, block_keys, number + 1);
+    for (int32_t n = 0; n < task_.blocks.count; ++n) {
+      const Interval block = task_.blocks[n] & keys_;
+      const Interval next = task_.blocks[n + 1] & keys_;
       expect_k_and_v(ahead_, problem_, entry_, {sums_.kv_head, sums_.kv_head + 1}, next);
       differentiate_block(block, next);
     }

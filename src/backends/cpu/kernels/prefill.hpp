@@ -22,12 +22,11 @@ class Prefill {
 
   void run() {
     const int older_wishes = ahead_.wishes();
-    const Interval blocks = task_.keys.tiles_touched(block_keys);
-    for (int32_t number = blocks.begin; number < blocks.end; ++number) {
-      const Interval next = part_of(task_.keys, block_keys, number + 1);
+    for (int32_t n = 0; n < task_.blocks.count; ++n) {
+      const Interval next = task_.blocks[n + 1];
       ahead_.keep_oldest(older_wishes);
       expect_k_and_v(ahead_, problem_, entry_, task_.kv_heads, next);
-      attend_block(part_of(task_.keys, block_keys, number), next);
+      attend_block(task_.blocks[n], next);
     }
     softmax_.finish();
   }
