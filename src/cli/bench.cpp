@@ -16,7 +16,7 @@ using namespace conformance;
 struct Measurement {
   Pass pass;
   Plan plan;
-  double share = 0;  // the largest error, as a share of the accuracy rule's bound
+  double error_ratio = 0;  // the largest error, as a fraction of the accuracy rule's bound
   double seconds = 0;
 };
 
@@ -49,18 +49,18 @@ void check_samples(const Request& request, Device& device, std::vector<Measureme
   Case spec = request.spec;
   spec.sampled = true;
   const Inputs inputs(spec);
-  const BySlot<Expected> expected = expect(inputs);
+  const ByField<Expected> expected = expect(inputs);
   Resident resident(inputs, device);
   for (Measurement& measured : passes) {
     resident.reserve(measured.pass, measured.plan.workspace_bytes);
     resident.poison_outputs(measured.pass);
     resident.launch(measured.pass, request.setting);
-    for (const Slot slot : results_of(spec, measured.pass)) {
-      if (slot == Slot::stats) continue;
-      const Comparison comparison = compare(spec, slot, expected[slot], resident.fetch(slot));
+    for (const Field field : results_of(spec, measured.pass)) {
+      if (field == Field::stats) continue;
+      const Comparison comparison = compare(spec, field, expected[field], resident.fetch(field));
       if (!comparison.complaint.empty())
         throw std::runtime_error(sentence(measured.plan.kernel, " is wrong: ", comparison.complaint));
-      measured.share = std::max(measured.share, comparison.share);
+      measured.error_ratio = std::max(measured.error_ratio, comparison.error_ratio);
     }
   }
 }
@@ -96,7 +96,7 @@ void print(const Request& request, const std::vector<Measurement>& passes) {
     std::printf("  %-8s %10.4f ms %9.4g TFLOP/s", name_of(measured.pass), measured.seconds * 1e3,
                 teraflops(request.spec, measured));
     if (request.spec.sq <= 16) std::printf(" %7.4g GB/s", gigabytes_per_second(request.spec, measured));
-    std::printf("  error %.2f of the bound  %s\n", measured.share, measured.plan.kernel.c_str());
+    std::printf("  error %.2f of the bound  %s\n", measured.error_ratio, measured.plan.kernel.c_str());
   }
 }
 
@@ -110,7 +110,7 @@ void print_json(const Request& request, const std::vector<Measurement>& passes) 
                       {"seconds", measured.seconds},
                       {"tflops", teraflops(request.spec, measured)},
                       {"kv_gigabytes_per_second", gigabytes_per_second(request.spec, measured)},
-                      {"error_share", measured.share}}));
+                      {"error_share", measured.error_ratio}}));
   }
   Json::object(members).print();
 }

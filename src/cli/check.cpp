@@ -93,14 +93,15 @@ void print_counts(const char* title, const Counts& counts, const char* separator
 void print(const std::string& target, const Tally& tally, bool verbose) {
   std::string line = sentence(target, ": ", tally.passed, " passed, ", tally.failed, " failed, on ",
                               tally.kernels.size(), " kernels");
-  if (!tally.shares.empty()) line += "; error/bound";
+  if (!tally.error_ratios.empty()) line += "; error/bound";
   std::fputs(line.c_str(), stdout);
-  for (const auto& [result, share] : tally.shares) std::printf(" %s %.2f", result.c_str(), share);
+  for (const auto& [result, error_ratio] : tally.error_ratios)
+    std::printf(" %s %.2f", result.c_str(), error_ratio);
   std::puts("");
   print_counts("refused", tally.refused);
-  if (!tally.owed.empty())
-    std::printf("  FAIL: it should have run %zu of those, such as %s\n", tally.owed.size(),
-                tally.owed[0].c_str());
+  if (!tally.wrongly_refused.empty())
+    std::printf("  FAIL: it should have run %zu of those, such as %s\n", tally.wrongly_refused.size(),
+                tally.wrongly_refused[0].c_str());
   print_counts("not run", tally.not_run);
   if (verbose) print_counts("kernels", tally.kernels, "\n           ");
 }
@@ -114,14 +115,14 @@ void print_missing_devices() {
 Json to_json(const Report& report, size_t cases, double seconds) {
   Json::Members targets;
   for (const auto& [name, tally] : report.tallies) {
-    targets.emplace_back(
-        name, Json::object({{"passed", tally.passed},
-                            {"failed", tally.failed},
-                            {"refused", Json::of(tally.refused)},
-                            {"wrongly_refused", Json::array({tally.owed.begin(), tally.owed.end()})},
-                            {"not_run", Json::of(tally.not_run)},
-                            {"kernels", Json::of(tally.kernels)},
-                            {"error_shares", Json::of(tally.shares)}}));
+    targets.emplace_back(name, Json::object({{"passed", tally.passed},
+                                             {"failed", tally.failed},
+                                             {"refused", Json::of(tally.refused)},
+                                             {"wrongly_refused", Json::array({tally.wrongly_refused.begin(),
+                                                                              tally.wrongly_refused.end()})},
+                                             {"not_run", Json::of(tally.not_run)},
+                                             {"kernels", Json::of(tally.kernels)},
+                                             {"error_shares", Json::of(tally.error_ratios)}}));
   }
   std::vector<Json> failures;
   failures.reserve(report.failures.size());

@@ -19,10 +19,10 @@ void raise_to(double& largest, double value) {
 
 }  // namespace
 
-Bound bound_of(Slot result, DType type, const Evidence& evidence) {
+Bound bound_of(Field result, DType type, const Evidence& evidence) {
   const Precision precision = precision_of(type);
-  const double relative = result == Slot::lse ? approximation : 0;
-  const double roundoff = result == Slot::lse ? 0 : precision.roundoff;
+  const double relative = result == Field::lse ? approximation : 0;
+  const double roundoff = result == Field::lse ? 0 : precision.roundoff;
   double baseline = 0;
   double floor = 0;
   for (size_t n = 0; n < evidence.exact.size(); ++n) {

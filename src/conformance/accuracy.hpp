@@ -23,7 +23,7 @@ struct Bound {
 };
 
 // The rule itself: how far a result of this type may be from the exact one.
-Bound bound_of(Slot result, DType type, const Evidence& evidence);
+Bound bound_of(Field result, DType type, const Evidence& evidence);
 
 // The errors carried into one block's results.
 struct Carried {
@@ -39,7 +39,7 @@ class RoundingAnalysis {
  public:
   RoundingAnalysis(const Case& spec, const KeyHead& keys, const Unfused<double>& exact);
 
-  // Also adds the block's share to the errors of dk and dv.
+  // Also adds the block's terms to the errors of dk and dv.
   Carried run(const Block& block, const Steps<double>& steps);
 
   double dk(int64_t key, int64_t column) const;

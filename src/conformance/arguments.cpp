@@ -72,8 +72,8 @@ Geometry index_rows(const Case& spec, int64_t count) {
       spec.index_type, {batch_axis, column_axis}, {spec.batch, 1, 1, count / spec.batch}, spec.index_storage};
 }
 
-void lay_out_options(const Case& spec, BySlot<Geometry>& all) {
-  using enum Slot;
+void lay_out_options(const Case& spec, ByField<Geometry>& all) {
+  using enum Field;
   const Geometry per_head{DType::float32, {head_axis}, {1, spec.heads, 1, 1}, spec.index_storage};
   all[mask] = table_of(spec, spec.mask, DType::boolean);
   all[bias] = table_of(spec, spec.bias, spec.float32_bias ? DType::float32 : spec.dtype);
@@ -95,8 +95,8 @@ void lay_out_options(const Case& spec, BySlot<Geometry>& all) {
   if (spec.state_on_device) all[rng_state] = {DType::int64, {batch_axis}, {2, 1, 1, 1}};
 }
 
-void lay_out_backward(const Case& spec, BySlot<Geometry>& all) {
-  using enum Slot;
+void lay_out_backward(const Case& spec, ByField<Geometry>& all) {
+  using enum Field;
   all[stats] = per_query(spec, 2, Storage::dense);
   all[dout] = query_rows(spec, spec.dim_v, spec.dout.storage);
   if (spec.dlse) all[dlse] = per_query(spec, 1, spec.dout.storage);
@@ -130,8 +130,8 @@ void set_options(const Case& spec, regard_problem& problem) {
   }
 }
 
-// In the order of `Slot`.
-std::array<regard_tensor*, slot_count> fields_of(Arguments& arguments) {
+// In the order of `Field`.
+std::array<regard_tensor*, field_count> fields_of(Arguments& arguments) {
   auto& [p, o, g] = arguments;
   // clang-format off
   return {&p.q, &p.k, &p.v, &p.mask, &p.bias, &p.alibi_slopes, &p.sinks, &p.seqlens_q, &p.seqlens_kv,
@@ -143,19 +143,19 @@ std::array<regard_tensor*, slot_count> fields_of(Arguments& arguments) {
 
 }  // namespace
 
-const char* name_of_result(Slot slot) {
+const char* name_of_result(Field field) {
   constexpr std::array names{"out", "lse", "stats", "dq", "dk", "dv", "dbias", "dsinks"};
-  return names.at(static_cast<size_t>(slot) - static_cast<size_t>(Slot::out));
+  return names.at(static_cast<size_t>(field) - static_cast<size_t>(Field::out));
 }
 
-BySlot<Geometry> lay_out(const Case& spec) {
-  BySlot<Geometry> all;
-  all[Slot::q] = query_rows(spec, spec.dim, spec.q.storage);
-  all[Slot::k] = key_rows(spec, spec.skv, spec.dim, spec.k.storage, 2);
-  all[Slot::v] =
+ByField<Geometry> lay_out(const Case& spec) {
+  ByField<Geometry> all;
+  all[Field::q] = query_rows(spec, spec.dim, spec.q.storage);
+  all[Field::k] = key_rows(spec, spec.skv, spec.dim, spec.k.storage, 2);
+  all[Field::v] =
       key_rows(spec, spec.skv + (spec.flaw == Flaw::extra_value ? 1 : 0), spec.dim_v, spec.v.storage, 3);
-  all[Slot::out] = query_rows(spec, spec.dim_v, writable(spec.out));
-  if (spec.lse) all[Slot::lse] = per_query(spec, 1, writable(spec.out));
+  all[Field::out] = query_rows(spec, spec.dim_v, writable(spec.out));
+  if (spec.lse) all[Field::lse] = per_query(spec, 1, writable(spec.out));
   lay_out_options(spec, all);
   if (spec.has_backward()) lay_out_backward(spec, all);
   return all;
@@ -165,16 +165,16 @@ std::array<int64_t, 2> random_state_of(const Case& spec) {
   return {static_cast<int64_t>(mix(spec.seed, "seed")), static_cast<int64_t>(mix(spec.seed, "offset"))};
 }
 
-Arguments::Arguments(const Case& spec, regard_device device, const BySlot<std::byte*>& buffers) {
+Arguments::Arguments(const Case& spec, regard_device device, const ByField<std::byte*>& buffers) {
   problem.struct_size = sizeof problem;
   outputs.struct_size = sizeof outputs;
   gradients.struct_size = sizeof gradients;
   problem.device = device;
   set_options(spec, problem);
-  const BySlot<Geometry> geometries = lay_out(spec);
+  const ByField<Geometry> geometries = lay_out(spec);
   const auto fields = fields_of(*this);
-  for (size_t slot = 0; slot < slot_count; ++slot) {
-    *fields[slot] = geometries.items[slot].describe(buffers.items[slot]);
+  for (size_t field = 0; field < field_count; ++field) {
+    *fields[field] = geometries.items[field].describe(buffers.items[field]);
   }
 }
 

@@ -36,7 +36,7 @@ void apply_positions(const Inputs& inputs, Block& block) {
   const Case& spec = inputs.spec();
   Segments queries(spec.queries, spec.batch, block.sequence, spec.query_span(block.sequence).length);
   Segments keys(spec.keys, spec.batch, block.sequence, block.keys());
-  const Tensor& slopes = inputs[Slot::slopes];
+  const Tensor& slopes = inputs[Field::slopes];
   const float slope = slopes.given() ? slopes.first_of({block.sequence, block.head}) : 0;
   for (int64_t row = 0; row < block.rows(); ++row) {
     const int64_t id = queries.ids[block.queries[row]];
@@ -54,8 +54,8 @@ void apply_tables(const Inputs& inputs, Block& block) {
   std::vector<float> mask(block.keys(), 1);
   for (int64_t row = 0; row < block.rows(); ++row) {
     const RowIndex at{block.sequence, block.head, block.queries[row]};
-    if (inputs[Slot::bias].given()) inputs[Slot::bias].read(at, block.bias[row]);
-    if (inputs[Slot::mask].given()) inputs[Slot::mask].read(at, mask);
+    if (inputs[Field::bias].given()) inputs[Field::bias].read(at, block.bias[row]);
+    if (inputs[Field::mask].given()) inputs[Field::mask].read(at, mask);
     for (int64_t j = 0; j < block.keys(); ++j) {
       if (mask[j] == 0) block.bias[row][j] = -infinity;
     }
@@ -91,8 +91,8 @@ KeyHead::KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head)
       v(k.rows(), inputs.spec().dim_v) {
   for (int64_t j = 0; j < k.rows(); ++j) {
     if (inputs.spec().pads_key(sequence, j)) continue;
-    inputs[Slot::k].read(inputs.key_row(sequence, kv_head, j), k[j]);
-    inputs[Slot::v].read(inputs.key_row(sequence, kv_head, j), v[j]);
+    inputs[Field::k].read(inputs.key_row(sequence, kv_head, j), k[j]);
+    inputs[Field::v].read(inputs.key_row(sequence, kv_head, j), v[j]);
   }
 }
 
@@ -108,11 +108,11 @@ Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::ve
       keep(rows(), keys()) {
   for (int64_t row = 0; row < rows(); ++row) {
     const RowIndex at = inputs.query_row(sequence, head, queries[row]);
-    inputs[Slot::q].read(at, q[row]);
-    if (inputs[Slot::dout].given()) inputs[Slot::dout].read(at, dout[row]);
-    if (inputs[Slot::dlse].given()) dlse[row] = inputs[Slot::dlse].first_of(at);
+    inputs[Field::q].read(at, q[row]);
+    if (inputs[Field::dout].given()) inputs[Field::dout].read(at, dout[row]);
+    if (inputs[Field::dlse].given()) dlse[row] = inputs[Field::dlse].first_of(at);
   }
-  if (inputs[Slot::sinks].given()) sink = inputs[Slot::sinks].first_of({0, head});
+  if (inputs[Field::sinks].given()) sink = inputs[Field::sinks].first_of({0, head});
   apply_tables(inputs, *this);
   apply_positions(inputs, *this);
   apply_dropout(inputs.spec(), *this);

@@ -1,4 +1,4 @@
-// A case cut into dense pieces, with every option spelled out for each pair of a query and a key.
+// A case cut into dense blocks, with every option spelled out for each pair of a query and a key.
 // Apart from dropout's random bits, this shares no code with the library's own semantics.
 #pragma once
 

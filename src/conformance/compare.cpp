@@ -25,10 +25,10 @@ class Mistakes {
     if (std::isnan(got)) ++nans_;
   }
 
-  std::string describe(Slot slot, const Geometry& tensor) const {
+  std::string describe(Field field, const Geometry& tensor) const {
     if (count_ == 0) return {};
     std::ostringstream text;
-    text << name_of_result(slot) << "[b" << worst_[0] << " h" << worst_[1] << " r" << worst_[2] << " c"
+    text << name_of_result(field) << "[b" << worst_[0] << " h" << worst_[1] << " r" << worst_[2] << " c"
          << worst_[3] << "] got " << values_[0] << " want " << values_[1];
     text.precision(2);
     text << " bound " << values_[2] << ", " << count_ << '/' << tensor.elements() << " bad";
@@ -86,29 +86,29 @@ std::string check_mean_error(const Expected& expected, const Tensor& result) {
 
 }  // namespace
 
-Comparison compare(const Case& spec, Slot slot, const Expected& expected, const Tensor& result) {
+Comparison compare(const Case& spec, Field field, const Expected& expected, const Tensor& result) {
   Mistakes mistakes;
-  double share = 0;
+  double error_ratio = 0;
   for_each_value(expected.rows, result, [&](RowIndex at, int64_t column, float got, size_t index) {
     const double wanted = expected.values[index];
     const double bound = std::isfinite(wanted) ? expected.bound.at(wanted) : 0;
     const double error = std::abs(got - wanted);
-    if (error > share * bound) share = error / bound;
+    if (error > error_ratio * bound) error_ratio = error / bound;
     if (!(error <= bound) && !identical(got, wanted)) mistakes.add(at, column, got, wanted, bound);
   });
-  const float blank = slot == Slot::lse ? -infinity : 0;
+  const float blank = field == Field::lse ? -infinity : 0;
   for_each_value(expected.blank_rows, result, [&](RowIndex at, int64_t column, float got, size_t) {
     if (got != blank) mistakes.add(at, column, got, blank, 0);
   });
   if (spec.sampled) find_unwritten(result, mistakes);
-  Comparison comparison{mistakes.describe(slot, result), share};
-  if (comparison.complaint.empty() && spec.unbiased && slot == Slot::out) {
+  Comparison comparison{mistakes.describe(field, result), error_ratio};
+  if (comparison.complaint.empty() && spec.unbiased && field == Field::out) {
     comparison.complaint = check_mean_error(expected, result);
   }
   return comparison;
 }
 
-std::string compare_bits(Slot slot, const Tensor& first, const Tensor& second) {
+std::string compare_bits(Field field, const Tensor& first, const Tensor& second) {
   if (std::memcmp(first.buffer.data(), second.buffer.data(), first.bytes) == 0) return {};
   Mistakes mistakes;
   std::vector<float> before(first.columns());
@@ -121,22 +121,22 @@ std::string compare_bits(Slot slot, const Tensor& first, const Tensor& second) {
         mistakes.add(at, j, after[j], before[j], 0);
     }
   });
-  const std::string complaint = mistakes.describe(slot, first);
-  return complaint.empty() ? sentence("bytes outside ", name_of_result(slot), " differ") : complaint;
+  const std::string complaint = mistakes.describe(field, first);
+  return complaint.empty() ? sentence("bytes outside ", name_of_result(field), " differ") : complaint;
 }
 
 double Spread::add(const Expected& expected, const Tensor& result) {
   lowest_.resize(expected.values.size(), infinity);
   highest_.resize(expected.values.size(), -infinity);
-  double share = 0;
+  double error_ratio = 0;
   for_each_value(expected.rows, result, [&](RowIndex, int64_t, float got, size_t index) {
     lowest_[index] = std::min(lowest_[index], got);
     highest_[index] = std::max(highest_[index], got);
     const double range = highest_[index] - lowest_[index];
     const double limit = 2 * expected.bound.at(expected.values[index]);
-    if (range > share * limit) share = range / limit;
+    if (range > error_ratio * limit) error_ratio = range / limit;
   });
-  return share;
+  return error_ratio;
 }
 
 }  // namespace regard::conformance

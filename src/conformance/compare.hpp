@@ -6,19 +6,19 @@
 namespace regard::conformance {
 
 struct Comparison {
-  std::string complaint;  // empty if the result is right
-  double share = 0;       // the largest error, as a share of its bound
+  std::string complaint;   // empty if the result is right
+  double error_ratio = 0;  // the largest error, as a fraction of its bound
 };
 
-Comparison compare(const Case& spec, Slot slot, const Expected& expected, const Tensor& result);
+Comparison compare(const Case& spec, Field field, const Expected& expected, const Tensor& result);
 
 // Empty if they hold the same bits. The tensors are laid out alike.
-std::string compare_bits(Slot slot, const Tensor& first, const Tensor& second);
+std::string compare_bits(Field field, const Tensor& first, const Tensor& second);
 
 // The range that several right answers span, element by element.
 class Spread {
  public:
-  // Returns the widest range so far, as a share of twice the bound.
+  // Returns the widest range so far, as a fraction of twice the bound.
   double add(const Expected& expected, const Tensor& result);
 
  private:

@@ -71,8 +71,8 @@ class Evaluation {
       : inputs_(inputs),
         spec_(inputs.spec()),
         tensors_(lay_out(spec_)),
-        dbias_(without_if_sampled(Slot::dbias)),
-        dsinks_(without_if_sampled(Slot::dsinks)) {}
+        dbias_(without_if_sampled(Field::dbias)),
+        dsinks_(without_if_sampled(Field::dsinks)) {}
 
   void add_head(const KeyHead& keys) {
     Unfused<double> exact(spec_, keys);
@@ -91,31 +91,32 @@ class Evaluation {
       if (seen_[j] == 0) continue;
       const RowIndex at = inputs_.key_row(keys.sequence, keys.kv_head, j);
       const double dv_error = analysis.dv(j);
-      found_[Slot::dk].add(at, exact.dk()[j], baseline.dk()[j], [&](int64_t d) { return analysis.dk(j, d); });
-      found_[Slot::dv].add(at, exact.dv()[j], baseline.dv()[j], [&](int64_t) { return dv_error; });
+      found_[Field::dk].add(at, exact.dk()[j], baseline.dk()[j],
+                            [&](int64_t d) { return analysis.dk(j, d); });
+      found_[Field::dv].add(at, exact.dv()[j], baseline.dv()[j], [&](int64_t) { return dv_error; });
     }
   }
 
-  BySlot<Expected> finish() {
-    found_[Slot::dbias] = dbias_.finish();
-    found_[Slot::dsinks] = dsinks_.finish();
-    BySlot<Expected> all;
-    for (const Slot slot : result_slots) {
-      if (!tensors_[slot].given() || slot == Slot::stats) continue;
-      auto& [rows, evidence] = found_[slot];
-      all[slot].bound = bound_of(slot, tensors_[slot].dtype, evidence);
-      if (!spec_.sampled) all[slot].blank_rows = rows_not_among(tensors_[slot], rows);
-      all[slot].rows = std::move(rows);
-      all[slot].values = std::move(evidence.exact);
+  ByField<Expected> finish() {
+    found_[Field::dbias] = dbias_.finish();
+    found_[Field::dsinks] = dsinks_.finish();
+    ByField<Expected> all;
+    for (const Field field : result_fields) {
+      if (!tensors_[field].given() || field == Field::stats) continue;
+      auto& [rows, evidence] = found_[field];
+      all[field].bound = bound_of(field, tensors_[field].dtype, evidence);
+      if (!spec_.sampled) all[field].blank_rows = rows_not_among(tensors_[field], rows);
+      all[field].rows = std::move(rows);
+      all[field].values = std::move(evidence.exact);
     }
     return all;
   }
 
  private:
   // A sample of the heads cannot give a sum over them, so such a result need only be written.
-  const Geometry& without_if_sampled(Slot slot) {
-    if (spec_.sampled) tensors_[slot] = {};
-    return tensors_[slot];
+  const Geometry& without_if_sampled(Field field) {
+    if (spec_.sampled) tensors_[field] = {};
+    return tensors_[field];
   }
 
   struct Outcome {
@@ -137,16 +138,16 @@ class Evaluation {
       sees_any = true;
       seen_[j] = 1;
     }
-    found_[Slot::lse].add(at, {&exact.lse[row], 1}, {&baseline.lse[row], 1},
-                          [&](int64_t) { return carried.lse[row]; });
-    if (tensors_[Slot::dsinks].given()) add_to_dsinks(outcome, row);
+    found_[Field::lse].add(at, {&exact.lse[row], 1}, {&baseline.lse[row], 1},
+                           [&](int64_t) { return carried.lse[row]; });
+    if (tensors_[Field::dsinks].given()) add_to_dsinks(outcome, row);
     if (!sees_any) return;
-    found_[Slot::out].add(at, exact.out[row], baseline.out[row], [&](int64_t) { return carried.out[row]; });
-    if (tensors_[Slot::dq].given()) {
-      found_[Slot::dq].add(at, exact.dq[row], baseline.dq[row],
-                           [&](int64_t d) { return carried.dq[row][d]; });
+    found_[Field::out].add(at, exact.out[row], baseline.out[row], [&](int64_t) { return carried.out[row]; });
+    if (tensors_[Field::dq].given()) {
+      found_[Field::dq].add(at, exact.dq[row], baseline.dq[row],
+                            [&](int64_t d) { return carried.dq[row][d]; });
     }
-    if (tensors_[Slot::dbias].given()) add_to_dbias(outcome, row);
+    if (tensors_[Field::dbias].given()) add_to_dbias(outcome, row);
   }
 
   void add_to_dsinks(const Outcome& outcome, int64_t row) {
@@ -168,15 +169,15 @@ class Evaluation {
 
   const Inputs& inputs_;
   const Case& spec_;
-  BySlot<Geometry> tensors_;
-  BySlot<TokenRows> found_;
+  ByField<Geometry> tensors_;
+  ByField<TokenRows> found_;
   Sums dbias_, dsinks_;
   std::vector<uint8_t> seen_;  // for each key of the current head
 };
 
 }  // namespace
 
-BySlot<Expected> expect(const Inputs& inputs) {
+ByField<Expected> expect(const Inputs& inputs) {
   const Case& spec = inputs.spec();
   if (spec.flaw != Flaw::none) return {};
   Evaluation evaluation(inputs);

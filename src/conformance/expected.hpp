@@ -13,6 +13,6 @@ struct Expected {
   std::vector<RowIndex> blank_rows;
 };
 
-BySlot<Expected> expect(const Inputs& inputs);
+ByField<Expected> expect(const Inputs& inputs);
 
 }  // namespace regard::conformance

@@ -27,20 +27,20 @@ void for_each_index(int64_t count, int64_t elements_each, const std::function<vo
   });
 }
 
-std::vector<Slot> slots_spoiled_by(Flaw flaw) {
-  if (flaw == Flaw::lengths) return {Slot::lengths_q, Slot::lengths_kv};
-  if (flaw == Flaw::offsets) return {Slot::offsets_q, Slot::offsets_kv};
-  if (flaw == Flaw::pages) return {Slot::page_table};
-  if (flaw == Flaw::segments) return {Slot::ids_q, Slot::ids_kv};
+std::vector<Field> fields_spoiled_by(Flaw flaw) {
+  if (flaw == Flaw::lengths) return {Field::lengths_q, Field::lengths_kv};
+  if (flaw == Flaw::offsets) return {Field::offsets_q, Field::offsets_kv};
+  if (flaw == Flaw::pages) return {Field::page_table};
+  if (flaw == Flaw::segments) return {Field::ids_q, Field::ids_kv};
   return {};
 }
 
 }  // namespace
 
 Inputs::Inputs(Case described) : spec_(std::move(described)) {
-  const BySlot<Geometry> geometries = lay_out(spec_);
-  for (size_t slot = 0; !is_result(static_cast<Slot>(slot)); ++slot) {
-    tensors_.items[slot] = Tensor(geometries.items[slot], spec_.poisoned ? poison : std::byte{0});
+  const ByField<Geometry> geometries = lay_out(spec_);
+  for (size_t field = 0; !is_result(static_cast<Field>(field)); ++field) {
+    tensors_.items[field] = Tensor(geometries.items[field], spec_.poisoned ? poison : std::byte{0});
   }
   if (spec_.page_size != 0) assign_pages();
   fill_indices();
@@ -49,10 +49,10 @@ Inputs::Inputs(Case described) : spec_(std::move(described)) {
     fill_queries(sequence);
     fill_keys(sequence);
   }
-  fill_table(Slot::mask, spec_.mask);
-  fill_table(Slot::bias, spec_.bias);
-  fill_per_head(Slot::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
-  if (spec_.sinks) fill_per_head(Slot::sinks, *spec_.sinks);
+  fill_table(Field::mask, spec_.mask);
+  fill_table(Field::bias, spec_.bias);
+  fill_per_head(Field::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
+  if (spec_.sinks) fill_per_head(Field::sinks, *spec_.sinks);
 }
 
 RowIndex Inputs::query_row(int64_t sequence, int64_t head, int64_t index) const {
@@ -63,7 +63,7 @@ RowIndex Inputs::key_row(int64_t sequence, int64_t kv_head, int64_t index) const
   if (spec_.page_size == 0) {
     return {spec_.packed() ? 0 : sequence, kv_head, spec_.key_span(sequence).first + index};
   }
-  const int64_t page = pages_[sequence * tensors_[Slot::page_table].columns() + index / spec_.page_size];
+  const int64_t page = pages_[sequence * tensors_[Field::page_table].columns() + index / spec_.page_size];
   return {page, kv_head, index % spec_.page_size};
 }
 
@@ -82,36 +82,36 @@ bool Inputs::checks_query(int64_t sequence, int64_t index) const {
 
 // Pages come in any order. Page 0, where clamping leads, is never used.
 void Inputs::assign_pages() {
-  pages_.resize(spec_.batch * tensors_[Slot::page_table].columns());
+  pages_.resize(spec_.batch * tensors_[Field::page_table].columns());
   std::iota(pages_.begin(), pages_.end(), 1);
   Random(spec_.seed).shuffle(pages_);
 }
 
 void Inputs::fill_indices() {
-  tensors_[Slot::lengths_q].write_indices(spec_.queries.lengths);
-  tensors_[Slot::lengths_kv].write_indices(spec_.keys.lengths);
-  tensors_[Slot::offsets_q].write_indices(spec_.queries.offsets);
-  tensors_[Slot::offsets_kv].write_indices(spec_.keys.offsets);
-  tensors_[Slot::ids_q].write_indices(spec_.queries.ids);
-  tensors_[Slot::ids_kv].write_indices(spec_.keys.ids);
-  tensors_[Slot::positions_q].write_indices(spec_.queries.positions);
-  tensors_[Slot::positions_kv].write_indices(spec_.keys.positions);
-  tensors_[Slot::rng_state].write_indices(random_state_of(spec_));
+  tensors_[Field::lengths_q].write_indices(spec_.queries.lengths);
+  tensors_[Field::lengths_kv].write_indices(spec_.keys.lengths);
+  tensors_[Field::offsets_q].write_indices(spec_.queries.offsets);
+  tensors_[Field::offsets_kv].write_indices(spec_.keys.offsets);
+  tensors_[Field::ids_q].write_indices(spec_.queries.ids);
+  tensors_[Field::ids_kv].write_indices(spec_.keys.ids);
+  tensors_[Field::positions_q].write_indices(spec_.queries.positions);
+  tensors_[Field::positions_kv].write_indices(spec_.keys.positions);
+  tensors_[Field::rng_state].write_indices(random_state_of(spec_));
 
   std::vector<int64_t> table = pages_;
-  const int64_t width = tensors_[Slot::page_table].columns();
+  const int64_t width = tensors_[Field::page_table].columns();
   for (int64_t entry = 0; entry < std::ssize(table); ++entry) {
     const bool unused = entry % width * spec_.page_size >= spec_.key_span(entry / width).length;
     if (unused) table[entry] = spec_.poisoned ? -1 : 0;
   }
-  tensors_[Slot::page_table].write_indices(table);
+  tensors_[Field::page_table].write_indices(table);
 }
 
 void Inputs::spoil_indices() {
   Random random(spec_.seed);
   const int64_t huge = spec_.index_type == DType::int64 ? INT64_MAX : INT32_MAX;
-  for (const Slot slot : slots_spoiled_by(spec_.flaw)) {
-    Tensor& tensor = tensors_[slot];
+  for (const Field field : fields_spoiled_by(spec_.flaw)) {
+    Tensor& tensor = tensors_[field];
     std::vector<int64_t> values(tensor.elements());
     for (int64_t& value : values) {
       value =
@@ -122,17 +122,17 @@ void Inputs::spoil_indices() {
   }
 }
 
-void Inputs::fill_row(Slot slot, const Pattern& pattern, RowIndex at, Element element) {
-  if (!tensors_[slot].given()) return;
+void Inputs::fill_row(Field field, const Pattern& pattern, RowIndex at, Element element) {
+  if (!tensors_[field].given()) return;
   const uint64_t state =
-      mix(mix(mix(mix(spec_.seed, static_cast<uint64_t>(slot)), element.batch), element.head), element.row);
+      mix(mix(mix(mix(spec_.seed, static_cast<uint64_t>(field)), element.batch), element.head), element.row);
   thread_local std::vector<float> row;
   row.resize(element.columns);
   for (element.column = 0; element.column < element.columns; ++element.column) {
     element.noise = noise_from(mix(state, element.column));
     row[element.column] = pattern ? pattern(element) : element.noise;
   }
-  tensors_[slot].write(at, row);
+  tensors_[field].write(at, row);
 }
 
 void Inputs::fill_queries(int64_t sequence) {
@@ -144,10 +144,10 @@ void Inputs::fill_queries(int64_t sequence) {
     for (int64_t head = 0; head < spec_.heads; ++head) {
       const RowIndex at = query_row(sequence, head, i);
       const bool silent = !checks_query(sequence, i) && checks_head(sequence, head / spec_.group);
-      fill_row(Slot::q, spec_.q.values, at, {sequence, head, i, 0, length, spec_.dim});
-      fill_row(Slot::dout, silent ? zero : spec_.dout.values, at,
+      fill_row(Field::q, spec_.q.values, at, {sequence, head, i, 0, length, spec_.dim});
+      fill_row(Field::dout, silent ? zero : spec_.dout.values, at,
                {sequence, head, i, 0, length, spec_.dim_v});
-      fill_row(Slot::dlse, silent ? zero : noise, at, {sequence, head, i, 0, length, 1});
+      fill_row(Field::dlse, silent ? zero : noise, at, {sequence, head, i, 0, length, 1});
     }
   });
 }
@@ -158,37 +158,37 @@ void Inputs::fill_keys(int64_t sequence) {
     if (spec_.pads_key(sequence, j)) return;
     for (int64_t head = 0; head < spec_.kv_heads(); ++head) {
       const RowIndex at = key_row(sequence, head, j);
-      fill_row(Slot::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
-      fill_row(Slot::v, spec_.v.values, at, {sequence, head, j, 0, length, spec_.dim_v});
+      fill_row(Field::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
+      fill_row(Field::v, spec_.v.values, at, {sequence, head, j, 0, length, spec_.dim_v});
     }
   });
 }
 
 // A table that sequences share is filled whole. A sequence's own is filled only up to its lengths, and is
 // unused where the query or the key has segment id 0.
-void Inputs::fill_table(Slot slot, const Table& table) {
-  const Extents& shape = tensors_[slot].shape;
+void Inputs::fill_table(Field field, const Table& table) {
+  const Extents& shape = tensors_[field].shape;
   const bool shared = shape[batch_axis] != spec_.batch;
   const Pattern values = [&](const Element& e) {
-    const bool unused = slot == Slot::bias && !shared &&
+    const bool unused = field == Field::bias && !shared &&
                         ((shape[row_axis] > 1 && spec_.pads_query(e.batch, e.row)) ||
                          (shape[column_axis] > 1 && spec_.pads_key(e.batch, e.column)));
     if (unused) return spec_.poisoned ? std::numeric_limits<float>::quiet_NaN() : 0;
     return table.values ? table.values(e) : e.noise;
   };
-  for_each_index(tensors_[slot].rows(), tensors_[slot].columns(), [&](int64_t number) {
-    const RowIndex at = tensors_[slot].row_numbered(number);
+  for_each_index(tensors_[field].rows(), tensors_[field].columns(), [&](int64_t number) {
+    const RowIndex at = tensors_[field].row_numbered(number);
     const int64_t rows =
         shared ? shape[row_axis] : std::min(shape[row_axis], spec_.query_span(at.batch).length);
     const int64_t columns =
         shared ? shape[column_axis] : std::min(shape[column_axis], spec_.key_span(at.batch).length);
-    if (at.row < rows) fill_row(slot, values, at, {at.batch, at.head, at.row, 0, rows, columns});
+    if (at.row < rows) fill_row(field, values, at, {at.batch, at.head, at.row, 0, rows, columns});
   });
 }
 
-void Inputs::fill_per_head(Slot slot, const Pattern& pattern) {
-  tensors_[slot].for_each_row(
-      [&](RowIndex at) { fill_row(slot, pattern, at, {at.batch, at.head, 0, 0, 1, 1}); });
+void Inputs::fill_per_head(Field field, const Pattern& pattern) {
+  tensors_[field].for_each_row(
+      [&](RowIndex at) { fill_row(field, pattern, at, {at.batch, at.head, 0, 0, 1, 1}); });
 }
 
 }  // namespace regard::conformance

@@ -10,7 +10,7 @@ class Inputs {
   explicit Inputs(Case described);
 
   const Case& spec() const { return spec_; }
-  const Tensor& operator[](Slot slot) const { return tensors_[slot]; }
+  const Tensor& operator[](Field field) const { return tensors_[field]; }
 
   // Where a sequence's token lies, in any tensor that has a row for each query, or for each key.
   RowIndex query_row(int64_t sequence, int64_t head, int64_t index) const;
@@ -25,14 +25,14 @@ class Inputs {
   void assign_pages();
   void fill_indices();
   void spoil_indices();
-  void fill_row(Slot slot, const Pattern& pattern, RowIndex at, Element element);
+  void fill_row(Field field, const Pattern& pattern, RowIndex at, Element element);
   void fill_queries(int64_t sequence);
   void fill_keys(int64_t sequence);
-  void fill_table(Slot slot, const Table& table);
-  void fill_per_head(Slot slot, const Pattern& pattern);
+  void fill_table(Field field, const Table& table);
+  void fill_per_head(Field field, const Pattern& pattern);
 
   Case spec_;
-  BySlot<Tensor> tensors_;
+  ByField<Tensor> tensors_;
   std::vector<int64_t> pages_;
 };
 

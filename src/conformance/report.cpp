@@ -24,8 +24,9 @@ void Tally::add(const Tally& other) {
   add_counts(refused, other.refused);
   add_counts(not_run, other.not_run);
   add_counts(kernels, other.kernels);
-  owed.insert(owed.end(), other.owed.begin(), other.owed.end());
-  for (const auto& [result, share] : other.shares) shares[result] = std::max(shares[result], share);
+  wrongly_refused.insert(wrongly_refused.end(), other.wrongly_refused.begin(), other.wrongly_refused.end());
+  for (const auto& [result, error_ratio] : other.error_ratios)
+    error_ratios[result] = std::max(error_ratios[result], error_ratio);
 }
 
 void Report::add(const Report& other) {
@@ -36,9 +37,9 @@ void Report::add(const Report& other) {
 }
 
 bool Report::passed() const {
-  const auto owes = [](const auto& named) { return !named.second.owed.empty(); };
+  const auto refused_wrongly = [](const auto& named) { return !named.second.wrongly_refused.empty(); };
   return !cut_short && unchecked.empty() && std::ranges::all_of(failures, &Failure::foreign) &&
-         std::ranges::none_of(tallies, owes);
+         std::ranges::none_of(tallies, refused_wrongly);
 }
 
 }  // namespace regard::conformance

@@ -19,11 +19,13 @@ using Counts = std::map<std::string, int64_t>;
 // What one target did.
 struct Tally {
   int64_t passed = 0, failed = 0;
-  Counts refused;                 // by code; "backward CODE" where forward ran
-  std::vector<std::string> owed;  // refusals that the contract does not allow: the case, and the reason
-  Counts not_run;                 // by reason
-  Counts kernels;                 // passes run
-  std::map<std::string, double> shares;  // for each result, the largest passing error as a share of its bound
+  Counts refused;  // by code; "backward CODE" where forward ran
+  Counts not_run;  // by reason
+  Counts kernels;  // passes run
+  // Refusals that the contract does not allow: the case, and the reason.
+  std::vector<std::string> wrongly_refused;
+  // For each result, the largest passing error as a fraction of its bound.
+  std::map<std::string, double> error_ratios;
 
   void add(const Tally& other);
 };
@@ -32,7 +34,7 @@ struct Report {
   std::map<std::string, Tally> tallies;
   std::vector<Failure> failures;
   std::vector<std::string> unchecked;  // what should have been checked, and ran no case
-  double disagreement = 0;  // the most that two passing results differ, as a share of what the rule allows
+  double disagreement = 0;  // the most that two passing results differ, as a fraction of what the rule allows
   bool cut_short = false;   // a device failed or hung, and could run nothing more
 
   void add(const Report& other);

@@ -10,32 +10,32 @@ namespace {
 // It leaves the workspace no better aligned than the C ABI promises.
 constexpr size_t workspace_guard = guard_bytes + REGARD_WORKSPACE_ALIGNMENT;
 
-constexpr std::array changing_inputs{Slot::rng_state, Slot::lengths_kv};
+constexpr std::array changing_inputs{Field::rng_state, Field::lengths_kv};
 
-bool written_by(Pass pass, Slot slot) { return is_gradient(slot) == (pass == Pass::backward); }
+bool written_by(Pass pass, Field field) { return is_gradient(field) == (pass == Pass::backward); }
 
 }  // namespace
 
-std::vector<Slot> results_of(const Case& spec, Pass pass) {
-  const BySlot<Geometry> tensors = lay_out(spec);
-  std::vector<Slot> slots;
-  for (const Slot slot : result_slots) {
-    if (tensors[slot].given() && written_by(pass, slot)) slots.push_back(slot);
+std::vector<Field> results_of(const Case& spec, Pass pass) {
+  const ByField<Geometry> tensors = lay_out(spec);
+  std::vector<Field> fields;
+  for (const Field field : result_fields) {
+    if (tensors[field].given() && written_by(pass, field)) fields.push_back(field);
   }
-  return slots;
+  return fields;
 }
 
 Resident::Resident(const Inputs& inputs, Device& device) : inputs_(inputs), device_(device) {
-  const BySlot<Geometry> geometries = lay_out(spec());
-  for (size_t index = 0; index < slot_count; ++index) {
-    const auto slot = static_cast<Slot>(index);
-    if (!geometries[slot].given()) continue;
-    if (is_result(slot)) {
-      results_[slot] = Tensor(geometries[slot], poison);
-      buffers_[slot] = place(results_[slot]);
+  const ByField<Geometry> geometries = lay_out(spec());
+  for (size_t index = 0; index < field_count; ++index) {
+    const auto field = static_cast<Field>(index);
+    if (!geometries[field].given()) continue;
+    if (is_result(field)) {
+      results_[field] = Tensor(geometries[field], poison);
+      buffers_[field] = place(results_[field]);
     } else {
-      buffers_[slot] = place(inputs[slot]);
-      device_.copy(buffers_[slot], inputs[slot].buffer.data(), inputs[slot].bytes);
+      buffers_[field] = place(inputs[field]);
+      device_.copy(buffers_[field], inputs[field].buffer.data(), inputs[field].bytes);
     }
   }
   arguments_ = Arguments(spec(), device_.id(), buffers_);
@@ -53,9 +53,9 @@ void Resident::reserve(Pass pass, size_t workspace_bytes) {
 }
 
 void Resident::poison_outputs(Pass pass) {
-  for (const Slot slot : result_slots) {
-    if (results_[slot].given() && written_by(pass, slot))
-      device_.fill(buffers_[slot], poison, results_[slot].bytes);
+  for (const Field field : result_fields) {
+    if (results_[field].given() && written_by(pass, field))
+      device_.fill(buffers_[field], poison, results_[field].bytes);
   }
   const Scratch& scratch = scratch_.at(static_cast<size_t>(pass));
   if (scratch.bytes != 0) device_.fill(scratch.memory.get(), poison, scratch.bytes + 2 * workspace_guard);
@@ -74,20 +74,21 @@ void Resident::launch(Pass pass, const Setting& setting) {
 }
 
 void Resident::zero_changing_inputs() {
-  for (const Slot slot : changing_inputs) {
-    if (inputs_[slot].given()) device_.fill(buffers_[slot], std::byte{0}, inputs_[slot].bytes);
+  for (const Field field : changing_inputs) {
+    if (inputs_[field].given()) device_.fill(buffers_[field], std::byte{0}, inputs_[field].bytes);
   }
 }
 
 void Resident::restore_changing_inputs() {
-  for (const Slot slot : changing_inputs) {
-    if (inputs_[slot].given()) device_.copy(buffers_[slot], inputs_[slot].buffer.data(), inputs_[slot].bytes);
+  for (const Field field : changing_inputs) {
+    if (inputs_[field].given())
+      device_.copy(buffers_[field], inputs_[field].buffer.data(), inputs_[field].bytes);
   }
 }
 
-const Tensor& Resident::fetch(Slot slot) {
-  device_.copy(results_[slot].buffer.data(), buffers_[slot], results_[slot].bytes);
-  return results_[slot];
+const Tensor& Resident::fetch(Field field) {
+  device_.copy(results_[field].buffer.data(), buffers_[field], results_[field].bytes);
+  return results_[field];
 }
 
 bool Resident::workspace_guards_hold(Pass pass) {

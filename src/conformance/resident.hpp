@@ -28,8 +28,8 @@ class Resident {
   void restore_changing_inputs();
 
   // Copies a result to the host. The next launch may change it there.
-  const Tensor& fetch(Slot slot);
-  const Tensor& fetched(Slot slot) const { return results_[slot]; }
+  const Tensor& fetch(Field field);
+  const Tensor& fetched(Field field) const { return results_[field]; }
   bool workspace_guards_hold(Pass pass);
 
  private:
@@ -42,14 +42,14 @@ class Resident {
 
   const Inputs& inputs_;
   Device& device_;
-  BySlot<Tensor> results_;
+  ByField<Tensor> results_;
   std::vector<std::shared_ptr<std::byte>> allocations_;
-  BySlot<std::byte*> buffers_;
+  ByField<std::byte*> buffers_;
   Arguments arguments_;
   std::array<Scratch, 2> scratch_;  // by pass
 };
 
 // The results that a case has and that this pass writes.
-std::vector<Slot> results_of(const Case& spec, Pass pass);
+std::vector<Field> results_of(const Case& spec, Pass pass);
 
 }  // namespace regard::conformance

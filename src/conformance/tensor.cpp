@@ -32,12 +32,12 @@ Extents strides_for(const std::vector<Axis>& axes, const Extents& shape, Storage
   return strides;
 }
 
-// Quick over long stretches of poison, in which each byte equals the next.
+// Quick over long runs of poison, in which each byte equals the next.
 int64_t count_written(std::span<const std::byte> bytes) {
-  constexpr size_t stretch = 4096;
+  constexpr size_t chunk = 4096;
   int64_t count = 0;
-  for (size_t first = 0; first < bytes.size(); first += stretch) {
-    const auto part = bytes.subspan(first, std::min(stretch, bytes.size() - first));
+  for (size_t first = 0; first < bytes.size(); first += chunk) {
+    const auto part = bytes.subspan(first, std::min(chunk, bytes.size() - first));
     if (part[0] == poison && std::memcmp(part.data(), part.data() + 1, part.size() - 1) == 0) continue;
     count += std::ssize(part) - std::ranges::count(part, poison);
   }

@@ -86,7 +86,7 @@ class Trial {
     if (plan.status != REGARD_UNSUPPORTED) insist(plan.message, "a legal call is rejected: ");
     if (!std::exchange(refused_, true)) {
       ++tally_.refused[prefix + plan.refusal];
-      if (target_.must_run(spec_)) tally_.owed.push_back(name_of(spec_) + ": " + plan.message);
+      if (target_.must_run(spec_)) tally_.wrongly_refused.push_back(name_of(spec_) + ": " + plan.message);
     }
     return false;
   }
@@ -94,46 +94,46 @@ class Trial {
   void run_pass(Pass pass, const Plan& plan, const Setting& way) {
     running_ = plan.kernel + (way.deterministic ? " (deterministic)" : "");
     ++tally_.kernels[plan.kernel];
-    const std::vector<Slot> slots = results_of(spec_, pass);
+    const std::vector<Field> fields = results_of(spec_, pass);
     resident_.reserve(pass, plan.workspace_bytes);
     execute(resident_, pass, way);
     if (!resident_.workspace_guards_hold(pass)) insist("wrote outside the workspace");
 
     std::string complaints;
-    for (const Slot slot : slots) {
-      const std::string complaint = judge(slot, resident_.fetch(slot));
+    for (const Field field : fields) {
+      const std::string complaint = judge(field, resident_.fetch(field));
       if (!complaint.empty()) complaints += (complaints.empty() ? "" : "; ") + complaint;
     }
     insist(complaints);
-    if (pass == Pass::forward || way.deterministic) repeat(pass, way, slots);
+    if (pass == Pass::forward || way.deterministic) repeat(pass, way, fields);
   }
 
-  std::string judge(Slot slot, const Tensor& result) {
+  std::string judge(Field field, const Tensor& result) {
     const int64_t strays = result.count_strays();
-    if (strays != 0) return sentence("wrote ", strays, " bytes outside ", name_of_result(slot));
-    if (slot == Slot::stats || spec_.flaw != Flaw::none) return {};
-    const Expected& expected = subject_.expected(slot);
-    const Comparison comparison = compare(spec_, slot, expected, result);
+    if (strays != 0) return sentence("wrote ", strays, " bytes outside ", name_of_result(field));
+    if (field == Field::stats || spec_.flaw != Flaw::none) return {};
+    const Expected& expected = subject_.expected(field);
+    const Comparison comparison = compare(spec_, field, expected, result);
     if (comparison.complaint.empty()) {
-      double& share = tally_.shares[name_of_result(slot)];
-      share = std::max(share, comparison.share);
-      report_.disagreement = std::max(report_.disagreement, subject_.spread(slot).add(expected, result));
+      double& error_ratio = tally_.error_ratios[name_of_result(field)];
+      error_ratio = std::max(error_ratio, comparison.error_ratio);
+      report_.disagreement = std::max(report_.disagreement, subject_.spread(field).add(expected, result));
     }
     return comparison.complaint;
   }
 
   // On a CPU the thread count changes too.
-  void repeat(Pass pass, Setting way, const std::vector<Slot>& slots) {
+  void repeat(Pass pass, Setting way, const std::vector<Field>& fields) {
     const int repeats = std::max(spec_.repeats, options_.repeats.value_or(on_host() ? 0 : 1));
     if (repeats == 0 || spec_.flaw != Flaw::none) return;
-    BySlot<Tensor> first;
-    for (const Slot slot : slots) first[slot] = resident_.fetched(slot);
+    ByField<Tensor> first;
+    for (const Field field : fields) first[field] = resident_.fetched(field);
     for (int run = 0; run < repeats; ++run) {
       way.threads = run % 2 == 0 ? 2 : 5;
       execute(resident_, pass, way);
-      for (const Slot slot : slots) {
-        if (slot != Slot::stats)
-          insist(compare_bits(slot, first[slot], resident_.fetch(slot)), "not repeatable: ");
+      for (const Field field : fields) {
+        if (field != Field::stats)
+          insist(compare_bits(field, first[field], resident_.fetch(field)), "not repeatable: ");
       }
     }
   }
@@ -145,8 +145,8 @@ class Trial {
     running_ = original.kernel + " and " + plan.kernel;
     twin.reserve(Pass::forward, plan.workspace_bytes);
     execute(twin, Pass::forward, setting(true));
-    const Tensor& out = resident_.fetch(Slot::out);
-    const Tensor& twin_out = twin.fetch(Slot::out);
+    const Tensor& out = resident_.fetch(Field::out);
+    const Tensor& twin_out = twin.fetch(Field::out);
     Tensor blend = out;
     std::vector<float> row(spec_.dim_v);
     for (int64_t b = 0; b < std::min(spec_.batch, twin.spec().batch); ++b) {
@@ -159,7 +159,7 @@ class Trial {
         blend.write(subject_.inputs().query_row(b, n / queries, n % queries), row);
       }
     }
-    insist(compare_bits(Slot::out, out, blend), "bits depend on data outside the sequence: ");
+    insist(compare_bits(Field::out, out, blend), "bits depend on data outside the sequence: ");
   }
 
   // Returns whether the back end took the call far enough to find the error.
@@ -175,9 +175,9 @@ class Trial {
       } catch (const StatusError& error) {
         if (error.status() != REGARD_INVALID_VALUE) throw;
       }
-      for (const Slot slot : results_of(spec_, pass)) {
-        const Tensor& result = resident_.fetch(slot);
-        insist(compare_bits(slot, Tensor(result, poison), result), "a bad call writes: ");
+      for (const Field field : results_of(spec_, pass)) {
+        const Tensor& result = resident_.fetch(field);
+        insist(compare_bits(field, Tensor(result, poison), result), "a bad call writes: ");
       }
     }
     return true;
@@ -236,9 +236,9 @@ class Trial {
 
 }  // namespace
 
-const Expected& Subject::expected(Slot slot) {
+const Expected& Subject::expected(Field field) {
   if (!expected_) expected_ = expect(inputs_);
-  return (*expected_)[slot];
+  return (*expected_)[field];
 }
 
 const Inputs& Subject::twin() {

@@ -21,15 +21,15 @@ class Subject {
 
   const Case& spec() const { return inputs_.spec(); }
   const Inputs& inputs() const { return inputs_; }
-  const Expected& expected(Slot slot);
+  const Expected& expected(Field field);
   const Inputs& twin();
-  Spread& spread(Slot slot) { return spreads_[slot]; }
+  Spread& spread(Field field) { return spreads_[field]; }
 
  private:
   Inputs inputs_;
-  std::optional<BySlot<Expected>> expected_;
+  std::optional<ByField<Expected>> expected_;
   std::optional<Inputs> twin_;
-  BySlot<Spread> spreads_;
+  ByField<Spread> spreads_;
 };
 
 // Records at most one failure, the first.

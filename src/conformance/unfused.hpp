@@ -26,7 +26,7 @@ class Unfused {
  public:
   Unfused(const Case& spec, const KeyHead& keys);
 
-  // Also adds the block's share to dk and dv.
+  // Also adds the block's terms to dk and dv.
   Steps<Real> run(const Block& block);
 
   // The cap's derivative at a score.

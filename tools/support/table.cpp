@@ -89,7 +89,7 @@ std::vector<Row> rows() {
 Call call_of(const Case& spec, regard_device device, Pass pass) {
   // Only the addresses' alignment is looked at.
   alignas(256) static std::byte memory[1];
-  conformance::BySlot<std::byte*> buffers;
+  conformance::ByField<std::byte*> buffers;
   buffers.items.fill(memory);
   const conformance::Arguments given(spec, device, buffers);
 

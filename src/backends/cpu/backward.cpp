@@ -1,9 +1,10 @@
 // Backward's schedule. Whoever computes them, dq takes its tiles in the order of rising keys, and dk and dv
 // take theirs in the order of falling queries. So the thread count may choose the cuts and change no bit.
 //
-// A *unit* is the heads that must be summed together: one key-value head of one entry, or all of those that
-// share a dbias. Its queries and keys are cut into a grid of *cells*. A small unit goes to one thread whole.
-// The threads share large units by taking the cells of one diagonal at a time, which have no sum in common.
+// A *head set* is the heads that must be summed together: one key-value head of one entry, or all of those
+// that share a dbias. Its queries and keys are cut into a grid of *cells*. A small set goes to one thread
+// whole. The threads work on large sets together by taking the cells of one diagonal at a time, which have no
+// sum in common.
 #include <algorithm>
 #include <optional>
 #include <utility>
@@ -15,20 +16,18 @@
 namespace regard::cpu {
 namespace {
 
-// A unit is large if fewer than this many of its size would be a thread's share.
-constexpr int units_per_thread = 3;
+// A set is large if fewer than this many of its size would be one thread's work.
+constexpr int sets_per_thread = 3;
 
-struct Unit {
+struct HeadSet {
   std::span<const Entry> entries;
   Interval kv_heads;
   double work = 0;
-
-  int64_t heads() const { return std::ssize(entries) * kv_heads.size(); }
 };
 
-// A unit in progress.
-struct Grid {
-  const Unit* unit = nullptr;
+// A set in progress.
+struct CellGrid {
+  const HeadSet* set = nullptr;
   Interval queries, keys;
   int32_t cell_queries = 0, cell_keys = 0;
   std::vector<HeadSums> heads;
@@ -57,13 +56,13 @@ class BackwardPass {
     Scratch scratch;
     deltas_ = scratch.take<float>(entries_.total_queries() * problem_.heads);
 
-    const std::vector<Unit> units = make_units();
-    const auto is_large = [&](const Unit& unit) {
-      return threads_.count() > 1 && unit.work * units_per_thread * threads_.count() > entries_.work();
+    const std::vector<HeadSet> sets = make_head_sets();
+    const auto is_large = [&](const HeadSet& set) {
+      return threads_.count() > 1 && set.work * sets_per_thread * threads_.count() > entries_.work();
     };
-    const auto small = std::ranges::partition_point(units, is_large);
-    run_shared({units.begin(), small});
-    threads_.for_each_looking_ahead(units.end() - small, [&](int64_t n, int64_t next) {
+    const auto small = std::ranges::partition_point(sets, is_large);
+    run_together({sets.begin(), small});
+    threads_.for_each_looking_ahead(sets.end() - small, [&](int64_t n, int64_t next) {
       run_alone(small[n], next >= 0 ? &small[next] : nullptr);
     });
 
@@ -87,21 +86,21 @@ class BackwardPass {
   }
 
   // The largest first.
-  std::vector<Unit> make_units() const {
+  std::vector<HeadSet> make_head_sets() const {
     const bool by_pair = bias_form_ == BiasForm::by_pair;
     const std::span<const Entry> all = entries_.all();
     const size_t entries = by_pair && gradients_.bias_shape.batch == 1 ? all.size() : 1;
     const int32_t kv_heads = by_pair && gradients_.bias_shape.heads == 1 ? problem_.kv_heads : 1;
-    std::vector<Unit> units;
+    std::vector<HeadSet> sets;
     for (size_t first = 0; first < all.size(); first += entries) {
       double work = 0;
       for (const Entry& entry : all.subspan(first, entries)) work += kv_heads * work_of_head(problem_, entry);
       for (int32_t kv_head = 0; kv_head < problem_.kv_heads; kv_head += kv_heads) {
-        units.push_back({all.subspan(first, entries), {kv_head, kv_head + kv_heads}, work});
+        sets.push_back({all.subspan(first, entries), {kv_head, kv_head + kv_heads}, work});
       }
     }
-    std::ranges::stable_sort(units, std::greater{}, &Unit::work);
-    return units;
+    std::ranges::stable_sort(sets, std::greater{}, &HeadSet::work);
+    return sets;
   }
 
   void expect_inputs(Prefetcher& ahead, const Entry& entry, Interval kv_heads) const {
@@ -122,15 +121,15 @@ class BackwardPass {
     return {{kv_heads.begin * problem_.group, kv_heads.end * problem_.group}, {0, entry.queries()}};
   }
 
-  void run_alone(const Unit& unit, const Unit* next) {
+  void run_alone(const HeadSet& set, const HeadSet* next) {
     Prefetcher ahead;
     if (next != nullptr) {
       for (const Entry& entry : next->entries) expect_inputs(ahead, entry, next->kv_heads);
     }
-    for (const Entry& entry : unit.entries) expect_results(ahead, entry, unit.kv_heads);
+    for (const Entry& entry : set.entries) expect_results(ahead, entry, set.kv_heads);
 
     Scratch scratch;
-    const Grid grid = make_grid(scratch, unit, 1);
+    const CellGrid grid = make_grid(scratch, set, 1);
     for (const HeadSums& head : grid.heads) start(head, grid.queries, grid.keys);
     for (int32_t row = grid.rows() - 1; row >= 0; --row) {
       for (int32_t column = 0; column < grid.columns(); ++column) run_cell(grid, row, column, ahead);
@@ -138,48 +137,48 @@ class BackwardPass {
     for (const HeadSums& head : grid.heads) finish(head, grid.queries, grid.keys);
   }
 
-  void run_shared(std::span<const Unit> units) {
-    if (units.empty()) return;
+  void run_together(std::span<const HeadSet> sets) {
+    if (sets.empty()) return;
     Scratch scratch;
     // Enough cells that most diagonals have several for each thread.
-    const auto cuts = static_cast<int32_t>(ceil_div<int64_t>(6 * threads_.count(), std::ssize(units)));
-    std::vector<Grid> grids;
-    for (const Unit& unit : units) grids.push_back(make_grid(scratch, unit, cuts));
+    const auto cuts = static_cast<int32_t>(ceil_div<int64_t>(6 * threads_.count(), std::ssize(sets)));
+    std::vector<CellGrid> grids;
+    for (const HeadSet& set : sets) grids.push_back(make_grid(scratch, set, cuts));
 
-    for_each_strip(grids, &BackwardPass::start);
+    for_each_slice(grids, &BackwardPass::start);
     for (int32_t diagonal = 0; run_diagonal(grids, diagonal); ++diagonal) {
     }
-    for_each_strip(grids, &BackwardPass::finish);
+    for_each_slice(grids, &BackwardPass::finish);
   }
 
   // Runs `step` over all queries and keys of all heads, a row and a column of cells at a time.
-  void for_each_strip(std::span<const Grid> grids,
+  void for_each_slice(std::span<const CellGrid> grids,
                       void (BackwardPass::*step)(const HeadSums&, Interval, Interval) const) const {
-    struct Strip {
+    struct Slice {
       const HeadSums* head;
       Interval queries, keys;
     };
-    std::vector<Strip> strips;
-    for (const Grid& grid : grids) {
+    std::vector<Slice> slices;
+    for (const CellGrid& grid : grids) {
       for (const HeadSums& head : grid.heads) {
         for (int32_t n = 0; n < greater(grid.rows(), grid.columns()); ++n) {
-          strips.push_back({&head, grid.queries_of(n), grid.keys_of(n)});
+          slices.push_back({&head, grid.queries_of(n), grid.keys_of(n)});
         }
       }
     }
-    threads_.for_each(std::ssize(strips),
-                      [&](int64_t n) { (this->*step)(*strips[n].head, strips[n].queries, strips[n].keys); });
+    threads_.for_each(std::ssize(slices),
+                      [&](int64_t n) { (this->*step)(*slices[n].head, slices[n].queries, slices[n].keys); });
   }
 
   // Diagonals count from the last queries and the first keys. Returns whether any grid has this one.
-  bool run_diagonal(std::span<const Grid> grids, int32_t diagonal) {
+  bool run_diagonal(std::span<const CellGrid> grids, int32_t diagonal) {
     struct Cell {
-      const Grid* grid;
+      const CellGrid* grid;
       int32_t row, column;
     };
     std::vector<Cell> cells;
     bool exists = false;
-    for (const Grid& grid : grids) {
+    for (const CellGrid& grid : grids) {
       exists = exists || diagonal < grid.rows() + grid.columns() - 1;
       for (int32_t column = 0; column < grid.columns(); ++column) {
         const int32_t row = grid.rows() - 1 - (diagonal - column);
@@ -195,30 +194,30 @@ class BackwardPass {
   }
 
   // Cuts each axis into about `cuts` cells of whole tiles, and takes the sums.
-  Grid make_grid(Scratch& scratch, const Unit& unit, int32_t cuts) const {
+  CellGrid make_grid(Scratch& scratch, const HeadSet& set, int32_t cuts) const {
     const bool by_pair = bias_form_ == BiasForm::by_pair;
     const Shape& bias = gradients_.bias_shape;
-    Grid grid{.unit = &unit,
-              .queries = {0, by_pair ? bias.rows : unit.entries[0].queries()},
-              .keys = {0, by_pair ? bias.columns : unit.entries[0].keys()}};
+    CellGrid grid{.set = &set,
+                  .queries = {0, by_pair ? bias.rows : set.entries[0].queries()},
+                  .keys = {0, by_pair ? bias.columns : set.entries[0].keys()}};
     const auto cell_size = [&](int32_t length, int32_t tile, int32_t most_tiles) {
       return tile *
              clamped(ceil_div(ceil_div(length, tile), cuts), 1, by_pair ? most_tiles : INT32_MAX / tile);
     };
-    // A cell's window of dbias has to stay in the cache.
+    // A cell's part of dbias has to stay in the cache.
     grid.cell_queries =
         cell_size(grid.queries.end, backward_panel_rows, bias.heads == 1 ? 3 : ceil_div(3, problem_.group));
     grid.cell_keys = cell_size(grid.keys.end, backward_block_keys, 4);
 
     int64_t floats = 0;
-    for (const Entry& entry : unit.entries) floats += unit.kv_heads.size() * sizes_of(entry).total();
+    for (const Entry& entry : set.entries) floats += set.kv_heads.size() * sizes_of(entry).total();
     auto* next = scratch.take<float>(floats);
     const auto take = [&](const View& gradient, int64_t size) {
       return gradient.given() ? std::exchange(next, next + size) : nullptr;
     };
-    for (const Entry& entry : unit.entries) {
+    for (const Entry& entry : set.entries) {
       const SumSizes sizes = sizes_of(entry);
-      for (int32_t kv_head = unit.kv_heads.begin; kv_head < unit.kv_heads.end; ++kv_head) {
+      for (int32_t kv_head = set.kv_heads.begin; kv_head < set.kv_heads.end; ++kv_head) {
         grid.heads.push_back({&entry, kv_head, take(gradients_.dq, sizes.dq), take(gradients_.dk, sizes.dk),
                               take(gradients_.dv, sizes.dv)});
       }
@@ -244,22 +243,21 @@ class BackwardPass {
     return {entry.queries(), problem_.group, backward_panel_rows};
   }
 
-  bool has_work(const Grid& grid, int32_t row, int32_t column) const {
+  bool has_work(const CellGrid& grid, int32_t row, int32_t column) const {
     if (bias_form_ == BiasForm::by_pair) return true;
-    return !(keys_seen(problem_, grid.unit->entries[0], grid.queries_of(row)) & grid.keys_of(column)).empty();
+    return !(keys_seen(problem_, grid.set->entries[0], grid.queries_of(row)) & grid.keys_of(column)).empty();
   }
 
-  void run_cell(const Grid& grid, int32_t row, int32_t column, Prefetcher& ahead) {
+  void run_cell(const CellGrid& grid, int32_t row, int32_t column, Prefetcher& ahead) {
     const Interval queries = grid.queries_of(row);
     const Interval keys = grid.keys_of(column);
     if (bias_form_ == BiasForm::by_pair) {
       Scratch scratch;
-      const BiasWindow window(scratch, call_, grid.unit->kv_heads, queries, keys);
-      const Entry& first = grid.unit->entries[0];
-      expect_pairs(ahead, first, gradients_.dbias, {rows_of(first, grid.unit->kv_heads).heads, queries},
-                   keys);
-      for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, window.sums(), ahead);
-      window.write(kernels_, first.batch);
+      const BiasCell dbias(scratch, call_, grid.set->kv_heads, queries, keys);
+      const Entry& first = grid.set->entries[0];
+      expect_pairs(ahead, first, gradients_.dbias, {rows_of(first, grid.set->kv_heads).heads, queries}, keys);
+      for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, dbias.sums(), ahead);
+      dbias.write(kernels_, first.batch);
     } else {
       const HeadSums& head = grid.heads[0];
       accumulate(head, queries, keys, bias_by_key_ ? bias_by_key_->sums(*head.entry) : BiasSums{}, ahead);

@@ -46,7 +46,7 @@ BiasForm bias_form_of(const Gradients& gradients) {
   return gradients.bias_shape.rows == 1 ? BiasForm::by_key : BiasForm::by_pair;
 }
 
-BiasWindow::BiasWindow(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys)
+BiasCell::BiasCell(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys)
     : dbias_(call.gradients.dbias), queries_(queries), keys_(keys) {
   const bool shared = call.gradients.bias_shape.heads == 1;
   const int32_t group = call.problem.group;
@@ -61,7 +61,7 @@ BiasWindow::BiasWindow(Scratch& scratch, const Call& call, Interval kv_heads, In
            keys.begin};
 }
 
-void BiasWindow::write(const Kernels& kernels, int32_t batch) const {
+void BiasCell::write(const Kernels& kernels, int32_t batch) const {
   for (int32_t head = heads_.begin; head < heads_.end; ++head) {
     for (int32_t i = queries_.begin; i < queries_.end; ++i) {
       kernels.write_row(dbias_, dbias_.offset(batch, head, i, keys_.begin), sums_.at(head, i, keys_.begin),

@@ -10,7 +10,7 @@ namespace regard::cpu {
 // Along which of the two token axes dbias has elements of its own.
 enum class BiasForm : uint8_t {
   none,
-  by_pair,   // summed a window at a time, since all of it may be quadratic
+  by_pair,   // summed a cell at a time, since all of it may be quadratic
   by_key,    // summed for each head of each entry, as dk is, and reduced at the end
   by_query,  // or along neither; it follows from the deltas alone
 };
@@ -18,9 +18,9 @@ enum class BiasForm : uint8_t {
 BiasForm bias_form_of(const Gradients& gradients);
 
 // The sums of a `by_pair` dbias over some queries and keys, for the heads that read some key-value heads.
-class BiasWindow {
+class BiasCell {
  public:
-  BiasWindow(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys);
+  BiasCell(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys);
 
   const BiasSums& sums() const { return sums_; }
   void write(const Kernels& kernels, int32_t batch) const;

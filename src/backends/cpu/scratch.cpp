@@ -15,7 +15,7 @@ struct Release {
   void operator()(void* memory) const { ::operator delete(memory, alignment); }
 };
 
-struct Block {
+struct Allocation {
   std::unique_ptr<void, Release> memory;
   size_t bytes = 0;
 };
@@ -23,7 +23,7 @@ struct Block {
 }  // namespace
 
 struct Scratch::Stack {
-  std::vector<Block> blocks;
+  std::vector<Allocation> allocations;
   size_t height = 0;
   size_t bytes = 0;
 };
@@ -42,15 +42,15 @@ Scratch::~Scratch() {
 void* Scratch::take_bytes(int64_t count, size_t size) {
   if (static_cast<size_t>(count) > PTRDIFF_MAX / size) throw std::bad_alloc();
   const size_t bytes = greater<size_t>(count * size, 1);
-  if (stack_->height == stack_->blocks.size()) stack_->blocks.emplace_back();
-  Block& block = stack_->blocks[stack_->height];
-  if (block.bytes < bytes) {
-    block.memory.reset(::operator new(bytes, alignment));
-    stack_->bytes += bytes - block.bytes;
-    block.bytes = bytes;
+  if (stack_->height == stack_->allocations.size()) stack_->allocations.emplace_back();
+  Allocation& allocation = stack_->allocations[stack_->height];
+  if (allocation.bytes < bytes) {
+    allocation.memory.reset(::operator new(bytes, alignment));
+    stack_->bytes += bytes - allocation.bytes;
+    allocation.bytes = bytes;
   }
   ++stack_->height;
-  return block.memory.get();
+  return allocation.memory.get();
 }
 
 }  // namespace regard::cpu

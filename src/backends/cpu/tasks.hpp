@@ -47,7 +47,7 @@ struct HeadSums {
   float* dv = nullptr;  // [keys]
 };
 
-// The float32 sums of a window of dbias, from `first_head`, `first_query` and `first_key` on.
+// The float32 sums of a part of dbias, from `first_head`, `first_query` and `first_key` on.
 struct BiasSums {
   float* data = nullptr;
   int64_t head_stride = 0;

@@ -10,11 +10,11 @@ namespace {
 
 std::string complaints_about(const Case& spec, Shortcut shortcut) {
   const Inputs inputs(spec);
-  const BySlot<Expected> expected = expect(inputs);
-  const BySlot<Tensor> results = run_fused_model(inputs, shortcut);
+  const ByField<Expected> expected = expect(inputs);
+  const ByField<Tensor> results = run_fused_model(inputs, shortcut);
   std::string complaints;
-  for (const Slot slot : result_slots) {
-    if (results[slot].given()) complaints += compare(spec, slot, expected[slot], results[slot]).complaint;
+  for (const Field field : result_fields) {
+    if (results[field].given()) complaints += compare(spec, field, expected[field], results[field]).complaint;
   }
   return complaints;
 }
@@ -55,13 +55,13 @@ TEST(Accuracy, CatchesShortcuts) {
 
 TEST(Accuracy, IsTwiceOrThriceTheBaselinePlusTheFloor) {
   const Evidence evidence{.exact = {4, -1}, .baseline = {4, -1.125F}, .carried = {0, 0}};
-  EXPECT_DOUBLE_EQ(bound_of(Slot::out, DType::bfloat16, evidence).at(4), 2 * 0.125 + 4 * 0x1p-8);
-  EXPECT_DOUBLE_EQ(bound_of(Slot::dv, DType::float16, evidence).at(4), 3 * 0.125 + 4 * 0x1p-11 + 0x1p-25);
+  EXPECT_DOUBLE_EQ(bound_of(Field::out, DType::bfloat16, evidence).at(4), 2 * 0.125 + 4 * 0x1p-8);
+  EXPECT_DOUBLE_EQ(bound_of(Field::dv, DType::float16, evidence).at(4), 3 * 0.125 + 4 * 0x1p-11 + 0x1p-25);
 }
 
 TEST(Accuracy, OneHugeLseDoesNotExcuseTheOthers) {
   const Evidence evidence{.exact = {-1e9 + 2, 1}, .baseline = {-1e9F, 1}, .carried = {0, 0}};
-  const Bound bound = bound_of(Slot::lse, DType::float32, evidence);
+  const Bound bound = bound_of(Field::lse, DType::float32, evidence);
   EXPECT_GT(bound.at(-1e9), 64);
   EXPECT_LT(bound.at(1), 1e-6);
 }
@@ -69,11 +69,11 @@ TEST(Accuracy, OneHugeLseDoesNotExcuseTheOthers) {
 // Values worked out by hand, so that the exact evaluation rests on more than agreement with the library.
 TEST(Exact, WindowAveragesItsKeys) {
   const Inputs inputs(matching(standard_cases(), "hard/window-ends f32 d6 ").at(0));
-  const BySlot<Expected> expected = expect(inputs);
-  const std::vector<double>& out = expected[Slot::out].values;
+  const ByField<Expected> expected = expect(inputs);
+  const std::vector<double>& out = expected[Field::out].values;
   EXPECT_EQ(std::vector(out.begin() + 30, out.begin() + 36),
             (std::vector<double>{0, 0, 0.25, 0.25, 0.25, 0.25}));
-  EXPECT_DOUBLE_EQ(expected[Slot::lse].values[5], std::log(4));
+  EXPECT_DOUBLE_EQ(expected[Field::lse].values[5], std::log(4));
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ inline Report expect_conformance(const std::vector<Case>& cases, const std::vect
   for (const Target& target : targets) {
     const Tally& tally = report.tallies.at(target.name);
     EXPECT_FALSE(tally.kernels.empty()) << target.name << " ran nothing";
-    for (const std::string& refusal : tally.owed) ADD_FAILURE() << target.name << " refused " << refusal;
+    for (const std::string& refusal : tally.wrongly_refused)
+      ADD_FAILURE() << target.name << " refused " << refusal;
   }
   return report;
 }

@@ -26,11 +26,11 @@ class Model {
  public:
   Model(const Inputs& inputs, Shortcut shortcut)
       : inputs_(inputs), spec_(inputs.spec()), shortcut_(shortcut) {
-    for (const Slot slot : result_slots) {
-      const Geometry& result = geometries_[slot];
-      if (result.given()) sums_[slot] = Tensor({DType::float32, result.axes, result.shape}, std::byte{0});
+    for (const Field field : result_fields) {
+      const Geometry& result = geometries_[field];
+      if (result.given()) sums_[field] = Tensor({DType::float32, result.axes, result.shape}, std::byte{0});
     }
-    Tensor& lse = sums_[Slot::lse];
+    Tensor& lse = sums_[Field::lse];
     lse.for_each_row([&](RowIndex at) { lse.write(at, Row{-infinity}); });
   }
 
@@ -44,19 +44,19 @@ class Model {
       }
     }
     for (int64_t j = 0; j < keys.k.rows(); ++j) {
-      add(Slot::dk, inputs_.key_row(keys.sequence, keys.kv_head, j), dk_[j]);
-      add(Slot::dv, inputs_.key_row(keys.sequence, keys.kv_head, j), dv_[j]);
+      add(Field::dk, inputs_.key_row(keys.sequence, keys.kv_head, j), dk_[j]);
+      add(Field::dv, inputs_.key_row(keys.sequence, keys.kv_head, j), dv_[j]);
     }
   }
 
-  BySlot<Tensor> results() const {
-    BySlot<Tensor> all;
-    for (const Slot slot : result_slots) {
-      all[slot] = Tensor(geometries_[slot], poison);
-      Row row(all[slot].columns());
-      all[slot].for_each_row([&](RowIndex at) {
-        sums_[slot].read(at, row);
-        all[slot].write(at, row);
+  ByField<Tensor> results() const {
+    ByField<Tensor> all;
+    for (const Field field : result_fields) {
+      all[field] = Tensor(geometries_[field], poison);
+      Row row(all[field].columns());
+      all[field].for_each_row([&](RowIndex at) {
+        sums_[field].read(at, row);
+        all[field].write(at, row);
       });
     }
     return all;
@@ -127,8 +127,8 @@ class Model {
     forward(keys, block, row, query);
     if (query.sum == 0) return;
     const float lse = query.max + std::log(query.sum);
-    add(Slot::out, at, query.out);
-    if (spec_.lse) sums_[Slot::lse].write(at, Row{lse});
+    add(Field::out, at, query.out);
+    if (spec_.lse) sums_[Field::lse].write(at, Row{lse});
 
     const auto weight_of = [&](float x) {
       return shortcut_ == Shortcut::lse_for_backward ? exponential(x, lse)
@@ -147,31 +147,31 @@ class Model {
       add_scaled(dk_[j], ds, block.q[row]);
       add_scaled(dv_[j], narrow(weight) * block.keep[row][j], block.dout[row]);
     }
-    if (sums_[Slot::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
-    add(Slot::dq, at, dq);
-    add(Slot::dbias, {block.sequence, block.head, block.queries[row]}, dx);
-    add(Slot::dsinks, {0, block.head}, Row{-weight_of(block.sink) * delta});
+    if (sums_[Field::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
+    add(Field::dq, at, dq);
+    add(Field::dbias, {block.sequence, block.head, block.queries[row]}, dx);
+    add(Field::dsinks, {0, block.head}, Row{-weight_of(block.sink) * delta});
   }
 
-  void add(Slot slot, RowIndex at, Values values) {
-    if (!sums_[slot].given()) return;
+  void add(Field field, RowIndex at, Values values) {
+    if (!sums_[field].given()) return;
     Row sum(values.size());
-    sums_[slot].read(at, sum);
+    sums_[field].read(at, sum);
     add_scaled(sum, 1, values);
-    sums_[slot].write(at, sum);
+    sums_[field].write(at, sum);
   }
 
   const Inputs& inputs_;
   const Case& spec_;
   Shortcut shortcut_;
-  BySlot<Geometry> geometries_ = lay_out(spec_);
-  BySlot<Tensor> sums_;
+  ByField<Geometry> geometries_ = lay_out(spec_);
+  ByField<Tensor> sums_;
   Matrix<float> dk_, dv_;
 };
 
 }  // namespace
 
-BySlot<Tensor> run_fused_model(const Inputs& inputs, Shortcut shortcut) {
+ByField<Tensor> run_fused_model(const Inputs& inputs, Shortcut shortcut) {
   Model model(inputs, shortcut);
   for (int64_t sequence = 0; sequence < inputs.spec().batch; ++sequence) {
     for (int64_t head = 0; head < inputs.spec().kv_heads(); ++head)

@@ -17,6 +17,6 @@ enum class Shortcut : uint8_t {
 
 // Online softmax over tiles, float32 sums, an approximate exp2, P and dS rounded to the input type, and
 // rowsum(dout * out) taken from the rounded out.
-BySlot<Tensor> run_fused_model(const Inputs& inputs, Shortcut shortcut);
+ByField<Tensor> run_fused_model(const Inputs& inputs, Shortcut shortcut);
 
 }  // namespace regard::conformance

@@ -98,7 +98,7 @@ class Backward {
   };
 
   struct PanelState {
-    SightedPanel sighted;
+    BoundedPanel bounded;
     PackedTwice q, dout;
     RowTerms* terms;
     int64_t first_dq_row;
@@ -120,14 +120,14 @@ class Backward {
                     dout.from(n * rows),
                     terms + n * rows,
                     number * grid_.rows()};
-      const Interval seen = aligned(panels_[n].sighted.any_sees & task_.keys);
+      const Interval seen = aligned(panels_[n].bounded.any_sees & task_.keys);
       keys_ = hull(keys_, seen);
       if (!seen.empty()) pack_panel(panels_[n], q_rows, dout_rows);
     }
   }
 
   void pack_panel(const PanelState& state, Rows& q_rows, Rows& dout_rows) const {
-    const Panel& panel = state.sighted.panel;
+    const Panel& panel = state.bounded.panel;
     q_rows.list_queries(entry_, panel);
     dout_rows.list_queries(entry_, panel);
     panel.for_each_row([&](int row, int32_t head, int32_t i) {
@@ -146,9 +146,9 @@ class Backward {
   void differentiate_block(Interval block, Interval next_block) {
     bool packed = false;
     for (int n = task_.panels.count - 1; n >= 0; --n) {
-      const Tile tile = scores_.trim(panels_[n].sighted, block);
+      const Tile tile = scores_.trim(panels_[n].bounded, block);
       if (tile.keys.empty()) continue;
-      scores_.expect(panels_[(n > 0 ? n : task_.panels.count) - 1].sighted, n > 0 ? block : next_block,
+      scores_.expect(panels_[(n > 0 ? n : task_.panels.count) - 1].bounded, n > 0 ? block : next_block,
                      ahead_);
       if (!packed) pack_block(block);
       packed = true;

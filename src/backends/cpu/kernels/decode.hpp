@@ -41,7 +41,7 @@ class Decode {
   void attend_block(Interval block) {
     Interval keys;
     for (int n = 0; n < softmax_.panels(); ++n) {
-      seen_[n] = scores_.trim(softmax_[n].sighted, block).keys;
+      seen_[n] = scores_.trim(softmax_[n].bounded, block).keys;
       keys = hull(keys, seen_[n]);
     }
     for_each_strip(problem_.k, k_rows_, keys, [&](int n, int column, const Strip& k) {
@@ -80,7 +80,7 @@ class Decode {
 
   void weigh(int n, Interval block) {
     PanelState& state = softmax_[n];
-    const Tile tile = scores_.trim(state.sighted, block);
+    const Tile tile = scores_.trim(state.bounded, block);
     if (tile.keys.empty()) return;
     scores_.complete(tile, scores_of(n));
     const float* shrink = softmax_.weigh(tile, scores_of(n), state);

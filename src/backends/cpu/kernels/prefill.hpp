@@ -37,10 +37,10 @@ class Prefill {
   void attend_block(Interval block, Interval next_block) {
     int32_t packed_head = -1;
     for (int n = 0; n < softmax_.panels(); ++n) {
-      const Tile tile = scores_.trim(softmax_[n].sighted, block);
+      const Tile tile = scores_.trim(softmax_[n].bounded, block);
       if (tile.keys.empty()) continue;
       const bool last = n + 1 == softmax_.panels();
-      scores_.expect(softmax_[last ? 0 : n + 1].sighted, last ? next_block : block, ahead_);
+      scores_.expect(softmax_[last ? 0 : n + 1].bounded, last ? next_block : block, ahead_);
       if (softmax_[n].kv_head != packed_head) pack_block(softmax_[n].kv_head, block);
       packed_head = softmax_[n].kv_head;
       attend_tile(tile, tile.keys.begin - block.begin, softmax_[n]);

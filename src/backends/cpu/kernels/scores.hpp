@@ -30,13 +30,13 @@ class Scores {
     if (problem.softcap > 0) softcap_slopes_ = take_matrix<float>(scratch, rows, columns);
   }
 
-  Tile trim(const SightedPanel& panel, Interval block) { return visibility_.trim(panel, block); }
+  Tile trim(const BoundedPanel& panel, Interval block) { return visibility_.trim(panel, block); }
 
   // Says that the tile of this panel and block comes next.
-  void expect(const SightedPanel& sighted, Interval block, Prefetcher& ahead) const {
-    const Interval keys = sighted.any_sees & block;
-    if (problem_.bias.given()) expect_pairs(ahead, entry_, problem_.bias, sighted.panel, keys);
-    if (problem_.mask.given()) expect_pairs(ahead, entry_, problem_.mask, sighted.panel, keys);
+  void expect(const BoundedPanel& bounded, Interval block, Prefetcher& ahead) const {
+    const Interval keys = bounded.any_sees & block;
+    if (problem_.bias.given()) expect_pairs(ahead, entry_, problem_.bias, bounded.panel, keys);
+    if (problem_.mask.given()) expect_pairs(ahead, entry_, problem_.mask, bounded.panel, keys);
   }
 
   // What makes a tile's scaled dot products, from its queries as rows and its keys transposed.

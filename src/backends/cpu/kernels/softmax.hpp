@@ -39,7 +39,7 @@ inline void finish_row(const Call& call, const Entry& entry, int32_t head, int32
 }
 
 struct PanelState {
-  SightedPanel sighted;
+  BoundedPanel bounded;
   int32_t kv_head;
   Matrix<Word> q;
   Matrix<float> values;  // the weighted sums of v, once it `has_values`
@@ -142,7 +142,7 @@ class OnlineSoftmax {
 
   void finish(PanelState& state) const {
     if (!state.has_values) clear_values(state);
-    state.sighted.panel.for_each_row([&](int row, int32_t head, int32_t i) {
+    state.bounded.panel.for_each_row([&](int row, int32_t head, int32_t i) {
       const RowStats stats{state.maxima[row], sum_of(state.sums[row])};
       if (task_.partials == nullptr) {
         finish_row(call_, entry_, head, i, stats, state.values[row]);

@@ -5,17 +5,17 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-// A panel, and what the intervals of its queries have in common.
-struct SightedPanel {
+// A panel, with the keys that any of its queries may see, and those that all of them may.
+struct BoundedPanel {
   Panel panel;
   Interval any_sees;
   Interval all_see{0, INT32_MAX};
 
-  SightedPanel(const Problem& problem, const Entry& entry, const Panel& panel) : panel(panel) {
+  BoundedPanel(const Problem& problem, const Entry& entry, const Panel& panel) : panel(panel) {
     if (!problem.segmented()) {
-      const Sight sight = entry.sequence.keys_seen(problem.band);
-      any_sees = sight.of_any(panel.queries);
-      all_see = sight.of_all(panel.queries);
+      const auto seen = entry.sequence.keys_seen(problem.band);
+      any_sees = seen.of_any(panel.queries);
+      all_see = seen.of_all(panel.queries);
       return;
     }
     for (int32_t i = panel.queries.begin; i < panel.queries.end; ++i) {
@@ -49,10 +49,10 @@ class Visibility {
         mask_(scratch, problem.mask, max_block_keys) {}
 
   // The tile that covers all that a panel sees of a block. It has no keys where that is nothing.
-  Tile trim(const SightedPanel& sighted, Interval block) {
-    const Tile tile{sighted.panel, aligned(sighted.any_sees & block)};
+  Tile trim(const BoundedPanel& bounded, Interval block) {
+    const Tile tile{bounded.panel, aligned(bounded.any_sees & block)};
     partial_vectors_ = 0;
-    const bool inside = (sighted.all_see & tile.keys).size() == round_up(tile.columns(), lanes);
+    const bool inside = (bounded.all_see & tile.keys).size() == round_up(tile.columns(), lanes);
     if (tile.keys.empty() || (inside && !compares_segments_ && !problem_.mask.given())) return tile;
 
     mark_intervals(tile);
