@@ -19,8 +19,11 @@ from bench.records import ROOT
 from regard.torch import attention
 
 HOPPER = ROOT / "src/backends/hopper"
-ROW = re.compile(r"\{Job::(\w+), +Features::(\w+), +(\d+), +(\d+),.*\},")
-HEADER = "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling."
+ROW = re.compile(r"\{Job::(\w+), +Family::(\w+), +(\d+), +(\d+),.*\},")
+HEADER = (
+    "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family, dim,\n"
+    "// dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining."
+)
 GRADIENTS = {"forward": "", "dq": "q", "dkdv": "kv", "dk": "k", "dv": "v", "dqdkdv": "qkv"}
 
 # (tokens, causal). They are no multiples of a tile, so that no tiling wins by dividing them.
@@ -31,14 +34,14 @@ ROUNDS = 3
 @dataclass(frozen=True)
 class Purpose:
     job: str
-    features: str
+    family: str
     dim: int
     dim_v: int
 
 
 def purposes_in(table: str) -> Iterator[tuple[Purpose, list[str]]]:
-    for (job, features, dim, dim_v), rows in groupby(ROW.finditer(table), key=lambda row: row.groups()):
-        yield Purpose(job, features, int(dim), int(dim_v)), [row[0] for row in rows]
+    for (job, family, dim, dim_v), rows in groupby(ROW.finditer(table), key=lambda row: row.groups()):
+        yield Purpose(job, family, int(dim), int(dim_v)), [row[0] for row in rows]
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -46,7 +49,7 @@ def random(*shape: int) -> torch.Tensor:
 
 
 def options_for(purpose: Purpose, tokens: int) -> list[dict[str, Any]]:
-    if purpose.features == "plain":
+    if purpose.family == "plain":
         return [{}]
     aligned_bias = random(tokens, tokens + -tokens % 8)[:, :tokens]
     return [{"bias": aligned_bias}, {"dropout_p": 0.1}, {"softcap": 30.0}]
@@ -59,7 +62,7 @@ def steps_for(purpose: Purpose, count: int, tokens: int, options: dict[str, Any]
     inputs = {name: random(batch, tokens, heads, dim) for name, dim in dims.items()}
     leaves = [inputs[name].requires_grad_() for name in GRADIENTS[purpose.job]]
     dout = random(batch, tokens, heads, purpose.dim_v)
-    variant = "fused" if purpose.job == "dqdkdv" else "split"
+    variant = "fused" if purpose.job == "dqdkdv" else "separate"
 
     def step_for(number: int) -> Step:
         def forward() -> torch.Tensor:

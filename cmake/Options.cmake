@@ -4,7 +4,7 @@ set(REGARD_CPU AUTO CACHE STRING "The cpu back end: ON, OFF or AUTO")
 set(REGARD_TILE_CUDA AUTO CACHE STRING "The tile back end for NVIDIA GPUs: ON, OFF or AUTO")
 set(REGARD_TILE_HIP AUTO CACHE STRING "The tile back end for AMD GPUs: ON, OFF or AUTO, which needs ROCm")
 set(REGARD_HOPPER AUTO CACHE STRING "The hopper back end: ON, OFF or AUTO")
-set(REGARD_CUDNN AUTO CACHE STRING "The cudnn back end: ON, OFF or AUTO")
+set(REGARD_CUDNN OFF CACHE STRING "The cudnn back end: ON, OFF or AUTO")
 
 option(REGARD_TESTS "Build the tests, which need GoogleTest" OFF)
 option(REGARD_HIP_TESTS "Among them, those of the AMD side, which need clang and HIP's runtime but no GPU" OFF)

@@ -1,7 +1,7 @@
 add_subdirectory(semantics)
 
 if(REGARD_WITH_CUDA)
-  regard_library_part(regard_cuda_runtime arch/cuda/launcher.cpp arch/cuda/readback.cpp arch/cuda/runtime.cpp)
+  regard_library_part(regard_cuda_runtime arch/cuda/context.cpp arch/cuda/launcher.cpp arch/cuda/runtime.cpp)
   target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static)
 endif()
 
@@ -13,6 +13,7 @@ if(REGARD_WITH_CPU)
 endif()
 if(REGARD_WITH_CUDA OR REGARD_WITH_TILE_HIP OR REGARD_TESTS)
   add_subdirectory(backends/gpu)
+  add_subdirectory(backends/decode)
 endif()
 if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_TILE_HIP OR REGARD_TESTS)
   add_subdirectory(backends/tile)

@@ -30,6 +30,9 @@ endfunction()
 add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
 add_subdirectory(cpp/hopper)
+if(REGARD_WITH_CPU)
+  add_subdirectory(cpp/cpu)
+endif()
 if(REGARD_WITH_HIP_TESTS)
   add_subdirectory(cpp/hip)
 endif()
@@ -39,10 +42,11 @@ if(REGARD_WITH_CUDNN)
 endif()
 
 regard_test(semantics ALSO arm sanitized
-  SOURCES cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
+  SOURCES cpp/arch/cuda_code_test.cpp
+    cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
 regard_test(decode ALSO sanitized
-  SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/gpu/decode/plan.cpp")
+  SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/decode/plan.cpp")
 regard_test(cli ALSO sanitized SOURCES cpp/cli/cli_test.cpp)
 target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
 add_dependencies(cli_test regard_cli)
@@ -51,7 +55,7 @@ regard_test(dispatch ALSO sanitized
 regard_test(capi ALSO sanitized
   SOURCES cpp/capi/abi_test.cpp cpp/capi/fuzz_test.cpp cpp/capi/validation_test.cpp LIBRARIES regard)
 regard_compile_as_one(capi_test semantics_test)
-foreach(switch CPU CUDNN HOPPER)
+foreach(switch CPU CUDA CUDNN HOPPER TILE_HIP)
   target_compile_definitions(capi_test PRIVATE "REGARD_WITH_${switch}=$<BOOL:${REGARD_WITH_${switch}}>")
 endforeach()
 target_compile_definitions(capi_test PRIVATE

@@ -158,7 +158,7 @@ typedef struct regard_execution {
   void* stream;    /* a cudaStream_t or hipStream_t */
   void* workspace; /* on the problem's device; its contents do not matter, before or after */
   size_t workspace_bytes;
-  int64_t threads; /* on the CPU; 0 follows OpenMP */
+  int64_t threads; /* on the CPU; 0 follows OpenMP, within a cgroup's CPU quota */
 } regard_execution;
 
 /* `execution` may be NULL where the defaults do and the plan needs no workspace. */

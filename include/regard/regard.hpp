@@ -49,73 +49,91 @@ Struct sized(Struct value = {}) {
   return value;
 }
 
-// Forward where `gradients` is null, as in regard.h.
+// The structs of one call, with their sizes set. It is backward where `gradients` is given, unless told.
 class Invocation {
  public:
   Invocation(const regard_problem& problem, const regard_outputs& outputs, const regard_gradients* gradients)
       : problem_(sized(problem)),
         outputs_(sized(outputs)),
         gradients_(gradients != nullptr ? sized(*gradients) : regard_gradients{}),
-        is_backward_(gradients != nullptr) {}
+        call_{sizeof call_, gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD, &problem_, &outputs_,
+              gradients != nullptr ? &gradients_ : nullptr} {}
+  Invocation(const Invocation&) = delete;
+  Invocation& operator=(const Invocation&) = delete;
 
-  regard_plan plan() const {
-    auto plan = sized<regard_plan>();
-    throw_unless_ok(regard_get_plan(&problem_, &outputs_, gradients(), &plan));
-    return plan;
-  }
-
-  std::vector<regard_verdict> explain() const {
-    std::vector<regard_verdict> verdicts(regard_backend_count(), sized<regard_verdict>());
-    int32_t backend = 0;
-    for (regard_verdict& verdict : verdicts) {
-      throw_unless_ok(regard_explain(&problem_, &outputs_, gradients(), backend++, &verdict));
-    }
-    return verdicts;
-  }
-
-  void run(regard_execution execution) const {
-    execution = sized(execution);
-    std::unique_ptr<std::byte[]> workspace;
-    if (problem_.device.type == REGARD_DEVICE_CPU && execution.workspace == nullptr) {
-      execution.workspace_bytes = plan().workspace_bytes;
-      workspace.reset(new std::byte[execution.workspace_bytes]);  // NOLINT(modernize-make-unique): not zeroed
-      execution.workspace = workspace.get();
-    }
-    throw_unless_ok(is_backward_ ? regard_backward(&problem_, &outputs_, &gradients_, &execution)
-                                 : regard_forward(&problem_, &outputs_, &execution));
-  }
+  regard_call& call() { return call_; }
 
  private:
-  const regard_gradients* gradients() const { return is_backward_ ? &gradients_ : nullptr; }
-
   regard_problem problem_;
   regard_outputs outputs_;
   regard_gradients gradients_;
-  bool is_backward_;
+  regard_call call_;
 };
 
 }  // namespace detail
 
-// On the CPU, these two allocate the workspace where `execution` has none.
+// Owns a regard_plan_handle.
+class PlanHandle {
+ public:
+  PlanHandle(regard_operation operation, const regard_problem& problem, const regard_outputs& outputs,
+             const regard_gradients* gradients = nullptr) {
+    detail::Invocation invocation(problem, outputs, gradients);
+    invocation.call().operation = operation;
+    regard_plan_handle handle = nullptr;
+    detail::throw_unless_ok(regard_plan_create(&invocation.call(), &handle));
+    handle_.reset(handle);
+  }
+
+  regard_plan describe() const {
+    auto plan = detail::sized<regard_plan>();
+    detail::throw_unless_ok(regard_plan_describe(handle_.get(), &plan));
+    return plan;
+  }
+
+  // On the CPU, it allocates the workspace where `execution` has none.
+  void run(const regard_problem& problem, const regard_outputs& outputs,
+           const regard_gradients* gradients = nullptr, regard_execution execution = {}) const {
+    execution = detail::sized(execution);
+    std::unique_ptr<std::byte[]> workspace;
+    if (problem.device.type == REGARD_DEVICE_CPU && execution.workspace == nullptr) {
+      execution.workspace_bytes = describe().workspace_bytes;
+      workspace.reset(new std::byte[execution.workspace_bytes]);  // NOLINT(modernize-make-unique): not zeroed
+      execution.workspace = workspace.get();
+    }
+    detail::Invocation invocation(problem, outputs, gradients);
+    detail::throw_unless_ok(regard_plan_run(handle_.get(), &invocation.call(), &execution));
+  }
+
+ private:
+  std::unique_ptr<regard_opaque_plan, void (*)(regard_plan_handle)> handle_{nullptr, regard_plan_destroy};
+};
+
 inline void forward(const regard_problem& problem, const regard_outputs& outputs,
                     const regard_execution& execution = {}) {
-  detail::Invocation(problem, outputs, nullptr).run(execution);
+  PlanHandle(REGARD_FORWARD, problem, outputs).run(problem, outputs, nullptr, execution);
 }
 
 inline void backward(const regard_problem& problem, const regard_outputs& outputs,
                      const regard_gradients& gradients, const regard_execution& execution = {}) {
-  detail::Invocation(problem, outputs, &gradients).run(execution);
+  PlanHandle(REGARD_BACKWARD, problem, outputs, &gradients).run(problem, outputs, &gradients, execution);
 }
 
 // These two describe backward where `gradients` is given.
 inline regard_plan plan(const regard_problem& problem, const regard_outputs& outputs,
                         const regard_gradients* gradients = nullptr) {
-  return detail::Invocation(problem, outputs, gradients).plan();
+  return PlanHandle(gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD, problem, outputs, gradients)
+      .describe();
 }
 
 inline std::vector<regard_verdict> explain(const regard_problem& problem, const regard_outputs& outputs,
                                            const regard_gradients* gradients = nullptr) {
-  return detail::Invocation(problem, outputs, gradients).explain();
+  detail::Invocation invocation(problem, outputs, gradients);
+  const regard_call& call = invocation.call();
+  std::vector<regard_verdict> verdicts(regard_backend_count(), detail::sized<regard_verdict>());
+  int32_t backend = 0;
+  for (regard_verdict& verdict : verdicts)
+    detail::throw_unless_ok(regard_explain(call.problem, call.outputs, call.gradients, backend++, &verdict));
+  return verdicts;
 }
 
 inline std::vector<regard_backend_info> backends() {

@@ -4,18 +4,17 @@
 // A kernel is a class template over Arch with
 //   using Params = ...;                          // plain data
 //   static constexpr int waves, resident_blocks; // a block's size, and how many share a multiprocessor
-//   static void run(const Params&, int64_t block);
+//   static constexpr bool is_small;              // optional: the next kernel may take its places beside this
+//   one static void run(const Params&, int64_t block);
 // arch/entry.hpp gives it a name, by which a `Launcher` starts it.
 #pragma once
 
 #include "base/dtype.hpp"
 
 #if defined(__CUDACC__) || defined(__HIP__)
-#define REGARD_DEVICE __attribute__((device, always_inline)) inline
 #define REGARD_UNROLL _Pragma("unroll")
 #define REGARD_NO_UNROLL _Pragma("unroll 1")
 #else
-#define REGARD_DEVICE inline
 #define REGARD_UNROLL
 #define REGARD_NO_UNROLL
 #endif

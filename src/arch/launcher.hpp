@@ -39,9 +39,18 @@ class Launcher {
     if (grid.blocks > 0) start(kernel, grid, &params, sizeof(Params));
   }
 
-  virtual void zero(void* memory, size_t bytes) = 0;
+  // Where kernels can write this memory of the host's, which must never be freed.
+  template <class T>
+  T* map_host_memory(T* memory) {
+    return static_cast<T*>(map(memory, sizeof(T)));
+  }
+
+  virtual bool is_capturing() const = 0;
+  // Waits for the stream, so it is only for checks that a user asks for.
+  virtual void copy_to_host(const void* source, void* host, size_t bytes) = 0;
 
  private:
+  virtual void* map(void* memory, size_t bytes) = 0;
   virtual void start(std::string_view kernel, const Grid& grid, const void* params, size_t params_bytes) = 0;
 
   DeviceLimits limits_;
@@ -52,9 +61,11 @@ class DryRun final : public Launcher {
  public:
   using Launcher::Launcher;
 
-  void zero(void* /*memory*/, size_t /*bytes*/) override {}
+  bool is_capturing() const override { return true; }
+  void copy_to_host(const void* /*source*/, void* /*host*/, size_t /*bytes*/) override {}
 
  private:
+  void* map(void* /*memory*/, size_t /*bytes*/) override { return nullptr; }
   void start(std::string_view /*kernel*/, const Grid& /*grid*/, const void* /*params*/,
              size_t /*params_bytes*/) override {}
 };

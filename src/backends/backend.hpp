@@ -1,32 +1,52 @@
 // What the dispatcher asks of a back end.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "base/error.hpp"
-#include "semantics/problem.hpp"
+#include "semantics/check_indices.hpp"
+#include "semantics/features.hpp"
 
 namespace regard {
 
-enum class Pass : uint8_t { forward, backward };
-
-struct Call {
-  Pass pass = Pass::forward;
+struct Call : Operands {
+  Operation operation = Operation::forward;
   regard_device device{};
-  Problem problem;
-  Outputs outputs;
-  Gradients gradients;       // in backward
+  Features features;
+  bool named = false;        // the caller asked for this back end, so no other will stand in
   std::string_view variant;  // empty, or one of the back end's own, which then runs or is refused
 };
 
 struct Execution {
   void* stream = nullptr;
-  void* workspace = nullptr;  // at least as large as the back end asked for
-  int threads = 0;            // 0: as OpenMP says
+  void* workspace = nullptr;  // at least as large as the plan asked for
+  int threads = 0;            // 0: as OpenMP says, within the CPU quota
+  IndexFault* pending =
+      nullptr;  // where a GPU leaves a fault for a later call; host memory, alone in its page
 };
+
+// All that a back end decides about a call before it sees any data.
+struct Plan {
+  std::string kernel;  // for people to read
+  std::string copies;  // the inputs that it first copies, with commas between
+  size_t workspace_bytes = 0;
+  // For calls that differ from the planned one only in their addresses and dropout's seed and offset.
+  // It must check the index tensors, as `host_plan` and `gpu::make_plan` do, and be safe from many threads.
+  std::function<void(const Call&, const Execution&)> run;
+};
+
+// For kernels that run on the CPU, in memory of their own.
+template <class Kernels>
+Plan host_plan(std::string kernel, Kernels kernels) {
+  return {.kernel = std::move(kernel), .run = [kernels](const Call& call, const Execution& execution) {
+            check_indices(call.problem);
+            kernels(call, execution.threads);
+          }};
+}
 
 struct Refusal {
   const char* code;  // one word for programs: dtype, head_dim, alignment, option, size, variant, ...
@@ -45,8 +65,7 @@ struct DeviceSupport {
   std::vector<std::string> variants;
 };
 
-// Any size of a call may be 0. Only `run` may touch a tensor's data. All of it is on the path of every
-// call, except `kernel_name`, and must be safe from many threads.
+// Any size of a call may be 0. All of this must be safe from many threads.
 class Backend {
  public:
   Backend() = default;
@@ -57,11 +76,14 @@ class Backend {
   // For a device of the back end's type, which need not exist. The answer lives as long as the process.
   virtual const DeviceSupport& support(int device_index) const = 0;
 
-  // For a call on a usable device. The three after it are only for calls that it did not refuse.
-  virtual std::optional<Refusal> check(const Call& call) const = 0;
-  virtual std::string kernel_name(const Call& call) const = 0;
-  virtual size_t workspace_bytes(const Call& call) const = 0;
-  virtual void run(const Call& call, const Execution& execution) const = 0;
+  // All that its kernels carry out. The dispatcher refuses a call that has any other feature.
+  virtual Features features() const = 0;
+
+  // Its other limits, for a call on a usable device that has only those features.
+  virtual std::optional<Refusal> check(const Call& /*call*/) const { return std::nullopt; }
+
+  // For a call that it has not refused.
+  virtual Plan plan(const Call& call) const = 0;
 };
 
 }  // namespace regard

@@ -1,6 +1,7 @@
 // Failures travel as exceptions up to the C ABI, which turns them into a status and a message.
 #pragma once
 
+#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
@@ -20,11 +21,30 @@ class StatusError : public std::runtime_error {
   regard_status status_;
 };
 
+// A stream takes a microsecond to make, and planning a call words each refusal on its way.
+template <class Part>
+void append_part(std::string& text, const Part& part) {
+  if constexpr (requires { text += std::string_view(part); } || std::is_same_v<Part, char>) {
+    text += part;
+  } else if constexpr (std::is_integral_v<Part>) {
+    text += std::to_string(part);
+  } else {
+    text += (std::ostringstream() << part).str();
+  }
+}
+
 template <class... Parts>
 std::string sentence(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
+  std::string text;
+  (append_part(text, parts), ...);
+  return text;
+}
+
+template <class Range, class Text = std::identity>
+std::string joined(const Range& range, const char* separator, Text text = {}) {
+  std::string all;
+  for (const auto& item : range) all.append(all.empty() ? "" : separator).append(std::invoke(text, item));
+  return all;
 }
 
 template <class... Parts>

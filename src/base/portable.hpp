@@ -4,10 +4,13 @@
 #include <cstdint>
 
 // Always inlined, so a copy compiled for one instruction set can never be linked into another's code.
+// REGARD_DEVICE is for what only kernels call: on the GPU in a GPU's source, and on the host in any other.
 #if defined(__CUDACC__) || defined(__HIP__)
 #define REGARD_INLINE __attribute__((host, device, always_inline)) inline
+#define REGARD_DEVICE __attribute__((device, always_inline)) inline
 #else
 #define REGARD_INLINE __attribute__((always_inline)) inline
+#define REGARD_DEVICE inline
 #endif
 
 namespace regard {

@@ -21,6 +21,19 @@ class Workspace {
     return base_ != nullptr ? reinterpret_cast<T*>(base_ + start) : nullptr;
   }
 
+  // For arrays that are taken one after another, and then treated as one.
+  enum class Mark : size_t {};
+  struct Range {
+    std::byte* data = nullptr;
+    size_t bytes = 0;
+  };
+
+  Mark mark() const { return Mark{used_}; }
+  Range since(Mark mark) const {
+    const auto start = static_cast<size_t>(mark);
+    return {base_ != nullptr ? base_ + start : nullptr, used_ - start};
+  }
+
   size_t bytes_needed() const { return used_ == 0 ? 0 : used_ + alignment; }
 
  private:

@@ -3,8 +3,13 @@
 #include <new>
 
 #include "capi/structs.hpp"
-#include "dispatch/run.hpp"
+#include "dispatch/pending_error.hpp"
+#include "dispatch/planned_call.hpp"
 #include "semantics/validate.hpp"
+
+struct regard_opaque_plan : regard::PlannedCall {
+  using PlannedCall::PlannedCall;
+};
 
 namespace regard::capi {
 namespace {
@@ -36,34 +41,40 @@ regard_status guarded(Action action) noexcept {
   }
 }
 
-struct RequestedCall {
-  Call call;
-  Request request;
-};
-
-// It is backward where `gradients` is given.
-RequestedCall read_call(const regard_problem* problem, const regard_outputs* outputs,
-                        const regard_gradients* gradients, Purpose purpose) {
-  const regard_problem given = read_struct("problem", problem);
-  RequestedCall read{
-      .call = {.device = validate_device(given.device), .problem = validate_problem(given, purpose)}};
-  const ValidProblem valid{given, read.call.problem, purpose};
-  if (gradients == nullptr) {
-    read.call.outputs = validate_written_outputs(valid, read_struct("outputs", outputs));
-  } else {
-    read.call.pass = Pass::backward;
-    read.call.outputs = validate_saved_outputs(valid, read_struct("outputs", outputs));
-    read.call.gradients = validate_gradients(valid, read_struct("gradients", gradients));
-  }
-  read.request = parse_request(given.backend);
-  read.call.variant = read.request.variant;
-  return read;
+Description read_call(const regard_call* given) {
+  const regard_call call = read_struct("call", given);
+  if (call.operation != REGARD_FORWARD && call.operation != REGARD_BACKWARD)
+    reject("operation is ", call.operation, ", but must be one of regard_operation's");
+  const bool backward = call.operation == REGARD_BACKWARD;
+  if (!backward && call.gradients != nullptr) reject("gradients is given, but the operation is forward");
+  return {static_cast<Operation>(call.operation), read_struct("problem", call.problem),
+          read_struct("outputs", call.outputs),
+          backward ? read_struct("gradients", call.gradients) : regard_gradients{}};
 }
 
-void run_call(const regard_problem* problem, const regard_outputs* outputs, const regard_gradients* gradients,
-              const regard_execution* execution) {
-  const auto [call, request] = read_call(problem, outputs, gradients, Purpose::run);
-  run(call, request, execution != nullptr ? read_struct("execution", execution) : regard_execution{});
+Description read_call(regard_operation operation, const regard_problem* problem,
+                      const regard_outputs* outputs, const regard_gradients* gradients) {
+  const regard_call call{sizeof call, operation, problem, outputs, gradients};
+  return read_call(&call);
+}
+
+// For the functions that take no operation.
+regard_operation operation_for(const regard_gradients* gradients) {
+  return gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD;
+}
+
+regard_execution read_execution(const regard_execution* execution) {
+  return execution != nullptr ? read_struct("execution", execution) : regard_execution{};
+}
+
+void plan_and_run(const Description& given, const regard_execution* execution) {
+  PlannedCall(given).run(given, read_execution(execution));
+}
+
+template <class T>
+T& required(const char* name, T* pointer) {
+  if (pointer == nullptr) reject(name, " is NULL, but this call needs it");
+  return *pointer;
 }
 
 const NamedBackend& backend_numbered(int32_t number) {
@@ -73,16 +84,16 @@ const NamedBackend& backend_numbered(int32_t number) {
   return backend_table()[number];
 }
 
-regard_plan plan_of(const RequestedCall& read) {
-  const Choice choice = choose(read.call, read.request);
-  regard_plan plan{.workspace_bytes = choice.backend->workspace_bytes(read.call)};
-  write_text(plan.backend, choice.name);
-  write_text(plan.kernel, choice.backend->kernel_name(read.call));
+regard_plan description_of(const PlannedCall& planned) {
+  regard_plan plan{.workspace_bytes = planned.plan().workspace_bytes};
+  write_text(plan.backend, planned.backend());
+  write_text(plan.kernel, planned.plan().kernel);
+  write_text(plan.copies, planned.plan().copies);
   return plan;
 }
 
-regard_verdict verdict_of(const RequestedCall& read, const NamedBackend& backend) {
-  const Verdict found = explain(read.call, read.request, backend);
+regard_verdict verdict_of(const Candidacy& candidacy, const NamedBackend& backend) {
+  const Verdict found = candidacy.explain(backend);
   regard_verdict verdict{.state = found.state};
   write_text(verdict.backend, backend.name);
   write_text(verdict.code, found.code);
@@ -104,7 +115,7 @@ regard_backend_info info_of(const NamedBackend& backend) {
 }  // namespace regard::capi
 
 namespace capi = regard::capi;
-using regard::Purpose;
+using regard::PlannedCall;
 
 const char* regard_last_error() { return capi::last_error; }
 
@@ -112,22 +123,25 @@ const char* regard_version() { return REGARD_VERSION; }
 
 regard_status regard_forward(const regard_problem* problem, const regard_outputs* outputs,
                              const regard_execution* execution) {
-  return capi::guarded([&] { capi::run_call(problem, outputs, nullptr, execution); });
+  return capi::guarded(
+      [&] { capi::plan_and_run(capi::read_call(REGARD_FORWARD, problem, outputs, nullptr), execution); });
 }
 
 regard_status regard_backward(const regard_problem* problem, const regard_outputs* outputs,
                               const regard_gradients* gradients, const regard_execution* execution) {
-  return capi::guarded([&] {
-    capi::checked_size("gradients", gradients);
-    capi::run_call(problem, outputs, gradients, execution);
-  });
+  return capi::guarded(
+      [&] { capi::plan_and_run(capi::read_call(REGARD_BACKWARD, problem, outputs, gradients), execution); });
+}
+
+regard_status regard_take_pending_error(regard_device device) {
+  return capi::guarded([&] { regard::throw_pending_error(regard::validate_device(device)); });
 }
 
 regard_status regard_get_plan(const regard_problem* problem, const regard_outputs* outputs,
                               const regard_gradients* gradients, regard_plan* plan) {
   return capi::guarded([&] {
-    capi::write_struct("plan", plan,
-                       capi::plan_of(capi::read_call(problem, outputs, gradients, Purpose::plan)));
+    const PlannedCall planned(capi::read_call(capi::operation_for(gradients), problem, outputs, gradients));
+    capi::write_struct("plan", plan, capi::description_of(planned));
   });
 }
 
@@ -136,8 +150,9 @@ int32_t regard_backend_count() { return static_cast<int32_t>(regard::backend_tab
 regard_status regard_explain(const regard_problem* problem, const regard_outputs* outputs,
                              const regard_gradients* gradients, int32_t backend, regard_verdict* verdict) {
   return capi::guarded([&] {
-    const capi::RequestedCall read = capi::read_call(problem, outputs, gradients, Purpose::plan);
-    capi::write_struct("verdict", verdict, capi::verdict_of(read, capi::backend_numbered(backend)));
+    const regard::Candidacy candidacy(
+        capi::read_call(capi::operation_for(gradients), problem, outputs, gradients));
+    capi::write_struct("verdict", verdict, capi::verdict_of(candidacy, capi::backend_numbered(backend)));
   });
 }
 
@@ -145,3 +160,30 @@ regard_status regard_describe_backend(int32_t backend, regard_backend_info* info
   return capi::guarded(
       [&] { capi::write_struct("info", info, capi::info_of(capi::backend_numbered(backend))); });
 }
+
+regard_status regard_plan_create(const regard_call* call, regard_plan_handle* plan) {
+  return capi::guarded([&] {
+    capi::required("plan", plan) = nullptr;
+    *plan = new regard_opaque_plan(capi::read_call(call));
+  });
+}
+
+regard_status regard_plan_describe(regard_plan_handle plan, regard_plan* description) {
+  return capi::guarded([&] {
+    capi::write_struct("description", description, capi::description_of(capi::required("plan", plan)));
+  });
+}
+
+bool regard_plan_fits(regard_plan_handle plan, const regard_call* call) {
+  bool fits = false;
+  capi::guarded([&] { fits = capi::required("plan", plan).fits(capi::read_call(call)); });
+  return fits;
+}
+
+regard_status regard_plan_run(regard_plan_handle plan, const regard_call* call,
+                              const regard_execution* execution) {
+  return capi::guarded(
+      [&] { capi::required("plan", plan).run(capi::read_call(call), capi::read_execution(execution)); });
+}
+
+void regard_plan_destroy(regard_plan_handle plan) { delete plan; }

@@ -10,9 +10,13 @@
 
 namespace regard::capi {
 
-// A struct's size in its first release. None has grown yet; one that does gets a specialisation here.
+// A struct's size in its first release. One that has grown has a specialisation.
 template <class T>
 inline constexpr size_t first_size = sizeof(T);
+template <>
+inline constexpr size_t first_size<regard_problem> = offsetof(regard_problem, partial_keys);
+template <>
+inline constexpr size_t first_size<regard_plan> = offsetof(regard_plan, copies);
 
 // Beyond this, `struct_size` was most likely never set.
 inline constexpr size_t largest_size = 1 << 14;

@@ -20,6 +20,7 @@ Json to_json(const Plan& plan, const Verdicts& verdicts) {
   }
   return Json::object({{"backend", plan.runs() ? Json(plan.backend) : Json()},
                        {"kernel", plan.runs() ? Json(plan.kernel) : Json()},
+                       {"copies", plan.copies},
                        {"workspace_bytes", plan.workspace_bytes},
                        {"verdicts", Json::array(items)}});
 }
@@ -27,6 +28,8 @@ Json to_json(const Plan& plan, const Verdicts& verdicts) {
 void print(const char* pass, const Plan& plan, const Verdicts& verdicts) {
   if (plan.runs()) {
     std::printf("\n%s: %s, with %zu bytes of workspace\n", pass, plan.kernel.c_str(), plan.workspace_bytes);
+    if (!plan.copies.empty())
+      std::printf("  after copying %s to dense, aligned memory\n", plan.copies.c_str());
   } else {
     std::printf("\n%s: nothing would run it\n", pass);
   }

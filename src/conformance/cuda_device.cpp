@@ -1,6 +1,7 @@
 #include <chrono>
 #include <thread>
 
+#include "arch/cuda/context.hpp"
 #include "arch/cuda/runtime.hpp"
 #include "conformance/device.hpp"
 

@@ -80,7 +80,7 @@ bool Inputs::checks_query(int64_t sequence, int64_t index) const {
   return !spec_.sampled || in_sample(index, spec_.query_span(sequence).length, sampled_queries);
 }
 
-// Pages come in any order. Page 0, where clamping leads, is never used.
+// Pages come in any order. Page 0, which a kernel reads in place of a bad one, is never used.
 void Inputs::assign_pages() {
   pages_.resize(spec_.batch * tensors_[Field::page_table].columns());
   std::iota(pages_.begin(), pages_.end(), 1);

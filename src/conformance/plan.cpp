@@ -15,7 +15,8 @@ Plan plan_for(const Arguments& arguments, Pass pass, const Setting& setting) {
   regard_plan answer{sizeof answer};
   const regard_status status =
       regard_get_plan(&problem, &outputs, pass == Pass::backward ? &gradients : nullptr, &answer);
-  if (status == REGARD_OK) return {status, "", "", answer.backend, answer.kernel, answer.workspace_bytes};
+  if (status == REGARD_OK)
+    return {status, "", "", answer.backend, answer.kernel, answer.copies, answer.workspace_bytes};
   Plan plan{status, regard_last_error(), "no_backend"};
   if (status != REGARD_UNSUPPORTED) return plan;
   for (const regard_verdict& verdict : verdicts_on(arguments, pass, setting)) {

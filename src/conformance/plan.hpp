@@ -19,7 +19,7 @@ struct Plan {
   regard_status status = REGARD_OK;
   std::string message;  // unless the status is REGARD_OK
   std::string refusal;  // its code, with REGARD_UNSUPPORTED
-  std::string backend, kernel;
+  std::string backend, kernel, copies;
   size_t workspace_bytes = 0;
 
   bool runs() const { return status == REGARD_OK; }

@@ -44,11 +44,17 @@ bool Target::is_named_by(const std::string& text) const {
 
 bool Target::must_run(const Case& spec) const {
   if (is_variant() || is_foreign()) return false;
-  if (name != "hopper") return true;
+  if (name != "hopper" && name != "decode") return true;
   const auto fits = [](int64_t dim) { return dim <= 256 && dim % 8 == 0; };
-  const Storage worst =
-      std::max({spec.q.storage, spec.k.storage, spec.v.storage, spec.out, spec.dout.storage});
-  return spec.dtype != DType::float32 && fits(spec.dim) && fits(spec.dim_v) && worst <= Storage::padded;
+  if (spec.dtype == DType::float32 || !fits(spec.dim) || !fits(spec.dim_v) || spec.out > Storage::padded)
+    return false;
+  // Gradients are stored as their inputs are, and only inputs are copied.
+  if (name == "hopper")
+    return !spec.has_backward() ||
+           std::max({spec.q.storage, spec.k.storage, spec.v.storage}) <= Storage::padded;
+  const bool few_queries =
+      spec.layout != REGARD_THD && spec.sq >= 1 && spec.sq <= 16 && spec.batch * spec.heads > 0;
+  return few_queries && !spec.has_backward() && spec.dropout == 0 && spec.queries.ids.empty();
 }
 
 std::vector<regard_backend_info> describe_backends() {

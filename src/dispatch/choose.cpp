@@ -1,8 +1,10 @@
 #include "dispatch/choose.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/environment.hpp"
+#include "semantics/validate.hpp"
 
 namespace regard {
 namespace {
@@ -27,100 +29,116 @@ Verdict judge_other_device(const Call& call, const NamedBackend& backend) {
                    device_type_name(call.device.type))};
 }
 
-// Whether a back end can run a call, whether or not it is wanted.
-Verdict judge(const Call& call, const NamedBackend& backend) {
-  const Implementation* implementation = implementation_for(backend, call.device.type);
-  if (implementation == nullptr) return judge_other_device(call, backend);
-  if (implementation->backend == nullptr) return {REGARD_NOT_BUILT, "", how_to_build({implementation, 1})};
-
-  const DeviceSupport& support = implementation->backend->support(call.device.index);
-  if (!support.usable) return {REGARD_NO_DEVICE, "", support.detail};
-  if (!call.variant.empty() && std::ranges::find(support.variants, call.variant) == support.variants.end()) {
-    return {
-        REGARD_REFUSED, "variant",
-        sentence("it has no variant '", call.variant, "' here, only [", joined(support.variants, ", "), "]")};
-  }
-  if (auto refusal = implementation->backend->check(call)) {
-    return {REGARD_REFUSED, refusal->code, std::move(refusal->reason)};
-  }
-  return {};
-}
-
-// Why a back end that is able to run a call may not, or null.
-const char* why_passed_over(const Call& call, const Request& request, const NamedBackend& backend) {
-  if (request.named != nullptr) return request.named == &backend ? nullptr : "another back end is named";
-  if (backend.only_when_named) return "it runs only when named";
-  const Backend* built = implementation_for(backend, call.device.type)->backend;
-  if (built->support(call.device.index).experimental && !environment_flag("REGARD_EXPERIMENTAL")) {
-    return "it is experimental here, and runs only when named or with REGARD_EXPERIMENTAL=1";
-  }
-  return nullptr;
-}
-
-// Whether it is worth asking. This keeps a call on the CPU from waking a GPU's driver.
-bool is_candidate(const Call& call, const Request& request, const NamedBackend& backend) {
-  const Implementation* implementation = implementation_for(backend, call.device.type);
-  if (implementation == nullptr || implementation->backend == nullptr) return false;
-  return why_passed_over(call, request, backend) == nullptr;
-}
-
-const NamedBackend* first_willing(const Call& call, const Request& request) {
-  for (const NamedBackend& backend : backend_table()) {
-    if (is_candidate(call, request, backend) && judge(call, backend).state == REGARD_ABLE) return &backend;
-  }
-  return nullptr;
-}
-
-[[noreturn]] void fail_with_reasons(const Call& call, const Request& request) {
-  if (request.named != nullptr) {
-    fail(REGARD_UNSUPPORTED, "the back end ", request.named->name,
-         " cannot run this call: ", judge(call, *request.named).reason);
-  }
-  std::string reasons;
-  for (const NamedBackend& backend : backend_table()) {
-    if (implementation_for(backend, call.device.type) == nullptr) continue;
-    reasons += sentence("\n  ", backend.name, ": ", explain(call, request, backend).reason);
-  }
-  fail(REGARD_UNSUPPORTED, "no back end will run this call on ", device_type_name(call.device.type), reasons);
-}
-
 }  // namespace
+
+const char* code_for(Feature feature) {
+  if (feature == Feature::forward || feature == Feature::backward) return "operation";
+  return Features{Feature::float32, Feature::float16, Feature::bfloat16}.has(feature) ? "dtype" : "option";
+}
 
 const char* device_type_name(regard_device_type type) {
   constexpr const char* names[] = {"cpu", "cuda", "hip"};
   return names[type];
 }
 
-Request parse_request(const char* text) {
-  const bool given = text != nullptr && *text != '\0';
-  const std::string_view request = given ? text : environment_text("REGARD_BACKEND");
-  if (request.empty()) return {};
+Candidacy::Candidacy(const Description& given) : given_(given) {
+  call_.operation = given.operation;
+  call_.device = validate_device(given.problem.device);
+  validate_tensors(given, call_);
+  validate_options(given, call_.problem);
+  call_.features = features_of(given, call_.problem);
+  read_request();
+}
 
+void Candidacy::read_request() {
+  const char* text = std::exchange(given_.problem.backend, nullptr);  // which the caller may free
+  const bool in_call = text != nullptr && *text != '\0';
+  request_ = in_call ? text : environment_text("REGARD_BACKEND");
+  if (request_.empty()) return;
+
+  const std::string_view request = request_;
   const size_t colon = request.find(':');
   const std::span<const NamedBackend> table = backend_table();
   const auto found = std::ranges::find(table, request.substr(0, colon), &NamedBackend::name);
   if (found == table.end()) {
-    fail(REGARD_INVALID_VALUE, given ? "backend" : "REGARD_BACKEND", " is '", request,
-         "', but must be one of ", joined(table, ", ", &NamedBackend::name));
+    reject(in_call ? "backend" : "REGARD_BACKEND", " is '", request, "', but must be one of ",
+           joined(table, ", ", &NamedBackend::name));
   }
-  return {&*found, colon == std::string_view::npos ? "" : request.substr(colon + 1)};
+  named_ = &*found;
+  call_.named = true;
+  if (colon != std::string_view::npos) call_.variant = request.substr(colon + 1);
 }
 
-Choice choose(const Call& call, const Request& request) {
-  const NamedBackend* chosen = first_willing(call, request);
-  if (chosen == nullptr) fail_with_reasons(call, request);
-  return {chosen->name, implementation_for(*chosen, call.device.type)->backend};
+// Whether a back end can run a call, whether or not it is wanted.
+Verdict Candidacy::judge(const Call& call, const NamedBackend& backend) const {
+  const Implementation* implementation = implementation_for(backend, call.device.type);
+  if (implementation == nullptr) return judge_other_device(call, backend);
+  const Backend* built = implementation->backend;
+  if (built == nullptr) return {REGARD_NOT_BUILT, "", how_to_build({implementation, 1})};
+
+  const DeviceSupport& support = built->support(call.device.index);
+  if (!support.usable) return {REGARD_NO_DEVICE, "", support.detail};
+  if (!call.variant.empty() && std::ranges::find(support.variants, call.variant) == support.variants.end()) {
+    return {
+        REGARD_REFUSED, "variant",
+        sentence("it has no variant '", call.variant, "' here, only [", joined(support.variants, ", "), "]")};
+  }
+  if (!built->features().includes(call.features)) {
+    const Feature missing = built->features().first_missing(call.features);
+    return {REGARD_REFUSED, code_for(missing), "it does not take " + describe(missing, given_)};
+  }
+  if (auto refusal = built->check(call)) return {REGARD_REFUSED, refusal->code, std::move(refusal->reason)};
+  return {};
 }
 
-Verdict explain(const Call& call, const Request& request, const NamedBackend& backend) {
-  const NamedBackend* chosen = first_willing(call, request);
+// Why a back end that is built for the call's device may not run it, even if able; or null.
+const char* Candidacy::why_passed_over(const NamedBackend& backend) const {
+  if (named_ != nullptr) return named_ == &backend ? nullptr : "another back end is named";
+  if (backend.only_when_named) return "it runs only when named";
+  const Backend* built = implementation_for(backend, call_.device.type)->backend;
+  if (built->support(call_.device.index).experimental && !environment_flag("REGARD_EXPERIMENTAL")) {
+    return "it is experimental here, and runs only when named or with REGARD_EXPERIMENTAL=1";
+  }
+  return nullptr;
+}
+
+const NamedBackend* Candidacy::first_willing() const {
+  for (const NamedBackend& backend : backend_table()) {
+    // Asking only those of the call's device keeps a call on the CPU from waking a GPU's driver.
+    const Implementation* implementation = implementation_for(backend, call_.device.type);
+    if (implementation == nullptr || implementation->backend == nullptr) continue;
+    if (why_passed_over(backend) == nullptr && judge(call_, backend).state == REGARD_ABLE) return &backend;
+  }
+  return nullptr;
+}
+
+Choice Candidacy::choose() const {
+  if (const NamedBackend* chosen = first_willing())
+    return {chosen->name, implementation_for(*chosen, call_.device.type)->backend};
+  if (named_ != nullptr)
+    fail(REGARD_UNSUPPORTED, "the back end ", named_->name,
+         " cannot run this call: ", judge(call_, *named_).reason);
+  std::string reasons;
+  for (const NamedBackend& backend : backend_table()) {
+    if (implementation_for(backend, call_.device.type) == nullptr) continue;
+    reasons += sentence("\n  ", backend.name, ": ", explain(backend).reason);
+  }
+  fail(REGARD_UNSUPPORTED, "no back end will run this call on ", device_type_name(call_.device.type),
+       reasons);
+}
+
+Verdict Candidacy::explain(const NamedBackend& backend) const {
+  const NamedBackend* chosen = first_willing();
   if (chosen == &backend) return {.state = REGARD_CHOSEN};
 
-  Call own = call;
-  if (request.named != &backend) own.variant = {};
+  Call own = call_;
+  if (named_ != &backend) {
+    own.named = false;
+    own.variant = {};
+  }
   Verdict verdict = judge(own, backend);
   if (verdict.state != REGARD_ABLE) return verdict;
-  const char* reason = why_passed_over(own, request, backend);
+  const char* reason = why_passed_over(backend);
   return {.reason = reason != nullptr ? reason : sentence(chosen->name, " ranks higher")};
 }
 

@@ -1,7 +1,6 @@
 // Which back end runs a call, and why the others do not.
 #pragma once
 
-#include <functional>
 #include <string>
 #include <string_view>
 
@@ -9,22 +8,10 @@
 
 namespace regard {
 
-// The back end that a caller asks for, if any.
-struct Request {
-  const NamedBackend* named = nullptr;
-  std::string_view variant;
-};
-
-// From "name" or "name:variant". Null or empty text follows REGARD_BACKEND.
-Request parse_request(const char* text);
-
 struct Choice {
   std::string_view name;
   const Backend* backend = nullptr;
 };
-
-// Throws REGARD_UNSUPPORTED, with every reason, where none will run the call.
-Choice choose(const Call& call, const Request& request);
 
 struct Verdict {
   regard_state state = REGARD_ABLE;
@@ -32,7 +19,32 @@ struct Verdict {
   std::string reason;
 };
 
-Verdict explain(const Call& call, const Request& request, const NamedBackend& backend);
+// A call before the back ends.
+class Candidacy {
+ public:
+  // Validates it.
+  explicit Candidacy(const Description& given);
+  Candidacy(const Candidacy&) = delete;
+  Candidacy& operator=(const Candidacy&) = delete;
+
+  const Description& given() const { return given_; }
+  const Call& call() const { return call_; }
+
+  // Throws REGARD_UNSUPPORTED, with every reason, where none will run the call.
+  Choice choose() const;
+  Verdict explain(const NamedBackend& backend) const;
+
+ private:
+  void read_request();
+  Verdict judge(const Call& call, const NamedBackend& backend) const;
+  const char* why_passed_over(const NamedBackend& backend) const;
+  const NamedBackend* first_willing() const;
+
+  Description given_;
+  Call call_;
+  std::string request_;  // "name" or "name:variant", from the call or from REGARD_BACKEND
+  const NamedBackend* named_ = nullptr;
+};
 
 // What a back end can do on this machine, whatever the call.
 struct Availability {
@@ -43,14 +55,10 @@ struct Availability {
 
 Availability availability_of(const NamedBackend& backend);
 
+// The code of the refusal that a back end gets for lacking a feature.
+const char* code_for(Feature feature);
+
 // "cpu", "cuda" or "hip".
 const char* device_type_name(regard_device_type type);
-
-template <class Range, class Text = std::identity>
-std::string joined(const Range& range, const char* separator, Text text = {}) {
-  std::string all;
-  for (const auto& item : range) all.append(all.empty() ? "" : separator).append(std::invoke(text, item));
-  return all;
-}
 
 }  // namespace regard

@@ -21,17 +21,7 @@ struct NamedBackend {
   bool only_when_named = false;
 };
 
-// The fastest first.
+// In order of preference.
 std::span<const NamedBackend> backend_table();
-
-// How to read a type of device's memory, for REGARD_CHECK.
-struct Readback {
-  bool (*is_capturing)(int device_index, void* stream) = nullptr;
-  // Waits for the stream.
-  void (*copy)(int device_index, void* stream, const void* source, void* host, size_t bytes) = nullptr;
-};
-
-// For a type of GPU that some back end is built for.
-Readback readback_for(regard_device_type type);
 
 }  // namespace regard

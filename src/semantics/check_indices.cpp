@@ -3,97 +3,140 @@
 #include <unordered_set>
 
 #include "base/error.hpp"
-#include "semantics/sequence.hpp"
 
 namespace regard {
 namespace {
 
-// One side, with the ending of its arguments' names.
-struct NamedSide {
-  const Side& side;
-  const char* suffix;
-};
+// How the names of a side's arguments end.
+const char* suffix_of(Role role) { return role == Role::query ? "_q" : "_kv"; }
 
-void check_offsets(NamedSide named, int32_t batch_size) {
-  int64_t previous = 0;
-  for (int64_t entry = 0; entry <= batch_size; ++entry) {
-    const int64_t offset = named.side.offsets(entry);
-    if (offset < previous || offset > named.side.capacity) {
-      fail(REGARD_INVALID_VALUE, "cu_seqlens", named.suffix, "[", entry, "] is ", offset,
-           ", but must be from ", previous, " to ", named.side.capacity,
-           ": offsets never fall, nor pass the last token");
+constexpr const char* offset_rule = "offsets never fall, nor pass the last token";
+constexpr const char* coverage_rule = "bias, mask and segments must cover the longest sequence";
+constexpr const char* run_rule =
+    "with causal, window or alibi_slopes each id must form one run, unless segment_pos_q and segment_pos_kv "
+    "are given";
+
+class SideChecker {
+ public:
+  SideChecker(const Problem& problem, Role role)
+      : problem_(problem), role_(role), side_(side_of(problem, role)), suffix_(suffix_of(role)) {}
+
+  void check_offsets() const {
+    int64_t previous = 0;
+    for (int64_t entry = 0; side_.packed() && entry <= problem_.batch; ++entry) {
+      const int64_t offset = side_.offsets(entry);
+      if (offset < previous || offset > side_.capacity) {
+        fail(REGARD_INVALID_VALUE, "cu_seqlens", suffix_, "[", entry, "] is ", offset, ", but must be from ",
+             previous, " to ", side_.capacity, ": ", offset_rule);
+      }
+      previous = offset;
     }
-    previous = offset;
   }
-}
 
-int32_t checked_length(NamedSide named, int32_t batch) {
-  const int32_t room = span_of(named.side, batch).room;
-  const int64_t length = named.side.lengths.given() ? named.side.lengths(batch) : room;
-  if (length < 0 || length > room) {
-    fail(REGARD_INVALID_VALUE, "seqlens", named.suffix, "[", batch, "] is ", length,
-         ", but must be from 0 to ", room);
+  void check_length(int32_t batch) const {
+    const IndexFault fault = length_fault(side_, role_, batch);
+    if (fault.rule() == Rule::length) {
+      fail(REGARD_INVALID_VALUE, "seqlens", suffix_, "[", batch, "] is ", side_.lengths(batch),
+           ", but must be from 0 to ", span_of(side_, batch).room);
+    }
+    if (role_ == Role::key && problem_.paging.given()) check_pages(batch);
+    if (fault.rule() == Rule::coverage)
+      fail(REGARD_INVALID_VALUE, describe(fault), ", and one covers only ", side_.max_length);
+    if (fault) fail(REGARD_INVALID_VALUE, describe(fault));
   }
-  return static_cast<int32_t>(length);
-}
 
-void check_pages(const Paging& paging, int32_t batch, int32_t length) {
-  for (int32_t entry = 0; entry < ceil_div(length, paging.page_size); ++entry) {
-    const int64_t page = paging.table(batch, entry);
-    if (page < 0 || page >= paging.total_pages) {
-      fail(REGARD_INVALID_VALUE, "page_table[", batch, ", ", entry, "] is ", page,
+  // Returns whether the sequence has id 0.
+  bool check_segments(int32_t batch) const {
+    std::unordered_set<int64_t> begun;
+    int64_t previous = 0;
+    bool has_padding = false;
+    const int32_t length = span_of(side_, batch).length;
+    for (int32_t index = 0; index < length; ++index) {
+      const int64_t id = side_.segment_ids(batch, index);
+      has_padding |= id == 0;
+      if (id != 0 && id != previous && problem_.segments_are_runs() && !begun.insert(id).second) {
+        fail(REGARD_INVALID_VALUE, "segment_ids", suffix_, "[", batch, ", ", index, "] is ", id,
+             ", which starts a second run of that id, but ", run_rule);
+      }
+      if (id != 0 && side_.positions.given() && !is_position(side_.positions(batch, index))) {
+        fail(REGARD_INVALID_VALUE, "segment_pos", suffix_, "[", batch, ", ", index, "] is ",
+             side_.positions(batch, index), ", but must fit in int32");
+      }
+      previous = id;
+    }
+    return has_padding;
+  }
+
+ private:
+  void check_pages(int32_t batch) const {
+    const Paging& paging = problem_.paging;
+    const auto pages = ceil_div<int64_t>(side_.lengths(batch), paging.page_size);
+    for (int64_t entry = 0; entry < pages; ++entry) {
+      if (is_page(paging, paging.table(batch, entry))) continue;
+      fail(REGARD_INVALID_VALUE, "page_table[", batch, ", ", entry, "] is ", paging.table(batch, entry),
            ", but must number one of k's ", paging.total_pages, " pages");
     }
   }
-}
 
-void check_runs(NamedSide named, int32_t batch, int32_t length) {
-  std::unordered_set<int64_t> begun;
-  int64_t previous = 0;
-  for (int32_t index = 0; index < length; ++index) {
-    const int64_t id = named.side.segment_ids(batch, index);
-    if (id != previous && id != 0 && !begun.insert(id).second) {
-      fail(REGARD_INVALID_VALUE, "segment_ids", named.suffix, "[", batch, ", ", index, "] is ", id,
-           ", which starts a second run of that id, but with causal, window or alibi_slopes each id must "
-           "form ",
-           "one run, unless segment_pos_q and segment_pos_kv are given");
-    }
-    previous = id;
-  }
-}
-
-void check_positions(NamedSide named, int32_t batch, int32_t length) {
-  for (int32_t index = 0; index < length; ++index) {
-    const int64_t position = named.side.positions(batch, index);
-    if ((position < INT32_MIN || position > INT32_MAX) && named.side.segment_ids(batch, index) != 0) {
-      fail(REGARD_INVALID_VALUE, "segment_pos", named.suffix, "[", batch, ", ", index, "] is ", position,
-           ", but must fit in int32");
-    }
-  }
-}
-
-void check_side(const Problem& problem, NamedSide named, const Paging& paging) {
-  if (!named.side.ragged() && !problem.segmented()) return;
-  if (named.side.packed()) check_offsets(named, problem.batch);
-  for (int32_t batch = 0; batch < problem.batch; ++batch) {
-    const int32_t length = checked_length(named, batch);
-    if (paging.given()) check_pages(paging, batch, length);
-    if (length > named.side.max_length) {
-      fail(REGARD_INVALID_VALUE, "by ", named.side.lengths.given() ? "seqlens" : "cu_seqlens", named.suffix,
-           " sequence ", batch, " has ", length,
-           " tokens, but bias, mask and segments must cover the longest ", "sequence, and one covers only ",
-           named.side.max_length);
-    }
-    if (problem.segments_are_runs()) check_runs(named, batch, length);
-    if (named.side.positions.given()) check_positions(named, batch, length);
-  }
-}
+  const Problem& problem_;
+  Role role_;
+  const Side& side_;
+  const char* suffix_;
+};
 
 }  // namespace
 
 void check_indices(const Problem& problem) {
-  check_side(problem, {problem.queries, "_q"}, {});
-  check_side(problem, {problem.keys, "_kv"}, problem.paging);
+  if (!problem.has_indices()) return;
+  const SideChecker queries(problem, Role::query);
+  const SideChecker keys(problem, Role::key);
+  queries.check_offsets();
+  keys.check_offsets();
+  for (int32_t batch = 0; batch < problem.batch; ++batch) {
+    queries.check_length(batch);
+    keys.check_length(batch);
+    if (!problem.segmented()) continue;
+    const bool padded_queries = queries.check_segments(batch);
+    if (const IndexFault fault = padding_fault(problem, batch, padded_queries, keys.check_segments(batch)))
+      fail(REGARD_INVALID_VALUE, describe(fault));
+  }
+}
+
+std::string describe(IndexFault fault) {
+  const char* suffix = suffix_of(fault.role());
+  const std::string sequence = sentence("sequence ", fault.sequence(),
+                                        fault.sequence() == IndexFault::last_sequence ? " or later" : "");
+  const bool saturated = fault.value() == INT32_MIN || fault.value() == INT32_MAX;
+  const std::string holds =
+      sentence(" holds ", fault.value(), saturated ? " or beyond" : "", " for ", sequence, ", but ");
+  switch (fault.rule()) {
+    case Rule::offset:
+      return sentence("cu_seqlens", suffix, holds, offset_rule);
+    case Rule::length:
+      return sentence("seqlens", suffix, holds,
+                      "must be from 0 to the tokens that the sequence has room for");
+    case Rule::coverage:
+      return sentence("by cu_seqlens", suffix, " or seqlens", suffix, ' ', sequence, " has ", fault.value(),
+                      " tokens, but ", coverage_rule);
+    case Rule::packed_reading:
+      return sentence(
+          "mask or bias is as long as all the packed tokens, but with thd both are indexed by place within a "
+          "sequence, and by cu_seqlens",
+          suffix, ' ', sequence, " starts at ", fault.value(),
+          ": give [batch, heads, longest, longest], or a part that broadcasts to that");
+    case Rule::page:
+      return sentence("page_table", holds, "must number one of k's pages");
+    case Rule::run:
+      return sentence("segment_ids", suffix, " starts a second run of id ", fault.value(), " in ", sequence,
+                      ", but ", run_rule);
+    case Rule::position:
+      return sentence("segment_pos", suffix, holds, "must fit in int32");
+    default:
+      return sentence(
+          "align is not given, and in ", sequence, " only segment_ids", suffix,
+          " has padding, for as many queries as keys: for a right-padded batch give id 0 on both sides or "
+          "align top_left, and for queries that end with the keys give align bottom_right");
+  }
 }
 
 }  // namespace regard

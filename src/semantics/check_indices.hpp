@@ -1,11 +1,15 @@
 #pragma once
 
-#include "semantics/problem.hpp"
+#include <string>
+
+#include "semantics/index_faults.hpp"
 
 namespace regard {
 
-// Throws where an index tensor holds what GPU kernels would have to clamp, or segments that must be runs
-// are not. The index tensors must be in host memory; no other tensor is read.
+// Throws at the first fault, with its place and the limit. The index tensors must be in host memory.
 void check_indices(const Problem& problem);
+
+// For a fault that a GPU has reported, which tells neither.
+std::string describe(IndexFault fault);
 
 }  // namespace regard

@@ -13,8 +13,11 @@ struct Side {
   int32_t capacity = 0;
   // No sequence is longer. Below `capacity` only where a packed call's bias, mask or segments cover less.
   int32_t max_length = 0;
-  // The caller's guess at the longest sequence, or else `max_length`. It must never change a result.
+  // The caller's guess at the longest sequence, or else `max_length`. It may only steer the choice of
+  // kernels.
   int32_t length_hint = 0;
+  // A mask or a bias is as long as all the packed tokens, and so may have been meant to run over them.
+  bool spanned_by_scores = false;
   IndexView lengths;      // (batch)
   IndexView offsets;      // (batch), and one more. Given exactly where this side is packed.
   IndexView segment_ids;  // (batch, index)
@@ -30,6 +33,7 @@ struct Paging {
   IndexView table;  // (batch, page)
   int32_t page_size = 0;
   int32_t total_pages = 0;
+  int32_t pages_per_sequence = 0;
 
   REGARD_INLINE bool given() const { return table.given(); }
 };
@@ -50,6 +54,8 @@ struct Problem {
   Band band;
   // The diagonal is `shift` keys to the right, or with `bottom_right` ends at the last query and key.
   bool bottom_right = false;
+  // The caller left the diagonal to the default, where padding on one side alone would be a mistake.
+  bool needs_padding_on_both_sides = false;
   int32_t shift = 0;
 
   float scale = 1;
@@ -61,12 +67,19 @@ struct Problem {
   bool deterministic = false;
 
   REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
+  REGARD_INLINE bool has_indices() const { return queries.ragged() || keys.ragged() || segmented(); }
   REGARD_INLINE bool uses_positions() const { return band.bounded() || slopes.given(); }
   // Whether positions count from the start of a segment's run, so that each id must form one run.
   REGARD_INLINE bool segments_are_runs() const {
     return segmented() && uses_positions() && !queries.positions.given();
   }
 };
+
+enum class Role : uint8_t { query, key };
+
+REGARD_INLINE const Side& side_of(const Problem& problem, Role role) {
+  return role == Role::query ? problem.queries : problem.keys;
+}
 
 // What forward hands to backward about one query: key j's weight is exp(x - max) / sum, with x a float32.
 // `max` need only be near the largest x or the sink, and `sum` includes the sink. A query whose lse is
@@ -89,6 +102,23 @@ struct Shape {
   int32_t rows = 1;
   int32_t columns = 1;
 };
+
+REGARD_INLINE constexpr int64_t count_of(const Shape& shape) {
+  return int64_t{shape.batch} * shape.heads * shape.rows * shape.columns;
+}
+
+// The coordinates of a shape's nth element.
+REGARD_INLINE constexpr Shape coordinates_in(const Shape& shape, int64_t n) {
+  const auto next = [&n](int32_t size) {
+    const auto index = static_cast<int32_t>(n % size);
+    n /= size;
+    return index;
+  };
+  const int32_t column = next(shape.columns);
+  const int32_t row = next(shape.rows);
+  const int32_t head = next(shape.heads);
+  return {static_cast<int32_t>(n), head, row, column};
+}
 
 struct Gradients {
   View dout;

@@ -24,8 +24,6 @@ REGARD_INLINE bool sees(const SegmentToken& query, const SegmentToken& key, Band
          band.contains(int64_t{key.position} - query.position);
 }
 
-enum class Role : uint8_t { query, key };
-
 // For a token that is not padding, given its id's runs. The other side's run may be empty.
 REGARD_INLINE SegmentToken resolve_token(const Problem& problem, Role role, int32_t batch, int32_t index,
                                          int32_t segment, Run queries, Run keys) {
@@ -34,7 +32,7 @@ REGARD_INLINE SegmentToken resolve_token(const Problem& problem, Role role, int3
   };
   const bool is_query = role == Role::query;
   const Run other = (is_query ? keys : queries).empty() ? Run{} : is_query ? keys : queries;
-  const IndexView& positions = (is_query ? problem.queries : problem.keys).positions;
+  const IndexView& positions = side_of(problem, role).positions;
   if (positions.given()) return {segment, narrowed(positions(batch, index)), other};
 
   const int64_t shift = shift_between(problem, queries.size(), keys.size());

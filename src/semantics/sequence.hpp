@@ -40,8 +40,8 @@ struct Sequence {
   int32_t shift = 0;
 
   // With segments these do not apply; see segments.hpp.
-  REGARD_INLINE Sight keys_seen(Band band) const { return {band, shift, keys.length}; }
-  REGARD_INLINE Sight queries_seeing(Band band) const {
+  REGARD_INLINE BandMask keys_seen(Band band) const { return {band, shift, keys.length}; }
+  REGARD_INLINE BandMask queries_seeing(Band band) const {
     return {band.mirrored(), -int64_t{shift}, queries.length};
   }
 };

@@ -1,26 +1,25 @@
-// From the C structs to the normal form. Bad input throws; good input allocates nothing and reads no tensor.
+// From the C structs to the normal form. Bad input throws. No tensor's data is read.
 #pragma once
 
-#include "regard/regard.h"
-#include "semantics/problem.hpp"
+#include "base/error.hpp"
+#include "semantics/description.hpp"
 
 namespace regard {
 
-// A call that is only planned for needs no data.
-enum class Purpose : uint8_t { run, plan };
+template <class... Parts>
+[[noreturn]] void reject(const Parts&... parts) {
+  fail(REGARD_INVALID_VALUE, parts...);
+}
 
 regard_device validate_device(regard_device device);
-Problem validate_problem(const regard_problem& given, Purpose purpose);
 
-// A problem as the caller gave it, and what `validate_problem` made of it.
-struct ValidProblem {
-  const regard_problem& given;
-  const Problem& problem;
-  Purpose purpose;
-};
+// The sizes, and a view of each tensor.
+void validate_tensors(const Description& given, Operands& operands);
 
-Outputs validate_written_outputs(const ValidProblem& valid, const regard_outputs& outputs);  // for forward
-Outputs validate_saved_outputs(const ValidProblem& valid, const regard_outputs& outputs);    // for backward
-Gradients validate_gradients(const ValidProblem& valid, const regard_gradients& given);
+// All else, for a problem that has those.
+void validate_options(const Description& given, Problem& problem);
+
+// Takes what may differ between the runs of one plan: the addresses, and dropout's seed and offset.
+void bind(const Description& given, Operands& operands);
 
 }  // namespace regard

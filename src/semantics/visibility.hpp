@@ -52,7 +52,7 @@ struct Band {
 
 // What the tokens of one side of a sequence see of the other side. Both ends of a token's interval grow
 // with its index, so a tile's first and last tokens answer for all of it.
-struct Sight {
+struct BandMask {
   Band band;
   int64_t shift = 0;   // token i's diagonal is token i + shift of the other side
   int32_t others = 0;  // the other side's length

@@ -18,3 +18,8 @@ extern "C" cudaError_t REGARD_WRAPPER(cudaGetDeviceProperties)(cudaDeviceProp* d
   device->l2CacheSize = 50 << 20;
   return cudaSuccess;
 }
+
+// This is sm90::driver_takes_tensor_maps, which needs a driver.
+extern "C" bool REGARD_WRAPPER(_ZN6regard4sm9024driver_takes_tensor_mapsEi)(int /*device_index*/) {
+  return true;
+}

@@ -1,11 +1,11 @@
 // Prints docs/support.md from the back ends' own answers. It needs no GPU: see pretend_h100.cpp.
+#include <algorithm>
 #include <iostream>
 
 #include "backends/cudnn/limits.hpp"
 #include "conformance/arguments.hpp"
 #include "conformance/cases/catalogue.hpp"
-#include "dispatch/choose.hpp"
-#include "semantics/validate.hpp"
+#include "dispatch/planned_call.hpp"
 
 namespace regard {
 namespace {
@@ -20,7 +20,8 @@ constexpr const char* introduction = R"(# What each back end supports
 
 Each row changes one thing in a call with bfloat16, batch 2, 8 heads, 1,024 tokens and head dim 128. A cell is that back
 end's own answer for forward and backward, with the code of a refusal. The last column is what runs on an H100 when no
-back end is named. Every other GPU runs `tile`.
+back end is named. Other GPUs run `tile` in place of `hopper`. [decode.md](decode.md#which-calls-it-takes) says
+which calls `decode` takes.
 
 | Call | `cpu` | `tile` | `hopper` | `cudnn` | On an H100 |
 |---|---|---|---|---|---|
@@ -86,37 +87,40 @@ std::vector<Row> rows() {
   };
 }
 
-Call call_of(const Case& spec, regard_device device, Pass pass) {
+Description description_of(const Case& spec, regard_device device, Operation operation, const char* backend) {
   // Only the addresses' alignment is looked at.
   alignas(256) static std::byte memory[1];
   conformance::ByField<std::byte*> buffers;
   buffers.items.fill(memory);
-  const conformance::Arguments given(spec, device, buffers);
-
-  Call call{pass, device, validate_problem(given.problem, Purpose::plan)};
-  const ValidProblem valid{given.problem, call.problem, Purpose::plan};
-  call.outputs = validate_written_outputs(valid, given.outputs);
-  if (pass == Pass::backward) call.gradients = validate_gradients(valid, given.gradients);
-  return call;
+  const conformance::Arguments arguments(spec, device, buffers);
+  Description given{operation, arguments.problem, arguments.outputs};
+  given.problem.backend = backend;
+  if (operation == Operation::backward) given.gradients = arguments.gradients;
+  return given;
 }
 
-std::string answer_of(const std::string& backend, const Call& call) {
+std::string answer_of(const NamedBackend& backend, const Description& given) {
+  const Candidacy candidacy(given);
   // cuDNN itself would need a real GPU.
-  if (backend == "cudnn") {
+  if (backend.name == "cudnn") {
+    const Call& call = candidacy.call();
+    if (!cudnn::features.includes(call.features))
+      return sentence("no: ", code_for(cudnn::features.first_missing(call.features)));
     const std::optional<Refusal> refusal = cudnn::check_limits(call);
-    return refusal ? sentence("no: ", refusal->code) : "yes";
+    return refusal ? sentence("no: ", refusal->code) : cudnn::copies_for(call).empty() ? "yes" : "by a copy";
   }
-  const Request request = parse_request(backend.c_str());
-  const Verdict verdict = explain(call, request, *request.named);
+  const Verdict verdict = candidacy.explain(backend);
   if (verdict.state == REGARD_REFUSED) return sentence("no: ", verdict.code);
-  if (verdict.state != REGARD_CHOSEN) fail(REGARD_UNSUPPORTED, backend, " cannot answer: ", verdict.reason);
-  return "yes";
+  if (verdict.state != REGARD_CHOSEN)
+    fail(REGARD_UNSUPPORTED, backend.name, " cannot answer: ", verdict.reason);
+  return PlannedCall(given).plan().copies.empty() ? "yes" : "by a copy";
 }
 
 template <class Ask>
-void print_cell(const Case& spec, regard_device device, Ask ask) {
-  const std::string forward = ask(call_of(spec, device, Pass::forward));
-  const std::string backward = spec.has_backward() ? ask(call_of(spec, device, Pass::backward)) : forward;
+void print_cell(const Case& spec, regard_device device, const char* backend, Ask ask) {
+  const std::string forward = ask(description_of(spec, device, Operation::forward, backend));
+  const std::string backward =
+      spec.has_backward() ? ask(description_of(spec, device, Operation::backward, backend)) : forward;
   std::cout << ' ' << (forward == backward ? forward : sentence(forward, "; backward ", backward)) << " |";
 }
 
@@ -124,11 +128,13 @@ void print_row(const Row& row) {
   Case spec{.batch = 2, .heads = 8, .sq = 1024, .skv = 1024, .dim = 128};
   row.change(spec);
   std::cout << "| " << row.name << " |";
-  for (const std::string backend : {"cpu", "tile", "hopper", "cudnn"}) {
-    print_cell(spec, backend == "cpu" ? host : h100,
-               [&](const Call& call) { return answer_of(backend, call); });
+  for (const char* name : {"cpu", "tile", "hopper", "cudnn"}) {
+    const NamedBackend& backend = *std::ranges::find(backend_table(), name, &NamedBackend::name);
+    print_cell(spec, backend.name == "cpu" ? host : h100, name,
+               [&](const Description& given) { return answer_of(backend, given); });
   }
-  print_cell(spec, h100, [](const Call& call) { return sentence('`', choose(call, {}).name, '`'); });
+  print_cell(spec, h100, nullptr,
+             [](const Description& given) { return sentence('`', Candidacy(given).choose().name, '`'); });
   std::cout << '\n';
 }
 

@@ -12,9 +12,12 @@ namespace regard::cuda {
 
 // The launcher lets a kernel that comes from sm_90's PTX start before the stream's earlier work has ended,
 // which hides about 1.5 microseconds. So each such kernel begins with this.
+template <class Kernel>
 REGARD_DEVICE void wait_for_earlier_work() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+  if constexpr (requires { Kernel::is_small; })
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
@@ -25,7 +28,7 @@ REGARD_DEVICE void wait_for_earlier_work() {
       __VA_ARGS__::waves* ::regard::cuda::Arch::wave_size,                                        \
       __VA_ARGS__::resident_blocks) void name(const __grid_constant__ __VA_ARGS__::Params params, \
                                               const int64_t first_block) {                        \
-    ::regard::cuda::wait_for_earlier_work();                                                      \
+    ::regard::cuda::wait_for_earlier_work<__VA_ARGS__>();                                         \
     __VA_ARGS__::run(params, first_block + blockIdx.x);                                           \
   }                                                                                               \
   [[maybe_unused]] static const bool name##_is_known =                                            \

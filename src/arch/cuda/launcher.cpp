@@ -1,10 +1,8 @@
 #include "arch/cuda/launcher.hpp"
 
 #include <array>
-#include <atomic>
 #include <unordered_map>
 
-#include "arch/cuda/runtime.hpp"
 #include "arch/kernel.hpp"
 #include "base/error.hpp"
 
@@ -13,31 +11,9 @@ namespace {
 
 constexpr int64_t most_blocks = INT32_MAX;
 
-struct Kernel {
-  const void* function = nullptr;
-  size_t params_bytes = 0;
-  // A bit for each device. Devices from 64 on are asked each time.
-  std::atomic<uint64_t> devices_prepared = 0;
-  std::atomic<uint64_t> devices_starting_early = 0;
-};
-
 std::unordered_map<std::string_view, Kernel>& kernels() {
   static std::unordered_map<std::string_view, Kernel> by_name;
   return by_name;
-}
-
-// Returns whether the device's code for this kernel waits for earlier work by itself; see entry.cuh.
-bool prepare(Kernel& kernel, int device_index, int shared_bytes) {
-  const uint64_t device = device_index < 64 ? uint64_t{1} << device_index : 0;
-  if ((kernel.devices_prepared & device) != 0) return (kernel.devices_starting_early & device) != 0;
-  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
-        "give a kernel its shared memory");
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, kernel.function), "ask about a kernel");
-  const bool starts_early = attributes.ptxVersion >= 90;
-  if (starts_early) kernel.devices_starting_early |= device;
-  kernel.devices_prepared |= device;
-  return starts_early;
 }
 
 }  // namespace
@@ -54,9 +30,25 @@ arch::DeviceLimits limits_of(int device_index) {
   return {arch::MmaLayout::wave_size, device.multiprocessors, device.shared_bytes_per_block, device.l2_bytes};
 }
 
-void Launcher::zero(void* memory, size_t bytes) {
-  if (bytes == 0) return;
-  check(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(stream_)), "clear memory");
+void Launcher::start(Kernel& kernel, const arch::Grid& grid, void** arguments) {
+  const uint64_t device = scope_.device() < 64 ? uint64_t{1} << scope_.device() : 0;
+  kernel.prepared(scope_, [&] {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel.function), "ask about a kernel");
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               limits().shared_bytes - static_cast<int>(attributes.sharedSizeBytes)),
+          "give a kernel its shared memory");
+    if (attributes.ptxVersion >= 90) kernel.devices_starting_early |= device;
+  });
+  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  early_start.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = static_cast<unsigned>(grid.blocks),
+                                  .blockDim = static_cast<unsigned>(grid.waves * limits().wave_size),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream_,
+                                  .attrs = &early_start,
+                                  .numAttrs = (kernel.devices_starting_early & device) != 0 ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel.function, arguments), "launch a kernel");
 }
 
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,
@@ -65,19 +57,36 @@ void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void
   if (found == kernels().end() || found->second.params_bytes != params_bytes) {
     fail(REGARD_INTERNAL_ERROR, "no CUDA kernel ", kernel, " takes ", params_bytes, " bytes of parameters");
   }
-  cudaLaunchAttribute early_start{.id = cudaLaunchAttributeProgrammaticStreamSerialization};
-  early_start.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{
-      .blockDim = static_cast<unsigned>(grid.waves * limits().wave_size),
-      .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-      .stream = static_cast<cudaStream_t>(stream_),
-      .attrs = &early_start,
-      .numAttrs = prepare(found->second, device_index_, limits().shared_bytes) ? 1U : 0U};
   for (int64_t first_block = 0; first_block < grid.blocks; first_block += most_blocks) {
-    config.gridDim = static_cast<unsigned>(lesser(grid.blocks - first_block, most_blocks));
     std::array<void*, 2> arguments = {const_cast<void*>(params), &first_block};
-    check(cudaLaunchKernelExC(&config, found->second.function, arguments.data()), "launch a kernel");
+    start(found->second, {lesser(grid.blocks - first_block, most_blocks), grid.waves, grid.shared_bytes},
+          arguments.data());
   }
+}
+
+bool Launcher::is_capturing() const {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream_, &status), "ask about graph capture");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
+  check(cudaMemcpyAsync(host, source, bytes, cudaMemcpyDeviceToHost, stream_), "copy to the host");
+  check(cudaStreamSynchronize(stream_), "wait for a copy to the host");
+}
+
+// It asks each time, since a registration ends with the context that made it.
+void* Launcher::map(void* memory, size_t bytes) {
+  void* mapped = nullptr;
+  if (cudaHostGetDevicePointer(&mapped, memory, 0) == cudaSuccess) return mapped;
+  // Registering is harmless under graph capture, but allowed only in this mode.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaGetLastError();  // another thread may have registered it first
+  check(cudaHostGetDevicePointer(&mapped, memory, 0), "map host memory");
+  return mapped;
 }
 
 }  // namespace regard::cuda

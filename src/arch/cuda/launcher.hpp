@@ -1,5 +1,7 @@
 #pragma once
 
+#include "arch/cuda/context.hpp"
+#include "arch/cuda/runtime.hpp"
 #include "arch/launcher.hpp"
 
 namespace regard::cuda {
@@ -10,20 +12,38 @@ bool add_kernel(std::string_view name, const void* function, size_t params_bytes
 // Of a device that exists.
 arch::DeviceLimits limits_of(int device_index);
 
-// The device must be current for as long as this is used.
+// A kernel's entry point, and what the launcher has learnt of it.
+struct Kernel {
+  const void* function = nullptr;
+  size_t params_bytes = 0;
+  OncePerContext prepared;
+  // A bit for each device whose code for it waits for earlier work by itself; see entry.cuh.
+  std::atomic<uint64_t> devices_starting_early = 0;
+};
+
+// The device is current for as long as this lives.
 class Launcher final : public arch::Launcher {
  public:
   Launcher(int device_index, void* stream)
-      : arch::Launcher(limits_of(device_index)), device_index_(device_index), stream_(stream) {}
+      : arch::Launcher(limits_of(device_index)),
+        scope_(device_index, stream),
+        stream_(static_cast<cudaStream_t>(stream)) {}
 
-  void zero(void* memory, size_t bytes) override;
+  cudaStream_t stream() const { return stream_; }
+
+  // For a kernel that is not written over an `Arch`, and so has no name. `grid` has at most 2^31 - 1 blocks.
+  void start(Kernel& kernel, const arch::Grid& grid, void** arguments);
+
+  bool is_capturing() const override;
+  void copy_to_host(const void* source, void* host, size_t bytes) override;
 
  private:
+  void* map(void* memory, size_t bytes) override;
   void start(std::string_view kernel, const arch::Grid& grid, const void* params,
              size_t params_bytes) override;
 
-  int device_index_;
-  void* stream_;
+  DeviceScope scope_;
+  cudaStream_t stream_;
 };
 
 }  // namespace regard::cuda

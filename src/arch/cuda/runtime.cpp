@@ -52,13 +52,17 @@ void check(cudaError_t result, const char* action) {
   fail(REGARD_DEVICE_ERROR, "CUDA failed to ", action, ": ", cudaGetErrorString(result));
 }
 
-DeviceScope::DeviceScope(int index) : current_(index) {
-  check(cudaGetDevice(&previous_), "name the current device");
-  check(cudaSetDevice(index), "select the device");
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "tell the driver's version");
+  return version;
 }
 
-DeviceScope::~DeviceScope() {
-  if (previous_ != current_) cudaSetDevice(previous_);
+void* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault),
+        "find a function of the driver");
+  return function;
 }
 
 }  // namespace regard::cuda

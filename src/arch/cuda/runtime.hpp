@@ -25,17 +25,13 @@ std::string why_no_device(int index);
 // Throws REGARD_DEVICE_ERROR, naming the action, unless `result` is success.
 void check(cudaError_t result, const char* action);
 
-// Makes a device current for a scope, on a thread that may never have used CUDA.
-class DeviceScope {
- public:
-  explicit DeviceScope(int index);
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope();
+// As CUDART_VERSION counts: 13000 for 13.0.
+int driver_version();
 
- private:
-  int previous_ = 0;
-  int current_;
-};
+// One of the driver's functions, as of CUDA 12.0. Taken through the runtime, so that the library loads where
+// there is no driver.
+void* driver_function(const char* name);
+#define REGARD_DRIVER_FUNCTION(name) \
+  reinterpret_cast<decltype(&(name))>(::regard::cuda::driver_function(#name))
 
 }  // namespace regard::cuda

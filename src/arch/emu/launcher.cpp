@@ -32,8 +32,13 @@ void Launcher::allow(const void* memory, size_t bytes, bool writable) {
   if (bytes != 0) regions_.push_back({begin, begin + bytes, writable});
 }
 
-void Launcher::zero(void* memory, size_t bytes) {
-  if (bytes != 0) std::memset(memory, 0, bytes);
+void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
+  std::memcpy(host, source, bytes);
+}
+
+void* Launcher::map(void* memory, size_t bytes) {
+  allow(memory, bytes, true);
+  return memory;
 }
 
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,

@@ -27,9 +27,11 @@ class Launcher final : public arch::Launcher {
   // Any other access to global memory is stray.
   void allow(const void* memory, size_t bytes, bool writable);
 
-  void zero(void* memory, size_t bytes) override;
+  bool is_capturing() const override { return false; }
+  void copy_to_host(const void* source, void* host, size_t bytes) override;
 
  private:
+  void* map(void* memory, size_t bytes) override;
   void start(std::string_view kernel, const arch::Grid& grid, const void* params,
              size_t params_bytes) override;
 

@@ -55,6 +55,9 @@ Api bind_api() {
   bind(api.copy_async, "hipMemcpyAsync");
   bind(api.wait_for_stream, "hipStreamSynchronize");
   bind(api.get_capture_status, "hipStreamIsCapturing");
+  bind(api.exchange_capture_mode, "hipThreadExchangeStreamCaptureMode");
+  bind(api.register_host_memory, "hipHostRegister");
+  bind(api.get_device_pointer, "hipHostGetDevicePointer");
   return api;
 }
 

@@ -13,6 +13,8 @@ inline constexpr Error success = 0;
 inline constexpr Error no_device = 100;
 
 enum class CopyKind : int { to_host = 2, by_address = 4 };
+enum class CaptureMode : int { global = 0, relaxed = 2 };
+inline constexpr unsigned portable_and_mapped = 3;
 
 // hipDeviceProp_t as of HIP 5, which later versions keep for the symbol that has no version suffix.
 struct Properties {
@@ -45,6 +47,9 @@ struct Api {
   Error (*copy_async)(void* to, const void* from, size_t bytes, CopyKind, void* stream) = nullptr;
   Error (*wait_for_stream)(void* stream) = nullptr;
   Error (*get_capture_status)(void* stream, int* status) = nullptr;
+  Error (*exchange_capture_mode)(CaptureMode* mode) = nullptr;
+  Error (*register_host_memory)(void* memory, size_t bytes, unsigned flags) = nullptr;
+  Error (*get_device_pointer)(void** mapped, void* memory, unsigned flags) = nullptr;
 
   void* library = nullptr;  // for dlsym
   // Empty where all of the above can be called.

@@ -43,8 +43,28 @@ Module& module_of(int device_index) {
 
 }  // namespace
 
-void Launcher::zero(void* memory, size_t bytes) {
-  if (bytes != 0) check(api().fill_async(memory, 0, bytes, stream_), "clear memory");
+bool Launcher::is_capturing() const {
+  int status = 0;
+  check(api().get_capture_status(stream_, &status), "ask about graph capture");
+  return status != 0;
+}
+
+void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
+  check(api().copy_async(host, source, bytes, CopyKind::to_host, stream_), "copy to the host");
+  check(api().wait_for_stream(stream_), "wait for a copy to the host");
+}
+
+// As in arch/cuda/launcher.cpp.
+void* Launcher::map(void* memory, size_t bytes) {
+  void* mapped = nullptr;
+  if (api().get_device_pointer(&mapped, memory, 0) == success) return mapped;
+  CaptureMode mode = CaptureMode::relaxed;
+  api().exchange_capture_mode(&mode);
+  api().register_host_memory(memory, bytes, portable_and_mapped);
+  api().exchange_capture_mode(&mode);
+  api().take_last_error();
+  check(api().get_device_pointer(&mapped, memory, 0), "map host memory");
+  return mapped;
 }
 
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,

@@ -13,9 +13,11 @@ class Launcher final : public arch::Launcher {
         device_index_(device_index),
         stream_(stream) {}
 
-  void zero(void* memory, size_t bytes) override;
+  bool is_capturing() const override;
+  void copy_to_host(const void* source, void* host, size_t bytes) override;
 
  private:
+  void* map(void* memory, size_t bytes) override;
   void start(std::string_view kernel, const arch::Grid& grid, const void* params,
              size_t params_bytes) override;
 

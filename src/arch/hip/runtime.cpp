@@ -70,17 +70,4 @@ DeviceScope::~DeviceScope() {
   if (previous_ != current_) api().set_device(previous_);
 }
 
-bool is_capturing(int device_index, void* stream) {
-  const DeviceScope scope(device_index);
-  int status = 0;
-  check(api().get_capture_status(stream, &status), "ask about graph capture");
-  return status != 0;
-}
-
-void copy_to_host(int device_index, void* stream, const void* source, void* host, size_t bytes) {
-  const DeviceScope scope(device_index);
-  check(api().copy_async(host, source, bytes, CopyKind::to_host, stream), "copy to the host");
-  check(api().wait_for_stream(stream), "wait for a copy to the host");
-}
-
 }  // namespace regard::hip

@@ -39,8 +39,4 @@ class DeviceScope {
   int current_;
 };
 
-// As in arch/cuda/readback.hpp.
-bool is_capturing(int device_index, void* stream);
-void copy_to_host(int device_index, void* stream, const void* source, void* host, size_t bytes);
-
 }  // namespace regard::hip

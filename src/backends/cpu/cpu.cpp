@@ -53,16 +53,20 @@ class CpuBackend final : public Backend {
     return support_by_cap_[(cap.empty() ? std::end(all_isas) - 1 : find_isa(cap)) - all_isas];
   }
 
-  std::optional<Refusal> check(const Call& /*call*/) const override { return std::nullopt; }
-  size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
-
-  std::string kernel_name(const Call& call) const override {
-    return sentence(simd::name_of(isa_for(call)), call.pass == Pass::forward ? " forward" : " backward");
+  Features features() const override {
+    using enum Feature;
+    return {forward,       backward,    float32, float16,      bfloat16,      scattered_segments,
+            extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
+            packing,       segments,    pages,   causal,       window,        softcap,
+            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
+            partial_keys};
   }
 
-  void run(const Call& call, const Execution& execution) const override {
-    const auto pass = call.pass == Pass::forward ? cpu::run_forward : cpu::run_backward;
-    pass(call, kernels_of(isa_for(call)), execution.threads);
+  Plan plan(const Call& planned) const override {
+    const Isa isa = isa_for(planned);
+    const auto run = planned.operation == Operation::forward ? cpu::run_forward : cpu::run_backward;
+    return host_plan(sentence(simd::name_of(isa), ' ', name_of(planned.operation)),
+                     [=](const Call& call, int threads) { run(call, kernels_of(isa), threads); });
   }
 
  private:

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "arch/cuda/runtime.hpp"
+#include "arch/cuda/context.hpp"
 
 namespace regard::cudnn {
 namespace {
@@ -29,7 +29,7 @@ class GraphWriter {
     graph_.set_io_data_type(type_of(spec_.tensors[Port::q].dtype))
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
-    spec_.pass == Pass::forward ? write_forward() : write_backward();
+    spec_.operation == Operation::forward ? write_forward() : write_backward();
   }
 
  private:

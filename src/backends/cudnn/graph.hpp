@@ -50,7 +50,7 @@ enum class Causal : uint8_t { no, top_left, bottom_right };
 // All that a graph depends on, and so the key of the cache.
 struct GraphSpec {
   int device_index = 0;
-  Pass pass = Pass::forward;
+  Operation operation = Operation::forward;
   Causal causal = Causal::no;
   bool deterministic = false;
   float scale = 1;

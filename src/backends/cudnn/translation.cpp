@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "arch/cuda/runtime.hpp"
 #include "backends/cudnn/edges.hpp"
 #include "backends/cudnn/limits.hpp"
 
@@ -31,11 +30,13 @@ TensorForm form_of(const View& view, Shape shape) {
 
 }  // namespace
 
-Translation::Translation(const Call& call, void* memory)
-    : call_(call), padded_(call.problem.queries.ragged() || call.problem.keys.ragged()), workspace_(memory) {
+Translation::Translation(const Call& call, Workspace& workspace)
+    : call_(call),
+      padded_(call.problem.queries.ragged() || call.problem.keys.ragged()),
+      workspace_(workspace) {
   const Problem& problem = call.problem;
-  spec_ = {call.device.index, call.pass, causal_of(problem, padded_),
-           problem.deterministic && call.pass == Pass::backward, problem.scale};
+  spec_ = {call.device.index, call.operation, causal_of(problem, padded_),
+           problem.deterministic && call.operation == Operation::backward, problem.scale};
   const auto queries = [&](int32_t dim) {
     return Shape{problem.batch, problem.heads, problem.queries.capacity, dim};
   };
@@ -53,7 +54,7 @@ Translation::Translation(const Call& call, void* memory)
     bind_scratch(Port::query_lengths, DType::int32, {.batch = problem.batch});
     bind_scratch(Port::key_lengths, DType::int32, {.batch = problem.batch});
   }
-  if (call.pass == Pass::forward) return;
+  if (call.operation == Operation::forward) return;
 
   const Gradients& gradients = call.gradients;
   bind_input(Port::dout, gradients.dout, queries(problem.dim_v));
@@ -82,21 +83,14 @@ void Translation::bind_gradient(Port port, const View& view, Shape shape) {
   view.given() ? bind(port, view, shape) : bind_scratch(port, call_.problem.q.dtype, shape);
 }
 
-size_t Translation::workspace_bytes() const {
-  Workspace whole = workspace_;
-  whole.take<std::byte>(static_cast<int64_t>(cudnn::workspace_bytes(spec_)));
-  return whole.bytes_needed();
-}
-
-void Translation::execute_graph(void* stream) const {
+void Translation::execute_graph(void* memory, void* stream) const {
   ByPort<void*> addresses;
   std::ranges::transform(views_.all, addresses.all.begin(), &View::data);
-  execute(spec_, addresses, Workspace(workspace_).take<std::byte>(0), stream);
+  execute(spec_, addresses, memory, stream);
 }
 
-void Translation::run(void* stream) const {
+void Translation::run(void* memory, void* stream) const {
   const Problem& problem = call_.problem;
-  const cuda::DeviceScope scope(call_.device.index);
   const EdgeKernels edges(problem, stream);
   if (padded_) {
     edges.write_lengths(views_[Port::query_lengths].at<int32_t>(0), views_[Port::key_lengths].at<int32_t>(0));
@@ -104,8 +98,8 @@ void Translation::run(void* stream) const {
     edges.zero_idle_rows(Role::key, problem.dim, problem.k, views_[Port::k]);
     edges.zero_idle_rows(Role::key, problem.dim_v, problem.v, views_[Port::v]);
   }
-  if (call_.pass == Pass::forward) {
-    execute_graph(stream);
+  if (call_.operation == Operation::forward) {
+    execute_graph(memory, stream);
     edges.finish_forward(views_[Port::lse], call_.outputs);
     return;
   }
@@ -115,7 +109,7 @@ void Translation::run(void* stream) const {
     edges.zero_bias_gradient(call_.gradients.dbias, shape_of_bias(call_));
   }
   edges.restore_lse(call_.outputs.stats, views_[Port::lse]);
-  execute_graph(stream);
+  execute_graph(memory, stream);
   if (padded_) {
     edges.zero_idle_rows(Role::query, problem.dim, views_[Port::dq], views_[Port::dq]);
     edges.zero_idle_rows(Role::key, problem.dim, views_[Port::dk], views_[Port::dk]);

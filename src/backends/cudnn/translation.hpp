@@ -9,23 +9,22 @@ namespace regard::cudnn {
 // workspace: lse, int32 lengths, gradients nobody asked for, and copies of padded inputs with zeroed padding.
 class Translation {
  public:
-  // With no memory, it only measures.
-  explicit Translation(const Call& call, void* memory = nullptr);
+  Translation(const Call& call, Workspace& workspace);
 
   const GraphSpec& spec() const { return spec_; }
-  size_t workspace_bytes() const;
-  void run(void* stream) const;
+  // The device must be current. `memory` is cuDNN's own workspace.
+  void run(void* memory, void* stream) const;
 
  private:
   void bind(Port port, const View& view, Shape shape);
   void bind_scratch(Port port, DType dtype, Shape shape);
   void bind_input(Port port, const View& view, Shape shape);
   void bind_gradient(Port port, const View& view, Shape shape);
-  void execute_graph(void* stream) const;
+  void execute_graph(void* memory, void* stream) const;
 
   const Call& call_;
   bool padded_;
-  Workspace workspace_;
+  Workspace& workspace_;
   GraphSpec spec_;
   ByPort<View> views_;
 };

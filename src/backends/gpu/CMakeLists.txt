@@ -1,3 +1,10 @@
-regard_library_part(regard_gpu prepasses.cpp)
-regard_kernels(regard_gpu_kernels "${REGARD_WITH_CUDA}" kernels.cu)
-add_subdirectory(decode)
+regard_library_part(regard_gpu backward.cpp copies.cpp plan.cpp sequences.cpp summary.cpp)
+regard_compile_as_one(regard_gpu)
+regard_kernels(regard_gpu_kernels "${REGARD_WITH_CUDA}" START_EARLY kernels.cu)
+
+if(REGARD_WITH_CUDA)
+  regard_library_part(regard_cuda_platform cuda_platform.cpp)
+  target_link_libraries(regard_cuda_platform PUBLIC regard_cuda_runtime)
+  list(JOIN REGARD_CUDA_ARCHITECTURES "," architectures)
+  target_compile_definitions(regard_cuda_platform PRIVATE "REGARD_CUDA_ARCHITECTURES=${architectures}")
+endif()

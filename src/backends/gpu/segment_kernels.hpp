@@ -1,15 +1,16 @@
 // Segment ids become `SegmentToken`s through a hash table for each batch entry: one kernel enters the ends
-// of every run, and the next looks each token up. An id's slot is its segment number.
+// of every run, and the next looks each token up. An id's bucket is its segment number.
 #pragma once
 
 #include "arch/kernel.hpp"
 #include "backends/gpu/small_kernel.hpp"
+#include "semantics/index_faults.hpp"
 #include "semantics/segments.hpp"
 
 namespace regard::gpu {
 
-// All zeros is an empty slot, and both ends of a run only ever grow.
-struct SegmentSlot {
+// All zeros is an empty bucket, and both ends of a run only ever grow.
+struct SegmentBucket {
   struct Ends {
     int32_t from_limit;  // INT32_MAX less the beginning
     int32_t end;
@@ -18,13 +19,27 @@ struct SegmentSlot {
   Ends queries, keys;
 };
 
+// What is wrong with one sequence's segments. It starts as zeros, and any lane that finds something stores
+// it.
+struct alignas(16) SegmentFindings {
+  IndexFault fault;
+  int32_t padded[2];  // by `Role`: whether the side has id 0
+};
+
+// In one store, so that two lanes' faults cannot mix.
+template <class Arch>
+REGARD_DEVICE void store_fault(IndexFault* to, IndexFault fault) {
+  Arch::store(reinterpret_cast<uint64_t*>(to), bits_as<uint64_t>(fault));
+}
+
 struct SegmentParams {
   Problem problem;
-  SegmentSlot* table = nullptr;  // [batch][slots]
-  int32_t slots = 0;
+  SegmentBucket* table = nullptr;  // [batch][buckets]
+  int32_t buckets = 0;
   int32_t blocks_per_entry = 0;
   SegmentToken* queries = nullptr;
   SegmentToken* keys = nullptr;
+  SegmentFindings* findings = nullptr;  // [batch]
 };
 
 // A lane's token: a batch entry's queries come first, and then its keys.
@@ -44,9 +59,9 @@ class SegmentLane {
     const bool begins = id != id_at(index_ - 1);
     const bool ends = id != id_at(index_ + 1);
     if (id == 0 || (!begins && !ends)) return;
-    SegmentSlot& slot =
-        slots()[probe(id, [&](uint64_t* held) { return Arch::compare_and_swap(held, 0, id); })];
-    SegmentSlot::Ends& run = is_query_ ? slot.queries : slot.keys;
+    SegmentBucket& bucket =
+        buckets()[probe(id, [&](uint64_t* held) { return Arch::compare_and_swap(held, 0, id); })];
+    SegmentBucket::Ends& run = is_query_ ? bucket.queries : bucket.keys;
     if (begins) Arch::atomic_max(&run.from_limit, static_cast<int32_t>(INT32_MAX - index_));
     if (ends) Arch::atomic_max(&run.end, static_cast<int32_t>(index_ + 1));
   }
@@ -56,39 +71,52 @@ class SegmentLane {
     SegmentToken token;
     if (const uint64_t id = id_at(index_); id != 0) {
       const int32_t segment = probe(id, [](const uint64_t* held) { return Arch::load(held); });
-      const SegmentSlot slot = Arch::load(&slots()[segment]);
-      token = resolve_token(params_.problem, is_query_ ? Role::query : Role::key, batch_,
-                            static_cast<int32_t>(index_), segment, run_of(slot.queries), run_of(slot.keys));
+      const SegmentBucket bucket = Arch::load(&buckets()[segment]);
+      token = resolve_token(params_.problem, role(), batch_, static_cast<int32_t>(index_), segment,
+                            run_of(bucket.queries), run_of(bucket.keys));
+      check(id, run_of(is_query_ ? bucket.queries : bucket.keys));
+    } else if (index_ < length_) {
+      Arch::store(&params_.findings[batch_].padded[static_cast<int>(role())], 1);
     }
     SegmentToken* tokens = is_query_ ? params_.queries : params_.keys;
     Arch::store(tokens + int64_t{batch_} * side().max_length + index_, token);
   }
 
  private:
-  REGARD_DEVICE static Run run_of(SegmentSlot::Ends ends) {
+  REGARD_DEVICE static Run run_of(SegmentBucket::Ends ends) {
     return ends.end == 0 ? Run{} : Run{INT32_MAX - ends.from_limit, ends.end};
   }
 
-  REGARD_DEVICE const Side& side() const {
-    return is_query_ ? params_.problem.queries : params_.problem.keys;
+  REGARD_DEVICE void check(uint64_t id, Run run) const {
+    const auto report = [&](Rule rule, int64_t value) {
+      store_fault<Arch>(&params_.findings[batch_].fault, {rule, role(), batch_, value});
+    };
+    if (params_.problem.segments_are_runs() && index_ != run.begin && id != id_at(index_ - 1))
+      report(Rule::run, static_cast<int64_t>(id));
+    const IndexView& positions = side().positions;
+    if (positions.given() && !is_position(positions(batch_, index_)))
+      report(Rule::position, positions(batch_, index_));
   }
-  REGARD_DEVICE SegmentSlot* slots() const { return params_.table + int64_t{batch_} * params_.slots; }
+
+  REGARD_DEVICE Role role() const { return is_query_ ? Role::query : Role::key; }
+  REGARD_DEVICE const Side& side() const { return side_of(params_.problem, role()); }
+  REGARD_DEVICE SegmentBucket* buckets() const { return params_.table + int64_t{batch_} * params_.buckets; }
 
   REGARD_DEVICE uint64_t id_at(int64_t index) const {
     return index >= 0 && index < length_ ? side().segment_ids(batch_, index) : 0;
   }
 
-  // The first slot from the id's own on for which `holder` gives that id or 0.
+  // The first bucket from the id's own on for which `holder` gives that id or 0.
   template <class Holder>
   REGARD_DEVICE int32_t probe(uint64_t id, Holder holder) const {
     constexpr uint64_t golden_ratio = 0x9E3779B97F4A7C15U;
-    auto slot = static_cast<int32_t>((id * golden_ratio >> 32) * params_.slots >> 32);
-    for (int32_t tries = 1; tries < params_.slots; ++tries) {
-      const uint64_t held = holder(&slots()[slot].id);
+    auto bucket = static_cast<int32_t>((id * golden_ratio >> 32) * params_.buckets >> 32);
+    for (int32_t tries = 1; tries < params_.buckets; ++tries) {
+      const uint64_t held = holder(&buckets()[bucket].id);
       if (held == id || held == 0) break;
-      slot = slot + 1 < params_.slots ? slot + 1 : 0;
+      bucket = bucket + 1 < params_.buckets ? bucket + 1 : 0;
     }
-    return slot;
+    return bucket;
   }
 
   const SegmentParams& params_;

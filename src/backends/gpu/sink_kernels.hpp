@@ -1,7 +1,7 @@
 // dsinks in two steps of fixed order: a wave sums a part of a head's queries, and then one sums the parts.
 #pragma once
 
-#include "backends/gpu/query_terms_kernel.hpp"
+#include "backends/gpu/delta_kernel.hpp"
 
 namespace regard::gpu {
 

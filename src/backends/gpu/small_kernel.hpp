@@ -8,8 +8,10 @@ namespace regard::gpu {
 struct SmallKernel {
   static constexpr int waves = 4;
   static constexpr int resident_blocks = 4;
+  static constexpr bool is_small = true;
 
   static constexpr arch::Grid grid(int64_t blocks) { return {blocks, waves, 0}; }
+  static constexpr arch::Grid grid_of_waves(int64_t count) { return grid(ceil_div<int64_t>(count, waves)); }
 };
 
 }  // namespace regard::gpu

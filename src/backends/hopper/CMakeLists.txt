@@ -16,7 +16,7 @@ endfunction()
 
 regard_hopper_part(regard_hopper
   choice.cpp estimates.cpp hopper.cpp launch.cpp passes.cpp
-  small/delta.cu small/finish.cu small/masks.cu small/ranking.cu
+  small/finish.cu small/ranking.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
 set(elements BFloat16)
@@ -24,9 +24,9 @@ if(NOT REGARD_HOPPER_TUNING)
   list(APPEND elements Float16)
 endif()
 foreach(element ${elements})
-  foreach(share RANGE 3)
-    set(part regard_hopper_${element}_${share})
+  foreach(object RANGE 3)
+    set(part regard_hopper_${element}_${object})
     regard_hopper_part(${part} instances.cu)
-    target_compile_definitions(${part} PRIVATE REGARD_ELEMENT=${element} REGARD_SHARE=${share})
+    target_compile_definitions(${part} PRIVATE REGARD_ELEMENT=${element} REGARD_OBJECT=${object})
   endforeach()
 endforeach()

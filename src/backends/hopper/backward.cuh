@@ -1,7 +1,7 @@
 // A consumer warpgroup of the backward pass. One body serves every job, since they are symmetric:
 //
-//   scores = own first · other first        dp = own second · other second
-//   own first's gradient += ds · other first        dv += p · dout, where keys are owned
+//   scores = own qk · other qk         dp = own vo · other vo
+//   dq or dk += ds · other qk          dv += p · dout, where keys are owned
 //
 // Own tokens run along the rows, so p and ds are left operands just as they lie in registers.
 #pragma once
@@ -16,24 +16,24 @@ namespace regard::hopper {
 template <class Element, Tiling T>
 class Backward {
  public:
-  REGARD_SM90 Backward(const Params& params, Shared<T>& shared, Seat seat)
+  REGARD_SM90 Backward(const Params& params, Shared<T>& shared, Consumer consumer)
       : params_(params),
         shared_(shared),
-        seat_(seat),
+        consumer_(consumer),
         cursor_(shared),
-        derivative_(params, shared, seat),
-        dq_(shared, seat),
-        turns_(seat.group),
-        own_(seat.group) {}
+        derivative_(params, shared, consumer),
+        dq_(shared, consumer),
+        ping_pong_(consumer.group),
+        own_(consumer.group) {}
 
   REGARD_SM90 void run() {
     for (; !cursor_.flags().stop(); cursor_.advance(), own_ += T.groups) {
       derivative_.begin_item(cursor_.number(), own_);
-      first_gradient_.clear();
+      dqk_.clear();
       dv_.clear();
       for (;; cursor_.advance()) {
         // In a fused step every warpgroup has a share of dq, whatever its own keys see.
-        if (T.fused() || cursor_.flags().visible(seat_.group)) {
+        if (T.fused() || cursor_.flags().visible(consumer_.group)) {
           step(cursor_.number(), cursor_.flags());
         } else {
           sit_out(cursor_.number(), cursor_.flags());
@@ -52,18 +52,18 @@ class Backward {
   REGARD_SM90 void step(uint32_t n, StepFlags flags) {
     Tile scores;
     Tile dp;
-    cursor_.await_first_tile();
+    cursor_.await_qk_tile();
     derivative_.begin_step(n);
-    if constexpr (T.second_stages > 1) shared_.second_ring.wait(n);
-    turns_.take();
-    start_against(scores, shared_.own_first[own_], shared_.first[n],
+    if constexpr (T.vo_stages > 1) shared_.vo_ring.wait(n);
+    ping_pong_.take();
+    start_against(scores, shared_.own_qk[own_], shared_.other_qk[n],
                   [&] { derivative_.fold_into_scores(scores); });
-    if constexpr (T.second_stages == 1) shared_.second_ring.wait(n);  // its one buffer is filled late
+    if constexpr (T.vo_stages == 1) shared_.vo_ring.wait(n);  // its one buffer is filled late
     if constexpr (T.makes_ds())
-      start_against(dp, shared_.own_second[own_], shared_.second[n], [&] { derivative_.fold_into_dp(dp); });
-    turns_.pass();
+      start_against(dp, shared_.own_vo[own_], shared_.other_vo[n], [&] { derivative_.fold_into_dp(dp); });
+    ping_pong_.hand_on();
     if constexpr (T.fused()) dq_.await_ds(n - 1);
-    derivative_.prepare(scores, dp, n, flags.masked(seat_.group) || !flags.visible(seat_.group));
+    derivative_.prepare(scores, dp, n, flags.masked(consumer_.group) || !flags.visible(consumer_.group));
     if (T.makes_dv() && derivative_.extras().has(Extras::dropout)) {
       accumulate<true>(scores, dp, n, flags);
     } else {
@@ -72,13 +72,13 @@ class Backward {
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
-    cursor_.await_first_tile();
-    shared_.second_ring.wait(n);
+    cursor_.await_qk_tile();
+    shared_.vo_ring.wait(n);
     derivative_.skip(n);
     release_early(n, flags);
     release_late(n);
-    turns_.take();
-    turns_.pass();
+    ping_pong_.take();
+    ping_pong_.hand_on();
     look_ahead(n, flags);
   }
 
@@ -105,9 +105,9 @@ class Backward {
       if constexpr (T.makes_ds()) ds.pack(dp, slice);
       fence_products();
       if constexpr (T.makes_dv())
-        start_slice(dv_, weights, shared_.second[n].template operand<Depth::rows>(), slice);
+        start_slice(dv_, weights, shared_.other_vo[n].template operand<Depth::rows>(), slice);
       if constexpr (T.makes_ds())
-        start_slice(first_gradient_, ds, shared_.first[n].template operand<Depth::rows>(), slice);
+        start_slice(dqk_, ds, shared_.other_qk[n].template operand<Depth::rows>(), slice);
       if constexpr (T.fused()) dq_.write_ds(n, ds, slice);
       if (slice + 1 == Tile::slices) return;
       derivative_.weigh(scores, slice + 1);
@@ -118,12 +118,12 @@ class Backward {
     typename FusedDq<Element, T>::Piece dq;
     if constexpr (T.fused()) dq_.start(dq, n - 1, own_);
     if (T.job == Job::dq && derivative_.extras().has(Extras::bias_gradient)) {
-      BiasGradientWriter<Element, T.columns>(params_, shared_.steps[n], seat_).write(dp);
+      BiasGradientWriter<Element, T.columns>(params_, shared_.steps[n], consumer_).write(dp);
     }
     look_ahead(n, flags);
     wait_for_products<T.fused() ? 1 : 0>();
     if constexpr (T.makes_dv()) pin_all(dv_, weights);
-    if constexpr (T.makes_ds()) pin_all(first_gradient_, ds);
+    if constexpr (T.makes_ds()) pin_all(dqk_, ds);
     release_late(n);
     if constexpr (T.fused()) dq_.end_step(dq, n, flags.first());
   }
@@ -136,14 +136,14 @@ class Backward {
 
   // The tiles that only the first two products read.
   REGARD_SM90 void release_early(uint32_t n, StepFlags flags) {
-    if constexpr (!T.makes_dv()) shared_.second_ring.release(n);
-    if constexpr (!T.makes_ds() && T.has(folded)) shared_.first_ring.release(n);
+    if constexpr (!T.makes_dv()) shared_.vo_ring.release(n);
+    if constexpr (!T.makes_ds() && T.has(folded)) shared_.qk_ring.release(n);
     if (!T.fused() && !T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
   REGARD_SM90 void release_late(uint32_t n) {
-    if constexpr (T.makes_dv()) shared_.second_ring.release(n);
-    if constexpr (T.makes_ds() || !T.has(folded)) shared_.first_ring.release(n);
+    if constexpr (T.makes_dv()) shared_.vo_ring.release(n);
+    if constexpr (T.makes_ds() || !T.has(folded)) shared_.qk_ring.release(n);
   }
 
   REGARD_SM90 void finish(uint32_t n) {
@@ -153,39 +153,39 @@ class Backward {
     const float dv_scale = T.general() ? problem.dropout.keep_scale : 1;
     if constexpr (T.fused()) dq_.end_item(n, own_);
     if constexpr (T.job == Job::dv) {
-      store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_first[own_]);
+      store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_qk[own_]);
     } else {
       if constexpr (T.makes_dv())
-        store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_second[own_]);
-      store(first_gradient_, problem.scale, T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
-            shared_.own_first[own_]);
+        store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_vo[own_]);
+      store(dqk_, problem.scale, T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
+            shared_.own_qk[own_]);
     }
     if constexpr (T.stages_results()) shared_.own_ring.release(own_);
   }
 
-  // A gradient is float32 where the units are parts of a group, yet to be summed.
+  // A gradient is float32 where the head sets are parts of a group, yet to be summed.
   template <int Dim, class Staging>
   REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
                          const Step& step, Staging& staging) const {
     if (!to.given()) return;
     if (!T.owns_queries() && to.dtype == DType::float32) {
-      store_rows<float>(gradient, {scale, scale}, to, dim, step, seat_);
+      store_rows<float>(gradient, {scale, scale}, to, dim, step, consumer_);
     } else if constexpr (T.stages_results()) {
-      staging.template write<Element>(seat_.warp * warp_rows, gradient, {scale, scale});
+      staging.template write<Element>(consumer_.warp * warp_rows, gradient, {scale, scale});
     } else {
-      store_rows<Element>(gradient, {scale, scale}, to, dim, step, seat_);
+      store_rows<Element>(gradient, {scale, scale}, to, dim, step, consumer_);
     }
   }
 
   const Params& params_;
   Shared<T>& shared_;
-  Seat seat_;
+  Consumer consumer_;
   StepCursor<T> cursor_;
   Derivative<Element, T> derivative_;
   FusedDq<Element, T> dq_;
-  Turns<T.groups, T.has(turns)> turns_;
-  uint32_t own_;                    // this group's current use of the own ring
-  Fragment<T.dim> first_gradient_;  // dq or dk
+  PingPong<T.groups, T.has(ping_pong)> ping_pong_;
+  uint32_t own_;         // this group's current use of the own ring
+  Fragment<T.dim> dqk_;  // dq or dk
   Fragment<T.dim_v> dv_;
 };
 

@@ -8,12 +8,12 @@ namespace regard::hopper {
 template <class Element, int Columns>
 class BiasGradientWriter {
  public:
-  REGARD_SM90 BiasGradientWriter(const Params& params, const Step& step, Seat seat)
-      : target_(params.bias_gradient), dbias_(params.gradients.dbias), step_(step), seat_(seat) {}
+  REGARD_SM90 BiasGradientWriter(const Params& params, const Step& step, Consumer consumer)
+      : target_(params.bias_gradient), dbias_(params.gradients.dbias), step_(step), consumer_(consumer) {}
 
   REGARD_SM90 void write(Fragment<Columns>& ds) const {
     using Mode = BiasGradient::Mode;
-    if (target_.mode == Mode::none || seat_.first_row() >= step_.own.count) return;
+    if (target_.mode == Mode::none || consumer_.first_row() >= step_.own.count) return;
     if (target_.mode == Mode::add) {
       add(ds);
     } else if (target_.mode == Mode::measure) {
@@ -29,12 +29,12 @@ class BiasGradientWriter {
   template <class Stored>
   REGARD_SM90 Stored* row_start(int half) const {
     return dbias_.at<Stored>(
-        dbias_.offset(step_.batch, step_.head, step_.own.begin + seat_.row(half), step_.other.begin));
+        dbias_.offset(step_.batch, step_.head, step_.own.begin + consumer_.row(half), step_.other.begin));
   }
 
   REGARD_SM90 void store(Fragment<Columns>& ds) const {
     unrolled<2>([&](int half) {
-      const int columns = seat_.row(half) < step_.own.count ? step_.other.count : 0;
+      const int columns = consumer_.row(half) < step_.own.count ? step_.other.count : 0;
       if (target_.aligned) {
         store_row(ds, half, 1, row_start<Element>(half), columns);
       } else if (dbias_.dtype == DType::float32) {
@@ -61,7 +61,7 @@ class BiasGradientWriter {
   template <class Sum, class Body>
   REGARD_SM90 void each_block(Body body) const {
     const int64_t first = step_.batch * target_.batch_stride + step_.head * target_.head_stride +
-                          (step_.own.begin + seat_.first_row()) / warp_rows * target_.row_stride +
+                          (step_.own.begin + consumer_.first_row()) / warp_rows * target_.row_stride +
                           step_.other.begin / 8 * target_.column_stride;
     Sum* sums = static_cast<Sum*>(target_.sums) + (first * warp_size + lane()) * 4;
     const int columns = step_.other.count;
@@ -94,7 +94,7 @@ class BiasGradientWriter {
   const BiasGradient& target_;
   const View& dbias_;
   const Step& step_;
-  Seat seat_;
+  Consumer consumer_;
 };
 
 }  // namespace regard::hopper

@@ -8,15 +8,15 @@
 namespace regard::hopper {
 namespace {
 
-// Backward is `fused`, five products and a float32 sum of dq, or `split`, seven products and no sum.
+// Backward is `fused`, five products and a float32 sum of dq, or `separate`, seven products and no sum.
 // A number after either picks a candidate tiling, in a build for tuning.
 constexpr std::string_view fused_variant = "fused";
-constexpr std::string_view split_variant = "split";
+constexpr std::string_view separate_variant = "separate";
 // Forward in its second size.
 constexpr std::string_view alternate_variant = "alternate";
 
 bool same_purpose(const Tiling& a, const Tiling& b) {
-  return a.job == b.job && a.features == b.features && a.dim == b.dim && a.dim_v == b.dim_v;
+  return a.job == b.job && a.family == b.family && a.dim == b.dim && a.dim_v == b.dim_v;
 }
 
 const Tiling* end_of_purpose(const Tiling& first) {
@@ -24,11 +24,8 @@ const Tiling* end_of_purpose(const Tiling& first) {
                       [&](const Tiling& row) { return !same_purpose(first, row); });
 }
 
-Features features_needed(const Problem& problem) {
-  const bool general = problem.mask.given() || problem.bias.given() || problem.slopes.given() ||
-                       problem.softcap != 0 || problem.dropout.active || scales_first(problem) ||
-                       (problem.segmented() && !problem.segments_are_runs());
-  return general ? Features::general : Features::plain;
+Family family_for(const Call& call) {
+  return features_of(Family::plain).includes(call.features) ? Family::plain : Family::general;
 }
 
 int candidate_in(std::string_view variant) {
@@ -41,9 +38,9 @@ int candidate_in(std::string_view variant) {
 // The smallest that fits, since the table is in order of size.
 const Tiling* find_tiling(const Call& call, Job job) {
   const Problem& problem = call.problem;
-  const Features features = features_needed(problem);
+  const Family family = family_for(call);
   const Tiling* first = std::ranges::find_if(tilings, [&](const Tiling& tiling) {
-    return tiling.job == job && tiling.features == features && tiling.dim >= problem.dim &&
+    return tiling.job == job && tiling.family == family && tiling.dim >= problem.dim &&
            tiling.dim_v >= problem.dim_v;
   });
   if (first == std::end(tilings)) return nullptr;
@@ -81,24 +78,26 @@ bool can_fuse(const Call& call) {
 }
 
 // From where zeroing and rounding the sum costs less than the work that it saves, as measured on an H100.
-int64_t least_keys_to_fuse(const Problem& problem) {
+int64_t least_keys_to_fuse(const Call& call) {
+  const Problem& problem = call.problem;
   const int32_t dim = greater(problem.dim, problem.dim_v);
   // Here the arithmetic on scores costs the most, and fusing halves it.
-  if (problem.dropout.active || (dim <= 64 && features_needed(problem) == Features::general)) return 384;
+  if (problem.dropout.active || (dim <= 64 && family_for(call) == Family::general)) return 384;
   if (dim <= 64) return 1024;
   return dim <= 96 ? 3072 : 1536;  // dq is summed 128 wide either way
 }
 
 // Few queries would leave most of the sum's tiles as padding.
-bool fusing_pays(const Problem& problem) {
-  return keys_seen(problem) >= least_keys_to_fuse(problem) &&
+bool fusing_pays(const Call& call) {
+  const Problem& problem = call.problem;
+  return keys_seen(problem) >= least_keys_to_fuse(call) &&
          typical_length(problem.queries, problem.batch) >= 256;
 }
 
 }  // namespace
 
 std::vector<std::string> variant_names() {
-  std::vector<std::string> names{std::string(fused_variant), std::string(split_variant),
+  std::vector<std::string> names{std::string(fused_variant), std::string(separate_variant),
                                  std::string(alternate_variant)};
   for (int candidate = 1;; ++candidate) {
     const auto listed = [&](const Tiling& row) {
@@ -106,28 +105,37 @@ std::vector<std::string> variant_names() {
     };
     if (std::ranges::none_of(tilings, listed)) break;
     names.push_back(sentence(fused_variant, candidate));
-    names.push_back(sentence(split_variant, candidate));
+    names.push_back(sentence(separate_variant, candidate));
   }
   return names;
 }
 
-bool scales_first(const Problem& problem) { return !(problem.scale > 0x1p-20F && problem.scale < 0x1p20F); }
+Features features_of(Family family) {
+  using enum Feature;
+  constexpr Features plain{forward, backward,     float16,      bfloat16,     sinks,  lengths,
+                           packing, segments,     pages,        causal,       window, determinism,
+                           shift,   partial_keys, lse_gradient, sink_gradient};
+  if (family == Family::plain) return plain;
+  return plain |
+         Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, bias_gradient};
+}
 
 std::optional<Refusal> check_variant(const Call& call) {
   if (call.variant == alternate_variant &&
-      (call.pass != Pass::forward || find_alternate(*find_tiling(call, Job::forward)) == nullptr)) {
+      (call.operation != Operation::forward || find_alternate(*find_tiling(call, Job::forward)) == nullptr)) {
     return refuse("variant", "only some plain forward kernels have an alternate");
   }
-  if (call.pass == Pass::forward || !call.variant.starts_with(fused_variant) || can_fuse(call)) return {};
+  if (call.operation == Operation::forward || !call.variant.starts_with(fused_variant) || can_fuse(call))
+    return {};
   return refuse(
       "variant",
       "the fused backward needs dq with dk or dv, head dims up to 128, no dbias and no determinism");
 }
 
 Choice choose_kernels(const Call& call, int32_t multiprocessors) {
-  if (call.pass == Pass::forward) return {.of_queries = choose_forward(call, multiprocessors)};
+  if (call.operation == Operation::forward) return {.of_queries = choose_forward(call, multiprocessors)};
   if (call.variant.starts_with(fused_variant) ||
-      (call.variant.empty() && can_fuse(call) && fusing_pays(call.problem))) {
+      (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
     return {.of_keys = find_tiling(call, Job::dqdkdv)};
   }
   const Gradients& wanted = call.gradients;

@@ -17,8 +17,8 @@ struct Choice {
 
 std::vector<std::string> variant_names();
 
-// Whether the scale must be applied before anything else is done with a score.
-bool scales_first(const Problem& problem);
+// What a family of kernels takes.
+Features features_of(Family family);
 
 // For a call that `hopper` takes in general. Only a variant can be refused.
 std::optional<Refusal> check_variant(const Call& call);

@@ -16,16 +16,16 @@ class StepCursor {
 
   REGARD_SM90 StepFlags next_flags() const { return next_flags_; }
 
-  REGARD_SM90 void await_first_tile() const {
-    if (!first_tile_landed_) [[unlikely]] {
-      shared_.first_ring.wait(number_);
+  REGARD_SM90 void await_qk_tile() const {
+    if (!qk_tile_landed_) [[unlikely]] {
+      shared_.qk_ring.wait(number_);
     }
   }
 
-  // Each step must read the next one's flags, and may look for its first tile.
+  // Each step must read the next one's flags, and may look for its qk tile.
   REGARD_SM90 void read_next_flags() { next_flags_ = shared_.await_step(number_ + 1); }
   REGARD_SM90 void look_for_next_tile() {
-    first_tile_landed_ = T.has_spare_registers() && shared_.first_ring.ready(number_ + 1);
+    qk_tile_landed_ = T.has_spare_registers() && shared_.qk_ring.ready(number_ + 1);
   }
 
   REGARD_SM90 void advance() {
@@ -38,7 +38,7 @@ class StepCursor {
   uint32_t number_ = 0;
   StepFlags flags_;
   StepFlags next_flags_{};
-  bool first_tile_landed_ = false;
+  bool qk_tile_landed_ = false;
 };
 
 }  // namespace regard::hopper

@@ -14,15 +14,15 @@ class Derivative {
  public:
   using Tile = Fragment<T.columns>;
 
-  REGARD_SM90 Derivative(const Params& params, Shared<T>& shared, Seat seat)
+  REGARD_SM90 Derivative(const Params& params, Shared<T>& shared, Consumer consumer)
       : params_(params),
         shared_(shared),
-        seat_(seat),
-        changes_(params, shared, seat),
+        consumer_(consumer),
+        changes_(params, shared, consumer),
         extras_(extras_of<T>(params)) {}
 
   REGARD_SM90 void begin_item(uint32_t n, uint32_t own) {
-    terms_.begin_item(params_, shared_, shared_.steps[n], seat_, own);
+    terms_.begin_item(params_, shared_, shared_.steps[n], consumer_, own);
   }
   REGARD_SM90 void skip(uint32_t n) const { changes_.skip(n, extras_); }
   REGARD_SM90 Extras extras() const { return extras_; }
@@ -45,7 +45,7 @@ class Derivative {
   REGARD_SM90 void prepare(Tile& scores, Tile& dp, uint32_t n, bool masked) {
     kept_ = {};  // or its registers would be held from step to step
     if (extras_.has(Extras::dropout))
-      kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], seat_, extras_);
+      kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
     wait_for_products<T.makes_ds() ? 1 : 0>(scores);
     changes_.cap(scores, extras_);
     if constexpr (T.general() && T.makes_ds()) {
@@ -55,9 +55,9 @@ class Derivative {
     changes_.add_terms(scores, n, extras_);
     if constexpr (T.general()) fetch(0);
     if (masked) [[unlikely]] {
-      Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
+      Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
-    factor_ = params_.unit * log2_e;
+    factor_ = params_.units.last * log2_e;
     if (terms_.huge()) [[unlikely]] {
       subtract_maxima(scores, n);
     }
@@ -103,7 +103,7 @@ class Derivative {
   REGARD_SM90 void subtract_maxima(Tile& scores, uint32_t n) {
     keep_branch(n);
     each_query(scores, n, [&](float& x, QueryTerms query) {
-      x = less_max(x, params_.unit, query.stats.max);
+      x = less_max(x, params_.units.last, query.stats.max);
       if constexpr (T.has(folded)) x = fmaf(x, log2_e, -query.offset(true));
     });
     factor_ = T.has(folded) ? 1 : log2_e;
@@ -114,7 +114,7 @@ class Derivative {
   REGARD_SM90 void each_query(Tile& tile, uint32_t n, Body body) const {
     const Step& step = shared_.steps[n];
     const QueryTermSource source(params_, step, T.owns_queries() ? step.own : step.other);
-    const int first = T.owns_queries() ? seat_.row(0) : lane_column();
+    const int first = T.owns_queries() ? consumer_.row(0) : lane_column();
     unrolled<Tile::slices>([&](int slice) {
       tile.each_in(slice, [&](float& x, int i) {
         body(x, source.load(first + (T.owns_queries() ? 8 * half_of(i) : column_of(i))));
@@ -134,12 +134,13 @@ class Derivative {
       dp.each_in(slice,
                  [&](float& x, int i) { x = fmaf(x, params_.problem.dropout.keep_scale, -deltas[i]); });
     });
-    if (extras_.has(Extras::cap_slope)) dp.each([&](float& x, int i) { x *= fmaf(-tanh[i], tanh[i], 1); });
+    if (extras_.has(Extras::cap_slope))
+      dp.each([&](float& x, int i) { x *= cap_derivative<FastMath>(tanh[i]); });
   }
 
   const Params& params_;
   Shared<T>& shared_;
-  Seat seat_;
+  Consumer consumer_;
   ScoreChanges<Element, T> changes_;
   TermReader<Element, T> terms_;
   Extras extras_;

@@ -9,11 +9,12 @@ namespace regard::hopper {
 template <Tiling T>
 class KeptBits {
  public:
-  REGARD_SM90 void draw(const Dropout& dropout, PhiloxKey key, const Step& step, Seat seat, Extras extras) {
+  REGARD_SM90 void draw(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer,
+                        Extras extras) {
     if (!extras.has(Extras::dropout_off_grid)) {
-      draw_cells(dropout, key, step, seat);
+      draw_cells(dropout, key, step, consumer);
     } else {
-      draw_singly(dropout, key, step, seat);
+      draw_singly(dropout, key, step, consumer);
     }
   }
 
@@ -50,11 +51,11 @@ class KeptBits {
   }
 
   // Lanes 4 apart have the two halves of each cell. They draw alternate cells and trade.
-  REGARD_SM90 void draw_cells(const Dropout& dropout, PhiloxKey key, const Step& step, Seat seat) {
+  REGARD_SM90 void draw_cells(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer) {
     const uint32_t own_origin = T.owns_queries() ? dropout.origin_query : dropout.origin_key;
     const uint32_t other_origin = T.owns_queries() ? dropout.origin_key : dropout.origin_query;
     const int odd = lane() / 4 % 2;
-    const uint32_t own = cell_of(own_origin + step.own.begin + seat.row(0));
+    const uint32_t own = cell_of(own_origin + step.own.begin + consumer.row(0));
     const uint32_t other = cell_of(other_origin + step.other.begin + 16 * odd + lane_column());
     const auto cell = [&](int column) -> uint32_t {
       if (column >= T.columns) return 0;
@@ -72,12 +73,12 @@ class KeptBits {
   }
 
   // An origin off the grid of cells costs a draw for every value.
-  REGARD_SM90 void draw_singly(const Dropout& dropout, PhiloxKey key, const Step& step, Seat seat) {
+  REGARD_SM90 void draw_singly(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer) {
     unrolled<words>([&](int w) {
       word_[w] = 0;
 #pragma unroll 1
       for (int i = 32 * w; i < 32 * w + 32; ++i) {
-        const int32_t own = step.own.begin + seat.row(half_of(i));
+        const int32_t own = step.own.begin + consumer.row(half_of(i));
         const int32_t other = step.other.begin + column_of(i) + lane_column();
         const bool kept = T.owns_queries() ? dropout.keep(key, step.batch, step.head, own, other)
                                            : dropout.keep(key, step.batch, step.head, other, own);

@@ -17,7 +17,8 @@ double busiest(const Problem& problem, double items, int32_t multiprocessors) {
   const double share = items / multiprocessors;
   const bool uneven = is_triangular(problem) || problem.keys.ragged() || problem.segmented();
   if (!uneven) return std::ceil(share);
-  // The longest takes 2, and up to there long and short ones pair off. Beyond, the end is a little ragged.
+  // The longest item takes twice the mean, so no run is shorter than 2. With more work, long and short items
+  // even out, but for about a quarter of an item at the end.
   return share > 2 ? share + 0.25 : 2;
 }
 

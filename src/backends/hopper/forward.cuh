@@ -10,27 +10,28 @@
 #include "backends/hopper/hiding.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/softmax.cuh"
+#include "semantics/softmax.hpp"
 
 namespace regard::hopper {
 
 template <class Element, Tiling T>
 class Forward {
  public:
-  REGARD_SM90 Forward(const Params& params, Shared<T>& shared, Seat seat)
+  REGARD_SM90 Forward(const Params& params, Shared<T>& shared, Consumer consumer)
       : params_(params),
         shared_(shared),
-        seat_(seat),
+        consumer_(consumer),
         cursor_(shared),
-        changes_(params, shared, seat),
-        turns_(seat.group),
+        changes_(params, shared, consumer),
+        ping_pong_(consumer.group),
         extras_(extras_of<T>(params)),
-        own_(seat.group) {}
+        own_(consumer.group) {}
 
   REGARD_SM90 void run() {
     for (; !cursor_.flags().stop(); cursor_.advance(), own_ += T.groups) {
       begin_item();
       for (;; cursor_.advance()) {
-        if (!cursor_.flags().visible(seat_.group)) {
+        if (!cursor_.flags().visible(consumer_.group)) {
           sit_out(cursor_.number(), cursor_.flags());
         } else {
           attend();
@@ -61,7 +62,7 @@ class Forward {
     score<false>(scores, kept);
     for (;;) {
       change(scores, cursor_.number(), cursor_.flags());
-      const bool goes_on = !cursor_.flags().last() && cursor_.next_flags().visible(seat_.group);
+      const bool goes_on = !cursor_.flags().last() && cursor_.next_flags().visible(consumer_.group);
       if (!T.has(overlapped) || dropping || !goes_on) break;
       accumulate<false>(scores, kept, cursor_.number());
       cursor_.advance();
@@ -75,31 +76,32 @@ class Forward {
       accumulate<false>(scores, kept, cursor_.number());
       wait_for_products<0>(out_);
     }
-    shared_.second_ring.release(cursor_.number());
+    shared_.vo_ring.release(cursor_.number());
   }
 
   template <bool Overlapping>
   REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept) {
     const uint32_t n = cursor_.number();
-    cursor_.await_first_tile();
-    turns_.take();
-    start_product<Element, T.dim>(scores, shared_.own_first[own_].template operand<Depth::columns>(),
-                                  shared_.first[n].template operand<Depth::columns>());
-    turns_.pass();
+    cursor_.await_qk_tile();
+    ping_pong_.take();
+    start_product<Element, T.dim>(scores, shared_.own_qk[own_].template operand<Depth::columns>(),
+                                  shared_.other_qk[n].template operand<Depth::columns>());
+    ping_pong_.hand_on();
     if constexpr (Overlapping) {
       wait_for_products<1>();
-      shared_.second_ring.release(n - 1);
+      shared_.vo_ring.release(n - 1);
     }
     if (Overlapping || !cursor_.flags().first()) shared_.step_ring.release(n - 1);
     cursor_.read_next_flags();
     if (!Overlapping && extras_.has(Extras::dropout)) draw(kept);
-    values_landed_ = T.has_spare_registers() && shared_.second_ring.ready(n);
+    values_landed_ = T.has_spare_registers() && shared_.vo_ring.ready(n);
     wait_for_products<0>(scores, out_);
-    release_first_tiles(n, cursor_.flags());
+    release_qk_tiles(n, cursor_.flags());
   }
 
   REGARD_SM90 void draw(KeptBits<T>& kept) const {
-    kept.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[cursor_.number()], seat_, extras_);
+    kept.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[cursor_.number()], consumer_,
+              extras_);
   }
 
   REGARD_SM90 void change(Scores& scores, uint32_t n, StepFlags flags) {
@@ -107,38 +109,38 @@ class Forward {
       changes_.cap(scores, extras_);
       changes_.add_terms(scores, n, extras_);
     }
-    if (flags.masked(seat_.group)) [[unlikely]] {
-      Hiding<T>(params_, shared_.steps[n], seat_).apply(scores);
+    if (flags.masked(consumer_.group)) [[unlikely]] {
+      Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
-    softmax_.admit(scores, params_.unit, out_, flags.first());
+    softmax_.admit(scores, params_.units.last, out_, flags.first());
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
-    cursor_.await_first_tile();
-    shared_.second_ring.wait(n);
-    release_first_tiles(n, flags);
-    shared_.second_ring.release(n);
+    cursor_.await_qk_tile();
+    shared_.vo_ring.wait(n);
+    release_qk_tiles(n, flags);
+    shared_.vo_ring.release(n);
     changes_.skip(n, extras_);
     if (!flags.first()) shared_.step_ring.release(n - 1);
-    turns_.take();
-    turns_.pass();
+    ping_pong_.take();
+    ping_pong_.hand_on();
     cursor_.read_next_flags();
     cursor_.look_for_next_tile();
   }
 
-  REGARD_SM90 void release_first_tiles(uint32_t n, StepFlags flags) {
-    shared_.first_ring.release(n);
+  REGARD_SM90 void release_qk_tiles(uint32_t n, StepFlags flags) {
+    shared_.qk_ring.release(n);
     if (!T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
   template <bool Dropping>
   REGARD_SM90 void accumulate(Scores& scores, const KeptBits<T>& kept, uint32_t n) {
     if (!values_landed_) [[unlikely]] {
-      shared_.second_ring.wait(n);
+      shared_.vo_ring.wait(n);
     }
 
     PackedFragment<Element, T.columns> weights;
-    const auto values = shared_.second[n].template operand<Depth::rows>();
+    const auto values = shared_.other_vo[n].template operand<Depth::rows>();
     out_.pin();
     // Three slices are under way at once, so that no instruction waits for the one before.
     unrolled<Scores::slices + 2>([&](int beat) {
@@ -150,7 +152,7 @@ class Forward {
         start_slice(out_, weights, values, slice);
       }
       if (beat >= 1 && beat <= Scores::slices) softmax_.make_weights(scores, beat - 1);
-      if (beat < Scores::slices) softmax_.make_exponents(scores, beat, params_.unit);
+      if (beat < Scores::slices) softmax_.make_exponents(scores, beat, params_.units.last);
       if (T.has(paced) && beat >= 1 && beat < Scores::slices) keep_order();
     });
     commit_products();
@@ -158,63 +160,51 @@ class Forward {
   }
 
   REGARD_SM90 void finish(const Step& step) {
-    RowStats stats[2];
+    FinishedRow<float> rows[2];
     float scale[2];
     unrolled<2>([&](int half) {
-      stats[half] = softmax_.total(half);
-      scale[half] = T.general() ? params_.problem.dropout.keep_scale : 1;
-    });
-    if (params_.problem.sinks.given()) {
-      unrolled<2>([&](int half) { scale[half] *= add_sink(stats[half], step, seat_.row(half)); });
-    }
-    unrolled<2>([&](int half) {
-      scale[half] = stats[half].sum == 0 ? 0 : scale[half] * fast_reciprocal(stats[half].sum);
+      rows[half] = finish_row<FastMath>(softmax_.total(half), sink_of(step, consumer_.row(half)));
+      scale[half] = rows[half].factor * (T.general() ? params_.problem.dropout.keep_scale : 1);
     });
     if constexpr (T.stages_results()) {
-      shared_.own_first[own_].template write<Element>(seat_.warp * warp_rows, out_, scale);
+      shared_.own_qk[own_].template write<Element>(consumer_.warp * warp_rows, out_, scale);
 
       shared_.own_ring.release(own_);
     } else {
-      store_rows<Element>(out_, scale, params_.outputs.out, params_.problem.dim_v, step, seat_);
+      store_rows<Element>(out_, scale, params_.outputs.out, params_.problem.dim_v, step, consumer_);
     }
     // Of a row's four lanes, two take one row each.
     const int half = lane() % 2;
-    if (lane() % 4 < 2 && seat_.row(half) < step.own.count)
-      store_stats(half == 0 ? stats[0] : stats[1], step, step.own.row + seat_.row(half));
+    if (lane() % 4 < 2 && consumer_.row(half) < step.own.count)
+      store_stats(half == 0 ? rows[0] : rows[1], step, step.own.row + consumer_.row(half));
   }
 
-  // Returns what the weights must be multiplied by.
-  REGARD_SM90 float add_sink(RowStats& stats, const Step& step, int row) const {
+  REGARD_SM90 float sink_of(const Step& step, int row) const {
     const Problem& problem = params_.problem;
-    const float sink = problem.sinks.load(problem.sinks.offset(step.batch, step.head));
+    if (!problem.sinks.given()) return -infinity;
     const bool padding =
         problem.segmented() &&
-        segment_token(params_.own_segments, problem.queries, step.batch, step.own.begin + row).segment ==
-            SegmentToken::padding;
-    if (padding || sink == -infinity) return 1;
-    const float max = fmaxf(stats.max, sink);
-    const float factor = __expf(stats.max - max);
-    stats = {max, stats.sum * factor + __expf(sink - max)};
-    return factor;
+        own_token<T>(params_, step.batch, step.own.begin + row).segment == SegmentToken::padding;
+    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step.batch, step.head));
   }
 
-  REGARD_SM90 void store_stats(RowStats stats, const Step& step, int32_t row) const {
+  REGARD_SM90 void store_stats(FinishedRow<float> finished, const Step& step, int32_t row) const {
     const View& lse = params_.outputs.lse;
     const View& saved = params_.outputs.stats;
-    if (lse.given()) *lse.at<float>(lse.offset(step.batch, step.head, row)) = stats.max + __logf(stats.sum);
+    if (lse.given()) *lse.at<float>(lse.offset(step.batch, step.head, row)) = finished.lse;
     if (saved.given()) {
       float* pair = saved.at<float>(saved.offset(step.batch, step.head, row));
-      pair[0] = stats.max == -infinity ? 0 : stats.max;
-      pair[saved.column_stride] = stats.sum;
+      pair[0] = finished.stats.max;
+      pair[saved.column_stride] = finished.stats.sum;
     }
   }
 
   const Params& params_;
   Shared<T>& shared_;
-  Seat seat_;
+  Consumer consumer_;
   StepCursor<T> cursor_;
   ScoreChanges<Element, T> changes_;
-  Turns<T.groups, T.has(turns)> turns_;
+  PingPong<T.groups, T.has(ping_pong)> ping_pong_;
   Extras extras_;
 
   uint32_t own_;  // this group's current use of the own ring

@@ -14,20 +14,20 @@ class FusedDq {
  public:
   using Piece = Fragment<DqPiece<T>::columns>;
 
-  REGARD_SM90 FusedDq(Shared<T>& shared, Seat seat) : shared_(shared), seat_(seat) {}
+  REGARD_SM90 FusedDq(Shared<T>& shared, Consumer consumer) : shared_(shared), consumer_(consumer) {}
 
   // Returns once every warpgroup has written step n's ds, and has read the step before's.
   REGARD_SM90 void await_ds(uint32_t n) { shared_.ds_written.wait(n); }
 
   REGARD_SM90 void write_ds(uint32_t n, const PackedFragment<Element, T.columns>& ds, int slice) {
-    shared_.ds[n].write(seat_.first_row(), 16 * slice, ds.pair + 4 * slice);
+    shared_.ds[n].write(consumer_.first_row(), 16 * slice, ds.pair + 4 * slice);
   }
 
   // The warpgroups divide a tile of dq by its queries or by its head dim, whichever has two panels.
   REGARD_SM90 void start(Piece& piece, uint32_t n, uint32_t own) {
     static_assert(!T.stages_results() && T.groups == T.columns / group_rows * ceil_div(T.dim, panel_columns));
-    const int query_panel = T.columns > group_rows ? seat_.group : 0;
-    const uint32_t keys = shared_.own_first[own - seat_.group].panel(seat_.group - query_panel);
+    const int query_panel = T.columns > group_rows ? consumer_.group : 0;
+    const uint32_t keys = shared_.own_qk[own - consumer_.group].panel(consumer_.group - query_panel);
     start_product<Element, T.rows()>(piece, shared_.ds[n].template operand<Depth::rows>(query_panel),
                                      StackedOperand<SharedTile<group_rows, T.dim>>{keys});
     keep_order();
@@ -49,15 +49,15 @@ class FusedDq {
     start(piece, n, own);
     shared_.dq_ring.acquire(use_of(n));
     wait_for_products<0>(piece);
-    unrolled<T.groups>([&](int group) { shared_.own_ring.release(own - seat_.group + group); });
+    unrolled<T.groups>([&](int group) { shared_.own_ring.release(own - consumer_.group + group); });
     hand_over(piece, n);
   }
 
  private:
-  REGARD_SM90 uint32_t use_of(uint32_t n) const { return n * T.groups + seat_.group; }
+  REGARD_SM90 uint32_t use_of(uint32_t n) const { return n * T.groups + consumer_.group; }
 
   REGARD_SM90 void hand_over(const Piece& piece, uint32_t n) {
-    auto& values = shared_.dq[seat_.group * group_warps + seat_.warp].value;
+    auto& values = shared_.dq[consumer_.group * group_warps + consumer_.warp].value;
     const int me = lane();
     unrolled<Piece::size / 4>(
         [&](int k) { values[k][me] = {piece[4 * k], piece[4 * k + 1], piece[4 * k + 2], piece[4 * k + 3]}; });
@@ -65,7 +65,7 @@ class FusedDq {
   }
 
   Shared<T>& shared_;
-  Seat seat_;
+  Consumer consumer_;
 };
 
 // The warp that adds the pieces to the sums.

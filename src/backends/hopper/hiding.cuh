@@ -25,13 +25,13 @@ REGARD_SM90 RowBits<Columns> bits_before(int column) {
 template <Tiling T>
 class Hiding {
  public:
-  REGARD_SM90 Hiding(const Params& params, const Step& step, Seat seat) {
+  REGARD_SM90 Hiding(const Params& params, const Step& step, Consumer consumer) {
     unrolled<2>([&](int half) {
-      const int row = seat.row(half);
+      const int row = consumer.row(half);
       visible_[half] = by_interval(params, step, row);
       if constexpr (T.general()) {
         if (params.problem.mask.given()) visible_[half] &= by_mask(params, step, row);
-        if (params.own_segments.blocks != nullptr) visible_[half] &= by_segments(params, step, row);
+        if (params.visibility.queries.blocks != nullptr) visible_[half] &= by_segments(params, step, row);
       }
     });
   }
@@ -48,14 +48,10 @@ class Hiding {
  private:
   using Bits = RowBits<T.columns>;
 
-  REGARD_SM90 static SegmentToken own_token(const Params& params, const Step& step, int row) {
-    return segment_token(params.own_segments, own_side<T>(params.problem), step.batch, step.own.begin + row);
-  }
-
   REGARD_SM90 static Bits by_interval(const Params& params, const Step& step, int row) {
     Interval sees{step.band.begin + row, step.band.end + row};
     if (params.problem.segmented()) {
-      sees = own_token(params, step, row).sees;
+      sees = own_token<T>(params, step.batch, step.own.begin + row).sees;
       sees = {sees.begin - step.other.begin, sees.end - step.other.begin};
     }
     const int count = row < step.own.count ? step.other.count : 0;
@@ -65,11 +61,13 @@ class Hiding {
 
   REGARD_SM90 static Bits by_mask(const Params& params, const Step& step, int row) {
     static_assert(!T.general() || T.columns % 32 == 0);
+    const View& words =
+        T.owns_queries() ? params.visibility.mask_bits_by_query : params.visibility.mask_bits_by_key;
     Bits bits = 0;
     unrolled<T.columns / 32>([&](int word) {
       if (row >= step.own.count || 32 * word >= step.other.count) return;
-      const uint32_t all =
-          params.mask.bits(step.batch, step.head, step.own.begin + row, step.other.begin / 32 + word);
+      const uint32_t all = *words.at<uint32_t>(
+          words.offset(step.batch, step.head, step.other.begin / 32 + word, step.own.begin + row));
       // The product gathers the lane's two bits of each byte in the top byte.
       bits |= Bits{(all >> lane_column() & 0x03030303U) * 0x01041040U >> 24} << 8 * word;
     });
@@ -77,12 +75,11 @@ class Hiding {
   }
 
   REGARD_SM90 static Bits by_segments(const Params& params, const Step& step, int row) {
-    const SegmentToken own = own_token(params, step, row);
+    const SegmentToken own = own_token<T>(params, step.batch, step.own.begin + row);
     Bits bits = 0;
 #pragma unroll 4
     for (int bit = 0; bit < T.columns / 4; ++bit) {
-      const SegmentToken& other = segment_token(params.other_segments, other_side<T>(params.problem),
-                                                step.batch, step.other.begin + column_of_bit(bit));
+      const SegmentToken& other = other_token<T>(params, step.batch, step.other.begin + column_of_bit(bit));
       bits |= Bits{sees(own, other, band_seen<T>(params.problem))} << bit;
     }
     return bits;

@@ -1,46 +1,37 @@
 #include "backends/hopper/hopper.hpp"
 
-#include <utility>
-
-#include "arch/cuda/launcher.hpp"
-#include "backends/gpu/decode/decode.hpp"
-#include "backends/gpu/prepasses.hpp"
+#include "backends/gpu/plan.hpp"
+#include "backends/gpu/support_by_device.hpp"
 #include "backends/hopper/passes.hpp"
-#include "backends/support_by_device.hpp"
+#include "semantics/views.hpp"
 
 namespace regard::hopper {
 namespace {
-
-namespace decode = gpu::decode;
 
 constexpr int largest_dim = 256;
 // Leaves room for a tile or a grid beyond the end.
 constexpr int64_t largest_count = INT32_MAX - 4096;
 
 DeviceSupport survey(int index) {
-  if (index < 0 || std::cmp_greater_equal(index, cuda::devices().size()))
-    return {.detail = cuda::why_no_device(index)};
+  if (index < 0 || index >= std::ssize(cuda::devices())) return {.detail = cuda::why_no_device(index)};
   const cuda::DeviceInfo& device = cuda::devices()[index];
   if (device.architecture != 90)
     return {.detail = sentence("it needs sm_90, but ", device.name, " is sm_", device.architecture)};
-  std::vector<std::string> variants = variant_names();
-  variants.insert(variants.end(), {decode::split_variant, decode::unsplit_variant});
-  return {.usable = true, .detail = device.name, .variants = variants};
+  if (!sm90::driver_takes_tensor_maps(index))
+    return {.detail = "this driver rejects its tensor maps, whose axes overlap"};
+  return gpu::cuda_platform.survey(index);  // for the small kernels that all GPU back ends share
 }
 
-std::optional<Refusal> check_alignment(const Call& call) {
-  const std::pair<const char*, const View&> tensors[] = {
-      {"q", call.problem.q},     {"k", call.problem.k},         {"v", call.problem.v},
-      {"out", call.outputs.out}, {"dout", call.gradients.dout}, {"dq", call.gradients.dq},
-      {"dk", call.gradients.dk}, {"dv", call.gradients.dv}};
-  for (const auto& [name, view] : tensors) {
-    if (!view.given() || sm90::is_mappable(view)) continue;
-    return refuse("alignment", "rows must be contiguous and start on multiples of 16 bytes, but ", name,
-                  " starts ", reinterpret_cast<uintptr_t>(view.data) % 16, " bytes past one, with strides ",
-                  view.batch_stride, " (batch), ", view.head_stride, " (head), ", view.row_stride,
-                  " (token) and ", view.column_stride, " (dim)");
-  }
-  return {};
+bool is_addressable(const View& view, const Shape& /*shape*/) { return sm90::is_mappable(view); }
+
+// TMA fetches a bias only in aligned rows. Where batch entries or heads share one, a copy costs little beside
+// reading it an element at a time for each of them.
+bool gains_by_aligned_bias(const Call& call) {
+  const Problem& problem = call.problem;
+  if (!problem.bias.given() || sm90::is_mappable(sm90::as_16_bits(problem.bias))) return false;
+  const Shape stored = extent_of(argument_named("bias"), call);
+  return problem.queries.capacity > gpu::few_queries &&
+         int64_t{stored.batch} * stored.heads < int64_t{problem.batch} * problem.heads;
 }
 
 std::optional<Refusal> check_size(const Problem& problem) {
@@ -55,58 +46,28 @@ std::optional<Refusal> check_size(const Problem& problem) {
   return {};
 }
 
-Choice kernels_for(const Call& call) {
-  return choose_kernels(call, cuda::devices()[call.device.index].multiprocessors);
-}
-
-void run_call(const Call& call, Workspace& workspace, Stream stream, arch::Launcher& shared) {
-  if (decode::takes(call))
-    return decode::run(call.problem, call.outputs, workspace, shared, decode::splitting_of(call));
-  const gpu::SegmentTokens segments = gpu::resolve_segments(call.problem, workspace, shared);
-  const Context context{call,         cuda::devices()[call.device.index], workspace, stream, segments.queries,
-                        segments.keys};
-  (call.pass == Pass::forward ? run_forward : run_backward)(context, kernels_for(call), shared);
-}
-
 class Hopper final : public Backend {
  public:
   const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
+  Features features() const override { return features_of(Family::general); }
 
   std::optional<Refusal> check(const Call& call) const override {
-    const Problem& problem = call.problem;
-    if (problem.q.dtype == DType::float32)
-      return refuse("dtype", "it takes float16 and bfloat16, not float32");
-    for (const int32_t dim : {problem.dim, problem.dim_v}) {
-      if (dim > largest_dim || dim % 8 != 0) {
-        return refuse("head_dim", "head dims must be multiples of 8 up to ", largest_dim, ", not ", dim);
-      }
-    }
-    if (auto refusal = check_alignment(call)) return refusal;
-    if (auto refusal = check_size(problem)) return refusal;
-    if (auto refusal = decode::check_variant(call)) return refusal;
+    if (auto refusal = gpu::check_head_dims(call.problem, largest_dim)) return refusal;
+    if (auto refusal = gpu::check_alignment(call, is_addressable)) return refusal;
+    if (auto refusal = check_size(call.problem)) return refusal;
     return check_variant(call);
   }
 
-  std::string kernel_name(const Call& call) const override {
-    return decode::takes(call) ? decode::kernel_name(call.problem) : describe(kernels_for(call));
-  }
-
-  size_t workspace_bytes(const Call& call) const override {
-    Workspace workspace;
-    arch::DryRun shared(cuda::limits_of(call.device.index));
-    run_call(call, workspace, Stream(), shared);
-    return workspace.bytes_needed();
-  }
-
-  void run(const Call& call, const Execution& execution) const override {
-    const cuda::DeviceScope scope(call.device.index);
-    Workspace workspace(execution.workspace);
-    cuda::Launcher shared(call.device.index, execution.stream);
-    run_call(call, workspace, Stream(execution.stream), shared);
+  Plan plan(const Call& call) const override {
+    const Choice choice = choose_kernels(call, cuda::limits_of(call.device.index).multiprocessors);
+    const auto queue = call.operation == Operation::forward ? launch_forward : launch_backward;
+    return gpu::make_plan(gpu::cuda_platform, call, describe(choice),
+                          gpu::choose_copies(call, is_addressable, gains_by_aligned_bias(call)),
+                          [=](const gpu::Context& context) { queue(context, choice); });
   }
 
  private:
-  SupportByDevice support_{survey};
+  gpu::SupportByDevice support_{survey, variant_names()};
 };
 
 }  // namespace

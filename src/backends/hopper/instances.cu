@@ -1,6 +1,7 @@
-// Compiled once for each REGARD_ELEMENT and REGARD_SHARE.
+// Compiled once for each REGARD_ELEMENT and REGARD_OBJECT.
 #include <utility>
 
+#include "arch/cuda/sm90/launch.hpp"
 #include "backends/hopper/instances.hpp"
 #include "backends/hopper/kernel.cuh"
 
@@ -8,26 +9,26 @@ namespace regard::hopper {
 namespace {
 
 template <class Element, int Row>
-Instance instance() {
-  static_assert(sizeof(Shared<tilings[Row]>) <= 227 * 1024, "this tiling needs too much shared memory");
-
-  return {attend<Element, Row>, sizeof(Shared<tilings[Row]>)};
+void instance(arch::Launcher& launcher, int32_t blocks, const Params& params) {
+  constexpr int shared_bytes = sizeof(Shared<tilings[Row]>);
+  static_assert(shared_bytes <= 227 * 1024, "this tiling needs too much shared memory");
+  launch<attend<Element, Row>>(launcher, {blocks, tilings[Row].threads() / warp_size, shared_bytes}, params);
 }
 
-template <class Element, int Share, int... Nth>
+template <class Element, int Object, int... Nth>
 Instance nth_instance(int nth, std::integer_sequence<int, Nth...> /*all*/) {
-  static const Instance all[] = {instance<Element, Nth * shares + Share>()...};
+  static constexpr Instance all[] = {instance<Element, Nth * objects + Object>...};
   return all[nth];
 }
 
 }  // namespace
 
-template <class Element, int Share>
-Instance instance_in_share(int row) {
-  return nth_instance<Element, Share>(
-      row / shares, std::make_integer_sequence<int, ceil_div(tiling_count - Share, shares)>());
+template <class Element, int Object>
+Instance instance_in_object(int row) {
+  return nth_instance<Element, Object>(
+      row / objects, std::make_integer_sequence<int, ceil_div(tiling_count - Object, objects)>());
 }
 
-template Instance instance_in_share<REGARD_ELEMENT, REGARD_SHARE>(int row);
+template Instance instance_in_object<REGARD_ELEMENT, REGARD_OBJECT>(int row);
 
 }  // namespace regard::hopper

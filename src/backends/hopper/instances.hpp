@@ -1,20 +1,19 @@
 // The compiled kernels: one for each element type and row of the table of tilings.
 #pragma once
 
+#include "arch/launcher.hpp"
 #include "backends/hopper/params.hpp"
 
 namespace regard::hopper {
 
-struct Instance {
-  void (*kernel)(Params) = nullptr;
-  size_t shared_bytes = 0;
-};
+// Launches one of them.
+using Instance = void (*)(arch::Launcher& launcher, int32_t blocks, const Params& params);
 
-// The rows are dealt out to this many translation units for each type, to compile side by side.
-inline constexpr int shares = 4;
+// The rows are dealt out to this many object files for each type, to compile side by side.
+inline constexpr int objects = 4;
 
 // For a row whose number leaves this remainder.
-template <class Element, int Share>
-Instance instance_in_share(int row);
+template <class Element, int Object>
+Instance instance_in_object(int row);
 
 }  // namespace regard::hopper

@@ -62,11 +62,11 @@ __global__ void __launch_bounds__(tilings[Row].threads(), 1) attend(const __grid
     produce(params, shared, warp);
   } else {
     grow_registers<consumer_registers(tiling)>();
-    const Seat seat{warp / group_warps - 1, warp % group_warps};
+    const Consumer consumer{warp / group_warps - 1, warp % group_warps};
     if constexpr (tiling.job == Job::forward) {
-      Forward<Element, tiling>(params, shared, seat).run();
+      Forward<Element, tiling>(params, shared, consumer).run();
     } else {
-      Backward<Element, tiling>(params, shared, seat).run();
+      Backward<Element, tiling>(params, shared, consumer).run();
     }
   }
 }

@@ -1,6 +1,5 @@
 #include "backends/hopper/launch.hpp"
 
-#include <atomic>
 #include <numeric>
 
 #include "backends/hopper/choice.hpp"
@@ -9,8 +8,9 @@
 namespace regard::hopper {
 namespace {
 
-// The blocks of a fused kernel keep to places this far apart among the queries, or under a window to just
-// one. Fewer places are shared by more blocks, but an item loses its place for up to one period.
+// Blocks of a fused kernel start their walks over the queries a multiple of this many tokens apart, so that
+// several read the same tile at the same time; see Scheduler::skipped_tiles. A longer period makes more
+// blocks share, but for up to one period an item that has wrapped round shares with none.
 int32_t period_tokens(const Problem& problem) {
   if (problem.band.left + problem.band.right < problem.queries.max_length / 2) return INT32_MAX;
   return static_cast<int32_t>(
@@ -19,52 +19,37 @@ int32_t period_tokens(const Problem& problem) {
 
 template <class Element>
 Instance instance_of(int row) {
-  constexpr Instance (*by_share[shares])(int) = {instance_in_share<Element, 0>, instance_in_share<Element, 1>,
-                                                 instance_in_share<Element, 2>,
-                                                 instance_in_share<Element, 3>};
-  return by_share[row % shares](row);
+  constexpr Instance (*by_object[objects])(int) = {
+      instance_in_object<Element, 0>, instance_in_object<Element, 1>, instance_in_object<Element, 2>,
+      instance_in_object<Element, 3>};
+  return by_object[row % objects](row);
 }
 
-// A kernel must ask for its shared memory, once on each device.
-Instance ready_instance(const Tiling& tiling, DType dtype, int device) {
-  static std::atomic<uint64_t> ready_on[2][tiling_count];
+Instance instance_of(const Tiling& tiling, DType dtype) {
   const auto row = static_cast<int>(&tiling - tilings);
-  const bool is_bfloat = dtype == DType::bfloat16;
-
-#ifdef REGARD_HOPPER_TUNING
-  if (!is_bfloat) fail(REGARD_UNSUPPORTED, "a build for tuning has only bfloat16");
-  const Instance instance = instance_of<BFloat16>(row);
-#else
-  const Instance instance = is_bfloat ? instance_of<BFloat16>(row) : instance_of<Float16>(row);
+  if (dtype == DType::bfloat16) return instance_of<BFloat16>(row);
+#ifndef REGARD_HOPPER_TUNING
+  if (dtype == DType::float16) return instance_of<Float16>(row);
 #endif
-
-  const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  std::atomic<uint64_t>& ready = ready_on[is_bfloat ? 1 : 0][row];
-  if ((ready & bit) == 0) {
-    cuda::check(cudaFuncSetAttribute(reinterpret_cast<const void*>(instance.kernel),
-                                     cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     static_cast<int>(instance.shared_bytes)),
-                "reserve shared memory");
-    ready |= bit;
-  }
-  return instance;
+  fail(REGARD_UNSUPPORTED, "this build of hopper has no kernels for ", name_of(dtype));
 }
 
 }  // namespace
 
-KernelLaunch::KernelLaunch(const Context& context, const Tiling& tiling, int32_t parts)
+KernelLaunch::KernelLaunch(const gpu::Context& context, const gpu::VisibilitySummary& visibility,
+                           const Tiling& tiling, int32_t parts)
     : context_(context),
       tiling_(tiling),
       own_(tiling.owns_queries() ? params_.problem.queries : params_.problem.keys),
       other_(tiling.owns_queries() ? params_.problem.keys : params_.problem.queries),
       params_{.problem = context.call.problem,
               .outputs = context.call.outputs,
-              .gradients = context.call.gradients} {
+              .gradients = context.call.gradients,
+              .visibility = visibility} {
   Problem& problem = params_.problem;
   if (problem.heads == 0) problem.queries.max_length = 0;
   choose_extras();
   schedule(parts);
-  sum_up_visibility();
 }
 
 void KernelLaunch::choose_extras() {
@@ -76,84 +61,74 @@ void KernelLaunch::choose_extras() {
                       sm90::is_mappable(sm90::as_16_bits(problem.bias));
   Extras& extras = params_.extras;
   extras.set(Extras::cap | Extras::cap_slope, capped);
-  extras.set(Extras::scale, !capped && scales_first(problem));
+  // The hardware's tanh errs by 2^-11 of a score. That is within the scores' own rounding, unless they are so
+  // large, or lie beside so large a term, that they are held to float32's.
+  extras.set(Extras::precise_cap,
+             capped && (problem.softcap >= 64 || problem.bias.given() || problem.slopes.given()));
+  extras.set(Extras::scale, !capped && context_.call.features.has(Feature::extreme_scale));
   extras.set(floats ? Extras::mapped_float_bias : Extras::mapped_bias, mapped);
   extras.set(Extras::strided_bias, problem.bias.given() && !mapped);
   extras.set(problem.segmented() ? Extras::alibi_in_segments : Extras::alibi, problem.slopes.given());
   extras.set(Extras::dropout, problem.dropout.active);
   extras.set(Extras::dropout_off_grid,
              (problem.dropout.origin_query | problem.dropout.origin_key) % 16 != 0 && problem.dropout.active);
-  params_.scale_over_cap = capped ? problem.scale / problem.softcap : 0;
-  params_.capped_unit = capped ? problem.softcap : extras.has(Extras::scale) ? 1 : problem.scale;
-  params_.unit = problem.bias.given() ? 1 : params_.capped_unit;
+  params_.units = ScoreUnits::deferred(problem, extras.has(Extras::scale));
 }
 
 void KernelLaunch::schedule(int32_t parts) {
   const Problem& problem = params_.problem;
   Schedule& schedule = params_.schedule;
-  schedule.units = tiling_.owns_queries() ? problem.heads : problem.kv_heads * parts;
-  schedule.units_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group : parts);
-  schedule.heads_per_unit = Divisor(tiling_.owns_queries() ? 1 : problem.group / parts);
-  schedule.items = static_cast<int32_t>(most_tiles(own_, problem.batch, tiling_.rows()) * schedule.units);
+  schedule.head_sets = tiling_.owns_queries() ? problem.heads : problem.kv_heads * parts;
+  schedule.head_sets_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group : parts);
+  schedule.heads_per_set = Divisor(tiling_.owns_queries() ? 1 : problem.group / parts);
+  schedule.items = static_cast<int32_t>(most_tiles(own_, problem.batch, tiling_.rows()) * schedule.head_sets);
   if (schedule.items == 0) return;
   schedule.limits = section_limits();
   schedule.period = period_tokens(problem) / tiling_.columns;
 
   if (own_.ragged()) {
-    schedule.ranking =
-        rank_sequences(own_, problem.batch, tiling_.rows(), context_.workspace, context_.stream);
+    cleared_counter_ = context_.workspace.take<uint32_t>(1);
+    schedule.ranking = rank_sequences(own_, problem.batch, tiling_.rows(), cleared_counter_,
+                                      context_.workspace, context_.launcher);
     return;
   }
   schedule.tiles = ceil_div(own_.max_length, tiling_.rows());
-  schedule.sections = {schedule.limits, problem.batch * schedule.units, schedule.tiles, other_.max_length};
+  schedule.order =
+      schedule.limits.order<Divisor>(problem.batch * schedule.head_sets, schedule.tiles, other_.max_length);
   // It costs something, since neighbouring heads share lines of memory.
   const View& bias = problem.bias;
   const double bias_bytes = 1.0 * size_of(bias.dtype) * problem.heads * problem.keys.max_length *
                             (bias.row_stride != 0 ? problem.queries.max_length : 1);
   schedule.batch_fastest = bias.given() && bias.batch_stride == 0 && bias.head_stride != 0 &&
                            problem.group == 1 && 2 * bias_bytes > static_cast<double>(cache_bytes());
-  schedule.fastest = Divisor(schedule.batch_fastest ? problem.batch : schedule.units);
+  schedule.fastest = Divisor(schedule.batch_fastest ? problem.batch : schedule.head_sets);
 }
 
 // Each half of L2 keeps a copy of what its multiprocessors read, and one section overlaps the next.
-int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.device.l2_bytes} / 4; }
+int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.launcher.limits().l2_bytes} / 4; }
 
 SectionLimits KernelLaunch::section_limits() const {
   const Problem& problem = params_.problem;
-  const int32_t least_units = tiling_.owns_queries() ? problem.group : 1;
+  const int32_t least_head_sets = tiling_.owns_queries() ? problem.group : 1;
   // Even work needs no sorting, and shares the most when a head's tiles all run at once.
-  if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_units = least_units};
+  if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_head_sets = least_head_sets};
   const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
-  const int32_t heads = params_.schedule.heads_per_unit.value();
-  const int32_t blocks = context_.device.multiprocessors;
+  const int32_t heads = params_.schedule.heads_per_set.value();
+  const int32_t blocks = context_.launcher.limits().multiprocessors;
   // The sums of dq for several groups would not stay in L2, which costs more than an uneven end.
   const bool short_end = tiling_.fused() && heads > 1 && params_.schedule.items > 2 * blocks;
   return {.tokens = static_cast<int32_t>(cache_bytes() / head_bytes / heads),
-          .least_units = least_units,
+          .least_head_sets = least_head_sets,
           .last_items = problem.band.bounded() ? (short_end ? blocks : 2 * blocks) : 0};
-}
-
-void KernelLaunch::sum_up_visibility() {
-  const Problem& problem = params_.problem;
-  if (problem.mask.given())
-    params_.mask = pack_mask(problem, tiling_.owns_queries(), context_.workspace, context_.stream);
-  if (!problem.segmented()) return;
-  const auto segments = [&](const Side& side) -> Segments {
-    const SegmentToken* tokens = &side == &problem.queries ? context_.query_segments : context_.key_segments;
-    if (problem.segments_are_runs()) return {tokens};
-    return {tokens, sum_up_segments(tokens, side, problem.batch, context_.workspace, context_.stream)};
-  };
-  params_.own_segments = segments(own_);
-  params_.other_segments = segments(other_);
 }
 
 void KernelLaunch::map_tensors() {
   const Problem& problem = params_.problem;
   const bool owns_queries = tiling_.owns_queries();
   const View& dout = params_.gradients.dout;
-  params_.own_first = sm90::make_tensor_map(owns_queries ? problem.q : problem.k, problem.dim, block_tokens);
+  params_.own_qk = sm90::make_tensor_map(owns_queries ? problem.q : problem.k, problem.dim, block_tokens);
   if (tiling_.makes_ds())
-    params_.own_second = sm90::make_tensor_map(owns_queries ? dout : problem.v, problem.dim_v, block_tokens);
+    params_.own_vo = sm90::make_tensor_map(owns_queries ? dout : problem.v, problem.dim_v, block_tokens);
 
   if (tiling_.stages_results()) map_results();
 
@@ -162,8 +137,8 @@ void KernelLaunch::map_tensors() {
     const View& mapped = other_.max_length > 0 ? view : owns_queries ? problem.q : problem.k;
     return sm90::make_tensor_map(mapped, dim, std::gcd(problem.paging.page_size, tiling_.columns));
   };
-  params_.other_first = map_other(owns_queries ? problem.k : problem.q, problem.dim);
-  params_.other_second = map_other(owns_queries ? problem.v : dout, problem.dim_v);
+  params_.other_qk = map_other(owns_queries ? problem.k : problem.q, problem.dim);
+  params_.other_vo = map_other(owns_queries ? problem.v : dout, problem.dim_v);
 
   if (params_.extras.has(Extras::mapped_bias | Extras::mapped_float_bias)) {
     const int32_t width = size_of(problem.bias.dtype) / 2;
@@ -180,26 +155,24 @@ void KernelLaunch::map_results() {
                                                             : sm90::TensorMap{};
   };
   if (!tiling_.makes_ds()) {
-    params_.first_result = map(tiling_.owns_queries() ? params_.outputs.out : gradients.dv, problem.dim_v);
+    params_.qk_result = map(tiling_.owns_queries() ? params_.outputs.out : gradients.dv, problem.dim_v);
     return;
   }
-  params_.first_result = map(tiling_.owns_queries() ? gradients.dq : gradients.dk, problem.dim);
-  if (tiling_.makes_dv()) params_.second_result = map(gradients.dv, problem.dim_v);
+  params_.qk_result = map(tiling_.owns_queries() ? gradients.dq : gradients.dk, problem.dim);
+  if (tiling_.makes_dv()) params_.vo_result = map(gradients.dv, problem.dim_v);
 }
 
+// Even work is dealt by the counter too, since another kernel, such as NCCL's, may hold some multiprocessors.
 bool KernelLaunch::needs_counter() const {
-  return params_.schedule.items > context_.device.multiprocessors &&
-         (may_hide_pairs(params_.problem) || own_.max_length % tiling_.rows() != 0);
+  return params_.schedule.items > context_.launcher.limits().multiprocessors;
 }
 
 void KernelLaunch::launch(uint32_t* counter) {
-  if (!context_.stream.live() || params_.schedule.items == 0) return;
+  if (!sm90::is_live(context_.launcher) || params_.schedule.items == 0) return;
   map_tensors();
   params_.schedule.counter = needs_counter() ? counter : nullptr;
-  const Instance instance = ready_instance(tiling_, params_.problem.q.dtype, context_.call.device.index);
-  context_.stream.launch(instance.kernel,
-                         lesser<int64_t>(params_.schedule.items, context_.device.multiprocessors),
-                         tiling_.threads(), params_, instance.shared_bytes);
+  const int32_t blocks = lesser(params_.schedule.items, context_.launcher.limits().multiprocessors);
+  instance_of(tiling_, params_.problem.q.dtype)(context_.launcher, blocks, params_);
 }
 
 }  // namespace regard::hopper

@@ -1,7 +1,7 @@
 // The two warps that stream the other side into shared memory. Each follows the steps at its own pace.
 #pragma once
 
-#include "backends/hopper/shared.cuh"
+#include "backends/hopper/padding.cuh"
 
 namespace regard::hopper {
 
@@ -10,46 +10,65 @@ class Loaders {
  public:
   REGARD_SM90 Loaders(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
 
-  // A warp may load the other side's first tensor, or its second, or both.
-  template <bool Firsts, bool Seconds>
+  // A warp may load the other side's qk tensor, or its vo tensor, or both.
+  template <bool Qk, bool Vo>
   REGARD_SM90 void run() {
-    shared_.follow_steps([&](uint32_t n, StepFlags) {
+    shared_.follow_steps([&](uint32_t n, StepFlags flags) {
+      // Forward hides scores by selecting, which drops a NaN of k's.
+      const bool padded = (Vo || T.job != Job::forward) && has_padding(n, flags);
       // With one buffer, a bias would hold up the tiles that must be multiplied before it is read.
-      if constexpr (Seconds && T.bias_stages > 1) load_bias(n);
-      if constexpr (Firsts) stream(n, params_.other_first, shared_.first[n], shared_.first_ring);
-      if constexpr (Seconds) stream(n, params_.other_second, shared_.second[n], shared_.second_ring);
-      if constexpr (Seconds && T.bias_stages == 1) load_bias(n);
+      if constexpr (Vo && T.bias_stages > 1) load_bias(n);
+      if constexpr (Qk)
+        stream(n, params_.other_qk, shared_.other_qk[n], shared_.qk_ring, shared_.qk_scrub, padded);
+      if constexpr (Vo)
+        stream(n, params_.other_vo, shared_.other_vo[n], shared_.vo_ring, shared_.vo_scrub, padded);
+      if constexpr (Vo && T.bias_stages == 1) load_bias(n);
     });
   }
 
  private:
-  template <class Tile, int Stages>
-  REGARD_SM90 void stream(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring) {
+  using Scrubber = PaddingScrubber<T.owns_queries() ? Role::key : Role::query>;
+
+  REGARD_SM90 bool has_padding(uint32_t n, StepFlags flags) const {
     const Step& step = shared_.steps[n];
-    if (T.job == Job::forward && params_.problem.paging.given()) return stream_pages(n, map, tile, ring);
-    const Box box(map, step.batch, T.owns_queries() ? step.kv_head : step.head, step.other.row,
-                  step.other.count);
-    ring.acquire(n);
-    if (elected()) {
-      ring.full(n).arrive_expecting(Tile::bytes);
-      box.load(tile, ring.full(n));
+    return params_.problem.segmented() && !flags.any_group_sees_all() &&
+           Scrubber(params_, step.batch, step.other).finds_padding();
+  }
+
+  template <class Tile, int Stages>
+  REGARD_SM90 void stream(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring,
+                          ScrubBarrier& scrub, bool padded) {
+    const Step& step = shared_.steps[n];
+    Mbarrier& landed = padded ? scrub.landed : ring.full(n);
+    if (T.job == Job::forward && params_.problem.paging.given()) {
+      ring.acquire(n);
+      load_pages(step, map, tile, landed);
+    } else {
+      const Box box(map, step.batch, T.owns_queries() ? step.kv_head : step.head, step.other.row,
+                    step.other.count);
+      ring.acquire(n);
+      if (elected()) {
+        landed.arrive_expecting(Tile::bytes);
+        box.load(tile, landed);
+      }
     }
     __syncwarp();
+    if (padded) [[unlikely]] {
+      Scrubber(params_, step.batch, step.other).hand_over(scrub, ring.full(n), tile);
+    }
   }
 
   // A tile comes in pieces that each lie within one page. The lanes share them out.
-  template <class Tile, int Stages>
-  REGARD_SM90 void stream_pages(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring) {
-    const Step& step = shared_.steps[n];
+  template <class Tile>
+  REGARD_SM90 void load_pages(const Step& step, const TensorMap& map, Tile& tile, Mbarrier& landed) {
     const int piece = map.box_rows;
-    ring.acquire(n);
-    if (elected()) ring.full(n).arrive_expecting(Tile::bytes);
+    if (elected()) landed.arrive_expecting(Tile::bytes);
     __syncwarp();
     for (int row = lane() * piece; row < T.columns; row += warp_size * piece) {
       const int count = clamped(step.other.count - row, 0, piece);
       const Slot slot =
           count > 0 ? slot_of(params_.problem.paging, step.batch, {}, step.other.begin + row) : Slot{};
-      Box(map, slot.batch, step.kv_head, slot.row, count).load(tile, ring.full(n), row);
+      Box(map, slot.batch, step.kv_head, slot.row, count).load(tile, landed, row);
     }
   }
 

@@ -1,7 +1,7 @@
 // Loads each item's own tiles, and stores the results that are staged in their place.
 #pragma once
 
-#include "backends/hopper/shared.cuh"
+#include "backends/hopper/padding.cuh"
 
 namespace regard::hopper {
 
@@ -13,10 +13,10 @@ class OwnTiles {
   REGARD_SM90 void follow(const Step& step, StepFlags flags) {
     if (flags.first()) load(step);
     // A warp that also loads terms must not wait long for the results. This many steps on, they are there.
-    constexpr int patience = T.owns_queries() ? 0 : T.first_stages;
+    constexpr int patience = T.owns_queries() ? 0 : T.qk_stages;
     if (steps_since_++ == patience || flags.last()) store_results();
     if (flags.last()) {
-      if constexpr (T.stages_results()) finished_ = {step.batch, step.unit, step.own};
+      if constexpr (T.stages_results()) finished_ = {step.batch, step.head_set, step.own};
       steps_since_ = 0;
       uses_ += T.groups;
     }
@@ -29,7 +29,7 @@ class OwnTiles {
 
  private:
   struct FinishedItem {
-    int32_t batch = 0, unit = 0;
+    int32_t batch = 0, head_set = 0;
     TokenTile tile{};  // empty once stored
   };
 
@@ -39,19 +39,28 @@ class OwnTiles {
 #pragma unroll 1
     for (int group = 0; group < T.groups; ++group) {
       const uint32_t use = uses_ + group;
-      Mbarrier& landed = shared_.own_ring.full(use);
+      const PaddingScrubber<T.owns_queries() ? Role::query : Role::key> scrubber(params_, step.batch,
+                                                                                 step.own.of_group(group));
+      // Without ds, a NaN in an own row reaches only scores, which are hidden by selecting.
+      const bool padded = T.makes_ds() && params_.problem.segmented() && scrubber.finds_padding();
+      Mbarrier& landed = padded ? shared_.own_scrub.landed : shared_.own_ring.full(use);
       const auto fetch = [&](const TensorMap& map, auto& tile) {
         own_box(map, step.batch, head, step.own, group).load(tile, landed);
       };
       shared_.own_ring.acquire(use);
       if (elected()) {
-        int bytes = sizeof(shared_.own_first[use]);
-        if constexpr (T.makes_ds()) bytes += sizeof(shared_.own_second[use]);
+        int bytes = sizeof(shared_.own_qk[use]);
+        if constexpr (T.makes_ds()) bytes += sizeof(shared_.own_vo[use]);
         landed.arrive_expecting(bytes);
-        fetch(params_.own_first, shared_.own_first[use]);
-        if constexpr (T.makes_ds()) fetch(params_.own_second, shared_.own_second[use]);
+        fetch(params_.own_qk, shared_.own_qk[use]);
+        if constexpr (T.makes_ds()) fetch(params_.own_vo, shared_.own_vo[use]);
       }
       __syncwarp();
+      if constexpr (T.makes_ds()) {
+        if (padded)
+          scrubber.hand_over(shared_.own_scrub, shared_.own_ring.full(use), shared_.own_qk[use],
+                             shared_.own_vo[use]);
+      }
     }
   }
 
@@ -61,12 +70,12 @@ class OwnTiles {
       const uint32_t use = uses_ - T.groups + group;
       const auto send = [&](const TensorMap& map, const auto& tile) {
         if (map.box_rows > 0 && elected())
-          own_box(map, finished_.batch, finished_.unit, finished_.tile, group).store(tile);
+          own_box(map, finished_.batch, finished_.head_set, finished_.tile, group).store(tile);
       };
       shared_.own_ring.await_release(use);
       fence_async_proxy();
-      send(params_.first_result, shared_.own_first[use]);
-      if constexpr (T.makes_ds() && T.makes_dv()) send(params_.second_result, shared_.own_second[use]);
+      send(params_.qk_result, shared_.own_qk[use]);
+      if constexpr (T.makes_ds() && T.makes_dv()) send(params_.vo_result, shared_.own_vo[use]);
       __syncwarp();
     }
     finished_.tile.count = 0;

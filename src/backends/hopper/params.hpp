@@ -2,42 +2,13 @@
 #pragma once
 
 #include "arch/cuda/sm90/tensor_map.hpp"
+#include "backends/gpu/visibility.hpp"
 #include "backends/hopper/schedule.hpp"
-#include "semantics/segments.hpp"
+#include "semantics/scores.hpp"
 
 namespace regard::hopper {
 
-// Masks and segments are summed up in blocks of this many tokens.
-inline constexpr int block_tokens = 64;
-
-// Over the axes (batch, head, own, other), with stride 0 where the mask does not vary.
-template <class T>
-struct MaskArray {
-  T* data = nullptr;
-  int64_t batch_stride = 0, head_stride = 0, own_stride = 0, other_stride = 0;
-
-  REGARD_INLINE T& operator()(int64_t batch, int64_t head, int64_t own, int64_t other) const {
-    return data[batch * batch_stride + head * head_stride + own * own_stride + other * other_stride];
-  }
-};
-
-inline constexpr uint8_t some_visible = 1;
-inline constexpr uint8_t some_hidden = 2;
-
-struct PackedMask {
-  MaskArray<uint32_t> bits;   // by own token, and by 32 other tokens
-  MaskArray<uint8_t> blocks;  // some_visible | some_hidden, by block on both sides
-};
-
-struct SegmentBlock {
-  int32_t least_segment, greatest_segment, least_position, greatest_position;
-};
-
-// One side's segments. The blocks exist only for general kernels.
-struct Segments {
-  const SegmentToken* tokens = nullptr;  // [batch][max_length]
-  const SegmentBlock* blocks = nullptr;  // [batch][blocks in max_length]
-};
+using gpu::block_tokens;
 
 // What a dq kernel does about the bias's gradient. Sums lie in blocks of 16 rows by 8 columns, each in the
 // order of a fragment's registers.
@@ -82,7 +53,8 @@ struct Extras {
   static constexpr uint32_t dropout_off_grid = 256;  // its origin is not on a cell's edge
   static constexpr uint32_t bias_gradient = 512;
   static constexpr uint32_t mapped_float_bias =
-      1024;  // arrives in two halves, each the size of a 16-bit tile
+      1024;                                      // arrives in two halves, each the size of a 16-bit tile
+  static constexpr uint32_t precise_cap = 2048;  // the hardware's tanh will not do
 
   uint32_t bits = 0;
 
@@ -91,19 +63,15 @@ struct Extras {
 };
 
 struct Params {
-  sm90::TensorMap own_first, own_second, other_first, other_second, bias;
-  sm90::TensorMap first_result, second_result;  // of staged results; without rows where there is none
+  sm90::TensorMap own_qk, own_vo, other_qk, other_vo, bias;
+  sm90::TensorMap qk_result, vo_result;  // of staged results; without rows where there is none
   Problem problem;
   Outputs outputs;
   Gradients gradients;
   Schedule schedule;
-  PackedMask mask;
-  Segments own_segments, other_segments;
+  gpu::VisibilitySummary visibility;
   Extras extras;
-  // A tile holds its scores in some positive unit, so that a multiplication can wait for one that is needed
-  // anyway. These are the units after the cap, and after the bias.
-  float capped_unit = 1, unit = 1;
-  float scale_over_cap = 0;
+  ScoreUnits units;
   View delta;  // rowsum(dout * out) - dlse, as lse is laid out
 
   DqSums dq_sums;

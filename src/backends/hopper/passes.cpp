@@ -1,10 +1,13 @@
 #include "backends/hopper/passes.hpp"
 
-#include "backends/gpu/prepasses.hpp"
+#include "backends/gpu/backward.hpp"
+#include "backends/gpu/summary.hpp"
 
 namespace regard::hopper {
 namespace {
 
+using gpu::Context;
+using gpu::VisibilitySummary;
 using Mode = BiasGradient::Mode;
 
 // Small values that start a call as 0.
@@ -13,27 +16,6 @@ struct alignas(16) Counters {
   uint32_t of_keys, of_values;
   uint32_t largest_bias_term;
 };
-
-// Takes the arrays that must be zeroed from the workspace, in one stretch.
-class ZeroedArrays {
- public:
-  explicit ZeroedArrays(Workspace& workspace) : workspace_(workspace), begin_(workspace.take<std::byte>(0)) {}
-  std::span<std::byte> all() const { return {begin_, workspace_.take<std::byte>(0)}; }
-
- private:
-  Workspace& workspace_;
-  std::byte* begin_;
-};
-
-View take_delta(const Problem& problem, Workspace& workspace) {
-  const int64_t entries = problem.queries.packed() ? 1 : problem.batch;
-  const int64_t rows = problem.queries.capacity;
-  return {.data = workspace.take<float>(entries * problem.heads * rows),
-          .batch_stride = entries > 1 ? problem.heads * rows : 0,
-          .head_stride = rows,
-          .row_stride = 1,
-          .dtype = DType::float32};
-}
 
 DqSums take_dq_sums(const Problem& problem, const Tiling& tiling, Workspace& workspace) {
   const int32_t tiles = ceil_div(problem.queries.capacity, tiling.columns);
@@ -78,10 +60,10 @@ bool visits_every_pair(const Problem& problem) {
 }
 
 // dq, and dbias, which needs a launch of its own wherever its terms are not simply dq's.
-void run_queries(const Context& context, const Tiling& tiling, const View& delta, BiasGradient bias,
-                 Counters* counters) {
+void launch_queries(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
+                    const View& delta, BiasGradient bias, Counters* counters) {
   const Call& call = context.call;
-  KernelLaunch kernel(context, tiling);
+  KernelLaunch kernel(context, visibility, tiling);
   Params& params = kernel.params();
   params.delta = delta;
   bias.largest = &counters->largest_bias_term;
@@ -95,7 +77,7 @@ void run_queries(const Context& context, const Tiling& tiling, const View& delta
   params.extras.set(Extras::bias_gradient, bias.mode != Mode::none);
   params.bias_gradient = bias;
   if (bias.mode == Mode::store && !visits_every_pair(call.problem))
-    finish_dbias(bias, call.gradients, context.stream);
+    finish_dbias(bias, call.gradients, context.launcher);
   if (bias.mode == Mode::add_exact) {
     params.bias_gradient.mode = Mode::measure;
     kernel.launch(counter++);
@@ -103,7 +85,7 @@ void run_queries(const Context& context, const Tiling& tiling, const View& delta
   }
   kernel.launch(counter);
   if (bias.mode == Mode::add || bias.mode == Mode::add_exact)
-    finish_dbias(bias, call.gradients, context.stream);
+    finish_dbias(bias, call.gradients, context.launcher);
 }
 
 View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace& workspace) {
@@ -113,14 +95,14 @@ View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace&
   return {workspace.take<float>(entries * entry), entries > 1 ? entry : 0, head, dim, 1, DType::float32};
 }
 
-void run_keys(const Context& context, const Tiling& tiling, const View& delta, const DqSums& dq_sums,
-              uint32_t* counter) {
+void launch_keys(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
+                 const View& delta, const DqSums& dq_sums, uint32_t* counter) {
   const Problem& problem = context.call.problem;
   const Gradients& wanted = context.call.gradients;
-  const int32_t parts = parts_of_group(problem, tiling, context.device.multiprocessors);
+  const int32_t parts = parts_of_group(problem, tiling, context.launcher.limits().multiprocessors);
   const bool sums_dk = parts > 1 && tiling.makes_ds() && wanted.dk.given();
   const bool sums_dv = parts > 1 && tiling.makes_dv() && wanted.dv.given();
-  KernelLaunch kernel(context, tiling, parts);
+  KernelLaunch kernel(context, visibility, tiling, parts);
   Params& params = kernel.params();
   params.delta = delta;
   params.dq_sums = dq_sums;
@@ -128,47 +110,52 @@ void run_keys(const Context& context, const Tiling& tiling, const View& delta, c
   if (sums_dv) params.gradients.dv = take_partial(problem, parts, problem.dim_v, context.workspace);
   kernel.launch(counter);
   if (tiling.fused())
-    finish_dq(problem, dq_sums, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.stream);
+    finish_dq(problem, dq_sums, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.launcher);
 
-  if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.stream);
-  if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.stream);
+  if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.launcher);
+  if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.launcher);
 }
 
 }  // namespace
 
-void run_forward(const Context& context, const Choice& choice, arch::Launcher& shared) {
-  gpu::pad_outputs(context.call.problem, context.call.outputs, shared);
-  KernelLaunch kernel(context, *choice.of_queries);
-  uint32_t* counter = nullptr;
-  if (kernel.needs_counter()) {
-    const ZeroedArrays zeroed(context.workspace);
+void launch_forward(const Context& context, const Choice& choice) {
+  KernelLaunch kernel(context, gpu::summarise_visibility(context, {.by_query = true}), *choice.of_queries);
+  uint32_t* counter = kernel.cleared_counter();
+  if (kernel.needs_counter() && !context.call.problem.queries.ragged()) {
+    const Workspace::Mark start = context.workspace.mark();
     counter = context.workspace.take<uint32_t>(1);
-    zero(zeroed.all(), context.stream);
+    gpu::clear(context.workspace.since(start), context.launcher);
   }
   kernel.launch(counter);
 }
 
-void run_backward(const Context& context, const Choice& choice, arch::Launcher& shared) {
+void launch_backward(const Context& context, const Choice& choice) {
   const Call& call = context.call;
   Workspace& workspace = context.workspace;
-  const View delta = take_delta(call.problem, workspace);
-  const ZeroedArrays zeroed(workspace);
+  const bool owns_keys = choice.of_keys != nullptr || choice.of_values != nullptr;
+  const VisibilitySummary visibility =
+      gpu::summarise_visibility(context, {choice.of_queries != nullptr, owns_keys});
+  const View delta = gpu::take_deltas(context);
+
+  const Workspace::Mark cleared = workspace.mark();
   Counters unused;
   Counters* counters = workspace.take<Counters>(1);
   if (counters == nullptr) counters = &unused;
   const DqSums dq_sums = choice.fused() ? take_dq_sums(call.problem, *choice.of_keys, workspace) : DqSums{};
   const BiasGradient bias = plan_bias_gradient(call, workspace);
   if (choice.of_queries != nullptr) {
-    zero(zeroed.all(), context.stream);
-    run_queries(context, *choice.of_queries, delta, bias, counters);  // which makes delta on its way
+    gpu::clear(workspace.since(cleared), context.launcher);
+    launch_queries(context, visibility, *choice.of_queries, delta, bias,
+                   counters);  // which makes delta on its way
   } else {
-    compute_delta(call.problem, call.outputs, call.gradients, delta, zeroed.all(), context.stream);
+    gpu::compute_deltas(context, delta, workspace.since(cleared));
   }
 
-  if (choice.of_keys != nullptr) run_keys(context, *choice.of_keys, delta, dq_sums, &counters->of_keys);
-  if (choice.of_values != nullptr) run_keys(context, *choice.of_values, delta, {}, &counters->of_values);
-  gpu::sum_sink_gradients(call.problem, call.outputs, call.gradients, delta, workspace, shared);
-  gpu::pad_gradients(call.problem, call.gradients, shared);
+  if (choice.of_keys != nullptr)
+    launch_keys(context, visibility, *choice.of_keys, delta, dq_sums, &counters->of_keys);
+  if (choice.of_values != nullptr)
+    launch_keys(context, visibility, *choice.of_values, delta, {}, &counters->of_values);
+  gpu::sum_sink_gradients(context, delta);
 }
 
 }  // namespace regard::hopper

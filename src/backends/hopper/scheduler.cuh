@@ -1,5 +1,5 @@
 // The warp that takes items and turns each into steps, one for every other tile that is not hidden.
-// It alone knows of tickets, lengths and offsets.
+// It alone knows of item ids, lengths and offsets.
 #pragma once
 
 #include "backends/hopper/order.cuh"
@@ -15,14 +15,15 @@ class Scheduler {
   REGARD_SM90 void run() {
     ItemOrder<T> order(params_);
     Item item{};
-    for (auto ticket = static_cast<int32_t>(blockIdx.x); order.find(ticket, item);) {
+    for (auto item_id = static_cast<int32_t>(blockIdx.x); order.find(item_id, item);) {
       const Interval tiles = plan(item);
-      // A ticket is slow to come. But one taken long before it is needed would spoil the balance.
-      const bool early = tiles.size() * params_.schedule.heads_per_unit.value() <= step_stages;
-      if (early) ticket = ask_for_ticket(ticket);
+      // Claiming an item takes a trip to memory. But one claimed long before it is needed would spoil the
+      // balance.
+      const bool early = tiles.size() * params_.schedule.heads_per_set.value() <= step_stages;
+      if (early) item_id = claim_item(item_id);
       walk(tiles);
-      if (!early) ticket = ask_for_ticket(ticket);
-      ticket = uniform(ticket);
+      if (!early) item_id = claim_item(item_id);
+      item_id = uniform(item_id);
     }
     shared_.step_ring.acquire(steps_);
     shared_.steps[steps_].flags = StepFlags::stop_bit;
@@ -38,7 +39,7 @@ class Scheduler {
   using Plan = ItemPlan<T.groups>;
 
   // Lane 0 gets it.
-  REGARD_SM90 int32_t ask_for_ticket(int32_t last) const {
+  REGARD_SM90 int32_t claim_item(int32_t last) const {
     const auto blocks = static_cast<int32_t>(gridDim.x);
     if (params_.schedule.counter == nullptr) return last + blocks;
     return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(params_.schedule.counter, 1)) : 0;
@@ -55,8 +56,8 @@ class Scheduler {
     Plan& plan = shared_.plan;
     __syncwarp();
     plan.batch = item.batch;
-    plan.kv_head = item.unit / params_.schedule.units_per_kv_head;
-    plan.unit = item.unit;
+    plan.kv_head = item.head_set / params_.schedule.head_sets_per_kv_head;
+    plan.head_set = item.head_set;
     plan.own = {begin, own.first_row + begin, lesser(own.length - begin, T.rows())};
     plan.shift = T.owns_queries() ? sequence.shift : -sequence.shift;
     plan.other_first_row = other.first_row;
@@ -81,8 +82,8 @@ class Scheduler {
     const int32_t count = lesser(plan.own.count - group * group_rows, group_rows);
     if (count <= 0) return {};
     const int32_t begin = plan.own.begin + group * group_rows;
-    const Sight sight{band_seen<T>(params_.problem), plan.shift, plan.other_length};
-    return {sight.of_any({begin, begin + count}), sight.of_all({begin, begin + count})};
+    const BandMask band_mask{band_seen<T>(params_.problem), plan.shift, plan.other_length};
+    return {band_mask.of_any({begin, begin + count}), band_mask.of_all({begin, begin + count})};
   }
 
   REGARD_SM90 Reach reach_by_segments(int group) const {
@@ -90,9 +91,7 @@ class Scheduler {
     Interval sees[T.groups][2];
     unrolled<2 * T.groups>([&](int part) {
       const int row = lesser(part * warp_size + lane(), plan.own.count - 1);
-      sees[part / 2][part % 2] =
-          segment_token(params_.own_segments, own_side<T>(params_.problem), plan.batch, plan.own.begin + row)
-              .sees;
+      sees[part / 2][part % 2] = own_token<T>(params_, plan.batch, plan.own.begin + row).sees;
     });
     Reach reach{};
     unrolled<T.groups>([&](int each) {
@@ -110,7 +109,7 @@ class Scheduler {
   // Tiles go last to first, so that forward meets the diagonal, and likely the largest score, at once.
   // A group's heads go innermost. Each lane prepares a step of its own.
   REGARD_SM90 void walk(Interval tiles) {
-    const Divisor heads = T.owns_queries() ? Divisor() : params_.schedule.heads_per_unit;
+    const Divisor heads = T.owns_queries() ? Divisor() : params_.schedule.heads_per_set;
     const int32_t pairs = tiles.size() * heads.value();
     const int32_t skipped = skipped_tiles(tiles);
     uint32_t opening = StepFlags::first_bit;
@@ -118,7 +117,7 @@ class Scheduler {
       const int32_t pair = first + lane();
       const int32_t back = pair / heads + skipped;
       const int32_t tile = tiles.end - 1 - back + (back >= tiles.size() ? tiles.size() : 0);
-      const int32_t head = shared_.plan.unit * heads.value() + pair % heads;
+      const int32_t head = shared_.plan.head_set * heads.value() + pair % heads;
       const uint32_t flags = pair < pairs ? classify(head, tile) : 0;
       Step step = describe(head, tile, flags != 0);
       for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
@@ -131,7 +130,7 @@ class Scheduler {
     // An item that sees nothing still has results to write.
     if (opening != 0)
       draft({.flags = opening,
-             .head = shared_.plan.unit * heads.value(),
+             .head = shared_.plan.head_set * heads.value(),
              .other = {0, shared_.plan.other_first_row, 0}},
             lane() == 0);
     __syncwarp();
@@ -144,7 +143,7 @@ class Scheduler {
   // run.
   REGARD_SM90 int32_t skipped_tiles(Interval tiles) const {
     if (!T.fused() || tiles.empty()) return 0;
-    const uint32_t clock = static_cast<int32_t>(steps_ & INT32_MAX) / params_.schedule.heads_per_unit;
+    const uint32_t clock = static_cast<int32_t>(steps_ & INT32_MAX) / params_.schedule.heads_per_set;
     return static_cast<int32_t>((clock + tiles.end) % lesser(params_.schedule.period, tiles.size()));
   }
 
@@ -156,9 +155,7 @@ class Scheduler {
       if (touched.contains(tile))
         flags |= StepFlags::visible_bit(group) | (covered.contains(tile) ? 0 : StepFlags::masked_bit(group));
     });
-    const bool surveyed =
-        T.general() && (params_.problem.mask.given() || params_.own_segments.blocks != nullptr);
-    return surveyed ? narrow(flags, head, tile) : flags;
+    return T.general() && params_.visibility.has_blocks() ? narrow(flags, head, tile) : flags;
   }
 
   REGARD_SM90 uint32_t narrow(uint32_t flags, int32_t head, int32_t tile) const {
@@ -166,8 +163,8 @@ class Scheduler {
     for (int group = 0; group < T.groups; ++group) {
       if ((flags & StepFlags::visible_bit(group)) == 0) continue;
       const uint32_t found = survey(head, shared_.plan.own.begin / block_tokens + group, tile);
-      if ((found & some_hidden) != 0) flags |= StepFlags::masked_bit(group);
-      if ((found & some_visible) == 0)
+      if ((found & gpu::some_hidden) != 0) flags |= StepFlags::masked_bit(group);
+      if ((found & gpu::some_visible) == 0)
         flags &= ~(StepFlags::visible_bit(group) | StepFlags::masked_bit(group));
     }
     return flags;
@@ -182,32 +179,11 @@ class Scheduler {
     uint32_t found = 0;
 #pragma unroll 1
     for (int32_t block = blocks.begin; block < blocks.end; ++block) {
-      uint32_t by_mask = some_visible;
-      uint32_t by_segments = some_visible;
-      if (params_.problem.mask.given()) by_mask = params_.mask.blocks(plan.batch, head, own_block, block);
-      if (params_.own_segments.blocks != nullptr) by_segments = compare_segments(own_block, block);
-      found |= (by_mask & by_segments & some_visible) | ((by_mask | by_segments) & some_hidden);
+      found |=
+          params_.visibility.survey(params_.problem, plan.batch, head, T.owns_queries() ? own_block : block,
+                                    T.owns_queries() ? block : own_block);
     }
     return found;
-  }
-
-  REGARD_SM90 uint32_t compare_segments(int32_t own_block, int32_t other_block) const {
-    const auto fetch = [&](const Segments& segments, const Side& side, int32_t block) {
-      return segments.blocks[int64_t{shared_.plan.batch} * ceil_div(side.max_length, block_tokens) + block];
-    };
-    const SegmentBlock own = fetch(params_.own_segments, own_side<T>(params_.problem), own_block);
-    const SegmentBlock other = fetch(params_.other_segments, other_side<T>(params_.problem), other_block);
-    const Band band = band_seen<T>(params_.problem);
-    const int64_t least = int64_t{other.least_position} - own.greatest_position;
-    const int64_t greatest = int64_t{other.greatest_position} - own.least_position;
-    if (own.greatest_segment < other.least_segment || other.greatest_segment < own.least_segment ||
-        greatest < -band.left || least > band.right) {
-      return some_hidden;
-    }
-    const bool one_segment =
-        own.least_segment == other.greatest_segment && own.greatest_segment == other.least_segment;
-    return one_segment && band.contains(least) && band.contains(greatest) ? some_visible
-                                                                          : some_visible | some_hidden;
   }
 
   // The fields that differ within an item.
@@ -227,7 +203,7 @@ class Scheduler {
     const Plan& plan = shared_.plan;
     step.batch = plan.batch;
     step.kv_head = plan.kv_head;
-    step.unit = plan.unit;
+    step.head_set = plan.head_set;
     step.own = plan.own;
     shared_.step_ring.acquire(steps_);
     if (writes) shared_.steps[steps_] = step;
@@ -236,7 +212,7 @@ class Scheduler {
   REGARD_SM90 float slope_of(int32_t head) const {
     const View& slopes = params_.problem.slopes;
     return slopes.given()
-               ? slopes.load(slopes.offset(shared_.plan.batch, head)) * fast_reciprocal(params_.unit)
+               ? slopes.load(slopes.offset(shared_.plan.batch, head)) * fast_reciprocal(params_.units.last)
                : 0;
   }
 

@@ -1,7 +1,7 @@
-// The options that change a score: softcap, bias and ALiBi. Forward and backward must round alike here,
-// or a huge score would not cancel against its own maximum.
+// A fragment of scores, as semantics/scores.hpp takes it: how the bias and the distances reach each lane.
 #pragma once
 
+#include "backends/hopper/math.cuh"
 #include "backends/hopper/shared.cuh"
 
 namespace regard::hopper {
@@ -11,35 +11,22 @@ class ScoreChanges {
  public:
   using Scores = Fragment<T.columns>;
 
-  REGARD_SM90 ScoreChanges(const Params& params, Shared<T>& shared, Seat seat)
-      : params_(params), problem_(params.problem), shared_(shared), seat_(seat) {}
+  REGARD_SM90 ScoreChanges(const Params& params, Shared<T>& shared, Consumer consumer)
+      : params_(params), problem_(params.problem), shared_(shared), consumer_(consumer) {}
 
   // With a softcap, leaves the tanh.
   REGARD_SM90 void cap(Scores& scores, Extras extras) const {
     if (!extras.has(Extras::cap | Extras::scale)) return;
-    const float factor = extras.has(Extras::cap) ? params_.scale_over_cap : problem_.scale;
-    scores.each([&](float& x, int) { x = __fmul_rn(x, factor); });
-    if (extras.has(Extras::cap)) scores.each([&](float& x, int) { x = fast_tanh(x); });
+    const Terms terms{*this, scores, 0, extras};
+    if (extras.has(Extras::precise_cap)) [[unlikely]] {
+      scale_and_cap<PreciseMath>(problem_, terms, params_.units);
+    } else {
+      scale_and_cap<FastMath>(problem_, terms, params_.units);
+    }
   }
 
   REGARD_SM90 void add_terms(Scores& scores, uint32_t n, Extras extras) const {
-    const Step& step = shared_.steps[n];
-    if (extras.has(Extras::mapped_bias)) add_shared_bias(scores, n);
-    if (!extras.has(Extras::mapped_float_bias | Extras::strided_bias | Extras::alibi |
-                    Extras::alibi_in_segments))
-      return;
-    if (extras.has(Extras::mapped_float_bias)) add_shared_float_bias(scores, n);
-    if (extras.has(Extras::strided_bias)) [[unlikely]] {
-      if (problem_.bias.dtype == DType::float32) {
-        add_global_bias<float>(scores, step);
-      } else {
-        add_global_bias<uint16_t>(scores, step);
-      }
-    }
-    if (extras.has(Extras::alibi)) add_alibi(scores, step);
-    if (extras.has(Extras::alibi_in_segments)) [[unlikely]] {
-      add_alibi_in_segments(scores, step);
-    }
+    add_bias_and_alibi<FastMath>(Terms{*this, scores, n, extras}, params_.units);
   }
 
   // In place of `add_terms`, for a step that this warp has no part in.
@@ -53,36 +40,75 @@ class ScoreChanges {
   }
 
  private:
-  // Or all of a tile's reads are made at once, and spill.
+  struct Terms {
+    static constexpr bool defers_factors = true;
+    const ScoreChanges& changes;
+    Scores& scores;
+    uint32_t n;
+    Extras extras;
+
+    REGARD_SM90 bool has(Term term) const {
+      if (term == Term::bias)
+        return extras.has(Extras::mapped_bias | Extras::mapped_float_bias | Extras::strided_bias);
+      if (term == Term::alibi) return extras.has(Extras::alibi | Extras::alibi_in_segments);
+      return extras.has(term == Term::cap ? Extras::cap : Extras::scale);
+    }
+
+    template <class Change>
+    REGARD_SM90 void each(Change change) const {
+      scores.each(change);
+    }
+
+    template <class Change>
+    REGARD_SM90 void each_with_bias(Change change) const {
+      if (extras.has(Extras::mapped_bias)) changes.with_shared_bias(scores, n, change);
+      if (extras.has(Extras::mapped_float_bias)) changes.with_shared_float_bias(scores, n, change);
+      if (extras.has(Extras::strided_bias)) [[unlikely]] {
+        if (changes.problem_.bias.dtype == DType::float32) {
+          changes.template with_global_bias<float>(scores, changes.shared_.steps[n], change);
+        } else {
+          changes.template with_global_bias<uint16_t>(scores, changes.shared_.steps[n], change);
+        }
+      }
+    }
+
+    template <class Change>
+    REGARD_SM90 void each_with_distance(Change change) const {
+      if (extras.has(Extras::alibi)) changes.with_distances(scores, changes.shared_.steps[n], change);
+      if (extras.has(Extras::alibi_in_segments)) [[unlikely]] {
+        changes.with_distances_in_segments(scores, changes.shared_.steps[n], change);
+      }
+    }
+  };
+
+  // Without this, the compiler starts all of a tile's loads at once, and spills.
   REGARD_SM90 static void end_piece(Scores& scores) {
     scores.pin();
     keep_order();
   }
 
-  REGARD_SM90 void add_shared_bias(Scores& scores, uint32_t n) const {
+  template <class Change>
+  REGARD_SM90 void with_shared_bias(Scores& scores, uint32_t n, Change change) const {
     if constexpr (T.bias_stages > 0) {
-      const float unit = params_.capped_unit;
       shared_.bias_ring.wait(n);
       unrolled<T.columns / 16>([&](int block) {
         uint32_t pair[4];
         if constexpr (T.owns_queries()) {
-          shared_.bias[n].read(seat_.first_row(), 16 * block, pair);
+          shared_.bias[n].read(consumer_.first_row(), 16 * block, pair);
         } else {
-          shared_.bias[n].read_transposed(16 * block, seat_.first_row(), pair);
+          shared_.bias[n].read_transposed(16 * block, consumer_.first_row(), pair);
         }
-        unrolled<8>([&](int k) {
-          scores[8 * block + k] = fmaf(scores[8 * block + k], unit, unpack<Element>(pair[k / 2], k % 2));
-        });
+        unrolled<8>([&](int k) { change(scores[8 * block + k], unpack<Element>(pair[k / 2], k % 2)); });
       });
       shared_.bias_ring.release(n);
     }
   }
 
-  REGARD_SM90 void add_shared_float_bias(Scores& scores, uint32_t n) const {
+  template <class Change>
+  REGARD_SM90 void with_shared_float_bias(Scores& scores, uint32_t n, Change change) const {
     if constexpr (T.bias_stages > 0) {
       constexpr int blocks = T.columns / 2 / 8;
-      const float unit = params_.capped_unit;
-      const uint32_t first_row = seat_.row(0);
+      const uint32_t first_row = consumer_.row(0);
       const uint32_t mine = lane_column();
       unrolled<2>([&](int part) {
         const auto& tile = shared_.float_bias(2 * n + part);
@@ -94,8 +120,8 @@ class ScoreChanges {
                                                : float2{tile.template at<float>(other, 2 * own),
                                                         tile.template at<float>(other + 1, 2 * own)};
           const int i = 4 * blocks * part + 2 * k;
-          scores[i] = fmaf(scores[i], unit, pair.x);
-          scores[i + 1] = fmaf(scores[i + 1], unit, pair.y);
+          change(scores[i], pair.x);
+          change(scores[i + 1], pair.y);
           if (k % 8 == 7) end_piece(scores);
         });
         shared_.bias_ring.release(2 * n + part);
@@ -103,14 +129,13 @@ class ScoreChanges {
     }
   }
 
-  template <class Stored>
-  REGARD_SM90 void add_global_bias(Scores& scores, const Step& step) const {
+  template <class Stored, class Change>
+  REGARD_SM90 void with_global_bias(Scores& scores, const Step& step, Change change) const {
     const View& bias = problem_.bias;
     const int64_t own_stride = T.owns_queries() ? bias.row_stride : bias.column_stride;
     const int64_t other_stride = T.owns_queries() ? bias.column_stride : bias.row_stride;
-    const float unit = params_.capped_unit;
     unrolled<2>([&](int half) {
-      const int row = seat_.row(half);
+      const int row = consumer_.row(half);
       const int columns = (row < step.own.count ? step.other.count : 0) - lane_column();
       const Stored* next =
           bias.at<Stored>(bias.offset(step.batch, step.head) + (step.own.begin + row) * own_stride +
@@ -120,38 +145,36 @@ class ScoreChanges {
         const Stored stored = column_of(i) < columns ? __ldg(next) : 0;
         next += i % 2 == 0 ? other_stride : 7 * other_stride;
         if constexpr (std::is_same_v<Stored, float>) {
-          x = fmaf(x, unit, stored);
+          change(x, stored);
         } else {
-          x = fmaf(x, unit, unpack<Element>(stored, 0));
+          change(x, unpack<Element>(stored, 0));
         }
         if (i % 32 == 29 + 2 * half) end_piece(scores);
       });
     });
   }
 
-  REGARD_SM90 void add_alibi(Scores& scores, const Step& step) const {
-    const float slope = -step.slope;
-    const float distance = step.diagonal + static_cast<float>(seat_.row(0) - lane_column());
+  template <class Change>
+  REGARD_SM90 void with_distances(Scores& scores, const Step& step, Change change) const {
+    const float slope = step.slope;
+    const float distance = step.diagonal + static_cast<float>(consumer_.row(0) - lane_column());
     scores.each([&](float& x, int i) {
-      x = fmaf(slope, fabsf(distance + static_cast<float>(8 * half_of(i) - column_of(i))), x);
+      change(x, slope, fabsf(distance + static_cast<float>(8 * half_of(i) - column_of(i))));
     });
   }
 
-  REGARD_SM90 void add_alibi_in_segments(Scores& scores, const Step& step) const {
-    const float slope = -step.slope;
+  template <class Change>
+  REGARD_SM90 void with_distances_in_segments(Scores& scores, const Step& step, Change change) const {
+    const float slope = step.slope;
     const auto own = [&](int half) {
-      return segment_token(params_.own_segments, own_side<T>(problem_), step.batch,
-                           step.own.begin + seat_.row(half))
-          .position;
+      return own_token<T>(params_, step.batch, step.own.begin + consumer_.row(half)).position;
     };
     const int32_t position[2] = {own(0), own(1)};
-    const SegmentToken* others =
-        &segment_token(params_.other_segments, other_side<T>(problem_), step.batch, step.other.begin) +
-        lane_column();
+    const SegmentToken* others = &other_token<T>(params_, step.batch, step.other.begin) + lane_column();
     const int columns = step.other.count - lane_column();
     scores.each([&](float& x, int i) {
       const int32_t other = column_of(i) < columns ? __ldg(&others[column_of(i)].position) : 0;
-      x = fmaf(slope, static_cast<float>(__sad(position[half_of(i)], other, 0)), x);
+      change(x, slope, static_cast<float>(__sad(position[half_of(i)], other, 0)));
       if (i % 16 == 15) end_piece(scores);
     });
   }
@@ -159,7 +182,7 @@ class ScoreChanges {
   const Params& params_;
   const Problem& problem_;
   Shared<T>& shared_;
-  Seat seat_;
+  Consumer consumer_;
 };
 
 }  // namespace regard::hopper

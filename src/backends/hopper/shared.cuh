@@ -23,7 +23,7 @@ struct Stages<Item, 0> {};
 // What the steps of one item have in common. The scheduler keeps it here, since it has few registers.
 template <int Groups>
 struct alignas(16) ItemPlan {
-  int32_t batch, kv_head, unit;
+  int32_t batch, kv_head, head_set;
   TokenTile own;
   int32_t shift;
   int32_t other_first_row, other_length;
@@ -59,6 +59,17 @@ struct DqPiece {
   float4 value[columns / 8][warp_size];
 };
 
+// See padding.cuh.
+struct ScrubBarrier {
+  Mbarrier landed;
+  uint32_t uses;
+
+  REGARD_SM90 void init() {
+    landed.init(1);
+    uses = 0;
+  }
+};
+
 template <Tiling T>
 struct Shared {
   static constexpr int consumer_warps = T.groups * group_warps;
@@ -72,41 +83,45 @@ struct Shared {
   using FloatBiasTile =
       std::conditional_t<T.owns_queries(), BiasTile, SharedTile<T.columns / 2, 2 * T.rows()>>;
 
-  Stages<SharedTile<group_rows, T.dim>, own_tiles> own_first;
-  [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.makes_ds() ? own_tiles : 0> own_second;
-  Stages<SharedTile<T.columns, T.dim>, T.first_stages> first;
-  Stages<SharedTile<T.columns, T.dim_v>, T.second_stages> second;
+  Stages<SharedTile<group_rows, T.dim>, own_tiles> own_qk;
+  [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.makes_ds() ? own_tiles : 0> own_vo;
+  Stages<SharedTile<T.columns, T.dim>, T.qk_stages> other_qk;
+  Stages<SharedTile<T.columns, T.dim_v>, T.vo_stages> other_vo;
   [[no_unique_address]] Stages<BiasTile, T.bias_stages> bias;
   [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
   [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
-  [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.first_stages> terms;
-  // compute-sanitizer takes folded terms to be twice their size. Up to 64 of them, what follows is room
-  // enough.
+  [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.qk_stages> terms;
+  // compute-sanitizer believes that a product reads twice the folded terms' size, and would report that as
+  // out of bounds. With up to 64 columns, the members below are margin enough.
   [[no_unique_address]] Stages<uint4, T.has(folded) && (T.columns > 64) ? T.columns : 0> margin;
-  Stages<uint32_t, T.first_stages>
+  Stages<uint32_t, T.qk_stages>
       huge;  // whether a tile's terms have a huge maximum, or one that cannot be folded
   Stages<Step, step_stages> steps;
   ItemPlan<T.groups> plan;
 
   // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
   Ring<own_tiles> own_ring;
-  Ring<T.first_stages> first_ring;  // guards the terms too
-  Ring<T.second_stages> second_ring;
+  Ring<T.qk_stages> qk_ring;  // guards the terms too
+  Ring<T.vo_stages> vo_ring;
   Ring<greater(T.bias_stages, 1)> bias_ring;
   Ring<step_stages> step_ring;
   Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
   Mbarrier ds_written;
+  ScrubBarrier own_scrub, qk_scrub, vo_scrub;
   PhiloxKey dropout_key;
 
   REGARD_SM90 void init() {
     own_ring.init(1, T.fused() ? consumer_warps : group_warps);  // for dq, all read all of k
 
-    first_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
-    second_ring.init(1, consumer_warps);
+    qk_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
+    vo_ring.init(1, consumer_warps);
     bias_ring.init(1, consumer_warps);
     step_ring.init(1, consumer_warps + 3);
     dq_ring.init(group_warps, 1);
     ds_written.init(consumer_warps);
+    own_scrub.init();
+    qk_scrub.init();
+    vo_scrub.init();
     fence_async_proxy();
   }
 

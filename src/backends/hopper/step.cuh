@@ -25,23 +25,29 @@ struct StepFlags {
   // Whether the warpgroup's rows see any of the tile, and whether they fail to see all of it.
   REGARD_SM90 bool visible(int group) const { return (bits & visible_bit(group)) != 0; }
   REGARD_SM90 bool masked(int group) const { return (bits & masked_bit(group)) != 0; }
+  REGARD_SM90 bool any_group_sees_all() const { return (bits & ~(bits >> 8) & 0xFF00U) != 0; }
 };
 
 struct TokenTile {
   int32_t begin;  // in the sequence
   int32_t row;    // in the tensor
   int32_t count;  // of real tokens
+
+  // One warpgroup's rows of an own tile.
+  REGARD_SM90 TokenTile of_group(int group) const {
+    const int32_t before = lesser(group * group_rows, count);
+    return {begin + before, row + before, lesser(count - before, group_rows)};
+  }
 };
 
-// One warpgroup's share of an own tile.
 REGARD_SM90 Box own_box(const TensorMap& map, int32_t batch, int32_t head, TokenTile own, int group) {
-  const int32_t before = lesser(group * group_rows, own.count);
-  return {map, batch, head, own.row + before, lesser(own.count - before, group_rows)};
+  const TokenTile rows = own.of_group(group);
+  return {map, batch, head, rows.row, rows.count};
 }
 
 // Readers fetch a field when they need it, and so hold almost nothing in registers.
 struct alignas(16) Step {
-  int32_t batch, kv_head, unit;
+  int32_t batch, kv_head, head_set;
   TokenTile own;
   uint32_t flags;
   int32_t head;  // of the queries
@@ -67,9 +73,21 @@ REGARD_SM90 Band band_seen(const Problem& problem) {
 }
 
 // An index beyond the side's end gives its last token.
-REGARD_SM90 const SegmentToken& segment_token(const Segments& segments, const Side& side, int32_t batch,
-                                              uint32_t index) {
-  return segments.tokens[int64_t{batch} * side.max_length + lesser<uint32_t>(index, side.max_length - 1)];
+template <Role Of>
+REGARD_SM90 const SegmentToken& segment_token(const Params& params, int32_t batch, uint32_t index) {
+  const int32_t length = side_of(params.problem, Of).max_length;
+  const gpu::Segments& segments = Of == Role::query ? params.visibility.queries : params.visibility.keys;
+  return segments.tokens[int64_t{batch} * length + lesser<uint32_t>(index, length - 1)];
+}
+
+template <Tiling T>
+REGARD_SM90 const SegmentToken& own_token(const Params& params, int32_t batch, uint32_t index) {
+  return segment_token<T.owns_queries() ? Role::query : Role::key>(params, batch, index);
+}
+
+template <Tiling T>
+REGARD_SM90 const SegmentToken& other_token(const Params& params, int32_t batch, uint32_t index) {
+  return segment_token<T.owns_queries() ? Role::key : Role::query>(params, batch, index);
 }
 
 // A shuffle makes the compiler keep them at hand, where it would fetch them again before each test.
@@ -82,8 +100,8 @@ REGARD_SM90 Extras extras_of(const Params& params) {
   }
 }
 
-// Where a consumer warp stands in the own tile.
-struct Seat {
+// Where a consumer warp works in the own tile.
+struct Consumer {
   int group;
   int warp;  // in its group
 
@@ -91,13 +109,13 @@ struct Seat {
   REGARD_SM90 int row(int half) const { return first_row() + lane_row(half); }
 };
 
-// Writes a warp's rows of an item's result straight to global memory. A result's heads are the units.
+// Writes a warp's rows of an item's result straight to global memory. A result's heads are the head sets.
 template <class Stored, int Dim>
 REGARD_SM90 void store_rows(const Fragment<Dim>& result, const float (&scale)[2], const View& to, int dim,
-                            const Step& step, Seat seat) {
+                            const Step& step, Consumer consumer) {
   unrolled<2>([&](int half) {
-    Stored* row = to.at<Stored>(to.offset(step.batch, step.unit, step.own.row + seat.row(half)));
-    store_row(result, half, scale[half], row, seat.row(half) < step.own.count ? dim : 0);
+    Stored* row = to.at<Stored>(to.offset(step.batch, step.head_set, step.own.row + consumer.row(half)));
+    store_row(result, half, scale[half], row, consumer.row(half) < step.own.count ? dim : 0);
   });
 }
 

@@ -34,13 +34,13 @@ REGARD_SM90 void load_terms(const Params& params, Shared<T>& shared, uint32_t n)
       [&](int k) { huge |= is_huge(query[k].stats.max) || (T.has(folded) && !query[k].finite()); });
   huge = any_lane(huge);
 
-  shared.first_ring.acquire(n);
+  shared.qk_ring.acquire(n);
   auto& terms = shared.terms[n];
   unrolled<each>([&](int k) {
     const int column = k * warp_size + me;
     if (column >= T.columns) return;
     if constexpr (T.has(folded)) {
-      terms.row[column] = huge ? uint4{} : in_parts(query[k], params.unit);
+      terms.row[column] = huge ? uint4{} : in_parts(query[k], params.units.last);
     } else {
       terms.offset[terms.place(column)] = query[k].offset(huge);
       terms.delta[terms.place(column)] = query[k].live_delta();
@@ -48,7 +48,7 @@ REGARD_SM90 void load_terms(const Params& params, Shared<T>& shared, uint32_t n)
   });
   if (me == 0) shared.huge[n] = huge;
   if constexpr (T.has(folded)) fence_async_proxy();
-  shared.first_ring.full(n).arrive();
+  shared.qk_ring.full(n).arrive();
 }
 
 }  // namespace regard::hopper

@@ -18,11 +18,11 @@ template <class Element, Tiling T>
 class RowTermReader {
  public:
   // Waits for the item's own tiles, while its own reads are on their way.
-  REGARD_SM90 void begin_item(const Params& params, Shared<T>& shared, const Step& step, Seat seat,
+  REGARD_SM90 void begin_item(const Params& params, Shared<T>& shared, const Step& step, Consumer consumer,
                               uint32_t own) {
     const QueryTermSource source(params, step, step.own);
-    QueryTerms query[2] = {{source.stats(seat.row(0))}, {source.stats(seat.row(1))}};
-    make_deltas(params, shared, step, seat, own, query);
+    QueryTerms query[2] = {{source.stats(consumer.row(0))}, {source.stats(consumer.row(1))}};
+    make_deltas(params, shared, step, consumer, own, query);
     huge_ = any_lane(is_huge(query[0].stats.max) || is_huge(query[1].stats.max));
     unrolled<2>([&](int half) {
       offset_[half] = query[half].offset(huge_);
@@ -40,16 +40,16 @@ class RowTermReader {
     return {{row[0], row[0], row[1], row[1], row[0], row[0], row[1], row[1]}};
   }
 
-  REGARD_SM90 static void make_deltas(const Params& params, Shared<T>& shared, const Step& step, Seat seat,
-                                      uint32_t own, QueryTerms (&query)[2]) {
+  REGARD_SM90 static void make_deltas(const Params& params, Shared<T>& shared, const Step& step,
+                                      Consumer consumer, uint32_t own, QueryTerms (&query)[2]) {
     constexpr int pieces = ceil_div(T.dim_v, 32);
     const auto at = [&](const View& view, int half) {
-      return view.offset(step.batch, step.head, step.own.row + seat.row(half));
+      return view.offset(step.batch, step.head, step.own.row + consumer.row(half));
     };
     const View& dlse = params.gradients.dlse;
     uint4 out[2][pieces] = {};
     unrolled<2>([&](int half) {
-      if (seat.row(half) >= step.own.count) return;
+      if (consumer.row(half) >= step.own.count) return;
       const auto* row = params.outputs.out.at<Element>(at(params.outputs.out, half)) + 4 * lane_column();
       unrolled<pieces>([&](int k) {
         if (32 * k + 4 * lane_column() < params.problem.dim_v)
@@ -61,11 +61,11 @@ class RowTermReader {
     unrolled<2>([&](int half) {
       float sum = 0;
       unrolled<pieces>([&](int k) {
-        sum += dot<Element>(out[half][k], shared.own_second[own].template at<uint4>(
-                                              seat.row(half) % group_rows, 32 * k + 4 * lane_column()));
+        sum += dot<Element>(out[half][k], shared.own_vo[own].template at<uint4>(
+                                              consumer.row(half) % group_rows, 32 * k + 4 * lane_column()));
       });
       query[half].delta += row_sum(sum);
-      if (seat.row(half) < step.own.count && lane_column() == 0)
+      if (consumer.row(half) < step.own.count && lane_column() == 0)
         *params.delta.at<float>(at(params.delta, half)) = query[half].delta;
     });
   }
@@ -78,7 +78,7 @@ class RowTermReader {
 template <Tiling T>
 class ColumnTermReader {
  public:
-  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Seat, uint32_t own) {
+  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Consumer, uint32_t own) {
     shared.own_ring.wait(own);
   }
 
@@ -118,7 +118,7 @@ class FoldedTermReader {
     pin_all(pick_offsets_, pick_deltas_);
   }
 
-  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Seat, uint32_t own) {
+  REGARD_SM90 void begin_item(const Params&, Shared<T>& shared, const Step&, Consumer, uint32_t own) {
     shared.own_ring.wait(own);
   }
 

@@ -4,8 +4,37 @@
 #include <cmath>
 
 #include "semantics/resolve_segments.hpp"
+#include "semantics/scores.hpp"
 
 namespace regard::reference {
+namespace {
+
+struct ScalarMath {
+  static double product(double a, double b) { return a * b; }
+  static double quotient(double a, double b) { return a / b; }
+  static double multiply_add(double a, double b, double c) { return a * b + c; }
+  static double tanh(double x) { return std::tanh(x); }
+  // In float32 by contract: a bias of -1e9 rounds the scores away here as it does everywhere else.
+  static double add_product(double sum, double a, float b) {
+    return static_cast<float>(sum) + static_cast<float>(a) * b;
+  }
+};
+
+// One pair, as semantics/scores.hpp takes a tile.
+struct PairTerms {
+  static constexpr bool defers_factors = false;
+  const Problem& problem;
+  Pair& pair;
+  float bias, slope, distance;
+
+  bool has(Term term) const { return has_term(problem, term); }
+  void keep_cap_derivative(double value) const { pair.x_per_dot *= value; }
+  void each(auto change) const { change(pair.x); }
+  void each_with_bias(auto change) const { change(pair.x, bias); }
+  void each_with_distance(auto change) const { change(pair.x, slope, distance); }
+};
+
+}  // namespace
 
 Entry::Entry(const Problem& problem, int32_t batch)
     : batch(batch),
@@ -47,17 +76,10 @@ Pair Head::score(int32_t i, int32_t j) const {
   const float bias = problem_.bias.given() ? problem_.bias.load(element(problem_.bias)) : 0;
   if (bias == -infinity) return {};
 
-  Pair pair{.x = problem_.scale * dot(q(i), k(j)), .x_per_dot = problem_.scale};
-  if (problem_.softcap > 0) {
-    const double squashed = std::tanh(pair.x / problem_.softcap);
-    pair.x = problem_.softcap * squashed;
-    pair.x_per_dot *= 1 - squashed * squashed;
-  }
-  if (problem_.bias.given() || problem_.slopes.given()) {
-    // In float32 by contract: a bias of -1e9 rounds the scores away here as it does everywhere else.
-    const float slope = problem_.slopes.given() ? problem_.slopes.load(element(problem_.slopes)) : 0;
-    pair.x = static_cast<float>(pair.x) + bias - slope * static_cast<float>(std::abs(distance));
-  }
+  Pair pair{.x = dot(q(i), k(j)), .x_per_dot = problem_.scale};
+  const float slope = problem_.slopes.given() ? problem_.slopes.load(element(problem_.slopes)) : 0;
+  apply_score_terms<ScalarMath>(
+      problem_, PairTerms{problem_, pair, bias, slope, static_cast<float>(std::abs(distance))});
   pair.visible = pair.x != -infinity;
   return pair;
 }

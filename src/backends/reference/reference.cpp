@@ -8,19 +8,25 @@ namespace {
 class ReferenceBackend final : public Backend {
  public:
   const DeviceSupport& support(int /*device_index*/) const override { return support_; }
-  std::optional<Refusal> check(const Call& /*call*/) const override { return std::nullopt; }
-  size_t workspace_bytes(const Call& /*call*/) const override { return 0; }
 
-  std::string kernel_name(const Call& call) const override {
-    return call.pass == Pass::forward ? "unfused float64 forward" : "unfused float64 backward";
+  // Backward makes its own softmax over the keys that it is given, so it cannot take `partial_keys`.
+  Features features() const override {
+    using enum Feature;
+    return {forward,       backward,    float32, float16,      bfloat16,      scattered_segments,
+            extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
+            packing,       segments,    pages,   causal,       window,        softcap,
+            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient};
   }
 
-  void run(const Call& call, const Execution& execution) const override {
-    if (call.pass == Pass::forward) {
-      reference::forward(call.problem, call.outputs, execution.threads);
-    } else {
-      reference::backward(call.problem, call.gradients, execution.threads);
-    }
+  Plan plan(const Call& planned) const override {
+    return host_plan(sentence("unfused float64 ", name_of(planned.operation)),
+                     [](const Call& call, int threads) {
+                       if (call.operation == Operation::forward) {
+                         reference::forward(call.problem, call.outputs, threads);
+                       } else {
+                         reference::backward(call.problem, call.gradients, threads);
+                       }
+                     });
   }
 
  private:

@@ -1,14 +1,8 @@
-regard_library_part(regard_tile passes.cpp selection.cpp tile_backend.cpp)
+regard_library_part(regard_tile passes.cpp selection.cpp tile.cpp)
 regard_kernels(regard_tile_kernels "${REGARD_WITH_TILE_CUDA}"
   kernels/backward_bfloat16.cu kernels/backward_float16.cu kernels/float32.cu
   kernels/forward_bfloat16.cu kernels/forward_float16.cu kernels/small.cu)
 
-if(REGARD_WITH_TILE_CUDA)
-  regard_library_part(regard_tile_cuda cuda_backend.cpp)
-  target_link_libraries(regard_tile_cuda PUBLIC regard_cuda_runtime)
-  target_compile_definitions(regard_tile_cuda PRIVATE
-    REGARD_OLDEST_CUDA_ARCHITECTURE=${REGARD_OLDEST_CUDA_ARCHITECTURE})
-endif()
 if(REGARD_WITH_TILE_HIP OR REGARD_WITH_HIP_TESTS)
   add_subdirectory(amd)
 endif()

@@ -31,9 +31,9 @@ class BiasGradient {
                     owned_.columns * config.columns};
     constexpr arch::SharedAddress staging = Block<Arch, config>::shared().result_qk;
     if (config.type == DType::float32 || to.tensor.view.dtype == DType::float32) {
-      write_tile<float, config.waves, config.features>(sum_, to, staging);
+      write_tile<float, config.waves, config.family>(sum_, to, staging);
     } else {
-      write_tile<ElementOf<config.type>, config.waves, config.features>(sum_, to, staging);
+      write_tile<ElementOf<config.type>, config.waves, config.family>(sum_, to, staging);
     }
   }
 

@@ -67,11 +67,11 @@ class Block : public Strip<Arch, config> {
 
   // After `arrive` has followed the last product.
   REGARD_DEVICE void write_qk(Tile<Arch, config.wave_rows(), config.dim>& tile) const {
-    write_tile<T, config.waves, config.features>(
+    write_tile<T, config.waves, config.family>(
         tile, this->own_region(params_.results.qk, slice_ * config.dim), shared().result_qk);
   }
   REGARD_DEVICE void write_vo(Tile<Arch, config.wave_rows(), config.dim_v>& tile) const {
-    write_tile<T, config.waves, config.features>(
+    write_tile<T, config.waves, config.family>(
         tile, this->own_region(params_.results.vo, slice_ * config.dim_v), shared().result_vo);
   }
 

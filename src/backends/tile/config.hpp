@@ -3,7 +3,8 @@
 #pragma once
 
 #include "arch/kernel.hpp"
-#include "backends/gpu/prepasses.hpp"
+#include "backends/gpu/delta_kernel.hpp"
+#include "semantics/segments.hpp"
 
 namespace regard::tile {
 
@@ -19,7 +20,7 @@ enum class Job : uint8_t {
   dqkv = dq | dk | dv,
 };
 
-enum class Features : uint8_t {
+enum class Family : uint8_t {
   // Whatever gives each token one interval to see, and sinks; tensors of aligned chunks; a positive scale.
   plain,
   general,
@@ -31,14 +32,14 @@ REGARD_INLINE constexpr int planes_of(DType type) { return type == DType::float3
 struct Config {
   DType type;
   Job job;
-  Features features;
+  Family family;
   // With `piece` 0, the largest head dims; the block's own tokens then stay in shared memory. Otherwise any
   // head dim will do: products take `piece` columns at a time, and a block writes a slice this wide.
   int dim, dim_v, piece;
   int rows, columns;
   int waves, resident_blocks;
 
-  REGARD_INLINE constexpr bool general() const { return features == Features::general; }
+  REGARD_INLINE constexpr bool general() const { return family == Family::general; }
   REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
   REGARD_INLINE constexpr bool does(Job part) const {
     return (static_cast<int>(job) & static_cast<int>(part)) != 0;

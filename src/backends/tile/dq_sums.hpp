@@ -64,7 +64,7 @@ class DqShare {
 // For every type. Only its grid matters.
 inline constexpr Config write_dq_config{.type = DType::bfloat16,
                                         .job = Job::dq,
-                                        .features = Features::general,
+                                        .family = Family::general,
                                         .dim = arch::panel_columns,
                                         .dim_v = arch::panel_columns,
                                         .piece = arch::panel_columns,
@@ -91,7 +91,7 @@ struct WriteDq {
     for_each_dq_sum(params, mine, tile,
                     [&](float& value, const float* sum) { value = Arch::load(sum) * params.problem.scale; });
     gpu::with_type(dq.tensor.view.dtype,
-                   [&]<class T>(T) { write_tile<T, waves, Features::general>(tile, dq, 0); });
+                   [&]<class T>(T) { write_tile<T, waves, Family::general>(tile, dq, 0); });
   }
 };
 

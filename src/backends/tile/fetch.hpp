@@ -24,9 +24,25 @@ struct LaneGrid {
     }
   }
 
+  // A bit for each of the lane's rows that has segment id 0. Its data may be NaN, so it is fetched as zeros.
+  template <int Rows>
+  REGARD_DEVICE static uint32_t padding_in(const Region& region) {
+    uint32_t padding = 0;
+    if (region.tokens == nullptr) return padding;
+    REGARD_UNROLL
+    for (int n = 0; n < Rows / rows; ++n) {
+      const SegmentToken& token =
+          region.tokens[region.first_token + lesser(row() + n * rows, region.rows() - 1)];
+      padding |= static_cast<uint32_t>(Arch::load(&token.segment) == SegmentToken::padding) << n;
+    }
+    return padding;
+  }
+
   // How many columns the region has from there on.
-  REGARD_DEVICE static int present(const Region& region, int down, int across) {
-    return down < region.rows() - row() ? region.columns() - column() - across : 0;
+  REGARD_DEVICE static int present(const Region& region, int down, int across, uint32_t padding = 0) {
+    return down < region.rows() - row() && (padding >> down / rows & 1) == 0
+               ? region.columns() - column() - across
+               : 0;
   }
 };
 
@@ -40,7 +56,7 @@ class Fetch {
     const auto place = [&](int down, int across) {
       return to.plane(0).fragment(down, across).at(Lanes::row(), Lanes::column());
     };
-    if (chunked) {
+    if (chunked && from.tokens == nullptr) {
       Lanes::template cover<Rows, Columns>([&](int down, int across) {
         Arch::copy_async(place(down, across), locate(down, true) + across,
                          Lanes::present(from, down, across) > 0);
@@ -49,13 +65,19 @@ class Fetch {
     }
     constexpr int panels = ceil_div(Columns, arch::panel_columns);
     const int64_t stride = from.tensor.view.column_stride;
+    const uint32_t padding = Lanes::template padding_in<Rows>(from);
     REGARD_NO_UNROLL
     for (int n = 0; n < Rows / Lanes::rows * panels; ++n) {
       const int down = n / panels * Lanes::rows;
       const int across = n % panels * arch::panel_columns;
-      const auto elements = gpu::load_elements<Arch>(locate(down, false) + across * stride, stride,
-                                                     Lanes::present(from, down, across), false);
-      Arch::store_shared(place(down, across), bits_as<arch::Chunk>(elements));
+      const int present = Lanes::present(from, down, across, padding);
+      if (chunked) {
+        Arch::copy_async(place(down, across), locate(down, true) + across, present > 0);
+      } else {
+        const auto elements =
+            gpu::load_elements<Arch>(locate(down, false) + across * stride, stride, present, false);
+        Arch::store_shared(place(down, across), bits_as<arch::Chunk>(elements));
+      }
     }
   }
 
@@ -106,11 +128,12 @@ class Fetch<Arch, Waves, float, Rows, Columns> {
   template <class Locate>
   REGARD_DEVICE void load(const Region& from, bool chunked, Locate locate) {
     const int64_t stride = chunked ? 1 : from.tensor.view.column_stride;
+    const uint32_t padding = Lanes::template padding_in<Rows>(from);
     Lanes::template cover<Rows, Columns>([&](int down, int across) {
       REGARD_UNROLL
       for (int n = across; n < across + lane_elements; n += quad) {
         held(down, n) = gpu::load_elements<Arch>(locate(down, chunked) + n * stride, stride,
-                                                 Lanes::present(from, down, n), chunked);
+                                                 Lanes::present(from, down, n, padding), chunked);
       }
     });
   }

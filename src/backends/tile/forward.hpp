@@ -78,14 +78,14 @@ class Forward {
     const View& sinks = params.problem.sinks;
     const float sink =
         sinks.given() ? gpu::load_float<Arch>(sinks, sinks.offset(0, block_.query_head({}))) : -infinity;
-    typename Softmax::Row rows[Scores::lane_rows];
+    FinishedRow<float> rows[Scores::lane_rows];
     REGARD_UNROLL
     for (int r = 0; r < Scores::lane_rows; ++r) {
       const bool is_padding = block_.row_token(block_row(r)).segment == SegmentToken::padding;
       rows[r] = softmax_.finish(r, is_padding ? -infinity : sink);
     }
     const float keep_scale = config.general() ? params.problem.dropout.keep_scale : 1;
-    out_.for_each([&](float& x, int r, int) { x *= rows[r].out_factor * keep_scale; });
+    out_.for_each([&](float& x, int r, int) { x *= rows[r].factor * keep_scale; });
     block_.write_vo(out_);
     if ((Arch::lane() & Arch::Layout::row_lanes) != 0 || !block_.has_first_slice()) return;
     write_rows(params.lse, [&](float* to, int r) { Arch::store(to, rows[r].lse); });

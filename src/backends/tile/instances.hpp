@@ -7,7 +7,7 @@
 #include "backends/tile/config.hpp"
 
 // clang-format off
-//        job    features dim  dim_v piece rows columns waves resident blocks
+//        job    family   dim  dim_v piece rows columns waves resident blocks
 #define REGARD_TILE_FORWARD_16(X, type)                       \
   X(type, out,   plain,    64,  64,    0, 128, 128,     4,    2) \
   X(type, out,   plain,   128, 128,    0, 128,  64,     4,    2) \
@@ -57,10 +57,10 @@
   REGARD_TILE_FLOAT32(X, float32)
 // clang-format on
 
-#define REGARD_TILE_NAME(type, job, features, dim, dim_v, piece, rows, columns, ...) \
-  tile_##job##_##type##_##features##_d##dim##_v##dim_v##_p##piece##_##rows##x##columns
-#define REGARD_TILE_CONFIG(type, job, features, ...) \
-  Config { DType::type, Job::job, Features::features, __VA_ARGS__ }
+#define REGARD_TILE_NAME(type, job, family, dim, dim_v, piece, rows, columns, ...) \
+  tile_##job##_##type##_##family##_d##dim##_v##dim_v##_p##piece##_##rows##x##columns
+#define REGARD_TILE_CONFIG(type, job, family, ...) \
+  Config { DType::type, Job::job, Family::family, __VA_ARGS__ }
 
 #define REGARD_TILE_QUOTE_EXPANDED(name) #name
 #define REGARD_TILE_QUOTE(name) REGARD_TILE_QUOTE_EXPANDED(name)

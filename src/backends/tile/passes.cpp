@@ -1,8 +1,10 @@
 #include "backends/tile/passes.hpp"
 
+#include "backends/gpu/backward.hpp"
+#include "backends/gpu/summary.hpp"
 #include "backends/tile/bias_gradient.hpp"
 #include "backends/tile/dq_sums.hpp"
-#include "backends/tile/mask_summary.hpp"
+#include "semantics/views.hpp"
 
 namespace regard::tile {
 namespace {
@@ -11,39 +13,26 @@ Tensor tensor_of(const View& view, int32_t columns) {
   return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{};
 }
 
-// Packed in row-major order, with stride 0 on axes of size 1.
-View dense_view(void* data, const Shape& shape, DType type) {
-  const int64_t plane = int64_t{shape.rows} * shape.columns;
-  return {data,
-          shape.batch > 1 ? shape.heads * plane : 0,
-          shape.heads > 1 ? plane : 0,
-          shape.rows > 1 ? shape.columns : 0,
-          shape.columns > 1 ? 1 : 0,
-          type};
-}
-
-class PassRunner {
+class Launches {
  public:
-  PassRunner(const Call& call, Workspace& workspace, arch::Launcher& launcher)
-      : call_(call), problem_(call.problem), workspace_(workspace), launcher_(launcher) {
-    params_.problem = problem_;
-    params_.tokens = gpu::resolve_segments(problem_, workspace, launcher);
-    if (problem_.mask.given()) summarise_mask();
-  }
+  explicit Launches(const gpu::Context& context)
+      : context_(context),
+        call_(context.call),
+        problem_(call_.problem),
+        workspace_(context.workspace),
+        launcher_(context.launcher),
+        params_{.problem = problem_, .visibility = gpu::summarise_visibility(context)} {}
 
   void forward(const Instance& instance) {
     params_.lse = call_.outputs.lse;
     params_.stats = call_.outputs.stats;
-    gpu::pad_outputs(problem_, call_.outputs, launcher_);
     launch_strips(instance, {}, call_.outputs.out);
   }
 
   void backward(const Selection& selection) {
     const Gradients& gradients = call_.gradients;
-    params_.query_terms = gpu::prepare_query_terms(problem_, call_.outputs, gradients, workspace_, launcher_);
-    gpu::pad_gradients(problem_, gradients, launcher_);
-    gpu::sum_sink_gradients(problem_, call_.outputs, gradients, gpu::deltas_in(params_.query_terms),
-                            workspace_, launcher_);
+    params_.query_terms = gpu::compute_query_terms(context_);
+    gpu::sum_sink_gradients(context_, gpu::deltas_in(params_.query_terms));
     if (selection.queries != nullptr) launch_strips(*selection.queries, gradients.dq, {});
     if (selection.shares_dq) clear_dq_sums(selection.keys->config);
     if (selection.keys != nullptr) launch_strips(*selection.keys, gradients.dk, gradients.dv);
@@ -67,20 +56,22 @@ class PassRunner {
   void launch_strips(const Instance& instance, const View& result_qk, const View& result_vo) {
     params_.results = pair_of(result_qk, result_vo);
     const Schedule& schedule = params_.schedule = schedule_for(instance.config);
-    launch(instance, schedule.units * schedule.tiles * schedule.slices);
+    launch(instance, schedule.all_heads * schedule.tiles * schedule.slices);
   }
 
   void clear_dq_sums(const Config& config) {
     const Schedule schedule = schedule_for(write_dq_config);
-    const int64_t count = schedule.units * schedule.tiles * DqSums::rows * config.dim;
+    const int64_t count = schedule.all_heads * schedule.tiles * DqSums::rows * config.dim;
+    const Workspace::Mark start = workspace_.mark();
     params_.dq_sums = {workspace_.take<float>(count), schedule.tiles, config.dim};
-    launcher_.zero(params_.dq_sums.data, count * sizeof(float));
+    gpu::clear(workspace_.since(start), launcher_);
   }
 
   Schedule schedule_for(const Config& config) const {
     const Side& own = config.owns_keys() ? problem_.keys : problem_.queries;
     Schedule schedule{.heads = config.owns_keys() ? problem_.kv_heads : problem_.heads};
-    schedule.units = int64_t{schedule.heads} * (own.packed() ? lesser(problem_.batch, 1) : problem_.batch);
+    schedule.all_heads =
+        int64_t{schedule.heads} * (own.packed() ? lesser(problem_.batch, 1) : problem_.batch);
     schedule.tiles = own.packed() ? int64_t{own.capacity} / config.rows + problem_.batch
                                   : ceil_div(own.max_length, config.rows);
     if (config.pieced()) {
@@ -88,37 +79,23 @@ class PassRunner {
                                 ceil_div(params_.results.vo.columns, config.dim_v));
     }
     // Under a band some strips are longer than others, and those should start first.
-    if (problem_.band.bounded()) {
-      schedule.last_first = config.owns_keys() == (problem_.band.left < problem_.band.right);
-      schedule.section = units_in_cache(config);
-    }
+    const bool uneven = problem_.band.bounded();
+    schedule.last_first = uneven && config.owns_keys() == (problem_.band.left < problem_.band.right);
+    if (schedule.all_heads > 0 && schedule.tiles > 0)
+      schedule.order = {schedule.all_heads, schedule.tiles, uneven ? heads_in_cache(config) : 1};
     return schedule;
   }
 
-  // How many units' other sides fit in a part of the L2 cache that is likely to be free.
-  int32_t units_in_cache(const Config& config) const {
+  // How many heads' other sides fit in a part of the L2 cache that is likely to be free.
+  int32_t heads_in_cache(const Config& config) const {
     constexpr int64_t most = 1024;
     const Side& other = config.owns_keys() ? problem_.queries : problem_.keys;
     const int64_t head_bytes =
         int64_t{greater(other.length_hint, 1)} * (problem_.dim + problem_.dim_v) * size_of(config.type);
-    const int64_t heads = launcher_.limits().l2_bytes / 3 / head_bytes;
-    const int64_t units =
-        config.owns_keys() ? heads / problem_.group : greater<int64_t>(heads, 1) * problem_.group;
-    return static_cast<int32_t>(clamped<int64_t>(units, 1, most));
-  }
-
-  void summarise_mask() {
-    const View& mask = problem_.mask;
-    const auto size = [](int64_t stride, int32_t full) { return stride != 0 ? full : lesser(full, 1); };
-    const int32_t rows = size(mask.row_stride, problem_.queries.max_length);
-    const int32_t columns = size(mask.column_stride, problem_.keys.max_length);
-    const Shape squares{size(mask.batch_stride, problem_.batch), size(mask.head_stride, problem_.heads),
-                        ceil_div(rows, MaskSummary::side), ceil_div(columns, MaskSummary::side)};
-    auto* summary = workspace_.take<uint8_t>(count_of(squares));
-    params_.mask = {dense_view(summary, squares, DType::boolean)};
-    launcher_.launch("summarise_mask",
-                     gpu::SmallKernel::grid(ceil_div<int64_t>(count_of(squares), gpu::SmallKernel::waves)),
-                     MaskSummaryParams{tensor_of(mask, columns), rows, squares, summary});
+    const int64_t fitting = launcher_.limits().l2_bytes / 3 / head_bytes;
+    const int64_t heads =
+        config.owns_keys() ? fitting / problem_.group : greater<int64_t>(fitting, 1) * problem_.group;
+    return static_cast<int32_t>(clamped<int64_t>(heads, 1, most));
   }
 
   BiasSchedule bias_schedule(const Config& config) const {
@@ -154,9 +131,9 @@ class PassRunner {
     Shape all_parts = schedule.sums;
     all_parts.batch *= schedule.parts;
     const bool is_whole_sum = count_of(terms) == 1;
-    const View sums =
-        is_whole_sum ? dbias
-                     : dense_view(workspace_.take<float>(count_of(all_parts)), all_parts, DType::float32);
+    const View sums = is_whole_sum ? dbias
+                                   : dense_view(workspace_.take<float>(count_of(all_parts)), DType::float32,
+                                                all_parts, all_parts.columns);
     params_.results.qk = tensor_of(sums, schedule.sums.columns);
     launch(instance, count_of(schedule.owned) * schedule.parts);
     if (is_whole_sum) return;
@@ -168,6 +145,7 @@ class PassRunner {
                      BiasSumParams{sums, dbias, shape, terms, by_waves});
   }
 
+  const gpu::Context& context_;
   const Call& call_;
   const Problem& problem_;
   Workspace& workspace_;
@@ -177,12 +155,12 @@ class PassRunner {
 
 }  // namespace
 
-void run_pass(const Call& call, const Selection& selection, Workspace& workspace, arch::Launcher& launcher) {
-  PassRunner runner(call, workspace, launcher);
-  if (call.pass == Pass::forward) {
-    runner.forward(*selection.out);
+void launch_kernels(const gpu::Context& context, const Selection& selection) {
+  Launches launches(context);
+  if (context.call.operation == Operation::forward) {
+    launches.forward(*selection.out);
   } else {
-    runner.backward(selection);
+    launches.backward(selection);
   }
 }
 

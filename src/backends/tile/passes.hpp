@@ -1,10 +1,11 @@
+// The launches of a call, in order.
 #pragma once
 
+#include "backends/gpu/context.hpp"
 #include "backends/tile/selection.hpp"
 
 namespace regard::tile {
 
-// Queues all of a call's kernels.
-void run_pass(const Call& call, const Selection& selection, Workspace& workspace, arch::Launcher& launcher);
+void launch_kernels(const gpu::Context& context, const Selection& selection);
 
 }  // namespace regard::tile

@@ -15,6 +15,7 @@ struct Region {
   Span span;
   int32_t first_token;
   int32_t first_column = 0;
+  const SegmentToken* tokens = nullptr;  // the sequence's, where some of these rows may have segment id 0
 
   // These may be any number, more than a tile has or less than 0.
   REGARD_DEVICE int32_t rows() const { return span.length - first_token; }
@@ -42,7 +43,7 @@ inline constexpr int row_lanes = arch::panel_columns / lane_elements;
 
 // Writes what of a wave's tile lies inside the region, whose first token is the block's. 16-bit elements
 // pass through `staging`, which holds such a tile for each wave, so that they leave in whole chunks.
-template <class T, int Waves, Features features, class Arch, int Rows, int Columns>
+template <class T, int Waves, Family family, class Arch, int Rows, int Columns>
 REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
                               arch::SharedAddress staging) {
   const int first_row = Arch::wave() * Rows;
@@ -57,7 +58,7 @@ REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
     const Staged<T, Waves * Rows, Columns> staged{staging};
     stage(staged, tile);
     Arch::wave_barrier();
-    const bool chunked = features == Features::plain || to.tensor.chunked;
+    const bool chunked = family == Family::plain || to.tensor.chunked;
     const int rows = lesser(Rows, to.rows() - first_row);
     const int columns = lesser(Columns, to.columns());
     REGARD_NO_UNROLL

@@ -2,8 +2,9 @@
 // one branch for a tile.
 #pragma once
 
-#include "backends/gpu/tanh.hpp"
+#include "backends/gpu/math.hpp"
 #include "backends/tile/strip.hpp"
+#include "semantics/scores.hpp"
 
 namespace regard::tile {
 
@@ -19,15 +20,9 @@ class Scorer {
   template <class OnCap>
   REGARD_DEVICE void score(Scores& scores, OnCap on_cap) const {
     if constexpr (config.general()) {
-      scores.for_each([&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
-      if (problem_.softcap != 0) cap(scores, on_cap);
-      if (problem_.bias.dtype == DType::float32) {
-        add_bias<float>(scores);
-      } else if (config.type != DType::float32 && problem_.bias.given()) {
-        add_bias<ElementOf<config.type>>(scores);
-      }
-      if (problem_.slopes.given() || tests_segments()) relate_tokens(scores);
-      if (step_.masked) {
+      apply_score_terms<gpu::Math<Arch>>(problem_, Terms<OnCap>{*this, scores, on_cap});
+      if (step_.masked && strip_.has_scattered_segments()) hide_other_segments(scores);
+      if (step_.masked && problem_.mask.given()) {
         for_each_in<uint8_t>(problem_.mask, scores,
                              [](float& x, uint8_t shown) { x = shown != 0 ? x : -infinity; });
       }
@@ -51,17 +46,42 @@ class Scorer {
     return first_column() + lesser(Scores::column(c), strip_.other().length - 1 - first_column());
   }
 
-  REGARD_DEVICE bool tests_segments() const { return problem_.segmented() && !problem_.segments_are_runs(); }
-
+  // A tile, as semantics/scores.hpp takes it.
   template <class OnCap>
-  REGARD_DEVICE void cap(Scores& scores, OnCap on_cap) const {
-    const float inverse = 1 / problem_.softcap;
-    scores.for_each([&](float& x, int r, int c) {
-      const float squashed = gpu::tanh_of<Arch>(x * inverse);
-      x = Arch::product(squashed, problem_.softcap);
-      on_cap(__builtin_fmaf(-squashed, squashed, 1), r, c);
-    });
-  }
+  struct Terms {
+    static constexpr bool defers_factors = false;
+    const Scorer& scorer;
+    Scores& scores;
+    OnCap keep_cap_derivative;
+
+    REGARD_DEVICE bool has(Term term) const { return has_term(scorer.problem_, term); }
+
+    template <class Change>
+    REGARD_DEVICE void each(Change change) const {
+      scores.for_each(change);
+    }
+
+    template <class Change>
+    REGARD_DEVICE void each_with_bias(Change change) const {
+      const View& bias = scorer.problem_.bias;
+      const auto add = [&]<class T>(T) {
+        scorer.template for_each_in<T>(bias, scores,
+                                       [&](float& x, T value) { change(x, gpu::to_float<Arch>(value)); });
+      };
+      config.type == DType::float32 || bias.dtype == DType::float32 ? add(float{})
+                                                                    : add(ElementOf<config.type>{});
+    }
+
+    template <class Change>
+    REGARD_DEVICE void each_with_distance(Change change) const {
+      const View& slopes = scorer.problem_.slopes;
+      const float slope = gpu::load_float<Arch>(
+          slopes, slopes.offset(scorer.strip_.batch(), scorer.strip_.query_head(scorer.step_)));
+      scorer.for_each_pair(scores, [&](float& x, bool, bool, uint32_t distance) {
+        change(x, slope, static_cast<float>(distance));
+      });
+    }
+  };
 
   // Calls visit(score, element) with the elements of a view over (batch, head, query, key).
   template <class T, class Visit>
@@ -78,20 +98,9 @@ class Scorer {
     });
   }
 
-  template <class T>
-  REGARD_DEVICE void add_bias(Scores& scores) const {
-    for_each_in<T>(problem_.bias, scores, [](float& x, T bias) { x += gpu::to_float<Arch>(bias); });
-  }
-
-  // ALiBi, and segments that are not just intervals.
-  REGARD_DEVICE void relate_tokens(Scores& scores) const {
-    const View& slopes = problem_.slopes;
-    const float slope = slopes.given() ? gpu::load_float<Arch>(
-                                             slopes, slopes.offset(strip_.batch(), strip_.query_head(step_)))
-                                       : 0;
-    const Band band = config.owns_keys() ? problem_.band.mirrored() : problem_.band;
-    const auto reach_back = static_cast<uint32_t>(lesser<int64_t>(band.left, UINT32_MAX));
-    const auto reach_on = static_cast<uint32_t>(lesser<int64_t>(band.right, UINT32_MAX));
+  // Calls visit(score, whether its tokens share a segment, whether the column's lies ahead, their distance).
+  template <class Visit>
+  REGARD_DEVICE void for_each_pair(Scores& scores, Visit visit) const {
     SegmentToken rows[Scores::lane_rows];
     SegmentToken column;
     REGARD_UNROLL
@@ -101,9 +110,17 @@ class Scorer {
       const bool ahead = column.position > rows[r].position;
       const uint32_t forward =
           static_cast<uint32_t>(column.position) - static_cast<uint32_t>(rows[r].position);
-      const uint32_t distance = ahead ? forward : -forward;
-      const bool seen = column.segment == rows[r].segment && distance <= (ahead ? reach_on : reach_back);
-      x = seen ? x - Arch::product(slope, static_cast<float>(distance)) : -infinity;
+      visit(x, column.segment == rows[r].segment, ahead, ahead ? forward : -forward);
+    });
+  }
+
+  // `regard::sees`, in 32 bits.
+  REGARD_DEVICE void hide_other_segments(Scores& scores) const {
+    const Band band = config.owns_keys() ? problem_.band.mirrored() : problem_.band;
+    const auto reach_back = static_cast<uint32_t>(lesser<int64_t>(band.left, UINT32_MAX));
+    const auto reach_on = static_cast<uint32_t>(lesser<int64_t>(band.right, UINT32_MAX));
+    for_each_pair(scores, [&](float& x, bool same_segment, bool ahead, uint32_t distance) {
+      if (!same_segment || distance > (ahead ? reach_on : reach_back)) x = -infinity;
     });
   }
 

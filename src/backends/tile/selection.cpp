@@ -9,16 +9,6 @@
 namespace regard::tile {
 namespace {
 
-bool has_plain_options(const Problem& problem) {
-  // Plain kernels take the max of unscaled scores, which must neither overflow nor change order.
-  constexpr float least_scale = 0x1p-24F;
-  constexpr float greatest_scale = 0x1p24F;
-  return problem.scale >= least_scale && problem.scale <= greatest_scale && problem.softcap == 0 &&
-         !problem.mask.given() && !problem.bias.given() && !problem.slopes.given() &&
-         !problem.dropout.active && !problem.paging.given() &&
-         (!problem.segmented() || problem.segments_are_runs());
-}
-
 bool has_plain_tensors(const Call& call) {
   const Problem& problem = call.problem;
   const Gradients& gradients = call.gradients;
@@ -59,23 +49,35 @@ std::string Selection::description() const {
   return text;
 }
 
-bool is_plain(const Call& call) { return has_plain_options(call.problem) && has_plain_tensors(call); }
+Features features_of(Family family) {
+  using enum Feature;
+  constexpr Features plain{forward, backward,     float32,      float16,      bfloat16, sinks,
+                           lengths, packing,      segments,     causal,       window,   determinism,
+                           shift,   partial_keys, lse_gradient, sink_gradient};
+  if (family == Family::plain) return plain;
+  return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, pages, softcap, dropout,
+                          bias_gradient};
+}
 
-Selection select_kernels(const Call& call, std::span<const Instance> instances, Features needed,
+bool is_plain(const Call& call) {
+  return features_of(Family::plain).includes(call.features) && has_plain_tensors(call);
+}
+
+Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes) {
   const Problem& problem = call.problem;
   const auto first_for = [&](Job job) {
     for (const Instance& instance : instances) {
       const Config& config = instance.config;
       if (config.does(job) && (job != Job::dq || !config.owns_keys()) && config.type == problem.q.dtype &&
-          config.features >= needed && instance.shared_bytes <= shared_bytes &&
+          config.family >= needed && instance.shared_bytes <= shared_bytes &&
           (config.pieced() || (problem.dim <= config.dim && problem.dim_v <= config.dim_v))) {
         return &instance;
       }
     }
     fail(REGARD_INTERNAL_ERROR, "no tile kernel fits in ", shared_bytes, " bytes of shared memory");
   };
-  if (call.pass == Pass::forward) return {.out = first_for(Job::out)};
+  if (call.operation == Operation::forward) return {.out = first_for(Job::out)};
 
   const Gradients& gradients = call.gradients;
   Selection selection;

@@ -23,10 +23,13 @@ struct Selection {
 // For people to read, such as "dqkv plain d128 128x64".
 std::string describe(const Config& config);
 
-// Whether `Features::plain` is enough for it.
+// What a family of kernels takes.
+Features features_of(Family family);
+
+// Whether `Family::plain` is enough for it.
 bool is_plain(const Call& call);
 
-Selection select_kernels(const Call& call, std::span<const Instance> instances, Features needed,
+Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes);
 
 }  // namespace regard::tile

@@ -3,7 +3,9 @@
 
 #include <cfloat>
 
+#include "backends/gpu/math.hpp"
 #include "backends/tile/fragments.hpp"
+#include "semantics/softmax.hpp"
 
 namespace regard::tile {
 
@@ -11,12 +13,6 @@ template <class Arch, int Rows>
 class RunningSoftmax {
  public:
   static constexpr int lane_rows = Tile<Arch, Rows, side>::lane_rows;
-
-  struct Row {
-    RowStats stats;
-    float lse;
-    float out_factor;
-  };
 
   // The scores are `scale` times what `weigh` is given; it is positive.
   REGARD_DEVICE explicit RunningSoftmax(float scale) : scale_(scale) {
@@ -59,14 +55,9 @@ class RunningSoftmax {
   }
 
   // A wave operation. The sink may be -inf.
-  REGARD_DEVICE Row finish(int r, float sink) const {
-    const float keys_sum = across_row(sum_[r], arch::Sum{});
-    const float keys_max = keys_sum == 0 ? -infinity : Arch::product(max_[r], scale_);
-    const float max = __builtin_fmaxf(__builtin_fmaxf(keys_max, sink), -FLT_MAX);
-    const float factor = Arch::exp2((keys_max - max) * log2_e);
-    const float sum = keys_sum * factor + Arch::exp2((sink - max) * log2_e);
-    const bool empty = sum == 0;
-    return {{empty ? 0 : max, sum}, max + Arch::log(sum), empty ? 0 : factor * Arch::reciprocal(sum)};
+  REGARD_DEVICE FinishedRow<float> finish(int r, float sink) const {
+    const float sum = across_row(sum_[r], arch::Sum{});
+    return finish_row<gpu::Math<Arch>>({sum == 0 ? -infinity : Arch::product(max_[r], scale_), sum}, sink);
   }
 
  private:

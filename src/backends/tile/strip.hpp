@@ -18,16 +18,12 @@ REGARD_DEVICE Assignment assignment_of(const Params& params, int64_t block) {
   const Schedule& schedule = params.schedule;
   const int32_t slices = config.pieced() ? schedule.slices : 1;
   const auto slice = static_cast<int32_t>(block % slices);
-  block /= slices;
-  const int64_t first_unit = block / (schedule.section * schedule.tiles) * schedule.section;
-  const int64_t units = lesser<int64_t>(schedule.section, schedule.units - first_unit);
-  block -= first_unit * schedule.tiles;
-  const int64_t unit = first_unit + block % units;
-  const int64_t tile = schedule.last_first ? schedule.tiles - 1 - block / units : block / units;
-  const auto head = static_cast<int32_t>(unit % schedule.heads);
+  const auto [in_batch, rank] = schedule.order.find(block / slices);
+  const int64_t tile = schedule.last_first ? schedule.tiles - 1 - rank : rank;
+  const auto head = static_cast<int32_t>(in_batch % schedule.heads);
 
   const Side& own = config.owns_keys() ? params.problem.keys : params.problem.queries;
-  if (!own.packed()) return {static_cast<int32_t>(unit / schedule.heads), head, tile, slice};
+  if (!own.packed()) return {static_cast<int32_t>(in_batch / schedule.heads), head, tile, slice};
   const auto first_tile = [&](int32_t batch) {
     return clamped<int64_t>(own.offsets(batch), 0, own.capacity) / config.rows + batch;
   };
@@ -41,7 +37,7 @@ struct Step {
   int32_t member = 0;  // of the group, where the block owns keys
   int32_t tile = 0;
   bool exists = false;
-  bool masked = false;  // the mask may hide some of it
+  bool masked = false;  // the mask or scattered segments may hide some of it
 };
 
 template <class Arch, Config config>
@@ -67,7 +63,7 @@ class Strip {
     }
     Arch::wave_barrier();
     const Interval tokens{first_, first_ + rows()};
-    Seen seen{sight().of_any(tokens), sight().of_all(tokens)};
+    Seen seen{band_mask().of_any(tokens), band_mask().of_all(tokens)};
     if (problem().segmented()) seen = seen_by_segments();
     if (config.owns_keys() && problem().heads == 0) seen = {};
     // Rows beyond the length do no harm unless they are summed.
@@ -77,6 +73,7 @@ class Strip {
   }
 
   REGARD_DEVICE const Problem& problem() const { return params_.problem; }
+  REGARD_DEVICE bool has_scattered_segments() const { return params_.visibility.queries.blocks != nullptr; }
   REGARD_DEVICE int32_t batch() const { return batch_; }
   REGARD_DEVICE Span own() const { return config.owns_keys() ? sequence_.keys : sequence_.queries; }
   REGARD_DEVICE Span other() const { return config.owns_keys() ? sequence_.queries : sequence_.keys; }
@@ -88,11 +85,20 @@ class Strip {
   }
 
   REGARD_DEVICE Region own_region(const Tensor& tensor, int32_t first_column = 0) const {
-    return {tensor, batch_, head_, own(), first_, first_column};
+    const SegmentToken* tokens = problem().segmented() ? tokens_of(config.owns_keys()) : nullptr;
+    return {tensor, batch_, head_, own(), first_, first_column, tokens};
   }
   REGARD_DEVICE Region other_region(const Tensor& tensor, Step step, int32_t first_column = 0) const {
     const int32_t head = config.owns_keys() ? query_head(step) : head_ / problem().group;
-    return {tensor, batch_, head, other(), step.tile * config.columns, first_column};
+    // A tile that every row sees whole has no padding.
+    const bool padded = problem().segmented() && (step.masked || !is_whole(step));
+    return {tensor,
+            batch_,
+            head,
+            other(),
+            step.tile * config.columns,
+            first_column,
+            padded ? tokens_of(!config.owns_keys()) : nullptr};
   }
 
   // A row of this wave, as the block numbers them. Without segments, every token has segment 0.
@@ -126,7 +132,7 @@ class Strip {
     return shared.tokens + row * sizeof(SegmentToken);
   }
 
-  REGARD_DEVICE Sight sight() const {
+  REGARD_DEVICE BandMask band_mask() const {
     return config.owns_keys() ? sequence_.queries_seeing(problem().band)
                               : sequence_.keys_seen(problem().band);
   }
@@ -137,13 +143,13 @@ class Strip {
   }
 
   REGARD_DEVICE const SegmentToken* tokens_of(bool keys) const {
-    return keys ? params_.tokens.keys + int64_t{batch_} * problem().keys.max_length
-                : params_.tokens.queries + int64_t{batch_} * problem().queries.max_length;
+    return keys ? params_.visibility.keys.tokens + int64_t{batch_} * problem().keys.max_length
+                : params_.visibility.queries.tokens + int64_t{batch_} * problem().queries.max_length;
   }
 
   REGARD_DEVICE SegmentToken own_token(int row) const {
     if (problem().segmented()) return Arch::load(tokens_of(config.owns_keys()) + first_ + row);
-    return {0, position_of(first_ + row, config.owns_keys()), sight().of(first_ + row)};
+    return {0, position_of(first_ + row, config.owns_keys()), band_mask().of(first_ + row)};
   }
 
   REGARD_DEVICE Seen seen_by_segments() const {
@@ -171,8 +177,8 @@ class Strip {
   }
 
   REGARD_DEVICE Step step_of_member(int32_t member, int32_t tile, int32_t end) const {
-    return config.general() && problem().mask.given() ? shown_step(member, tile, end)
-                                                      : Step{member, tile, tile < end};
+    return config.general() && params_.visibility.has_blocks() ? shown_step(member, tile, end)
+                                                               : Step{member, tile, tile < end};
   }
 
   // Each lane looks at one of the next tiles.
@@ -181,25 +187,24 @@ class Strip {
     for (; tile < end; tile += Arch::wave_size) {
       const Step mine{member, tile + Arch::lane()};
       const uint32_t summary = mine.tile < end ? summary_of(mine) : 0;
-      if (const auto shown = Arch::ballot((summary & MaskSummary::some_shown) != 0); shown != 0) {
+      if (const auto shown = Arch::ballot((summary & gpu::some_visible) != 0); shown != 0) {
         const int lane = Arch::lowest(shown);
-        return {member, tile + lane, true, (Arch::shuffle(summary, lane) & MaskSummary::some_hidden) != 0};
+        return {member, tile + lane, true, (Arch::shuffle(summary, lane) & gpu::some_hidden) != 0};
       }
     }
     return {};
   }
 
   REGARD_DEVICE uint32_t summary_of(Step step) const {
-    static_assert(!config.general() || MaskSummary::side % config.columns == 0);
-    const View& squares = params_.mask.squares;
-    const int32_t other = step.tile * config.columns / MaskSummary::side;
+    static_assert(!config.general() || gpu::block_tokens % config.columns == 0);
+    const int32_t other = step.tile * config.columns / gpu::block_tokens;
     uint32_t summary = 0;
     REGARD_UNROLL
-    for (int row = 0; row < config.rows; row += MaskSummary::side) {
-      const int32_t own = (first_ + lesser(row, rows() - 1)) / MaskSummary::side;
-      summary |= Arch::load(squares.at<uint8_t>(config.owns_keys()
-                                                    ? squares.offset(batch_, query_head(step), other, own)
-                                                    : squares.offset(batch_, head_, own, other)));
+    for (int row = 0; row < config.rows; row += gpu::block_tokens) {
+      const int32_t own = (first_ + lesser(row, rows() - 1)) / gpu::block_tokens;
+      summary |=
+          params_.visibility.survey(problem(), batch_, query_head(step), config.owns_keys() ? other : own,
+                                    config.owns_keys() ? own : other);
     }
     return summary;
   }

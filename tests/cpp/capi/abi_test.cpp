@@ -64,6 +64,33 @@ TEST_F(Abi, NullPointersAndBadNumbersAreRefused) {
   EXPECT_TRUE(wrote_nothing());
 }
 
+TEST_F(Abi, TakesTheStructsOfTheFirstRelease) {
+  problem.struct_size = 1512;
+  problem.partial_keys = true;  // which lies beyond that, and which the reference would refuse
+  EXPECT_EQ(backward(), REGARD_OK);
+  regard_plan described{.struct_size = 176, .copies = "untouched"};
+  EXPECT_EQ(regard_get_plan(&problem, &outputs, nullptr, &described), REGARD_OK);
+  EXPECT_STREQ(described.copies, "untouched");
+  problem.struct_size = sizeof problem;
+  EXPECT_EQ(backward(), REGARD_UNSUPPORTED);
+  EXPECT_TRUE(last_error_has("it does not take partial_keys"));
+}
+
+TEST_F(Abi, APlanGivesTheResultsOfAPlainCall) {
+  SmallCall plain;
+  plain.problem.backend = problem.backend;
+  regard::forward(plain.problem, plain.outputs);
+  regard::backward(plain.problem, plain.outputs, plain.gradients);
+  const PlanHandle forward_plan(REGARD_FORWARD, problem, outputs);
+  const PlanHandle backward_plan(REGARD_BACKWARD, problem, outputs, &gradients);
+  forward_plan.run(problem, outputs);
+  backward_plan.run(problem, outputs, &gradients);
+  EXPECT_TRUE(results() == plain.results());
+  EXPECT_STREQ(backward_plan.describe().kernel, "unfused float64 backward");
+  EXPECT_THROW(forward_plan.run(problem, outputs, &gradients), Error);
+  EXPECT_THROW(PlanHandle(0, problem, outputs), Error);
+}
+
 TEST_F(Abi, AskingNeedsNoData) {
   problem.seqlens_kv = tensor(nullptr, REGARD_INT32, {2});
   problem.q.data = outputs.out.data = gradients.dq.data = nullptr;
@@ -78,11 +105,13 @@ TEST_F(Abi, ListsEveryBackEndWhetherBuiltOrNot) {
     names += std::string(info.name) + " ";
     EXPECT_STRNE(info.detail, "");
   }
-  EXPECT_EQ(names, "cpu hopper tile cudnn reference ");
+  EXPECT_EQ(names, "cpu decode hopper tile cudnn reference ");
 }
 
 TEST_F(Abi, ExplainSaysNotBuiltExactlyWhereASwitchIsOff) {
-  const int built[] = {REGARD_WITH_CPU, REGARD_WITH_HOPPER, REGARD_WITH_TILE, REGARD_WITH_CUDNN, 1};
+  const int built[] = {REGARD_WITH_CPU,    REGARD_WITH_CUDA | REGARD_WITH_TILE_HIP,
+                       REGARD_WITH_HOPPER, REGARD_WITH_TILE,
+                       REGARD_WITH_CUDNN,  1};
   const std::vector<regard_verdict> verdicts = explain(problem, outputs);
   for (size_t n = 0; n < std::size(built); ++n) {
     EXPECT_EQ(verdicts.at(n).state == REGARD_NOT_BUILT, built[n] == 0) << verdicts[n].backend;

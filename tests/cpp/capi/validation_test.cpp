@@ -143,11 +143,65 @@ TEST_F(Validation, ARightPaddedBatchMustNameItsAlignment) {
   problem.causal = true;
   keep();
   refuses("give seqlens_q or align top_left");
+  std::swap(problem.seqlens_q, problem.seqlens_kv);
+  refuses("seqlens_q comes without seqlens_kv");
+  const regard_tensor whole = indices({2, 3}, {1, 1, 1, 1, 1, 1});
+  const regard_tensor padded = indices({2, 3}, {1, 1, 1, 1, 0, 0});
+  const auto segment = [&](const regard_tensor& queries, const regard_tensor& keys,
+                           bool with_lengths = false) {
+    problem.segment_ids_q = queries;
+    problem.segment_ids_kv = keys;
+    if (!with_lengths) problem.seqlens_kv = {};
+  };
+  segment(whole, whole, true);
+  refuses("seqlens_kv comes without seqlens_q");
+  segment(whole, padded);
+  refuses("in sequence 1 only segment_ids_kv has padding");
+  segment(padded, whole);
+  refuses("in sequence 1 only segment_ids_q has padding");
+
+  segment(padded, padded);
+  accepts();
+  segment(padded, whole, true);
+  problem.seqlens_q = indices({2}, {3, 3});
+  accepts();
   problem.align = REGARD_ALIGN_BOTTOM_RIGHT;
   accepts();
   problem.seqlens_q = problem.seqlens_kv;
   accepts();
   problem.causal = false;
+  accepts();
+}
+
+TEST_F(Validation, NothingThatIsSetIsIgnored) {
+  problem.scale = 0.5;
+  refuses("scale is set, but has_scale is not");
+  problem.softcap = 30;
+  refuses("softcap is set, but has_softcap is not");
+  problem.window_left = 2;
+  refuses("window_left is set, but has_window_left is not");
+  problem.window_right = 2;
+  refuses("window_right is set, but has_window_right is not");
+  problem.mask.data = problem.q.data;
+  refuses("mask has data or axes, but its dtype is REGARD_ABSENT");
+  outputs.lse.dtype = REGARD_ABSENT;
+  refuses("lse has data or axes");
+  gradients.dk.dtype = REGARD_ABSENT;
+  refuses_backward("dk has data or axes");
+}
+
+TEST_F(Validation, ABiasOverAllPackedTokensIsNotReadAsEachSequences) {
+  pack();
+  keep();
+  for (const Dims shape : {Dims{10}, Dims{6, 1}, Dims{4, 6, 10}}) {
+    problem.bias = input(shape);
+    refuses("as long as all the packed tokens");
+  }
+  problem.bias = input({2, 1, 6, 10});
+  accepts();
+  problem.bias = input({6, 10});
+  problem.cu_seqlens_q = indices({3}, {0, 6, 6});
+  problem.cu_seqlens_kv = indices({3}, {0, 10, 10});
   accepts();
 }
 

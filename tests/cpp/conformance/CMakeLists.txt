@@ -6,7 +6,3 @@ regard_test(accuracy SOURCES accuracy_test.cpp fused_model.cpp planted_faults_te
 # At -O2, g++ 12.2 drops the mask by which the model truncates a float.
 set_source_files_properties(fused_model.cpp PROPERTIES COMPILE_OPTIONS -O1)
 target_link_options(accuracy_test PRIVATE "LINKER:--wrap=regard_forward,--wrap=regard_backward")
-
-if(REGARD_WITH_CPU)
-  add_subdirectory(../cpu ../cpu)
-endif()

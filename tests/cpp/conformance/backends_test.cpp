@@ -32,7 +32,8 @@ TEST_P(Conformance, HoldsForEveryVariant) {
   FAIL() << "there is no such back end";
 }
 
-INSTANTIATE_TEST_SUITE_P(, Conformance, testing::Values("reference", "cpu", "tile", "hopper", "cudnn"),
+INSTANTIATE_TEST_SUITE_P(, Conformance,
+                         testing::Values("reference", "cpu", "decode", "tile", "hopper", "cudnn"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace

@@ -19,27 +19,37 @@ regard_tensor halves(std::initializer_list<int64_t> shape) { return tensor(nullp
 Call call_with(const Change& change) {
   regard_problem given{.q = halves({2, 16, 4, 64}), .k = halves({2, 32, 2, 64}), .v = halves({2, 32, 2, 64})};
   change(given);
-  const Problem problem = validate_problem(given, Purpose::plan);
-  return {.problem = problem,
-          .outputs = validate_written_outputs({given, problem, Purpose::plan}, {.out = given.q})};
+  const Description description{.problem = given, .outputs = {.out = given.q}};
+  Call call;
+  validate_tensors(description, call);
+  validate_options(description, call.problem);
+  call.features = features_of(description, call.problem);
+  return call;
 }
 
 std::string refusal_of(const Change& change) {
-  const std::optional<Refusal> refusal = check_limits(call_with(change));
+  const Call call = call_with(change);
+  if (!features.includes(call.features)) return "feature";
+  const std::optional<Refusal> refusal = check_limits(call);
   return refusal ? refusal->code : "";
 }
 
-GraphSpec spec_of(const Change& change) { return Translation(call_with(change)).spec(); }
+GraphSpec spec_of(const Call& call) {
+  Workspace no_memory;
+  return Translation(call, no_memory).spec();
+}
+
+GraphSpec spec_of(const Change& change) { return spec_of(call_with(change)); }
 
 TEST(CudnnLimits, RefusesWhatCudnnWouldGetWrong) {
   EXPECT_EQ(refusal_of([](auto& p) { p.causal = true; }), "");
   EXPECT_EQ(refusal_of([](auto& p) { p.bias = halves({4, 16, 32}); }), "");
-  EXPECT_EQ(refusal_of([](auto& p) { p.q.dtype = p.k.dtype = p.v.dtype = REGARD_FLOAT32; }), "dtype");
+  EXPECT_EQ(refusal_of([](auto& p) { p.q.dtype = p.k.dtype = p.v.dtype = REGARD_FLOAT32; }), "feature");
   EXPECT_EQ(refusal_of([](auto& p) { p.q.shape[3] = p.k.shape[3] = p.v.shape[3] = 60; }), "head_dim");
   EXPECT_EQ(refusal_of([](auto& p) { p.k.shape[1] = p.v.shape[1] = 0; }), "size");
-  EXPECT_EQ(refusal_of([](auto& p) { p.dropout_p = 0.5; }), "option");
-  EXPECT_EQ(refusal_of([](auto& p) { p.has_window_left = true; }), "option");
-  EXPECT_EQ(refusal_of([](auto& p) { p.has_scale = true; }), "option");
+  EXPECT_EQ(refusal_of([](auto& p) { p.dropout_p = 0.5; }), "feature");
+  EXPECT_EQ(refusal_of([](auto& p) { p.has_window_left = true; }), "feature");
+  EXPECT_EQ(refusal_of([](auto& p) { p.has_scale = true; }), "feature");
   EXPECT_EQ(refusal_of([](auto& p) { p.k.strides[2] = 0; }), "alignment");
   EXPECT_EQ(refusal_of([](auto& p) { p.v.data = reinterpret_cast<void*>(2); }), "alignment");
   EXPECT_EQ(refusal_of([](auto& p) { p.bias = halves({2, 1, 1, 32}); }), "alignment");
@@ -60,7 +70,7 @@ TEST(CudnnCache, TheKeyHoldsEverythingButAddresses) {
 
   Call elsewhere = call_with([](auto&) {});
   elsewhere.device.index = 1;
-  EXPECT_FALSE(plain == Translation(elsewhere).spec());
+  EXPECT_FALSE(plain == spec_of(elsewhere));
 }
 
 }  // namespace

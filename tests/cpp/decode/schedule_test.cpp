@@ -1,5 +1,5 @@
 // How decode divides its keys, at the size of a real GPU. The conformance cases check the results.
-#include "backends/gpu/decode/schedule.hpp"
+#include "backends/decode/schedule.hpp"
 
 #include <gtest/gtest.h>
 
@@ -9,15 +9,15 @@
 #include <set>
 #include <utility>
 
-#include "backends/gpu/decode/plan.hpp"
+#include "backends/decode/plan.hpp"
 
-namespace regard::gpu::decode {
+namespace regard::decode {
 namespace {
 
 constexpr arch::DeviceLimits h100{32, 132, 227 * 1024, 50 << 20};
 
 using Lengths = std::vector<int32_t>;
-using Share = std::vector<Piece>;
+using Partition = std::vector<WorkItem>;
 
 // One query and 32 heads in groups of 4. Without lengths on the device, every cache is full.
 Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = true) {
@@ -35,43 +35,45 @@ Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = tr
 
 Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
   Workspace workspace;
-  return plan(problem, {}, h100, splitting, workspace);
+  Params params = choose_schedule(problem, h100, splitting);
+  params.parts = take_parts(params, workspace);
+  return params;
 }
 
-std::vector<Share> shares_of(const Params& params) {
+std::vector<Partition> partitions_of(const Params& params) {
   int64_t line = 0;
-  for (int32_t batch = 0; batch < params.problem.batch; ++batch) line += stretch_of(params, batch).length();
-  std::vector<Share> shares(params.schedule.shares);
-  for (int32_t share = 0; share < params.schedule.shares; ++share) {
-    Walk walk(share, ceil_div<int64_t>(line, params.schedule.shares), line, 0, 0);
-    for (Piece piece; walk.next(params, piece);) shares[share].push_back(piece);
+  for (int32_t batch = 0; batch < params.problem.batch; ++batch) line += work_of(params, batch).length();
+  std::vector<Partition> partitions(params.schedule.partitions);
+  for (int32_t partition = 0; partition < params.schedule.partitions; ++partition) {
+    Walk walk(partition, ceil_div<int64_t>(line, params.schedule.partitions), line, 0, 0);
+    for (WorkItem item; walk.next(params, item);) partitions[partition].push_back(item);
   }
-  return shares;
+  return partitions;
 }
 
-std::vector<Piece> pieces_of(const Params& params, int32_t batch) {
-  std::vector<Piece> pieces;
-  for (const Share& share : shares_of(params)) {
-    std::ranges::copy_if(share, std::back_inserter(pieces),
-                         [&](const Piece& piece) { return piece.batch == batch; });
+std::vector<WorkItem> items_of(const Params& params, int32_t batch) {
+  std::vector<WorkItem> items;
+  for (const Partition& partition : partitions_of(params)) {
+    std::ranges::copy_if(partition, std::back_inserter(items),
+                         [&](const WorkItem& item) { return item.batch == batch; });
   }
-  return pieces;
+  return items;
 }
 
 void expect_each_key_once(const Params& params, const Lengths& lengths) {
-  const int64_t slots = int64_t{params.parts.join_count} *
-                        (params.schedule.cuts_freely() ? 2 : params.parts.slots_per_sequence);
-  std::set<int64_t> slots_used;
+  const int64_t buffers = int64_t{params.parts.join_count} *
+                          (params.schedule.splits_freely() ? 2 : params.parts.buffers_per_sequence);
+  std::set<int64_t> buffers_used;
   Lengths reached(lengths.size());
   Lengths parts_seen(lengths.size());
-  for (const Share& share : shares_of(params)) {
-    for (const Piece& piece : share) {
-      EXPECT_EQ(piece.keys.begin, std::exchange(reached[piece.batch], piece.keys.end));
-      EXPECT_EQ(piece.part, parts_seen[piece.batch]++);
-      EXPECT_EQ(piece.part + 1 == piece.parts, piece.keys.end == lengths[piece.batch]);
-      if (piece.parts == 1) continue;
-      EXPECT_LT(piece.first_slot + piece.part, slots);
-      EXPECT_TRUE(slots_used.insert(piece.first_slot + piece.part).second);
+  for (const Partition& partition : partitions_of(params)) {
+    for (const WorkItem& item : partition) {
+      EXPECT_EQ(item.keys.begin, std::exchange(reached[item.batch], item.keys.end));
+      EXPECT_EQ(item.part, parts_seen[item.batch]++);
+      EXPECT_EQ(item.part + 1 == item.parts, item.keys.end == lengths[item.batch]);
+      if (item.parts == 1) continue;
+      EXPECT_LT(item.first_buffer + item.part, buffers);
+      EXPECT_TRUE(buffers_used.insert(item.first_buffer + item.part).second);
     }
   }
   EXPECT_EQ(reached, lengths);
@@ -104,12 +106,12 @@ TEST(DecodeSchedule, ReachesTheLongestLegalCache) {
 TEST(DecodeSchedule, SpreadsOneLongSequenceAmongShortOnes) {
   Lengths lengths(64, 1000);
   lengths[40] = 100'000;
-  const std::vector<Share> shares = shares_of(params_of(problem_of(lengths, 131'072)));
-  const double even = std::reduce(lengths.begin(), lengths.end()) / static_cast<double>(shares.size());
-  EXPECT_GE(shares.size() * 8, 256U);
-  for (const Share& share : shares) {
+  const std::vector<Partition> partitions = partitions_of(params_of(problem_of(lengths, 131'072)));
+  const double even = std::reduce(lengths.begin(), lengths.end()) / static_cast<double>(partitions.size());
+  EXPECT_GE(partitions.size() * 8, 256U);
+  for (const Partition& partition : partitions) {
     int64_t keys = 0;
-    for (const Piece& piece : share) keys += piece.keys.size();
+    for (const WorkItem& item : partition) keys += item.keys.size();
     EXPECT_LT(keys, 1.05 * even);
   }
 }
@@ -124,18 +126,18 @@ TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
 }
 
 TEST(DecodeSchedule, DeterministicCutsFollowFromASequencesOwnLength) {
-  const auto cuts = [](const Lengths& lengths, int32_t capacity, int32_t batch, bool on_device) {
+  const auto splits = [](const Lengths& lengths, int32_t capacity, int32_t batch, bool on_device) {
     Problem problem = problem_of(lengths, capacity, on_device);
     problem.deterministic = true;
     Lengths ends;
-    for (const Piece& piece : pieces_of(params_of(problem), batch)) ends.push_back(piece.keys.end);
+    for (const WorkItem& item : items_of(params_of(problem), batch)) ends.push_back(item.keys.end);
     return ends;
   };
   for (const int32_t length : {0, 100, 1024, 5000, 70'001}) {
-    const Lengths alone = cuts({length}, length, 0, false);
+    const Lengths alone = splits({length}, length, 0, false);
     EXPECT_EQ(alone.size() > 1, length >= 1024);
-    EXPECT_EQ(cuts({7, 90'000, length, 0}, 100'000, 2, true), alone);
-    EXPECT_EQ(cuts(Lengths(200, length), length + 999, 117, true), alone);
+    EXPECT_EQ(splits({7, 90'000, length, 0}, 100'000, 2, true), alone);
+    EXPECT_EQ(splits(Lengths(200, length), length + 999, 117, true), alone);
   }
 }
 
@@ -150,4 +152,4 @@ TEST(Divisor, DividesAsTheOperatorDoes) {
 }
 
 }  // namespace
-}  // namespace regard::gpu::decode
+}  // namespace regard::decode

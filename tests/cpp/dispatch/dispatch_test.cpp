@@ -1,7 +1,6 @@
 // The dispatcher and the C ABI over a table of stand-in back ends, so that every path runs with no GPU.
 #include <gtest/gtest.h>
 
-#include <cstring>
 #include <functional>
 
 #include "capi/small_call.hpp"
@@ -12,7 +11,9 @@ namespace {
 
 struct Behaviour {
   DeviceSupport support{.usable = true, .detail = "a stand-in", .variants = {"wide", "narrow"}};
+  Features features{Feature::forward, Feature::float32};
   bool refuses = false;
+  int plans_made = 0;
   size_t workspace_bytes = 0;
   std::function<void(const Call&, const Execution&)> on_run = [](const Call&, const Execution&) {};
 };
@@ -20,12 +21,16 @@ struct Behaviour {
 // It has one CUDA device, whose memory is the host's.
 class StandIn final : public Backend {
  public:
-  Behaviour behaviour;
+  mutable Behaviour behaviour;
 
   const DeviceSupport& support(int index) const override { return index == 0 ? behaviour.support : absent_; }
-  std::string kernel_name(const Call& call) const override { return sentence("kernel ", call.variant); }
-  size_t workspace_bytes(const Call& /*call*/) const override { return behaviour.workspace_bytes; }
-  void run(const Call& call, const Execution& execution) const override { behaviour.on_run(call, execution); }
+  Features features() const override { return behaviour.features; }
+
+  Plan plan(const Call& call) const override {
+    ++behaviour.plans_made;
+    return {sentence("kernel ", call.variant), "q,k", behaviour.workspace_bytes,
+            [this](const Call& bound, const Execution& execution) { behaviour.on_run(bound, execution); }};
+  }
 
   std::optional<Refusal> check(const Call& call) const override {
     if (behaviour.refuses)
@@ -38,7 +43,6 @@ class StandIn final : public Backend {
 };
 
 StandIn fast, general, vendor;
-bool capturing = false;
 
 }  // namespace
 
@@ -55,11 +59,6 @@ std::span<const NamedBackend> backend_table() {
   return table;
 }
 
-Readback readback_for(regard_device_type /*type*/) {
-  return {[](int, void*) { return capturing; },
-          [](int, void*, const void* source, void* host, size_t bytes) { std::memcpy(host, source, bytes); }};
-}
-
 namespace test {
 namespace {
 
@@ -69,7 +68,6 @@ class Dispatch : public testing::Test, protected SmallCall {
  protected:
   Dispatch() {
     fast.behaviour = general.behaviour = vendor.behaviour = {};
-    capturing = false;
     problem.device.type = REGARD_DEVICE_CUDA;
   }
 
@@ -190,15 +188,107 @@ TEST_F(Dispatch, ABackEndNeverGetsLessWorkspaceThanItAskedFor) {
   EXPECT_EQ(seen, std::vector<void*>{memory});
 }
 
-TEST_F(Dispatch, DeviceIndicesAreCheckedOnlyOnRequestAndNeverUnderCapture) {
-  page();
-  problem.page_table.data = static_cast<int64_t*>(problem.page_table.data) + 2;
-  problem.page_table.strides[0] = -2;  // the rows swap, and the longer sequence meets the unused entry
+TEST_F(Dispatch, RefusesOnABackEndsBehalfWhatItHasNotDeclared) {
+  general.behaviour.features.add(Feature::softcap);
+  problem.has_softcap = true;
+  problem.softcap = 30;
+  EXPECT_EQ(chosen(), "general");
+  EXPECT_STREQ(verdict(1).code, "option");
+  EXPECT_STREQ(verdict(1).reason, "it does not take softcap");
+
+  general.behaviour.features = {Feature::forward, Feature::float16, Feature::softcap};
+  EXPECT_STREQ(verdict(2).code, "dtype");
+  EXPECT_STREQ(verdict(2).reason, "it does not take float32");
+  general.behaviour.features = {Feature::backward, Feature::float32, Feature::softcap};
+  EXPECT_STREQ(verdict(2).reason, "it does not take forward");
+  EXPECT_EQ(forward(), REGARD_UNSUPPORTED);
+}
+
+// So that a new row cannot reach a back end that knows nothing of it, unless the row says that all take it.
+TEST(Features, EveryArgumentThatIsGivenCounts) {
+  Problem problem;
+  problem.q.dtype = DType::float32;
+  for (const Argument& argument : arguments) {
+    Description given;
+    auto* field = const_cast<std::byte*>(given.field(argument));
+    if (argument.kind == Kind::tensor) field += offsetof(regard_tensor, dtype);
+    if (argument.flag != Argument::no_flag)
+      field = reinterpret_cast<std::byte*>(&given.problem) + argument.flag;
+    *field = std::byte{1};
+    const Features features = features_of(given, problem);
+    const Features basic{Feature::forward, Feature::float32};
+    EXPECT_TRUE(features.has(argument.feature)) << argument.name;
+    EXPECT_EQ(basic.includes(features), argument.feature == Feature::basic) << argument.name;
+  }
+}
+
+TEST_F(Dispatch, APlanIsMadeOnceAndRunsOnAnyDataOfItsForm) {
+  const regard_call call{sizeof call, REGARD_FORWARD, &problem, &outputs};
+  regard_plan_handle handle = nullptr;
+  ASSERT_EQ(regard_plan_create(&call, &handle), REGARD_OK);
+  regard_plan described{sizeof described};
+  ASSERT_EQ(regard_plan_describe(handle, &described), REGARD_OK);
+  EXPECT_STREQ(described.backend, "fast");
+  EXPECT_STREQ(described.copies, "q,k");
+
+  std::vector<std::pair<void*, uint64_t>> seen;
+  fast.behaviour.on_run = [&](const Call& bound, const Execution&) {
+    seen.emplace_back(bound.problem.q.data, bound.problem.dropout.seed);
+  };
+  auto* const first = static_cast<std::byte*>(problem.q.data);
+  EXPECT_EQ(regard_plan_run(handle, &call, nullptr), REGARD_OK);
+  problem.q.data = first + REGARD_ALIGNMENT;
+  problem.dropout_seed = 7;
+  EXPECT_TRUE(regard_plan_fits(handle, &call));
+  EXPECT_EQ(regard_plan_run(handle, &call, nullptr), REGARD_OK);
+  EXPECT_EQ(seen, (decltype(seen){{first, 0}, {first + REGARD_ALIGNMENT, 7}}));
+  EXPECT_EQ(fast.behaviour.plans_made, 1);
+  {
+    const ScopedVariable variable("REGARD_BACKEND", "general");
+    EXPECT_FALSE(regard_plan_fits(handle, &call));
+    EXPECT_EQ(regard_plan_run(handle, &call, nullptr), REGARD_OK);
+  }
+  regard_plan_destroy(handle);
+}
+
+TEST_F(Dispatch, APlanRefusesAnyOtherCall) {
+  const regard_call call{sizeof call, REGARD_FORWARD, &problem, &outputs};
+  regard_plan_handle handle = nullptr;
+  ASSERT_EQ(regard_plan_create(&call, &handle), REGARD_OK);
+  const std::function<void(regard_problem&)> changes[] = {
+      [](auto& p) { p.q.data = static_cast<float*>(p.q.data) + 1; },
+      [](auto& p) { p.k.strides[0] *= 2; },
+      [](auto& p) { --p.v.shape[1]; },
+      [](auto& p) { p.sinks = p.q; },
+      [](auto& p) { p.sinks.data = p.q.data; },
+      [](auto& p) { p.causal = true; },
+      [](auto& p) { p.has_scale = true; },
+      [](auto& p) { p.scale = 1; },
+      [](auto& p) { p.dropout_origin[3] = 1; },
+      [](auto& p) { p.device.index = 1; },
+      [](auto& p) { p.backend = "general"; },
+  };
+  for (const auto& change : changes) {
+    const regard_problem before = problem;
+    change(problem);
+    EXPECT_FALSE(regard_plan_fits(handle, &call));
+    EXPECT_EQ(regard_plan_run(handle, &call, nullptr), REGARD_INVALID_VALUE);
+    problem = before;
+  }
+  EXPECT_TRUE(regard_plan_fits(handle, &call));
+  regard_plan_destroy(handle);
+}
+
+TEST_F(Dispatch, ADevicesFaultFailsOneLaterCall) {
+  int runs = 0;
+  fast.behaviour.on_run = [&](const Call&, const Execution& given) {
+    if (runs++ == 0) *given.pending = {Rule::page, Role::key, 1, -1};
+  };
   EXPECT_EQ(forward(), REGARD_OK);
-  const ScopedVariable variable("REGARD_CHECK", "1");
+  EXPECT_EQ(regard_take_pending_error({REGARD_DEVICE_CUDA, 1}), REGARD_OK);
   EXPECT_EQ(forward(), REGARD_INVALID_VALUE);
-  EXPECT_TRUE(last_error_has("page_table[0, 1] is -1"));
-  capturing = true;
+  EXPECT_TRUE(last_error_has("an earlier call on cuda:0 gave NaN: page_table holds -1 for sequence 1"));
+  EXPECT_EQ(runs, 1);
   EXPECT_EQ(forward(), REGARD_OK);
 }
 

@@ -8,11 +8,12 @@ set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
 regard_component(regard_emulated_kernels ${kernel_sources})
 target_compile_options(regard_emulated_kernels PRIVATE -O1 -ffp-contract=off)
 
-# libregard, with the tile back end on the CPU device.
-regard_component(regard_tile_emulated "${PROJECT_SOURCE_DIR}/src/backends/tile/emulated_backend.cpp")
+# libregard, with the tile and decode back ends on the CPU device.
+regard_component(regard_emulated_platform "${PROJECT_SOURCE_DIR}/src/backends/gpu/emulated_platform.cpp")
 regard_add_library(regard_emulated
-  PARTS regard_emulator regard_emulated_kernels regard_tile_emulated WITH TILE_EMULATED)
+  PARTS regard_emulator regard_emulated_kernels regard_emulated_platform WITH EMULATOR)
 
 regard_test(emulator ALSO sanitized SOURCES machine_test.cpp LIBRARIES regard_emulator)
 regard_test(emulated_tile SOURCES tile_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/tile/selection.cpp"
   LIBRARIES regard_conformance regard_emulated)
+regard_test(emulated_bad_indices SOURCES bad_indices_test.cpp LIBRARIES regard_emulated)

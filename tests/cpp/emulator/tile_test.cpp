@@ -50,14 +50,15 @@ TEST(EmulatedTile, FitsWideHeadsInCompactSharedMemory) {
 }
 
 TEST(EmulatedTile, DecodesWithKeysSplitAndWhole) {
-  expect_conformance(within_budget(matching(standard_cases(), "^decode/.* b?f16 "), 4e9),
-                     find_targets({"tile:decode_split", "tile:decode_unsplit"}));
+  expect_conformance(
+      within_budget(matching(standard_cases(), "^(decode/|padding/(paged-)?decode).* b?f16 "), 4e9),
+      find_targets({"decode:split", "decode:unsplit"}));
 }
 
 TEST(EmulatedTile, DecodesShortPrefills) {
   const std::vector<Case> cases = matching(standard_cases(), "^decode/short-prefill b?f16 d64");
-  const Report report = expect_conformance(cases, find_targets({"tile:decode_split"}));
-  EXPECT_EQ(report.tallies.at("tile:decode_split").passed, std::ssize(cases));
+  const Report report = expect_conformance(cases, find_targets({"decode:split"}));
+  EXPECT_EQ(report.tallies.at("decode:split").passed, std::ssize(cases));
 }
 
 }  // namespace

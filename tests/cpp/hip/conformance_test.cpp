@@ -29,7 +29,7 @@ void expect_conformance_of(int device) {
     cases.push_back(std::ranges::min(found, {}, cost_of));
   }
   const regard_device gpu{REGARD_DEVICE_HIP, device};
-  expect_conformance(cases, {{"tile", gpu}, {"tile:decode_split", gpu}});
+  expect_conformance(cases, {{"tile", gpu}, {"decode:split", gpu}});
 }
 
 TEST(HipConformance, HoldsOnCdna) { expect_conformance_of(stand_in::gfx942); }

@@ -2,6 +2,7 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
@@ -209,6 +210,28 @@ hipError_t hipFree(void* memory) {
   const std::scoped_lock lock(allocations_mutex);
   std::erase_if(allocations, [&](const emu::Region& region) { return region.begin == memory; });
   ::operator delete[](memory, std::align_val_t{256});
+  return hipSuccess;
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode* mode) {
+  thread_local hipStreamCaptureMode current = hipStreamCaptureModeGlobal;
+  std::swap(current, *mode);
+  return hipSuccess;
+}
+
+hipError_t hipHostRegister(void* memory, size_t bytes, unsigned flags) {
+  if (flags != (hipHostRegisterPortable | hipHostRegisterMapped))
+    return refuse(hipErrorInvalidValue, "flags");
+  const std::scoped_lock lock(allocations_mutex);
+  allocations.push_back({static_cast<std::byte*>(memory), static_cast<std::byte*>(memory) + bytes, true});
+  return hipSuccess;
+}
+
+hipError_t hipHostGetDevicePointer(void** mapped, void* memory, unsigned /*flags*/) {
+  const std::scoped_lock lock(allocations_mutex);
+  if (std::ranges::find(allocations, memory, &emu::Region::begin) == allocations.end())
+    return refuse(hipErrorInvalidValue, "memory that is not registered");
+  *mapped = memory;
   return hipSuccess;
 }
 

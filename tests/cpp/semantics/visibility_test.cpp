@@ -18,22 +18,22 @@ bool visible(Band band, int64_t shift, int64_t i, int64_t j) {
 
 void expect_sights_agree(Band band, int32_t shift) {
   const Sequence sequence{.queries = {.length = 7}, .keys = {.length = 9}, .shift = shift};
-  const Sight sight = sequence.keys_seen(band);
+  const BandMask band_mask = sequence.keys_seen(band);
   for (int32_t j = 0; j < 9; ++j) {
     for (int32_t first = 0; first < 7; ++first) {
       ASSERT_EQ(sequence.queries_seeing(band).of(j).contains(first), visible(band, shift, first, j));
-      ASSERT_EQ(sight.of(first).contains(j), visible(band, shift, first, j));
+      ASSERT_EQ(band_mask.of(first).contains(j), visible(band, shift, first, j));
       int seeing = 0;
       for (int32_t last = first; last < 7; ++last) {
         seeing += visible(band, shift, last, j) ? 1 : 0;
-        ASSERT_EQ(sight.of_any({first, last + 1}).contains(j), seeing > 0);
-        ASSERT_EQ(sight.of_all({first, last + 1}).contains(j), seeing == last + 1 - first);
+        ASSERT_EQ(band_mask.of_any({first, last + 1}).contains(j), seeing > 0);
+        ASSERT_EQ(band_mask.of_all({first, last + 1}).contains(j), seeing == last + 1 - first);
       }
     }
   }
 }
 
-TEST(Sight, IntervalsHoldExactlyTheVisibleTokens) {
+TEST(BandMask, IntervalsHoldExactlyTheVisibleTokens) {
   for (const int64_t left : reaches) {
     for (const int64_t right : reaches) {
       for (const int32_t shift : {-INT32_MAX, -8, -3, 0, 2, 10, INT32_MAX}) {

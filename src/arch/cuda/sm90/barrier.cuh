@@ -85,10 +85,10 @@ class Ring {
 
 // Warpgroups take turns at the tensor cores, so that one's arithmetic falls under another's products.
 template <int Groups, bool Enabled>
-class Turns {
+class PingPong {
  public:
-  REGARD_SM90 explicit Turns(int group) : group_(group) {
-    if (group == Groups - 1) pass();
+  REGARD_SM90 explicit PingPong(int group) : group_(group) {
+    if (group == Groups - 1) hand_on();
   }
 
   REGARD_SM90 void take() const {
@@ -96,7 +96,7 @@ class Turns {
       asm volatile("bar.sync %0, %1;" ::"r"(1 + group_), "n"(2 * group_threads) : "memory");
   }
 
-  REGARD_SM90 void pass() const {
+  REGARD_SM90 void hand_on() const {
     const int next = group_ == Groups - 1 ? 0 : group_ + 1;
     if constexpr (Enabled)
       asm volatile("bar.arrive %0, %1;" ::"r"(1 + next), "n"(2 * group_threads) : "memory");

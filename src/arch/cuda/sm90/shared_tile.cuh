@@ -1,4 +1,4 @@
-// A 16-bit matrix in shared memory, laid out as the copy engine writes it and the tensor cores read it:
+// A 16-bit matrix in shared memory, laid out as TMA writes it and the tensor cores read it:
 // panels of 64 columns, in which the 16-byte pieces of row r are permuted by XOR with r % 8.
 #pragma once
 
@@ -65,6 +65,14 @@ struct alignas(1024) SharedTile {
   template <Depth Along>
   REGARD_SM90 SharedOperand<Rows, Along> operand(int first_panel = 0) const {
     return {panel(first_panel)};
+  }
+
+  // By one lane. A row's pieces are permuted only among themselves.
+  REGARD_SM90 void zero_row(int row) {
+    constexpr int pieces = panel_row_bytes / sizeof(uint4);
+#pragma unroll 1
+    for (int n = 0; n < panels * pieces; ++n)
+      reinterpret_cast<uint4*>(storage)[(n / pieces * Rows + row) * pieces + n % pieces] = {};
   }
 
   // A warp reads the 16 by 16 block at (row, column), both multiples of 16, as four pairs of a fragment.

@@ -59,7 +59,7 @@ REGARD_SM90 void keep_branch(uint32_t not_all_ones) {
                : "memory");
 }
 
-// See stream.hpp.
+// See launch.hpp.
 REGARD_SM90 void await_earlier_kernels() {
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 }

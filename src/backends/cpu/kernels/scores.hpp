@@ -5,6 +5,7 @@
 #include "arch/simd/math.hpp"
 #include "backends/cpu/kernels/visibility.hpp"
 #include "backends/cpu/lookahead.hpp"
+#include "semantics/scores.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -19,6 +20,16 @@ REGARD_INLINE void update_row(float* row, int columns, Change change) {
 // Scores become operands where they lie.
 REGARD_INLINE Operand* as_operands(float* row) { return reinterpret_cast<Operand*>(row); }
 REGARD_INLINE Matrix<Word> as_words(Matrix<float> x) { return {reinterpret_cast<Word*>(x.data), x.pitch}; }
+
+struct VectorMath {
+  REGARD_INLINE static Floats product(Floats a, float b) { return a * b; }
+  REGARD_INLINE static Floats quotient(Floats a, float b) { return a / b; }
+  REGARD_INLINE static Floats add_product(Floats sum, Floats a, float b) { return sum + a * b; }
+  REGARD_INLINE static Floats multiply_add(Floats a, Floats b, float c) {
+    return simd::REGARD_ISA::multiply_add(a, b, splat(c));
+  }
+  REGARD_INLINE static Floats tanh(Floats x) { return hyperbolic_tangent(x); }
+};
 
 class Scores {
  public:
@@ -52,9 +63,7 @@ class Scores {
 
   // Turns those of the tile last trimmed into scores. Hidden pairs get -inf.
   void complete(const Tile& tile, Matrix<float> x) {
-    if (problem_.softcap > 0) apply_softcap(tile, x);
-    if (problem_.bias.given()) add_bias(tile, x);
-    if (problem_.slopes.given()) subtract_distances(tile, x);
+    apply_score_terms<VectorMath>(problem_, Terms{*this, tile, x});
     visibility_.hide(tile, x);
   }
 
@@ -62,45 +71,63 @@ class Scores {
   Matrix<float> softcap_slopes() const { return softcap_slopes_; }
 
  private:
-  void apply_softcap(const Tile& tile, Matrix<float> scores) {
-    const float cap = problem_.softcap;
-    for (int row = 0; row < tile.rows(); ++row) {
-      float* slopes = softcap_slopes_[row];
-      update_row(scores[row], tile.columns(), [&](Floats x, int column) {
-        const Floats squashed = hyperbolic_tangent(x / cap);
-        store(slopes + column, multiply_add(-squashed, squashed, splat(1.0F)));
-        return cap * squashed;
+  // A tile, as semantics/scores.hpp takes it.
+  struct Terms {
+    static constexpr bool defers_factors = false;
+    Scores& owner;
+    const Tile& tile;
+    Matrix<float> scores;
+
+    // The product has applied the scale.
+    bool has(Term term) const { return term != Term::scale && has_term(owner.problem_, term); }
+
+    void keep_cap_derivative(Floats value, int row, int column) const {
+      store(owner.softcap_slopes_[row] + column, value);
+    }
+
+    template <class Change>
+    REGARD_INLINE void each_in_row(int row, Change change) const {
+      update_row(scores[row], tile.columns(), [&](Floats x, int column) { return change(x, column), x; });
+    }
+
+    template <class Change>
+    void each(Change change) const {
+      for (int row = 0; row < tile.rows(); ++row)
+        each_in_row(row, [&](Floats& x, int column) { change(x, row, column); });
+    }
+
+    template <class Change>
+    void each_with_bias(Change change) const {
+      Rows& rows = owner.bias_;
+      rows.list_pairs(owner.entry_, tile.panel, tile.keys);
+      const int columns = tile.columns();
+      with_type(rows.dtype(), [&]<class T>(T) {
+        for (int row = 0; row < rows.count(); ++row) {
+          const T* bias = rows.row<T>(row);
+          each_in_row(
+              row, [&](Floats& x, int column) { change(x, load_floats(bias + column, columns - column)); });
+        }
       });
     }
-  }
 
-  void add_bias(const Tile& tile, Matrix<float> scores) {
-    bias_.list_pairs(entry_, tile.panel, tile.keys);
-    const int columns = tile.columns();
-    with_type(bias_.dtype(), [&]<class T>(T) {
-      for (int row = 0; row < bias_.count(); ++row) {
-        const T* bias = bias_.row<T>(row);
-        update_row(scores[row], columns,
-                   [&](Floats x, int column) { return x + load_floats(bias + column, columns - column); });
-      }
-    });
-  }
-
-  // ALiBi.
-  void subtract_distances(const Tile& tile, Matrix<float> scores) {
-    const int32_t first = tile.keys.begin;
-    const int32_t* positions = entry_.key_positions;
-    tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
-      const float slope = problem_.slopes.load(problem_.slopes.offset(entry_.batch, head));
-      const Ints diagonal = splat(entry_.query(problem_.band, i).position);
-      update_row(scores[row], tile.columns(), [&](Floats x, int column) {
-        const Ints key =
-            positions != nullptr ? load<Ints>(positions + first + column) : first + column + lane_numbers();
-        const Bits ahead = bits_as<Bits>(key) - bits_as<Bits>(diagonal);
-        return x - slope * __builtin_convertvector(key > diagonal ? ahead : -ahead, Floats);
+    template <class Change>
+    void each_with_distance(Change change) const {
+      const View& slopes = owner.problem_.slopes;
+      const Entry& entry = owner.entry_;
+      const int32_t first = tile.keys.begin;
+      const int32_t* positions = entry.key_positions;
+      tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
+        const float slope = slopes.load(slopes.offset(entry.batch, head));
+        const Ints diagonal = splat(entry.query(owner.problem_.band, i).position);
+        each_in_row(row, [&](Floats& x, int column) {
+          const Ints key =
+              positions != nullptr ? load<Ints>(positions + first + column) : first + column + lane_numbers();
+          const Bits ahead = bits_as<Bits>(key) - bits_as<Bits>(diagonal);
+          change(x, slope, __builtin_convertvector(key > diagonal ? ahead : -ahead, Floats));
+        });
       });
-    });
-  }
+    }
+  };
 
   const Problem& problem_;
   const Entry& entry_;

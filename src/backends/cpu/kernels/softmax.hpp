@@ -5,32 +5,31 @@
 
 #include "backends/cpu/kernels/dropout.hpp"
 #include "backends/cpu/kernels/scores.hpp"
+#include "semantics/softmax.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
-// Writes one query's results, from its softmax over all keys. The sink joins here.
-inline void finish_row(const Call& call, const Entry& entry, int32_t head, int32_t i, RowStats stats,
-                       const float* values) {
-  const Problem& problem = call.problem;
+// Once for each query, so it can afford double precision.
+struct RowMath {
+  using Real = double;
+  static double exp(double x) { return __builtin_exp(x); }
+  static double log(double x) { return __builtin_log(x); }
+  static double reciprocal(double x) { return 1 / x; }
+};
 
-  double sum = stats.sum;
-  double shrink = 1;
-  if (problem.sinks.given() && entry.query(problem.band, i).segment != SegmentToken::padding) {
-    const float sink = problem.sinks.load(problem.sinks.offset(0, head));
-    const float max = greater(stats.max, sink);
-    shrink = __builtin_exp(double{stats.max} - max);
-    sum = sum * shrink + __builtin_exp(double{sink} - max);
-    stats = {max, static_cast<float>(sum)};
-  }
-  if (sum == 0) stats = {};
+// Of one query, from its softmax over all keys.
+inline void write_results(const Call& call, const Entry& entry, int32_t head, int32_t i, RowStats keys,
+                          const float* values) {
+  const Problem& problem = call.problem;
+  const bool has_sink =
+      problem.sinks.given() && entry.query(problem.band, i).segment != SegmentToken::padding;
+  const auto [stats, row_lse, factor] =
+      finish_row<RowMath>(keys, has_sink ? problem.sinks.load(problem.sinks.offset(0, head)) : -infinity);
 
   const auto& [out, lse, kept_stats] = call.outputs;
-  const auto factor = static_cast<float>(sum == 0 ? 0 : shrink * problem.dropout.keep_scale / sum);
-  write_row(out, entry.query_offset(out, head, i), values, problem.dim_v, factor);
-  if (lse.given()) {
-    *lse.at<float>(entry.query_offset(lse, head, i)) =
-        sum == 0 ? -infinity : static_cast<float>(stats.max + __builtin_log(sum));
-  }
+  write_row(out, entry.query_offset(out, head, i), values, problem.dim_v,
+            static_cast<float>(factor * problem.dropout.keep_scale));
+  if (lse.given()) *lse.at<float>(entry.query_offset(lse, head, i)) = row_lse;
   if (kept_stats.given()) {
     float* columns = kept_stats.at<float>(entry.query_offset(kept_stats, head, i));
     columns[0] = stats.max;
@@ -145,7 +144,7 @@ class OnlineSoftmax {
     state.bounded.panel.for_each_row([&](int row, int32_t head, int32_t i) {
       const RowStats stats{state.maxima[row], sum_of(state.sums[row])};
       if (task_.partials == nullptr) {
-        finish_row(call_, entry_, head, i, stats, state.values[row]);
+        write_results(call_, entry_, head, i, stats, state.values[row]);
       } else {
         float* partial = task_.partials + (int64_t{head} * entry_.queries() + i) * partial_floats(problem_);
         __builtin_memcpy(partial, state.values[row], round_up(problem_.dim_v, lanes) * sizeof(float));
@@ -186,7 +185,7 @@ inline void merge(const Call& call, const MergeTask& task) {
         return multiply_add(load<Floats>(parts[part] + column), shrink, total);
       });
     }
-    finish_row(call, entry, task.head, i, {max, static_cast<float>(sum)}, values);
+    write_results(call, entry, task.head, i, {max, static_cast<float>(sum)}, values);
   }
 }
 

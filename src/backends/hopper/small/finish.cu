@@ -1,4 +1,4 @@
-// Turns backward's wide sums into gradients.
+// PingPong backward's wide sums into gradients.
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {
@@ -155,45 +155,50 @@ __global__ void aligned_dbias_kernel(const __grid_constant__ DbiasJob job) {
   });
 }
 
-template <class Element>
-auto dq_kernel_for(int piece_columns) {
-  return piece_columns == 32 ? dq_kernel<Element, 32> : dq_kernel<Element, 64>;
+// Calls action(a value of the element type).
+template <class Action>
+void with_element(DType type, Action action) {
+  type == DType::bfloat16 ? action(BFloat16{}) : action(Float16{});
 }
 
 }  // namespace
 
 void finish_dq(const Problem& problem, const DqSums& sums, int tile_rows, int piece_columns, const View& dq,
-               Stream stream) {
-  launch_tasks<small_threads>(
-      stream,
-      dq.dtype == DType::bfloat16 ? dq_kernel_for<BFloat16>(piece_columns)
-                                  : dq_kernel_for<Float16>(piece_columns),
-      sums.tiles_per_head * problem.heads,
-      {problem.queries, problem.batch, problem.heads, problem.dim, tile_rows, problem.scale, sums, dq});
+               arch::Launcher& launcher) {
+  const int64_t tiles = sums.tiles_per_head * problem.heads;
+  const DqJob job{problem.queries, problem.batch, problem.heads, problem.dim,
+                  tile_rows,       problem.scale, sums,          dq};
+  with_element(dq.dtype, [&]<class Element>(Element) {
+    if (piece_columns == 32) return launch_tasks<small_threads, dq_kernel<Element, 32>>(launcher, tiles, job);
+    launch_tasks<small_threads, dq_kernel<Element, 64>>(launcher, tiles, job);
+  });
 }
 
 void finish_parts(const Problem& problem, const View& partial, int32_t parts, int32_t dim,
-                  const View& gradient, Stream stream) {
+                  const View& gradient, arch::Launcher& launcher) {
   const int64_t entries = problem.keys.packed() ? 1 : problem.batch;
   const int64_t tasks = entries * problem.kv_heads * problem.keys.capacity * (dim / 4);
-  launch_tasks<1>(stream, gradient.dtype == DType::bfloat16 ? parts_kernel<BFloat16> : parts_kernel<Float16>,
-                  tasks, {partial, gradient, problem.kv_heads, parts, problem.keys.capacity, dim, tasks});
+  const PartsJob job{partial, gradient, problem.kv_heads, parts, problem.keys.capacity, dim, tasks};
+  with_element(gradient.dtype,
+               [&]<class Element>(Element) { launch_tasks<1, parts_kernel<Element>>(launcher, tasks, job); });
 }
 
-void finish_dbias(const BiasGradient& sums, const Gradients& gradients, Stream stream) {
+void finish_dbias(const BiasGradient& sums, const Gradients& gradients, arch::Launcher& launcher) {
   const Shape shape = gradients.bias_shape;
   const View& dbias = gradients.dbias;
-  if (sums.mode == BiasGradient::Mode::add && shape.rows > 1 && shape.columns % 8 == 0 &&
-      is_mappable(as_16_bits(dbias))) {
-    const int64_t pieces = int64_t{shape.batch} * shape.heads * ceil_div(shape.rows, warp_rows) *
-                           ceil_div(shape.columns, dbias_piece_columns);
-    const auto kernel = dbias.dtype == DType::float32    ? aligned_dbias_kernel<float>
-                        : dbias.dtype == DType::bfloat16 ? aligned_dbias_kernel<BFloat16>
-                                                         : aligned_dbias_kernel<Float16>;
-    return launch_tasks<warp_size>(stream, kernel, pieces, {sums, dbias, shape, pieces});
-  }
-  const int64_t tasks = int64_t{shape.batch} * shape.heads * shape.rows;
-  launch_tasks<warp_size>(stream, dbias_kernel, tasks, {sums, dbias, shape, tasks});
+  const int64_t planes = int64_t{shape.batch} * shape.heads;
+  if (sums.mode != BiasGradient::Mode::add || shape.rows == 1 || shape.columns % 8 != 0 ||
+      !is_mappable(as_16_bits(dbias)))
+    return launch_tasks<warp_size, dbias_kernel>(launcher, planes * shape.rows,
+                                                 DbiasJob{sums, dbias, shape, planes * shape.rows});
+
+  const int64_t pieces =
+      planes * ceil_div(shape.rows, warp_rows) * ceil_div(shape.columns, dbias_piece_columns);
+  const auto finish = [&]<class Stored>(Stored) {
+    launch_tasks<warp_size, aligned_dbias_kernel<Stored>>(launcher, pieces,
+                                                          DbiasJob{sums, dbias, shape, pieces});
+  };
+  dbias.dtype == DType::float32 ? finish(float{}) : with_element(dbias.dtype, finish);
 }
 
 }  // namespace regard::hopper

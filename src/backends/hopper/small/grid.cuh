@@ -11,10 +11,10 @@ using namespace sm90;  // NOLINT(google-build-using-namespace): it is the langua
 inline constexpr int small_threads = 256;
 
 // For `tasks` that each take `Threads` threads.
-template <int Threads, class Job>
-void launch_tasks(Stream stream, void (*kernel)(Job), int64_t tasks, const Job& job) {
-  stream.launch(kernel, lesser<int64_t>(ceil_div<int64_t>(tasks, small_threads / Threads), 1 << 22),
-                small_threads, job);
+template <int Threads, auto Kernel, class Job>
+void launch_tasks(arch::Launcher& launcher, int64_t tasks, const Job& job) {
+  const int64_t blocks = lesser<int64_t>(ceil_div<int64_t>(tasks, small_threads / Threads), 1 << 22);
+  launch<Kernel>(launcher, {blocks, small_threads / warp_size}, job);
 }
 
 template <int Threads, class Body>

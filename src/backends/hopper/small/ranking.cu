@@ -1,5 +1,4 @@
 // Orders ragged sequences by a counting sort on their tile counts. Ties may fall either way.
-#include "backends/hopper/estimates.hpp"
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {
@@ -7,8 +6,9 @@ namespace {
 
 struct RankJob {
   Side side;
-  int32_t batch, rows, most_tiles;
+  int32_t batch, rows;
   RankedSequence* ranking;
+  uint32_t* counter;
 };
 
 // Across the block: the sum of the values before this thread's. `total` grows by the sum of all.
@@ -43,6 +43,7 @@ __global__ void rank(const __grid_constant__ RankJob job) {
   places[threadIdx.x] = 0;
   __syncthreads();
   await_earlier_kernels();
+  if (threadIdx.x == 0) *job.counter = 0;
   each_task<1>(job.batch, [&](int64_t batch) { atomicAdd(&places[bucket_of(batch)], 1); });
   __syncthreads();
   int64_t sequences = 0;
@@ -57,19 +58,16 @@ __global__ void rank(const __grid_constant__ RankJob job) {
   for (int64_t first = 0; first <= job.batch; first += small_threads) {
     const int64_t place = first + threadIdx.x;
     const int64_t before = running_sum(place < job.batch ? tiles_of(job.ranking[place].batch) : 0, tiles);
-    // Only offsets that go backwards can pass the limit.
-    if (place <= job.batch)
-      job.ranking[place].tiles_before = static_cast<int32_t>(lesser<int64_t>(before, job.most_tiles));
+    if (place <= job.batch) job.ranking[place].tiles_before = static_cast<int32_t>(before);
   }
 }
 
 }  // namespace
 
-const RankedSequence* rank_sequences(const Side& side, int32_t batch, int32_t rows, Workspace& workspace,
-                                     Stream stream) {
+const RankedSequence* rank_sequences(const Side& side, int32_t batch, int32_t rows, uint32_t* counter,
+                                     Workspace& workspace, arch::Launcher& launcher) {
   auto* ranking = workspace.take<RankedSequence>(int64_t{batch} + 1);
-  stream.launch(rank, 1, small_threads,
-                {side, batch, rows, static_cast<int32_t>(most_tiles(side, batch, rows)), ranking});
+  launch<rank>(launcher, {1, small_threads / warp_size}, RankJob{side, batch, rows, ranking, counter});
   return ranking;
 }
 

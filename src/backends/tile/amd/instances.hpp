@@ -5,7 +5,7 @@
 #include "backends/tile/instances.hpp"
 
 // clang-format off
-//        job    features dim  dim_v piece rows columns waves resident blocks
+//        job    family   dim  dim_v piece rows columns waves resident blocks
 #define REGARD_AMD_NARROW(X, type)                               \
   X(type, out,   plain,    64,  64,    0, 128,  64,     4,    1) \
   X(type, out,   plain,   128, 128,    0,  64,  64,     4,    1) \

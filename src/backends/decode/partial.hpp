@@ -1,0 +1,75 @@
+// Results over some of the keys.
+#pragma once
+
+#include "backends/decode/params.hpp"
+#include "backends/gpu/math.hpp"
+#include "semantics/softmax.hpp"
+
+namespace regard::decode {
+
+// A few neighbouring columns of one row: as many as make a chunk of out.
+template <class Arch>
+struct Partial {
+  static constexpr int columns = Elements<uint16_t>::count;
+  static constexpr int chunks = columns / Elements<float>::count;
+
+  RowStats stats{-infinity, 0};
+  Elements<float> out[chunks] = {};
+
+  REGARD_DEVICE float& operator[](int n) {
+    return out[n / Elements<float>::count].at[n % Elements<float>::count];
+  }
+
+  REGARD_DEVICE void join(Partial other) {
+    const auto [max, sum, mine, theirs] = merge_rows<gpu::Math<Arch>>(stats, other.stats);
+    stats = {max, sum};
+    REGARD_UNROLL
+    for (int n = 0; n < columns; ++n) (*this)[n] = (*this)[n] * mine + other[n] * theirs;
+  }
+
+  // `row` is from `Params::part_row`.
+  REGARD_DEVICE static Partial load(const Params& params, int64_t row, int column) {
+    Partial partial{Arch::load(params.parts.stats + row)};
+    REGARD_UNROLL
+    for (int n = 0; n < chunks; ++n) partial.out[n] = Arch::load(place_of(params, row, column) + n);
+    return partial;
+  }
+
+  REGARD_DEVICE void store(const Params& params, int64_t row, int column) const {
+    if (column == 0) Arch::store(params.parts.stats + row, stats);
+    REGARD_UNROLL
+    for (int n = 0; n < chunks; ++n) Arch::store(place_of(params, row, column) + n, out[n]);
+  }
+
+  // Once it covers every key. `row` is numbered as q's rows are.
+  template <class T>
+  REGARD_DEVICE void write_result(const Params& params, int32_t batch, int32_t head, int32_t row,
+                                  int column) {
+    const View& sinks = params.problem.sinks;
+    const float sink = sinks.given() ? gpu::load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity;
+    const FinishedRow<float> finished = finish_row<gpu::Math<Arch>>(stats, sink);
+    arch::Chunk result{};
+    REGARD_UNROLL
+    for (int n = 0; n < columns; n += 2)
+      result.word[n / 2] =
+          Arch::template pack<T>((*this)[n] * finished.factor, (*this)[n + 1] * finished.factor);
+    const auto& [out_view, lse, stats_view] = params.outputs;
+    Arch::store(reinterpret_cast<arch::Chunk*>(out_view.at<T>(out_view.offset(batch, head, row, column))),
+                result);
+    if (column != 0) return;
+
+    const auto write = [&](const View& view, int index, float value) {
+      if (view.given()) Arch::store(view.at<float>(view.offset(batch, head, row, index)), value);
+    };
+    write(lse, 0, finished.lse);
+    write(stats_view, 0, finished.stats.max);
+    write(stats_view, 1, finished.stats.sum);
+  }
+
+ private:
+  REGARD_DEVICE static Elements<float>* place_of(const Params& params, int64_t row, int column) {
+    return reinterpret_cast<Elements<float>*>(params.parts.outs + row * params.problem.dim_v + column);
+  }
+};
+
+}  // namespace regard::decode

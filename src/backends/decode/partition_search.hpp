@@ -1,0 +1,83 @@
+// Finds where a block's partition begins. Every block measures the line for itself, which is cheaper than a
+// launch that would do it once.
+#pragma once
+
+#include "backends/decode/schedule.hpp"
+
+namespace regard::decode {
+
+// It uses the start of shared memory, and leaves it free.
+template <class Arch>
+class PartitionSearch {
+ public:
+  REGARD_DEVICE static Walk start_walk(const Params& params, int32_t partition) {
+    const Schedule& schedule = params.schedule;
+    const int32_t batch = params.problem.batch;
+    if (schedule.sequence_length != 0) {
+      const auto first =
+          static_cast<int32_t>(partition * schedule.partition_length / schedule.sequence_length);
+      return {partition, schedule.partition_length, int64_t{batch} * schedule.sequence_length, first,
+              int64_t{first} * schedule.sequence_length};
+    }
+
+    // Each round divides the candidates among the lanes, and keeps those of the lane that reaches the
+    // partition.
+    Interval candidates{0, batch};
+    int64_t start = 0;
+    int64_t line_length = 0;
+    int64_t partition_length = 0;
+    do {
+      const Interval mine = part_of(candidates, Arch::lane());
+      const int64_t length = measure(params, mine);
+      const int64_t end = start + sum_up_to_lane(length);
+      if (line_length == 0) {
+        line_length = arch::shuffle_wide<Arch>(end, Arch::wave_size - 1);
+        partition_length = ceil_div<int64_t>(line_length, schedule.partitions);
+      }
+      const auto reaching = Arch::ballot(end > partition * partition_length);
+      if (reaching == 0) return {};
+      candidates = part_of(candidates, Arch::lowest(reaching));
+      start = arch::shuffle_wide<Arch>(end - length, Arch::lowest(reaching));
+    } while (candidates.size() > quicker_to_walk);
+    return {partition, partition_length, line_length, candidates.begin, start};
+  }
+
+ private:
+  static constexpr int quicker_to_walk = 2;
+
+  REGARD_DEVICE static Interval part_of(Interval sequences, int lane) {
+    const int64_t each = ceil_div(sequences.size(), Arch::wave_size);
+    const auto at = [&](int n) {
+      return static_cast<int32_t>(lesser<int64_t>(sequences.begin + n * each, sequences.end));
+    };
+    return {at(lane), at(lane + 1)};
+  }
+
+  // The same lane of each wave has the same sequences, and they share the work.
+  REGARD_DEVICE static int64_t measure(const Params& params, Interval sequences) {
+    int64_t length = 0;
+    REGARD_NO_UNROLL
+    for (int32_t n = Arch::wave(); n < sequences.size(); n += block_waves) {
+      length += work_of(params, sequences.begin + n).length();
+    }
+    const auto place = [](int wave) { return (wave * Arch::wave_size + Arch::lane()) * sizeof(int64_t); };
+    Arch::store_shared(place(Arch::wave()), length);
+    Arch::barrier();
+    int64_t sum = 0;
+    REGARD_UNROLL
+    for (int wave = 0; wave < block_waves; ++wave) sum += Arch::template load_shared<int64_t>(place(wave));
+    Arch::barrier();
+    return sum;
+  }
+
+  REGARD_DEVICE static int64_t sum_up_to_lane(int64_t value) {
+    REGARD_UNROLL
+    for (int distance = 1; distance < Arch::wave_size; distance *= 2) {
+      const int64_t earlier = arch::shuffle_wide<Arch>(value, greater(Arch::lane() - distance, 0));
+      if (Arch::lane() >= distance) value += earlier;
+    }
+    return value;
+  }
+};
+
+}  // namespace regard::decode

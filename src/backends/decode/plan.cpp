@@ -1,0 +1,160 @@
+#include "backends/decode/plan.hpp"
+
+#include "backends/decode/schedule.hpp"
+#include "backends/gpu/elements.hpp"
+#include "backends/gpu/small_kernel.hpp"
+
+namespace regard::decode {
+namespace {
+
+// A block that has memory to itself reads about this many tiles in the time that a merge takes.
+constexpr int64_t merge_tiles = 3;
+
+// Memory stays busy while a few multiprocessors idle.
+constexpr double slack = 1.15;
+
+// For a multiprocessor. More only lengthens the queues, and lets some blocks fall behind the others.
+constexpr int64_t enough_bytes_in_flight = int64_t{64} * 1024;
+
+// Where splits are fixed, these bound the workspace and the merge's longest loop.
+constexpr int32_t least_fixed_part_keys = 512;
+constexpr int32_t most_fixed_parts = 64;
+
+// With `Splitting::always`. A prime, so that splits fall anywhere.
+constexpr int32_t least_forced_partitions = 7;
+
+int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
+  return clamped(limits.shared_bytes / (2 * tiling.stage_bytes()), 1, tiling.resident_blocks());
+}
+
+void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limits) {
+  const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
+  const int64_t resident =
+      lesser<int64_t>(ceil_div<int64_t>(blocks, limits.multiprocessors), resident_blocks(tiling, limits));
+  const int64_t bytes_per_stage = resident * tiling.stage_bytes();
+  params.stages = 3 * bytes_per_stage <= limits.shared_bytes ? 3 : 2;
+  params.steady_stages = bytes_per_stage >= enough_bytes_in_flight ? 2 : params.stages;
+}
+
+void prepare_divisors(Params& params, Tiling tiling, int wave_size) {
+  const Problem& problem = params.problem;
+  const int32_t queries = queries_per_sweep(problem);
+  const int32_t row_tiles = ceil_div(problem.group * queries, tile_rows);
+  const int32_t chunks_per_row = problem.dim_v / Elements<uint16_t>::count;
+  params.schedule.tile_keys = Divisor(tiling.tile_keys());
+  params.schedule.queries_per_sweep = Divisor(queries);
+  params.group = Divisor(problem.group);
+  params.page_size = Divisor(greater(problem.paging.page_size, 1));
+  params.head_tiles = Divisor(problem.kv_heads * row_tiles);
+  params.rows_per_sweep = Divisor(problem.group * queries);
+  params.row_tiles = Divisor(row_tiles);
+  params.chunks_per_row = Divisor(chunks_per_row);
+  params.blocks_per_join =
+      Divisor(ceil_div(problem.heads * queries * chunks_per_row, SmallKernel::waves * wave_size));
+}
+
+// The most tiles of keys that any sweep can have.
+int32_t most_tiles(const Params& params) {
+  const Problem& problem = params.problem;
+  const int64_t in_band = problem.band.left + problem.band.right + problem.queries.max_length;
+  const auto keys = static_cast<int32_t>(lesser<int64_t>(problem.keys.max_length, in_band));
+  return params.schedule.tile_keys.units_in(keys);
+}
+
+// As few partitions as give each the same number of whole sequences.
+int32_t partitions_of_whole_sequences(int32_t batch, int32_t partitions) {
+  return ceil_div(batch, ceil_div(batch, partitions));
+}
+
+bool splitting_pays(const Params& params) {
+  const Problem& problem = params.problem;
+  const int32_t tiles = most_tiles(params);
+  if (tiles <= merge_tiles) return false;
+  if (problem.keys.ragged() || problem.queries.ragged()) return true;
+  const double even = static_cast<double>(problem.batch) / params.schedule.partitions;
+  return (ceil_div(problem.batch, params.schedule.partitions) - slack * even) * tiles > merge_tiles;
+}
+
+void choose_splits(Params& params, int32_t blocks, Splitting splitting) {
+  const Problem& problem = params.problem;
+  Schedule& schedule = params.schedule;
+  const bool forced = splitting == Splitting::always;
+  if (splitting == Splitting::never) {
+    schedule.most_parts = 1;
+  } else if (problem.deterministic) {
+    // Nothing here may depend on the batch, the queries or the cache's capacity.
+    schedule.most_parts = forced ? most_fixed_parts : clamped(blocks / problem.kv_heads, 1, most_fixed_parts);
+    schedule.least_part_tiles = Divisor(forced ? 1 : least_fixed_part_keys / schedule.tile_keys);
+  } else if (!forced && (schedule.partitions == 1 || !splitting_pays(params))) {
+    schedule.most_parts = 1;
+  }
+}
+
+// A partition that reaches into a second sequence has to start twice. So where it costs little, this gives up
+// partitions until, for sequences of one length, none does so needlessly.
+void align_partitions(Params& params) {
+  Schedule& schedule = params.schedule;
+  const int32_t batch = params.problem.batch;
+  if (schedule.most_parts == 1) {
+    schedule.partitions = partitions_of_whole_sequences(batch, schedule.partitions);
+    return;
+  }
+  const int32_t aligned = batch <= schedule.partitions
+                              ? schedule.partitions / batch * batch
+                              : partitions_of_whole_sequences(batch, schedule.partitions);
+  const double tiles = static_cast<double>(batch) * most_tiles(params);
+  if (tiles / aligned > slack * tiles / schedule.partitions + 1) return;
+  schedule.partitions = aligned;
+  schedule.partitions_per_sequence = Divisor(greater(aligned / batch, 1));
+}
+
+void measure_line(Params& params) {
+  Schedule& schedule = params.schedule;
+  schedule.sequence_length = work_of(params, 0).sweep_length;
+  schedule.partition_length =
+      ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.sequence_length, schedule.partitions);
+}
+
+}  // namespace
+
+Tiling tiling_for(const Problem& problem) {
+  const int32_t dim = greater(problem.dim, problem.dim_v);
+  return {dim <= 64 ? 64 : (dim <= 128 ? 128 : 256)};
+}
+
+int32_t queries_per_sweep(const Problem& problem) {
+  const Side& queries = problem.queries;
+  if (!queries.packed()) return queries.capacity;
+  const int32_t mean = lesser(ceil_div(queries.capacity, greater(problem.batch, 1)), queries.max_length);
+  const bool hint_says_nothing =
+      queries.length_hint >= queries.max_length && queries.max_length > most_queries;
+  return hint_says_nothing ? mean : greater(mean, lesser(queries.length_hint, queries.max_length));
+}
+
+Params choose_schedule(const Problem& problem, const arch::DeviceLimits& limits, Splitting splitting) {
+  const Tiling tiling = tiling_for(problem);
+  Params params{.problem = problem};
+  prepare_divisors(params, tiling, limits.wave_size);
+  const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
+  params.schedule.partitions =
+      greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);
+  choose_splits(params, blocks, splitting);
+  if (splitting != Splitting::always) align_partitions(params);
+  if (!problem.queries.ragged() && !problem.keys.ragged()) measure_line(params);
+  choose_stages(params, tiling, limits);
+  return params;
+}
+
+Parts take_parts(const Params& params, Workspace& workspace) {
+  const Schedule& schedule = params.schedule;
+  const int32_t buffers_per_sequence =
+      schedule.splits_freely() ? 0 : schedule.parts_allowed(most_tiles(params));
+  if (buffers_per_sequence == 1) return {};
+  const int32_t joins = schedule.splits_freely() ? schedule.partitions : params.problem.batch;
+  const int64_t rows =
+      params.part_row(int64_t{joins} * (schedule.splits_freely() ? 2 : buffers_per_sequence), 0, 0);
+  return {workspace.take<RowStats>(rows), workspace.take<float>(rows * params.problem.dim_v),
+          workspace.take<Join>(joins), buffers_per_sequence, joins};
+}
+
+}  // namespace regard::decode

@@ -1,0 +1,26 @@
+// The host's choices for a decode call. They follow from shapes alone, never from a length on the device.
+#pragma once
+
+#include "arch/launcher.hpp"
+#include "backends/decode/params.hpp"
+#include "backends/gpu/copies.hpp"
+#include "base/workspace.hpp"
+
+namespace regard::decode {
+
+inline constexpr int32_t most_queries = gpu::few_queries;
+
+// Whether several blocks share a sequence's keys. Only tests force it.
+enum class Splitting : uint8_t { automatic, always, never };
+
+Tiling tiling_for(const Problem& problem);
+
+// Packed sequences may be longer than this, and then take several sweeps.
+int32_t queries_per_sweep(const Problem& problem);
+
+// For a call with at least one row. It fills in all but the outputs and the parts.
+Params choose_schedule(const Problem& problem, const arch::DeviceLimits& limits, Splitting splitting);
+
+Parts take_parts(const Params& params, Workspace& workspace);
+
+}  // namespace regard::decode

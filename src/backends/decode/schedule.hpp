@@ -1,0 +1,138 @@
+// Which keys a block reads, worked out on the device from the lengths of the moment.
+//
+// This is split-KV, balanced as in stream-K. A *sweep* takes a sequence's queries, or as many as fit, over
+// its tiles of keys. All sweeps are laid end to end on a line, one step for each tile and one for finishing,
+// and the line is divided into equal *partitions*. What a block does of one sweep in one go is a *work item*.
+#pragma once
+
+#include "backends/decode/params.hpp"
+#include "semantics/sequence.hpp"
+
+namespace regard::decode {
+
+// One sequence's work, and its length on the line.
+struct SequenceWork {
+  Sequence sequence;
+  Interval keys;  // that any query sees
+  int32_t tiles = 0;
+  int32_t sweeps = 1;
+  int32_t sweep_length = 1;
+
+  REGARD_INLINE int64_t length() const { return int64_t{sweeps} * sweep_length; }
+};
+
+REGARD_INLINE SequenceWork work_of(const Params& params, int32_t batch) {
+  const Problem& problem = params.problem;
+  const Sequence sequence = sequence_of(problem, batch);
+  const int32_t queries = sequence.queries.length;
+  if (queries == 0) return {sequence};
+  Interval keys{0, sequence.keys.length};
+  if (problem.band.bounded()) keys = sequence.keys_seen(problem.band).of_any({0, queries});
+  const Schedule& schedule = params.schedule;
+  const int32_t tiles = schedule.tile_keys.units_in(keys.size());
+  return {sequence, keys, tiles, schedule.queries_per_sweep.units_in(queries), schedule.sweep_length(tiles)};
+}
+
+struct WorkItem {
+  int32_t batch = 0;
+  Sequence sequence;
+  Interval queries, keys;
+  int32_t part = 0;  // its place among the items of its sweep
+  int32_t parts = 1;
+  int64_t first_buffer = 0;  // with more than one part
+};
+
+// Gives out the items of one partition.
+class Walk {
+ public:
+  Walk() = default;
+
+  // The search begins at `batch`, whose work starts at `start`, no later than the partition does.
+  REGARD_INLINE Walk(int32_t partition, int64_t partition_length, int64_t line_length, int32_t batch,
+                     int64_t start)
+      : partition_(partition),
+        batch_(batch),
+        partition_length_(partition_length),
+        start_(start),
+        position_(partition * partition_length),
+        end_(lesser(position_ + partition_length, line_length)) {}
+
+  REGARD_INLINE bool next(const Params& params, WorkItem& item) {
+    while (position_ < end_) {
+      const SequenceWork work = work_of(params, batch_);
+      const int64_t offset = position_ - start_;
+      if (offset >= work.length()) {
+        start_ += work.length();
+        ++batch_;
+        continue;
+      }
+      const auto sweep = static_cast<int32_t>(work.sweeps == 1 ? 0 : offset / work.sweep_length);
+      const int64_t sweep_start = start_ + int64_t{sweep} * work.sweep_length;
+      const Split split = params.schedule.splits_freely() ? free_split(work.tiles, sweep_start)
+                                                          : fixed_split(params, work.tiles, sweep_start);
+      const bool is_mine = split.part < split.parts && sweep_start + split.tiles.begin < end_;
+      position_ = sweep_start + (split.part + 1 < split.parts ? split.tiles.end : work.sweep_length);
+      if (!is_mine) continue;
+      item = item_of(params, work, sweep, split);
+      return true;
+    }
+    return false;
+  }
+
+ private:
+  // The first part of a sweep that starts at the position or later. With none left, `part` is `parts`.
+  struct Split {
+    Interval tiles;
+    int32_t part = 0;
+    int32_t parts = 1;
+    int64_t first_buffer = 0;
+  };
+
+  // A sweep split in n keeps the buffers from twice its first partition on. The next to be split starts at
+  // least n - 1 partitions later, so the two never meet.
+  REGARD_INLINE Split free_split(int32_t tiles, int64_t sweep_start) const {
+    const auto first = static_cast<int32_t>(position_ - sweep_start);
+    if (first == 0 && sweep_start + tiles <= end_) return {{0, tiles}};
+    if (first >= tiles) return {.part = 1};
+    const auto first_partition = static_cast<int32_t>(sweep_start / partition_length_);
+    const auto last_partition = static_cast<int32_t>((sweep_start + tiles - 1) / partition_length_);
+    return {{first, static_cast<int32_t>(lesser<int64_t>(tiles, end_ - sweep_start))},
+            partition_ - first_partition,
+            last_partition - first_partition + 1,
+            int64_t{2} * first_partition};
+  }
+
+  REGARD_INLINE Split fixed_split(const Params& params, int32_t tiles, int64_t sweep_start) const {
+    if (params.parts.buffers_per_sequence < 2) return {{0, tiles}, position_ == sweep_start ? 0 : 1};
+    const int32_t part_tiles = greater(ceil_div(tiles, params.schedule.parts_allowed(tiles)), 1);
+    const int32_t part = ceil_div(static_cast<int32_t>(position_ - sweep_start), part_tiles);
+    return {{part * part_tiles, lesser((part + 1) * part_tiles, tiles)},
+            part,
+            greater(ceil_div(tiles, part_tiles), 1),
+            int64_t{batch_} * params.parts.buffers_per_sequence};
+  }
+
+  REGARD_INLINE WorkItem item_of(const Params& params, const SequenceWork& work, int32_t sweep,
+                                 const Split& split) const {
+    const auto key_at = [&](int64_t tile) {
+      const int64_t key = work.keys.begin + tile * params.schedule.tile_keys.value();
+      return static_cast<int32_t>(lesser<int64_t>(key, work.keys.end));
+    };
+    const Sequence& sequence = work.sequence;
+    const int32_t most = params.schedule.queries_per_sweep.value();
+    const int32_t first = sweep * most;
+    const Interval queries{first, first + lesser(most, sequence.queries.length - first)};
+    Interval keys{key_at(split.tiles.begin), key_at(split.tiles.end)};
+    if (work.sweeps > 1) keys = keys & sequence.keys_seen(params.problem.band).of_any(queries);
+    return {batch_, sequence, queries, keys, split.part, split.parts, split.first_buffer};
+  }
+
+  int32_t partition_ = 0;
+  int32_t batch_ = 0;
+  int64_t partition_length_ = 0;
+  int64_t start_ = 0;  // of the work of `batch_`
+  int64_t position_ = 0;
+  int64_t end_ = 0;
+};
+
+}  // namespace regard::decode

@@ -1,0 +1,29 @@
+#include "arch/cuda/code.hpp"
+#include "arch/cuda/launcher.hpp"
+#include "backends/gpu/platform.hpp"
+
+namespace regard::gpu {
+namespace {
+
+constexpr int built_architectures[] = {REGARD_CUDA_ARCHITECTURES};
+
+DeviceSupport survey(int index) {
+  if (index < 0 || index >= std::ssize(cuda::devices())) return {.detail = cuda::why_no_device(index)};
+  const cuda::DeviceInfo& device = cuda::devices()[index];
+  const std::string obstacle =
+      cuda::why_no_code(built_architectures, device.architecture, {CUDART_VERSION, cuda::driver_version()});
+  if (!obstacle.empty())
+    return {.detail = sentence(device.name, " is sm_", device.architecture, ", ", obstacle)};
+  return {.usable = true, .detail = device.name};
+}
+
+std::unique_ptr<arch::Launcher> launcher(const Call& call, const Execution& execution,
+                                         size_t /*workspace_bytes*/) {
+  return std::make_unique<cuda::Launcher>(call.device.index, execution.stream);
+}
+
+}  // namespace
+
+const Platform cuda_platform{survey, cuda::limits_of, launcher};
+
+}  // namespace regard::gpu

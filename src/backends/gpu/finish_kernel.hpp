@@ -1,0 +1,171 @@
+// The last kernel of a call that has index tensors. Its first blocks check the sequences, and give NaN to the
+// tokens of those at fault. The others write the padding.
+#pragma once
+
+#include "backends/gpu/elements.hpp"
+#include "backends/gpu/offsets_kernel.hpp"
+#include "backends/gpu/search.hpp"
+#include "backends/gpu/segment_kernels.hpp"
+
+namespace regard::gpu {
+
+// What the kernels before attention leave for the checks.
+struct SequenceChecks {
+  OffsetsParams::Offsets offsets[2];  // by `Role`
+  const SegmentFindings* segments = nullptr;
+};
+
+struct Result {
+  View view;
+  Shape shape;
+  bool has_tokens =
+      false;  // its rows are those of the side `role`. Otherwise any sequence may add to any row
+  Role role = Role::query;
+  bool chunked = false;
+  float padding = 0;
+};
+
+struct FinishParams {
+  static constexpr int most_results = 5;
+  static constexpr int32_t pages_per_wave = 256;
+
+  Problem problem;
+  SequenceChecks checks;
+  IndexFault* pending = nullptr;
+  int32_t waves_per_sequence = 1;
+  int32_t result_count = 0;
+  Result results[most_results];
+  int64_t checking_blocks = 0;
+  int64_t padding_blocks[2] = {};  // by `Role`. Each tests as many rows as a wave has lanes
+};
+
+template <class Arch>
+struct FinishResults : SmallKernel {
+  using Params = FinishParams;
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    if (block < params.checking_blocks) return check(params, block * waves + Arch::wave());
+    block -= params.checking_blocks;
+    const bool of_queries = block < params.padding_blocks[0];
+    pad(params, of_queries ? Role::query : Role::key, of_queries ? block : block - params.padding_blocks[0]);
+  }
+
+ private:
+  static constexpr float not_a_number = __builtin_nanf("");
+
+  // ---- Faults ----
+
+  REGARD_DEVICE static IndexFault fault_of_side(const Params& params, Role role, int32_t batch) {
+    const Side& side = side_of(params.problem, role);
+    for (int64_t end = batch; side.packed() && end <= int64_t{batch} + 1; ++end) {
+      const OffsetsParams::Offsets& offsets = params.checks.offsets[static_cast<int>(role)];
+      if (Arch::load(offsets.repaired + end).sound == 0)
+        return {Rule::offset, role, batch, offsets.given(end)};
+    }
+    return length_fault(side, role, batch);
+  }
+
+  // Of every rule but that for pages, which takes a search.
+  REGARD_DEVICE static IndexFault fault_of(const Params& params, int32_t batch) {
+    if (const IndexFault fault = fault_of_side(params, Role::query, batch)) return fault;
+    if (const IndexFault fault = fault_of_side(params, Role::key, batch)) return fault;
+    if (!params.problem.segmented()) return {};
+    const SegmentFindings found = Arch::load(params.checks.segments + batch);
+    return found.fault ? found.fault
+                       : padding_fault(params.problem, batch, found.padded[0] != 0, found.padded[1] != 0);
+  }
+
+  // Of this lane's entries in one part of a sequence's row of the table.
+  REGARD_DEVICE static IndexFault page_fault(const Problem& problem, int32_t batch, int32_t part) {
+    const Paging& paging = problem.paging;
+    if (paging.pages_per_sequence == 0) return {};
+    const int32_t length = span_of(problem.keys, batch).length;
+    IndexFault fault;
+    REGARD_UNROLL
+    for (int n = 0; n < Params::pages_per_wave; n += Arch::wave_size) {
+      const int64_t entry = int64_t{part} * Params::pages_per_wave + n + Arch::lane();
+      const int64_t page = paging.table(batch, lesser<int64_t>(entry, paging.pages_per_sequence - 1));
+      if (entry * paging.page_size < length && !is_page(paging, page))
+        fault = {Rule::page, Role::key, batch, page};
+    }
+    return fault;
+  }
+
+  REGARD_DEVICE static void check(const Params& params, int64_t task) {
+    const Problem& problem = params.problem;
+    if (task >= int64_t{problem.batch} * params.waves_per_sequence) return;
+    const auto batch = static_cast<int32_t>(task / params.waves_per_sequence);
+    const auto part = static_cast<int32_t>(task % params.waves_per_sequence);
+    IndexFault fault = page_fault(problem, batch, part);
+    if (const IndexFault other = fault_of(params, batch)) fault = part == 0 ? other : IndexFault{};
+    const auto finders = Arch::ballot(static_cast<bool>(fault));
+    if (finders == 0) return;
+    if (Arch::lane() == Arch::lowest(finders)) store_fault<Arch>(params.pending, fault);
+
+    REGARD_NO_UNROLL
+    for (int n = 0; n < params.result_count; ++n) {
+      const Result& result = params.results[n];
+      const Span rows =
+          result.has_tokens ? span_of(side_of(problem, result.role), batch) : Span{0, result.shape.rows};
+      REGARD_NO_UNROLL
+      for (int32_t row = 0; row < rows.length; ++row)
+        fill_row(result, batch, rows.first_row + row, not_a_number, Arch::lane(), Arch::wave_size);
+    }
+  }
+
+  // ---- Padding ----
+
+  REGARD_DEVICE static void pad(const Params& params, Role role, int64_t block) {
+    const Problem& problem = params.problem;
+    const Side& side = side_of(problem, role);
+    const int32_t groups = ceil_div(side.capacity, Arch::wave_size);
+    const auto entry = static_cast<int32_t>(block / groups);
+    const auto first_row = static_cast<int32_t>(block % groups * Arch::wave_size);
+    const int64_t row = int64_t{first_row} + Arch::lane();
+
+    bool is_padding = row < side.capacity;
+    bool at_fault = false;
+    if (problem.batch > 0) {
+      const auto starts_by_then = [&](int32_t batch) { return side.offsets(batch) <= row; };
+      const int32_t sequence = side.packed() ? last_where(problem.batch, starts_by_then) : entry;
+      const Span span = span_of(side, sequence);
+      is_padding &= row < span.first_row || row - span.first_row >= span.length;
+      // Rows that a bad length leaves out are not known to be padding.
+      at_fault = is_padding && fault_of(params, sequence);
+    }
+    const auto faulty_rows = Arch::ballot(at_fault);
+    for (auto rows = Arch::ballot(is_padding); rows != 0; rows &= rows - 1) {
+      const int lane = Arch::lowest(rows);
+      REGARD_NO_UNROLL
+      for (int n = 0; n < params.result_count; ++n) {
+        const Result& result = params.results[n];
+        if (!result.has_tokens || result.role != role) continue;
+        fill_row(result, entry, first_row + lane,
+                 (faulty_rows >> lane & 1) != 0 ? not_a_number : result.padding, Arch::thread(),
+                 waves * Arch::wave_size);
+      }
+    }
+  }
+
+  // One row under every head, shared among so many threads.
+  REGARD_DEVICE static void fill_row(const Result& result, int32_t entry, int32_t row, float value,
+                                     int thread, int threads) {
+    const View& view = result.view;
+    // In every type, a word of zeros is 0 and one of ones is NaN.
+    const bool chunked = result.chunked && value != -infinity;
+    const uint32_t word = value == 0 ? 0 : ~0U;
+    const int width = chunked ? arch::Chunk::bytes / size_of(view.dtype) : 1;
+    const int pieces = result.shape.columns / width;
+    for (int64_t n = thread; n < int64_t{result.shape.heads} * pieces; n += threads) {
+      const int64_t offset = view.offset(entry, n / pieces, row, n % pieces * width);
+      if (chunked) {
+        Arch::store(reinterpret_cast<arch::Chunk*>(view.at<char>(offset * size_of(view.dtype))),
+                    {{word, word, word, word}});
+      } else {
+        store_float<Arch>(view, offset, value);
+      }
+    }
+  }
+};
+
+}  // namespace regard::gpu

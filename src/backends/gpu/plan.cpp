@@ -1,0 +1,55 @@
+#include "backends/gpu/plan.hpp"
+
+#include "backends/gpu/sequences.hpp"
+#include "base/environment.hpp"
+#include "semantics/views.hpp"
+
+namespace regard::gpu {
+namespace {
+
+// Waits for the stream.
+void check_indices_now(const Call& call, arch::Launcher& launcher) {
+  Operands on_host = call;
+  std::vector<std::vector<std::byte>> copies;
+  for (const Argument& argument : arguments) {
+    if (argument.kind != Kind::tensor || argument.types != Types::indices) continue;
+    auto& indices = view_of<IndexView>(argument, on_host);
+    const auto [begin, end] = bytes_spanned(argument, call.problem, indices);
+    if (begin == end) continue;
+    std::vector<std::byte>& copy = copies.emplace_back(end - begin);
+    launcher.copy_to_host(static_cast<const std::byte*>(indices.data) + begin, copy.data(), copy.size());
+    indices.data = copy.data() - begin;
+  }
+  check_indices(on_host.problem);
+}
+
+void queue(const Call& call, const Copies& copies, const Kernels& kernels, Workspace& workspace,
+           arch::Launcher& launcher, IndexFault* pending) {
+  Context context{call, workspace, launcher};
+  make_copies(copies, context);
+  const SequenceChecks checks = prepare_sequences(context);
+  kernels(context);
+  finish_sequences(context, checks, pending);
+}
+
+}  // namespace
+
+Plan make_plan(const Platform& platform, const Call& call, std::string kernel_name, Copies copies,
+               Kernels kernels) {
+  Workspace measured;
+  arch::DryRun dry_run(platform.limits(call.device.index));
+  queue(call, copies, kernels, measured, dry_run, nullptr);
+
+  Plan plan{std::move(kernel_name), joined(copies, ",", &Argument::name), measured.bytes_needed()};
+  plan.run = [&platform, copies = std::move(copies), kernels = std::move(kernels),
+              bytes = plan.workspace_bytes](const Call& bound, const Execution& execution) {
+    const std::unique_ptr<arch::Launcher> launcher = platform.launcher(bound, execution, bytes);
+    if (bound.problem.has_indices() && environment_flag("REGARD_CHECK") && !launcher->is_capturing())
+      check_indices_now(bound, *launcher);
+    Workspace workspace(execution.workspace);
+    queue(bound, copies, kernels, workspace, *launcher, execution.pending);
+  };
+  return plan;
+}
+
+}  // namespace regard::gpu

@@ -1,0 +1,25 @@
+// A kind of GPU, as the kernels that are written over an `Arch` need it.
+#pragma once
+
+#include <memory>
+
+#include "arch/launcher.hpp"
+#include "backends/backend.hpp"
+
+namespace regard::gpu {
+
+struct Platform {
+  // Whether this build has such kernels that the device can run. The device need not exist.
+  DeviceSupport (*survey)(int device_index);
+
+  // These are for a usable device. It is current for as long as the launcher lives.
+  arch::DeviceLimits (*limits)(int device_index);
+  std::unique_ptr<arch::Launcher> (*launcher)(const Call& call, const Execution& execution,
+                                              size_t workspace_bytes);
+};
+
+extern const Platform cuda_platform;
+extern const Platform hip_platform;
+extern const Platform emulated_platform;  // on the CPU, for tests
+
+}  // namespace regard::gpu

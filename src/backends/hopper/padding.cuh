@@ -1,0 +1,46 @@
+// Rows under segment id 0 may hold NaN, which a weight of 0 would not stop. So a tile that has such rows
+// lands on its loader's own barrier, and the loader zeroes them before it hands the tile over.
+#pragma once
+
+#include "backends/hopper/shared.cuh"
+
+namespace regard::hopper {
+
+template <Role Of>
+class PaddingScrubber {
+ public:
+  REGARD_SM90 PaddingScrubber(const Params& params, int32_t batch, TokenTile tile)
+      : params_(params), batch_(batch), tile_(tile) {}
+
+  REGARD_SM90 bool finds_padding() const {
+    bool found = false;
+#pragma unroll 4
+    for (int row = lane(); row < tile_.count; row += warp_size) found |= is_padding(row);
+    return any_lane(found);
+  }
+
+  // Waits for the tiles to land on `barrier`, scrubs them, and arrives on `full` in TMA's place.
+  template <class... Tiles>
+  REGARD_SM90 void hand_over(ScrubBarrier& barrier, Mbarrier& full, Tiles&... tiles) const {
+    barrier.landed.wait(barrier.uses);
+#pragma unroll 1
+    for (int row = lane(); row < tile_.count; row += warp_size) {
+      if (is_padding(row)) (tiles.zero_row(row), ...);
+    }
+    fence_async_proxy();
+    full.arrive();
+    if (lane() == 0) ++barrier.uses;
+    __syncwarp();
+  }
+
+ private:
+  REGARD_SM90 bool is_padding(int row) const {
+    return segment_token<Of>(params_, batch_, tile_.begin + row).segment == SegmentToken::padding;
+  }
+
+  const Params& params_;
+  int32_t batch_;
+  TokenTile tile_;
+};
+
+}  // namespace regard::hopper

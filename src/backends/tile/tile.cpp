@@ -1,0 +1,56 @@
+#include "backends/tile/tile.hpp"
+
+#include "backends/gpu/plan.hpp"
+#include "backends/gpu/support_by_device.hpp"
+#include "backends/tile/passes.hpp"
+
+namespace regard::tile {
+namespace {
+
+// Tests force these. One keeps to what sm_86, sm_89 and sm_120 give a block, and the other to the kernels
+// that take every option.
+constexpr const char* compact_variant = "compact";
+constexpr const char* general_variant = "general";
+constexpr int compact_shared_bytes = 99 * 1024;
+
+class TileBackend final : public Backend {
+ public:
+  TileBackend(const gpu::Platform& platform, std::span<const Instance> instances,
+              std::vector<std::string> variants)
+      : platform_(platform), instances_(instances), support_(platform.survey, std::move(variants)) {}
+
+  const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
+  Features features() const override { return features_of(Family::general); }
+
+  Plan plan(const Call& call) const override {
+    const int available = platform_.limits(call.device.index).shared_bytes;
+    const int shared_bytes =
+        call.variant == compact_variant ? lesser(available, compact_shared_bytes) : available;
+    const Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
+    const Selection selection = select_kernels(call, instances_, family, shared_bytes);
+    const auto any_strides = [](const View& /*view*/, const Shape& /*shape*/) { return true; };
+    return gpu::make_plan(platform_, call,
+                          sentence(name_of(call.problem.q.dtype), ", ", selection.description()),
+                          gpu::choose_copies(call, any_strides),
+                          [selection](const gpu::Context& context) { launch_kernels(context, selection); });
+  }
+
+ private:
+  const gpu::Platform& platform_;
+  std::span<const Instance> instances_;
+  gpu::SupportByDevice support_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const gpu::Platform& platform, std::span<const Instance> instances,
+                                      std::vector<std::string> variants) {
+  return std::make_unique<TileBackend>(platform, instances, std::move(variants));
+}
+
+std::unique_ptr<Backend> make_mma_backend(const gpu::Platform& platform) {
+  static constexpr Instance instances[] = {REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
+  return make_backend(platform, instances, {compact_variant, general_variant});
+}
+
+}  // namespace regard::tile

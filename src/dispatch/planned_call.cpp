@@ -1,0 +1,79 @@
+#include "dispatch/planned_call.hpp"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "base/environment.hpp"
+#include "dispatch/pending_error.hpp"
+#include "semantics/validate.hpp"
+
+namespace regard {
+namespace {
+
+// OpenMP ends the process where it cannot start a thread. No result depends on the count.
+constexpr int64_t most_threads = 1024;
+
+Execution validate_execution(const regard_execution& given, size_t bytes_needed) {
+  if (given.threads < 0)
+    fail(REGARD_INVALID_VALUE, "threads is ", given.threads, ", but must not be negative");
+  if (given.workspace_bytes < bytes_needed) {
+    fail(REGARD_INVALID_VALUE, "workspace_bytes is ", given.workspace_bytes, ", but this call needs ",
+         bytes_needed, ", as its plan tells");
+  }
+  const auto address = reinterpret_cast<uintptr_t>(given.workspace);
+  if (bytes_needed > 0 && (address == 0 || address % REGARD_WORKSPACE_ALIGNMENT != 0)) {
+    fail(REGARD_INVALID_VALUE, "workspace is at ", given.workspace, ", but must be memory aligned to ",
+         int{REGARD_WORKSPACE_ALIGNMENT}, " bytes");
+  }
+  return {given.stream, given.workspace, static_cast<int>(std::min(given.threads, most_threads))};
+}
+
+std::string_view named_in(const Description& given) {
+  return given.problem.backend != nullptr ? given.problem.backend : "";
+}
+
+}  // namespace
+
+PlannedCall::PlannedCall(const Description& given) : candidacy_(given), named_(named_in(given)) {
+  std::ranges::transform(steering_variables, steering_.begin(), environment_text);
+  const Choice choice = candidacy_.choose();
+  backend_ = choice.name;
+  plan_ = choice.backend->plan(candidacy_.call());
+}
+
+bool PlannedCall::is_for(const Description& given) const {
+  return are_alike(candidacy_.given(), given) && named_ == named_in(given);
+}
+
+bool PlannedCall::fits(const Description& given) const {
+  return is_for(given) && std::ranges::equal(steering_, steering_variables, {}, {}, environment_text);
+}
+
+void PlannedCall::run(const Description& given, const regard_execution& execution) const {
+  if (!is_for(given)) {
+    fail(REGARD_INVALID_VALUE,
+         "call differs from the one that the plan was made for, but may only in dropout's "
+         "seed and offset, and in addresses that agree modulo ",
+         int{REGARD_ALIGNMENT});
+  }
+  Call call = candidacy_.call();
+  bind(given, call);
+  Execution checked = validate_execution(execution, plan_.workspace_bytes);
+  throw_pending_error(call.device);
+  checked.pending = &pending_fault(call.device);
+  if (environment_flag("REGARD_LOG")) log();
+  plan_.run(call, checked);
+}
+
+void PlannedCall::log() const {
+  const Call& call = candidacy_.call();
+  const Problem& problem = call.problem;
+  const std::string line = sentence(
+      "regard: ", name_of(call.operation), " on ", device_type_name(call.device.type), ':', call.device.index,
+      ", ", name_of(problem.q.dtype), ", batch ", problem.batch, ", heads ", problem.heads, '/',
+      problem.kv_heads, ", tokens ", problem.queries.capacity, '/', problem.keys.capacity, ", dims ",
+      problem.dim, '/', problem.dim_v, ": ", backend_, " (", plan_.kernel, ")\n");
+  std::fputs(line.c_str(), stderr);
+}
+
+}  // namespace regard

@@ -1,0 +1,50 @@
+#include "semantics/features.hpp"
+
+#include "base/error.hpp"
+
+namespace regard {
+namespace {
+
+Feature feature_of(Operation operation) {
+  return operation == Operation::forward ? Feature::forward : Feature::backward;
+}
+
+Feature feature_of(DType type) {
+  switch (type) {
+    case DType::float32:
+      return Feature::float32;
+    case DType::float16:
+      return Feature::float16;
+    case DType::bfloat16:
+      return Feature::bfloat16;
+    default:
+      fail(REGARD_INTERNAL_ERROR, "no feature stands for the type ", name_of(type));
+  }
+}
+
+// Fast kernels compare scores before scaling them, which must neither overflow nor change their order.
+bool is_extreme(float scale) { return !(scale > 0x1p-20F && scale < 0x1p20F); }
+
+}  // namespace
+
+Features features_of(const Description& given, const Problem& problem) {
+  Features features{feature_of(given.operation), feature_of(problem.q.dtype)};
+  for (const Argument& argument : arguments) {
+    if (argument.feature != Feature::basic && given.gives(argument)) features.add(argument.feature);
+  }
+  if (problem.segmented() && !problem.segments_are_runs()) features.add(Feature::scattered_segments);
+  if (is_extreme(problem.scale)) features.add(Feature::extreme_scale);
+  return features;
+}
+
+std::string describe(Feature feature, const Description& given) {
+  for (const Argument& argument : arguments) {
+    if (argument.feature == feature && given.gives(argument)) return std::string(argument.name);
+  }
+  if (feature == Feature::scattered_segments) return "segment ids that need not be runs";
+  if (feature == Feature::extreme_scale) return sentence("a scale of ", given.problem.scale);
+  if (feature == feature_of(given.operation)) return name_of(given.operation);
+  return name_of(static_cast<DType>(given.problem.q.dtype));
+}
+
+}  // namespace regard

@@ -1,0 +1,52 @@
+// How a query's softmaxes over disjoint sets of keys merge, and how its sink joins them. They merge by
+// maximum and sum, never by lse, which loses the sum beside a huge score.
+//
+// `Math` has a type `Real`, and `exp`, `log` and `reciprocal` of it.
+#pragma once
+
+#include "semantics/problem.hpp"
+
+namespace regard {
+
+// exp(x - max), for x <= max. It is 0 where both are -inf.
+template <class Math>
+REGARD_DEVICE auto weight_of(typename Math::Real x, float max) {
+  return Math::exp(x - (max == -infinity ? 0 : max));
+}
+
+template <class Real>
+struct MergedRow {
+  float max;
+  Real sum;
+  Real own_factor, other_factor;  // for each part's weighted sum of values
+};
+
+template <class Math>
+REGARD_DEVICE MergedRow<typename Math::Real> merge_rows(RowStats own, RowStats other) {
+  const float max = __builtin_fmaxf(own.max, other.max);
+  const auto own_factor = weight_of<Math>(own.max, max);
+  const auto other_factor = weight_of<Math>(other.max, max);
+  return {max, own.sum * own_factor + other.sum * other_factor, own_factor, other_factor};
+}
+
+template <class Real>
+struct FinishedRow {
+  RowStats stats;
+  float lse = -infinity;
+  Real factor = 0;  // from the weighted sum of values to `out`, but for dropout's
+};
+
+// `keys` is over all of the query's keys, and its maximum is at most any sink where its sum is 0. A query
+// that has no sink, or is padding, has one of -inf.
+template <class Math>
+REGARD_DEVICE FinishedRow<typename Math::Real> finish_row(RowStats keys, float sink) {
+  MergedRow<typename Math::Real> row{keys.max, keys.sum, 1, 0};
+  if (sink != -infinity) row = merge_rows<Math>(keys, {sink, 1});
+  const auto [max, sum, factor, of_sink] = row;
+  if (sum == 0) return {};
+  return {{max == -infinity ? 0 : max, static_cast<float>(sum)},
+          static_cast<float>(max + Math::log(sum)),
+          factor * Math::reciprocal(sum)};
+}
+
+}  // namespace regard

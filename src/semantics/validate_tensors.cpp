@@ -1,0 +1,303 @@
+#include <algorithm>
+
+#include "semantics/given_tensor.hpp"
+#include "semantics/validate.hpp"
+#include "semantics/views.hpp"
+
+namespace regard {
+namespace {
+
+constexpr int32_t largest_head_dim = 512;
+
+// In place of `b` and `j`, the axes of a paged k or v.
+constexpr char total_pages = 'P';
+constexpr char page_size = 'S';
+
+bool is_given(const regard_tensor& tensor) { return tensor.dtype != REGARD_ABSENT; }
+
+class TensorReader {
+ public:
+  TensorReader(const Description& given, Operands& operands)
+      : description_(given), given_(given.problem), operands_(operands), problem_(operands.problem) {}
+
+  void read() {
+    if (given_.layout < REGARD_BSHD || given_.layout > REGARD_THD)
+      reject("layout is ", given_.layout, ", but must be one of regard_layout's");
+    for (const Argument& argument : arguments) {
+      if (argument.kind == Kind::tensor) check_presence(argument);
+    }
+    check_companions();
+    read_query_sizes();
+    read_key_sizes();
+    for (const Argument& argument : arguments) {
+      if (argument.kind == Kind::tensor && description_.gives(argument)) read_tensor(argument);
+    }
+  }
+
+ private:
+  bool packed() const { return given_.layout == REGARD_THD; }
+  bool paged() const { return is_given(given_.page_table); }
+
+  GivenTensor tensor_of(const Argument& argument) const {
+    return {argument.name, description_.tensor(argument), is_written(argument, description_.operation)};
+  }
+
+  // ---- Which tensors a call has ----
+
+  void check_presence(const Argument& argument) const {
+    const regard_tensor& tensor = description_.tensor(argument);
+    if (is_given(tensor) || (tensor.data == nullptr && tensor.rank == 0)) return;
+    reject(argument.name,
+           " has data or axes, but its dtype is REGARD_ABSENT: set the dtype, or zero all of it");
+  }
+
+  void check_companions() const {
+    const auto require = [&](std::string_view name, bool needed = true) {
+      if (needed && !description_.gives(argument_named(name)))
+        reject(name, " is not given, but this call needs it");
+    };
+    if (!packed() && (is_given(given_.cu_seqlens_q) || is_given(given_.cu_seqlens_kv)))
+      reject("cu_seqlens_q and cu_seqlens_kv need the layout thd, but the layout is ", legend(axes_of("q")));
+    if (paged() && !is_given(given_.seqlens_kv)) reject("page_table needs seqlens_kv, which is not given");
+    if (paged() && is_given(given_.cu_seqlens_kv))
+      reject("cu_seqlens_kv is given, but with page_table the keys' lengths come from seqlens_kv alone");
+    const bool backward = description_.operation == Operation::backward;
+    if (paged() && backward) reject("page_table is given to backward, but pages are for forward only");
+
+    const bool positions = is_given(given_.segment_pos_q) || is_given(given_.segment_pos_kv);
+    const bool segments = positions || is_given(given_.segment_ids_q) || is_given(given_.segment_ids_kv);
+    require("out");
+    require("stats", backward);
+    require("dout", backward);
+    require("cu_seqlens_kv", packed() && !paged());
+    require("segment_ids_q", segments);
+    require("segment_ids_kv", segments);
+    require("segment_pos_q", positions);
+    require("segment_pos_kv", positions);
+  }
+
+  // ---- Axes ----
+
+  // The role of each of a tensor's actual axes.
+  std::string axes_of(const Argument& primal, int rank) const {
+    std::string axes(primal.axes);
+    const auto without_batch = [&] { return axes.substr(1); };
+    switch (primal.form) {
+      case Form::tokens:
+        if (paged() && axes[1] == 'j') return {total_pages, page_size, axes[2], axes[3]};
+        if (given_.layout == REGARD_BHSD) std::swap(axes[1], axes[2]);
+        if (given_.layout == REGARD_SBHD) std::swap(axes[0], axes[1]);
+        return packed() ? without_batch() : axes;
+      case Form::rows:
+        return packed() ? without_batch() : axes;
+      case Form::optional_batch:
+        return rank < std::ssize(axes) ? without_batch() : axes;
+      case Form::broadcast:
+        return axes.substr(axes.size() - lesser<size_t>(rank, axes.size()));
+      default:
+        return axes;
+    }
+  }
+
+  std::string axes_of(std::string_view name) const { return axes_of(argument_named(name), REGARD_MAX_RANK); }
+
+  Sizes sizes_of(std::string_view axes) const {
+    Sizes sizes;
+    for (const char axis : axes) {
+      sizes.size[sizes.rank++] = axis == total_pages ? problem_.paging.total_pages
+                                 : axis == page_size ? problem_.paging.page_size
+                                                     : size_of_axis(axis, problem_);
+    }
+    return sizes;
+  }
+
+  std::string legend(std::string_view axes) const {
+    constexpr std::string_view letters = "bohgijdep2PS";
+    constexpr const char* words[] = {"batch", "batch + 1", "heads", "heads", "queries",     "keys",
+                                     "dim",   "dim",       "pages", "2",     "total pages", "page size"};
+    const bool has_tokens = axes.find_first_of("de") != std::string_view::npos;
+    const auto word = [&](char axis) {
+      if (has_tokens && (axis == 'i' || axis == 'j')) return packed() ? "tokens" : "sequence";
+      return words[letters.find(axis)];
+    };
+    return sentence('[', joined(axes, ", ", word), ']');
+  }
+
+  // ---- The call's sizes ----
+
+  struct Measured {
+    GivenTensor tensor;
+    std::string axes;
+
+    int32_t size(char axis) const { return tensor.size(static_cast<int>(axes.find(axis))); }
+
+    int32_t head_dim(char axis) const {
+      if (size(axis) < 1 || size(axis) > largest_head_dim)
+        tensor.reject_shape("its head dim must be from 1 to ", largest_head_dim);
+      return size(axis);
+    }
+  };
+
+  Measured measure(std::string_view name) const {
+    const Argument& argument = argument_named(name);
+    Measured measured{tensor_of(argument), axes_of(argument, REGARD_MAX_RANK)};
+    check_type(argument, measured.tensor);
+    if (measured.tensor.rank() != std::ssize(measured.axes))
+      measured.tensor.reject_shape("must be ", legend(measured.axes));
+    return measured;
+  }
+
+  void read_query_sizes() {
+    const Measured q = measure("q");
+    problem_.q.dtype = q.tensor.dtype();
+    problem_.batch = q.size('b');
+    problem_.heads = q.size('h');
+    problem_.dim = q.head_dim('d');
+    problem_.queries.capacity = problem_.queries.max_length = q.size('i');
+    if (!packed()) return;
+    const Measured offsets = measure("cu_seqlens_q");
+    if (offsets.size('o') == 0) offsets.tensor.reject_shape("must be ", legend(offsets.axes));
+    problem_.batch = offsets.size('o') - 1;
+  }
+
+  void read_key_sizes() {
+    const Measured k = measure("k");
+    const int32_t heads = k.size('g');
+    if (heads == 0 ? problem_.heads != 0 : problem_.heads % heads != 0)
+      k.tensor.reject_shape("its ", heads, " heads must divide q's ", problem_.heads);
+    problem_.kv_heads = heads;
+    problem_.group = problem_.heads == 0 ? 1 : problem_.heads / heads;
+    problem_.dim_v = measure("v").head_dim('e');
+    problem_.keys.capacity = problem_.keys.max_length = k.size('j');
+    if (!paged()) return;
+
+    const Measured table = measure("page_table");
+    problem_.paging = {{}, k.size(page_size), k.size(total_pages), table.size('p')};
+    const int64_t capacity = int64_t{table.size('p')} * k.size(page_size);
+    if (capacity > INT32_MAX)
+      table.tensor.reject_shape("a row's pages of ", k.size(page_size), " must hold less than 2^31 keys");
+    problem_.keys.capacity = static_cast<int32_t>(capacity);
+    problem_.keys.max_length = k.size(total_pages) > 0 ? problem_.keys.capacity : 0;
+  }
+
+  // ---- Each tensor against its row of the table ----
+
+  void read_tensor(const Argument& argument) {
+    const Argument& primal = primal_of(argument);
+    const GivenTensor tensor = tensor_of(argument);
+    const std::string axes = axes_of(primal, tensor.rank());
+    if (&primal != &argument && primal.holder == Holder::problem) {
+      check_like(tensor, tensor_of(primal));
+    } else {
+      check_type(primal, tensor);
+      check_shape(primal, tensor, axes);
+    }
+
+    if (has_index_view(argument)) {
+      view_of<IndexView>(argument, operands_) = tensor.index_view();
+      return;
+    }
+    const auto find = [&](char axis, char or_else = 0) {
+      return static_cast<int>(lesser(axes.find(axis), axes.find(or_else)));
+    };
+    const RowAndColumn names(primal.axes);
+    const ViewAxes places{find('b', total_pages), find('h', 'g'), find(names.row, page_size),
+                          find(names.column)};
+    view_of(argument, operands_) = tensor.view(places);
+    if (argument.name == "dbias") operands_.gradients.bias_shape = tensor.shape(places);
+  }
+
+  static void check_like(const GivenTensor& gradient, const GivenTensor& input) {
+    gradient.require_type({input.dtype()}, ", the type of what it is the gradient of");
+    if (gradient.shape() != input.shape())
+      gradient.reject_shape("must be ", input.shape(), ", the shape of what it is the gradient of");
+  }
+
+  void check_type(const Argument& primal, const GivenTensor& tensor) const {
+    const DType q = problem_.q.dtype;
+    switch (primal.types) {
+      case Types::floats:
+        return tensor.require_type({DType::float32, DType::float16, DType::bfloat16});
+      case Types::as_q:
+        return tensor.require_type({q}, ", as q is");
+      case Types::as_q_or_float32:
+        if (tensor.dtype() == DType::float32) return;
+        return tensor.require_type({q}, q == DType::float32 ? ", as q is" : ", as q is, or float32");
+      case Types::float32:
+        return tensor.require_type({DType::float32});
+      case Types::indices:
+        return tensor.require_type({DType::int32, DType::int64});
+      case Types::int64:
+        return tensor.require_type({DType::int64});
+      case Types::boolean:
+        return tensor.require_type({DType::boolean},
+                                   ": convert one of 0s and 1s, and give one to be added as bias");
+    }
+  }
+
+  // In a packed call, what is indexed by place within a sequence may have any length, which limits theirs.
+  void check_shape(const Argument& primal, const GivenTensor& tensor, const std::string& axes) {
+    const bool broadcasts = primal.form == Form::broadcast;
+    const bool within_sequences = packed() && primal.form != Form::tokens && primal.form != Form::rows;
+    Sizes expected = sizes_of(axes);
+    for (int place = 0; place < lesser(expected.rank, tensor.rank()); ++place) {
+      const int32_t size = tensor.size(place);
+      if (broadcasts && size == 1) {
+        expected.size[place] = 1;
+      } else if (within_sequences && (axes[place] == 'i' || axes[place] == 'j')) {
+        Side& side = axes[place] == 'i' ? problem_.queries : problem_.keys;
+        side.max_length = lesser(side.max_length, size);
+        expected.size[place] = size;
+      }
+    }
+    if (tensor.shape() != expected) {
+      if (broadcasts)
+        tensor.reject_shape("must broadcast to ", sizes_of(primal.axes), ", that is ", legend(primal.axes));
+      if (primal.form == Form::optional_batch)
+        tensor.reject_shape("must be ", expected, ", that is ", legend(primal.axes.substr(1)), " or ",
+                            legend(primal.axes));
+      tensor.reject_shape("must be ", expected, ", that is ", legend(axes));
+    }
+    if (broadcasts && packed()) note_packed_reading({tensor, axes});
+  }
+
+  void note_packed_reading(const Measured& scores) {
+    const auto spans = [&](char axis, const Side& side) {
+      return scores.size(axis) > 1 && scores.size(axis) == side.capacity;
+    };
+    const bool queries = spans('i', problem_.queries);
+    const bool keys = spans('j', problem_.keys) && !paged();
+    if (scores.size('b') != 1 || !(queries || scores.size('i') == 1) ||
+        !(keys || paged() || scores.size('j') == 1))
+      return;
+    problem_.queries.spanned_by_scores |= queries;
+    problem_.keys.spanned_by_scores |= keys;
+  }
+
+  const Description& description_;
+  const regard_problem& given_;
+  Operands& operands_;
+  Problem& problem_;
+};
+
+}  // namespace
+
+void validate_tensors(const Description& given, Operands& operands) { TensorReader(given, operands).read(); }
+
+void bind(const Description& given, Operands& operands) {
+  for (const Argument& argument : arguments) {
+    if (argument.kind != Kind::tensor || !given.gives(argument)) continue;
+    const regard_tensor& tensor = given.tensor(argument);
+    if (tensor.data == nullptr && std::count(tensor.shape, tensor.shape + tensor.rank, 0) == 0)
+      GivenTensor(argument.name, tensor, false).reject_shape("its data is NULL");
+    if (has_index_view(argument)) {
+      view_of<IndexView>(argument, operands).data = tensor.data;
+    } else {
+      view_of(argument, operands).data = tensor.data;
+    }
+  }
+  operands.problem.dropout.seed = given.problem.dropout_seed;
+  operands.problem.dropout.offset = given.problem.dropout_offset;
+}
+
+}  // namespace regard
