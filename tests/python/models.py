@@ -1,6 +1,7 @@
 """Comparing a transformers model on Regard with the same model on its eager attention."""
 
 import torch
+import transformers
 from support import fixed_dout
 from transformers.masking_utils import AttentionMaskInterface, eager_mask
 
@@ -9,6 +10,48 @@ import regard.transformers
 regard.transformers.register()
 # Eager attention takes its softmax in float32, where a float64 model's mask would overflow into NaN.
 AttentionMaskInterface.register("eager", lambda **given: eager_mask(**given | {"dtype": torch.float32}))
+
+SMALL = {
+    "vocab_size": 64,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_BOTH_KINDS = ["sliding_attention", "full_attention"]
+_SETTINGS = {
+    "mistral": {"sliding_window": 5},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "olmo3": {"sliding_window": 5, "layer_types": _BOTH_KINDS},
+    "llama4_text": {"attention_chunk_size": 4, "num_local_experts": 2, "intermediate_size_mlp": 32},
+    "modernbert": {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2},
+    "gemma4_text": {
+        "sliding_window": 5,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": 2 * _BOTH_KINDS,
+        "global_head_dim": 16,
+        "vocab_size_per_layer_input": 64,
+    },
+}
+
+
+def small(kind, **settings):
+    """On Regard, in evaluation mode."""
+    config = transformers.AutoConfig.for_model(kind, **SMALL | _SETTINGS.get(kind, {}) | settings)
+    auto = transformers.AutoModel if "bert" in kind else transformers.AutoModelForCausalLM
+    return auto.from_config(config, attn_implementation="regard", experts_implementation="eager").eval()
+
+
+def tokens(model, *shape):
+    return torch.randint(1, 64, shape, device=model.device)
 
 
 def padded(lengths, side):

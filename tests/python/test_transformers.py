@@ -2,45 +2,17 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
-from models import assert_matches_eager, both_ways, padded
-from transformers.models.bridgetower.modeling_bridgetower import BridgeTowerSelfAttention
+from models import assert_matches_eager, both_ways, padded, small, tokens
+from support import qkv
 
-from regard.transformers._masks import Pattern
-
-SMALL = {
-    "vocab_size": 64,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.1,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 5},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
-    "gpt_oss": {"sliding_window": 5, "num_local_experts": 2, "num_experts_per_tok": 2},
-}
+import regard.torch
 
 
-def small(kind, device):
-    config = transformers.AutoConfig.for_model(kind, **SMALL, **MODELS[kind])
-    return transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager").to(device)
-
-
-@pytest.fixture(params=MODELS)
+@pytest.fixture(params=["llama", "mistral", "gemma2", "gpt_oss"])
 def model(request, device):
-    return small(request.param, device)
-
-
-def tokens(model, *shape):
-    return torch.randint(1, 64, shape, device=model.device)
+    return small(request.param).to(device)
 
 
 @pytest.mark.parametrize("side", ["none", "left", "right"])
@@ -56,18 +28,6 @@ def test_packed_batches(model):
     assert_matches_eager(
         model, {"input_ids": tokens(model, 2, 14), "position_ids": positions, "use_cache": False}
     )
-
-
-@pytest.mark.parametrize("offsets", [False, True], ids=["positions", "offsets"])
-def test_a_flattened_batchs_documents_stay_apart_with_a_cache(model, offsets):
-    ids, starts = tokens(model, 1, 14), torch.tensor([0, 9, 14], device=model.device)
-    positions = torch.tensor([[*range(9), *range(5)]], device=model.device)
-    model.set_attn_implementation("eager")
-    expected = torch.cat([model(part).logits for part in ids.split([9, 5], 1)], 1)
-    model.set_attn_implementation("regard")
-    packing = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts} if offsets else {}
-    packed = model(ids, position_ids=positions, use_cache=True, **packing)
-    torch.testing.assert_close(packed.logits, expected)
 
 
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
@@ -94,7 +54,7 @@ def test_a_prompt_may_continue_from_a_cache(model):
 
 
 def test_a_mask_of_the_callers_own(device):
-    model = small("llama", device)
+    model = small("llama").to(device)
     assert_matches_eager(
         model, {"input_ids": tokens(model, 2, 14)}, mask=torch.randn(2, 1, 14, 14, device=device)
     )
@@ -128,54 +88,98 @@ def test_models_that_know_only_eager_attention(kind, settings, lengths):
     torch.testing.assert_close(output("regard"), output("eager"))
 
 
-def test_is_causal_means_nothing_to_a_model_that_knows_only_eager_attention():
-    config = transformers.BridgeTowerTextConfig(hidden_size=32, num_attention_heads=4)
-    layer = BridgeTowerSelfAttention(config, is_causal=True).eval()
-    x, outputs = torch.randn(2, 9, 32), []
-    for implementation in ("regard", "eager"):
-        config._attn_implementation = implementation
-        outputs.append(layer(x)[0])
-    torch.testing.assert_close(*outputs)
+@pytest.mark.parametrize("mask", [None, padded([14], "left")], ids=["no mask", "mask"])
+def test_the_mask_decides_where_the_layers_disagree(mask):
+    model = small("gemma2", use_bidirectional_attention=True)
+    inputs = {"input_ids": tokens(model, 1, 14)}
+    assert_matches_eager(model, inputs, mask)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_known_masks_are_not_spelled_out(packed):
-    model, masks = small("mistral", "cpu"), []
-    model.set_attn_implementation("regard")
-    layer = model.model.layers[0].self_attn
-    layer.register_forward_pre_hook(
-        lambda _, __, given: masks.append(given["attention_mask"]), with_kwargs=True
+@pytest.mark.parametrize("kept", [0, 1, 6])
+@pytest.mark.parametrize("mask", [None, padded([14, 9], "left")], ids=["no mask", "mask"])
+def test_a_model_that_slices_its_mask(kept, mask):
+    model = small("gemma4_text")
+    ids = tokens(model, 2, 14)
+    torch.testing.assert_close(
+        *both_ways(model, lambda: model(ids, mask, logits_to_keep=kept).logits[:, -9:])
     )
-    inputs = (
-        {"position_ids": torch.arange(14)[None] % 9} if packed else {"attention_mask": padded([14], "left")}
+
+
+def call_as_a_layer(q, k, v, mask=None, **keywords):
+    function = transformers.AttentionInterface()["regard"]
+    return function(torch.nn.Module(), *(x.transpose(1, 2) for x in (q, k, v)), mask, **keywords)[0]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "options"),
+    [
+        ({}, {"causal": True}),
+        ({"is_causal": False, "sliding_window": 3}, {"window": (2, 2)}),
+        ({"is_causal": False, "sliding_window": (3, 1)}, {"window": (3, 1)}),
+        ({"is_causal": False, "sliding_window": (-1, 2)}, {"window": (None, 2)}),
+    ],
+)
+def test_a_layer_with_no_mask_says_what_is_visible(device, keywords, options):
+    q, k, v = qkv(device)
+    torch.testing.assert_close(
+        call_as_a_layer(q, k, v, **keywords), regard.torch.attention(q, k, v, **options)
     )
-    model(tokens(model, 1, 14), use_cache=False, **inputs)
-    assert isinstance(masks[0], Pattern)
-    assert (masks[0].causal, masks[0].left, masks[0].segment_ids is not None) == (True, 4, packed)
 
 
-def test_a_model_compiles_whole():
-    model = small("gemma2", "cpu")
-    inputs = {
-        "input_ids": tokens(model, 2, 14),
-        "attention_mask": padded([14, 9], "right"),
-        "use_cache": False,
-    }
-    model.set_attn_implementation("regard")
-    with torch.no_grad():
-        compiled = torch.compile(model, fullgraph=True, backend="eager")
-        torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
+def test_a_layers_own_offsets(device):
+    q, k, v = qkv(device, batch=1)
+    offsets = torch.tensor([0, 7, 19], device=device)
+    alone = [call_as_a_layer(*parts) for parts in zip(*(x.split([7, 12], 1) for x in (q, k, v)), strict=True)]
+    packed = call_as_a_layer(q, k, v, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    torch.testing.assert_close(packed, torch.cat(alone, 1))
+
+
+def test_a_window_with_two_sides_narrows_a_models_mask():
+    model = small("bert")
+    ids, distance = tokens(model, 1, 14), torch.arange(14) - torch.arange(14)[:, None]
+    band = ((distance >= -3) & (distance <= 1))[None, None]
+    torch.testing.assert_close(model(ids, sliding_window=(3, 1))[0], model(ids, band)[0])
+
+
+def test_sparse_attentions_indices(device):
+    q, k, v = qkv(device)
+    indices = torch.randint(-1, 19, (2, 19, 5), device=device)
+    selected = F.one_hot(indices + 1, 20).any(2)[:, None, :, 1:]
+    sparse = call_as_a_layer(q, k, v, is_causal=False, indices=indices)
+    torch.testing.assert_close(sparse, regard.torch.attention(q, k, v, mask=selected))
 
 
 def test_attention_weights_are_refused_by_name():
-    model = small("llama", "cpu")
-    model.set_attn_implementation("regard")
+    model = small("llama")
     with pytest.raises(ValueError, match="output_attentions"):
         model(tokens(model, 1, 4), output_attentions=True)
 
 
-def test_a_model_with_attention_code_of_its_own_is_refused():
-    config = transformers.BloomConfig(vocab_size=64, hidden_size=16, n_layer=1, n_head=2)
-    model = transformers.AutoModel.from_config(config, attn_implementation="regard")
-    with pytest.raises(ValueError, match="BloomConfig"):
-        model(tokens(model, 1, 4))
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        ("bloom", "no layer of BloomModel calls"),
+        ("deberta-v2", "no layer of DebertaV2Model calls"),
+        ("git", "GitConfig, whose layers take their attention from GIT_SELF_ATTENTION_CLASSES"),
+        ("sam", "SamVisionConfig, whose layers take their attention from SAM_VISION_ATTENTION_CLASSES"),
+    ],
+)
+def test_a_model_with_attention_code_of_its_own_is_refused_as_it_loads(kind, cause):
+    config = transformers.AutoConfig.for_model(kind)
+    with torch.device("meta"), pytest.raises(ValueError, match=cause):
+        transformers.AutoModel.from_config(config, attn_implementation="regard")
+
+
+def test_such_a_part_may_be_left_out():
+    parts = {"": "regard", "vision_config": "sdpa"}
+    with torch.device("meta"):
+        model = transformers.SamModel._from_config(transformers.SamConfig(), attn_implementation=parts)
+    assert model.mask_decoder.config._attn_implementation == "regard"
+
+
+def test_other_implementations_are_left_alone():
+    model = small("llama")
+    model.set_attn_implementation("eager")
+    ids, positions = tokens(model, 1, 14), torch.arange(14)[None] % 9
+    joined = model(ids, torch.ones(14, 14).tril().log()[None, None], positions).logits
+    torch.testing.assert_close(model(ids, position_ids=positions).logits, joined)

@@ -107,3 +107,7 @@ def is_traced_with_known_sizes(tensor: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
 
     return type(tensor) in (FakeTensor, FunctionalTensor) and not has_free_unbacked_symbols(tensor)
+
+
+# The only check of a tensor's value that a compiled graph can hold, with a message and with no wait.
+assert_async = torch._assert_async

@@ -9,11 +9,16 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from regard.transformers._attention import attention_forward
 from regard.transformers._masks import create_mask
+from regard.transformers._models import NAME, check_models
+from regard.transformers._passes import watch_passes
 
 __all__ = ["register"]
 
 
 def register() -> None:
     """Lets models be loaded with `attn_implementation="regard"`."""
-    AttentionInterface.register("regard", attention_forward)
-    AttentionMaskInterface.register("regard", create_mask)
+    if NAME not in AttentionInterface():
+        check_models()
+        watch_passes()
+    AttentionInterface.register(NAME, attention_forward)
+    AttentionMaskInterface.register(NAME, create_mask)

@@ -1,18 +1,19 @@
-"""The function that a model's attention layers call."""
+"""The function that a model's attention layers call. It carries out what their mask says."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from regard.torch import attention
-from regard.torch._attention import Keywords
-from regard.transformers._masks import Pattern
+from regard.transformers._documents import from_offsets
+from regard.transformers._lazy_mask import LazyMask
 from regard.transformers._models import knows_only_eager
+from regard.transformers._passes import OFFSETS_ARE_READ
 
-# Models also pass keywords that are not meant for attention. These are, and Regard has no such thing.
-_REFUSED = ("output_attentions", "head_mask", "indices", "block_indices")
+# Models also pass keywords that are not meant for attention. These are, and most layers pass none of them.
+_REFUSED = ("output_attentions", "head_mask", "block_indices")
+_RARE = frozenset((*_REFUSED, "cu_seq_lens_q", "indices", "position_bias", "sinks", "deterministic"))
 
 
 def attention_forward(
@@ -20,81 +21,78 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | Pattern | None,
+    attention_mask: Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
-    position_bias: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]."""
+    if isinstance(attention_mask, LazyMask):
+        options = attention_mask.options
+    else:
+        options = _without_lazy_mask(module, attention_mask, is_causal, sliding_window)
+    if isinstance(sliding_window, tuple) and "window" not in options:
+        options = options | {"window": tuple(None if side < 0 else side for side in sliding_window)}
+    if s_aux is not None:
+        others["sinks"] = s_aux
+    if not _RARE.isdisjoint(others):
+        options = _with_rare(dict(options), query, key, others)
+    if query.shape[0] != key.shape[0]:
+        batch = max(query.shape[0], key.shape[0])
+        query, key, value = (tensor.expand(batch, -1, -1, -1) for tensor in (query, key, value))
+    out = attention(
+        query, key, value,
+        layout="bhsd", align="bottom_right", scale=scaling, dropout_p=dropout, softcap=softcap, **options,
+    )  # fmt: skip
+    return out.transpose(1, 2).contiguous(), None
+
+
+def _without_lazy_mask(
+    module: nn.Module, mask: Tensor | None, causal: bool | None, window: Any
+) -> dict[str, Any]:
+    """A finished mask says all. With none, or with padding alone, the layer does, as for FlashAttention."""
+    if mask is not None and mask.ndim != 2:
+        return {"mask" if mask.dtype == torch.bool else "bias": mask}
+    causal = getattr(module, "is_causal", True) if causal is None else causal
+    options: dict[str, Any] = {"causal": causal and not knows_only_eager(type(module).__module__)}
+    if isinstance(window, int):
+        options["window"] = (window - 1, window - 1)
+    if mask is not None:
+        options["mask"] = mask[:, None, None].bool()
+    return options
+
+
+def _with_rare(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, Any]) -> dict[str, Any]:
     for name in _REFUSED:
-        if others.get(name) is not None and others[name] is not False:
+        if given.get(name) is not None and given[name] is not False:
             raise ValueError(f'{name} is not available with attn_implementation="regard"; use "eager"')
-    q, k, v = query, key, value
-    if q.shape[0] != k.shape[0]:
-        q, k, v = (tensor.expand(max(q.shape[0], k.shape[0]), -1, -1, -1) for tensor in (q, k, v))
-
-    if attention_mask is None and knows_only_eager(getattr(module, "config", None)):
-        attention_mask = Pattern()
-    elif attention_mask is None or attention_mask.ndim == 2:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        attention_mask = _implied_pattern(attention_mask, causal, sliding_window)
-    keywords = _visibility(attention_mask, position_bias)
-    keywords.update({"layout": "bhsd", "scale": scaling, "dropout_p": dropout, "softcap": softcap})
-    keywords.update({"sinks": others.get("sinks") if s_aux is None else s_aux})
-    keywords.update({"deterministic": others.get("deterministic") or None})
-    if others.get("cu_seq_lens_q") is not None:
-        keywords["segment_ids_q"] = _segment_ids(others["cu_seq_lens_q"], q)
-        keywords["segment_ids_kv"] = _segment_ids(others["cu_seq_lens_k"], k)
-    elif _may_be_flattened(attention_mask, q, k, others):
-        ids = 1 + (others["position_ids"] == 0).cumsum(1)
-        keywords["segment_ids_q"] = keywords["segment_ids_kv"] = ids
-    return attention(q, k, v, **keywords).transpose(1, 2).contiguous(), None
-
-
-def _implied_pattern(padding: Any, causal: bool, sliding_window: int | None) -> Pattern:
-    """Without a finished mask, the layer's own settings apply, as they do for FlashAttention."""
-    side = None if sliding_window is None else sliding_window - 1
-    return Pattern(causal, side, side, key_mask=None if padding is None else padding[:, None, None].bool())
+    if (sinks := given.get("sinks")) is not None:
+        if sinks.ndim != 1:
+            raise ValueError(
+                'a sink for each query is not available with attn_implementation="regard"; use "eager"'
+            )
+        options["sinks"] = sinks
+    if given.get("deterministic"):
+        options["deterministic"] = True
+    if (bias := given.get("position_bias")) is not None:
+        options["bias"] = options["bias"] + bias if "bias" in options else bias
+    if (indices := given.get("indices")) is not None:
+        options["mask"] = _selected(indices, k.shape[2]) & options.get("mask", True)
+    if given.get("cu_seq_lens_q") is not None and OFFSETS_ARE_READ not in given:
+        for name, offsets, x in (
+            ("segment_ids_q", "cu_seq_lens_q", q),
+            ("segment_ids_kv", "cu_seq_lens_k", k),
+        ):
+            options[name] = from_offsets(given[offsets], x.shape[0], x.shape[2], x.device).ids
+    return options
 
 
-def _visibility(mask: Tensor | Pattern, bias: Tensor | None) -> Keywords:
-    if isinstance(mask, Pattern):
-        return {
-            "causal": mask.causal,
-            "window": (mask.left, mask.right),
-            "segment_ids_q": mask.segment_ids,
-            "segment_ids_kv": mask.segment_ids,
-            "mask": mask.key_mask,
-            "bias": bias,
-        }
-    if mask.dtype == torch.bool:
-        return {"mask": mask, "bias": bias}
-    return {"bias": mask if bias is None else mask + bias}
-
-
-def _may_be_flattened(mask: Tensor | Pattern, q: Tensor, k: Tensor, others: Mapping[str, Any]) -> bool:
-    """Whether this may be one row of documents that only their positions keep apart.
-
-    transformers' masks look for them only without a cache, but its FlashAttention always does.
-    """
-    positions = others.get("position_ids")
-    return (
-        isinstance(mask, Pattern)
-        and (mask.causal and mask.key_mask is None and mask.segment_ids is None)
-        and others.get("use_cache") is not False
-        and isinstance(positions, Tensor)
-        and positions.shape == (q.shape[0], q.shape[2]) == (1, k.shape[2])
-    )
-
-
-def _segment_ids(starts: Tensor, tokens: Tensor) -> Tensor:
-    """`starts` counts through the rows of the batch. Tokens after the last sequence are padding."""
-    batch, _, length, _ = tokens.shape
-    places = torch.arange(batch * length, device=tokens.device)
-    ids = torch.searchsorted(starts.to(tokens.device).contiguous(), places, right=True)
-    return (ids % len(starts)).view(batch, length)
+def _selected(indices: Tensor, keys: int) -> Tensor:
+    """Sparse attention lists each query's keys, [batch, (heads,) queries, count], and fills up with -1."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    selected = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
+    return selected.scatter(-1, indices.long().clamp(-1, keys) % (keys + 1), True)[..., :keys]

@@ -1,102 +1,153 @@
-"""Masks for transformers, in memory linear in the tokens wherever their rule is known.
+"""Decides what is visible, once for each mask of a forward pass."""
 
-transformers describes a mask by a function, composed of closures from `masking_utils`. Those that are
-Regard's options under another name become a `Pattern`. Any other is evaluated into a boolean mask.
-"""
-
-import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import masking_utils
+from transformers import PreTrainedConfig, masking_utils
+from transformers.utils.import_utils import is_tracing
 
-from regard.transformers._models import knows_only_eager
+from regard.transformers._documents import Documents, chunks
+from regard.transformers._lazy_mask import LazyMask, lazy_mask
+from regard.transformers._models import has_convolutions, has_relative_positions
+from regard.transformers._passes import Pass, current_pass
+from regard.transformers._rule import Rule, read_rule
 
-
-class Pattern(NamedTuple):
-    """What a model hands to its layers in place of a mask, as it does FlexAttention's `BlockMask`."""
-
-    causal: bool = False
-    left: int | None = None
-    right: int | None = None
-    segment_ids: Tensor | None = None
-    key_mask: Tensor | None = None
-
-    @property
-    def ndim(self) -> int:
-        """Tells transformers that this is a finished mask."""
-        return 4
+_CAUSAL = Rule(right=0)
+_CROSS_ATTENTION_INPUTS = ("encoder_hidden_states", "cross_attention_states")
 
 
 def create_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor = 0,
+    q_offset: Any = 0,  # a tensor, with a static cache
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Pattern | None = None,
-    **keywords: Any,
-) -> Tensor | Pattern | None:
-    if isinstance(attention_mask, Pattern):
-        return attention_mask
-    whole: dict[str, Any] = keywords | {
-        "batch_size": batch_size,
-        "q_length": q_length,
-        "kv_length": kv_length,
-        "q_offset": q_offset,
-        "kv_offset": kv_offset,
-        "mask_function": mask_function,
-        "attention_mask": attention_mask,
-        "allow_is_causal_skip": False,
-        "allow_is_bidirectional_skip": False,
-    }
-    if knows_only_eager(keywords.get("config")):
-        return masking_utils.eager_mask(**whole)
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    key_mask = None if padding is None else padding[:, None, None, kv_offset : kv_offset + kv_length]
-    # A model that allows no skip works on the mask itself. Packing forbids the skip too, for SDPA's sake.
-    optional = keywords.get("allow_is_causal_skip", True) or keywords.get("allow_is_bidirectional_skip")
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    config: PreTrainedConfig | None = None,
+    use_vmap: bool = False,
+    **_: Any,
+) -> LazyMask:
+    """Never None, which would leave each layer to guess. Memory is linear wherever the rule can be read."""
+    real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if real is not None and real.shape[1] > kv_length:
+        real = real[:, kv_offset : kv_offset + kv_length]
+    packed = _packed_pass(config, batch_size, q_length)
+    if not _read_flags(real, None if packed is None else packed.documents):
+        real = None
+    documents = None if packed is None or config is None else _take_documents(packed, config, q_offset)
 
-    if mask_function is masking_utils.bidirectional_mask_function and optional:
-        return None if key_mask is None else key_mask.expand(-1, -1, q_length, -1)
-    ends_with_keys = not isinstance(q_offset, Tensor) and q_offset + q_length == kv_offset + kv_length
-    if (
-        mask_function is masking_utils.causal_mask_function
-        and optional
-        and ends_with_keys
-        and key_mask is None
-    ):
+    if mask_function is masking_utils.causal_mask_function:
+        rule: Rule | None = _CAUSAL
+    else:
+        rule = None if use_vmap else read_rule(mask_function)  # vmap marks a function of the model's own
+    options = (
+        None if rule is None else _band(rule, q_offset - kv_offset + q_length, batch_size, kv_length, device)
+    )
+    if rule is not None and rule.documents is not None:
+        documents = rule.documents if documents is None else documents + rule.documents
+    if rule is not None and rule.chunk is not None:
+        if isinstance(q_offset, Tensor) or q_offset > 0:
+            options = None
+        else:
+            rows = _after_left_padding(real, batch_size, q_length, device)
+            documents = chunks(rows if documents is None else rows + documents, rule.chunk)
+
+    if options is None:
+        visible = masking_utils.sdpa_mask(
+            batch_size, q_length, kv_length, q_offset, kv_offset, mask_function, attention_mask,
+            allow_is_causal_skip=False, use_vmap=use_vmap, device=device,
+        )  # fmt: skip
+        options = {"mask": visible}
+    elif real is not None:
+        options["mask"] = real[:, None, None]
+    if documents is not None:
+        ids = documents.to(device) + 1
+        options["segment_ids_q"] = ids
+        options["segment_ids_kv"] = (
+            ids if kv_length == q_length else _in_cache(ids, q_offset - kv_offset, kv_length)
+        )
+    return lazy_mask((batch_size, 1, q_length, kv_length), dtype, device, options)
+
+
+def _packed_pass(config: PreTrainedConfig | None, batch: int, length: int) -> Pass | None:
+    """The running pass, if this mask is for its tokens and they may be packed."""
+    running = current_pass()
+    if running is None or running.documents.ids.shape != (batch, length):
         return None
-    pattern = _recognize(mask_function, Pattern(key_mask=key_mask)) if ends_with_keys else None
-    if pattern is not None and (optional or pattern.segment_ids is not None):
-        return pattern
-    return masking_utils.sdpa_mask(**whole)
+    own = running.model.config
+    return running if type(config) in (type(own), type(own.get_text_config())) else None
 
 
-def _recognize(function: Callable[..., Any], pattern: Pattern) -> Pattern | None:
-    """`pattern`, narrowed by what `function` hides, or None if that is not known."""
-    if function is masking_utils.causal_mask_function:
-        return pattern._replace(causal=True)
-    if function is masking_utils.bidirectional_mask_function:
-        return pattern
-    # The compiler cannot look into a closure.
-    if torch.compiler.is_compiling() or getattr(function, "__module__", None) != masking_utils.__name__:
+def _read_flags(real: Tensor | None, documents: Documents | None) -> bool:
+    """Whether any key may be padding. The same wait finds out if there are several documents."""
+    several = None if documents is None else documents.several
+    if real is None and not isinstance(several, Tensor):
+        return False
+    if is_tracing(several if real is None else real):
+        return real is not None
+    if documents is None or not isinstance(several, Tensor):
+        return real is not None and not real.all()
+    if real is None:
+        documents.several = bool(several)
+        return False
+    documents.several, unpadded = torch.stack([several.to(real.device), real.all()]).tolist()
+    return not unpadded
+
+
+def _take_documents(running: Pass, config: PreTrainedConfig, cached: int | Tensor) -> Tensor | None:
+    """Their ids, for a mask. Refuses wherever a mask would not be enough to run each as if it were alone."""
+    documents, arguments, name = running.documents, running.arguments, type(running.model).__name__
+    documents.kept_apart = True
+    if documents.several is False:
         return None
-    match function.__qualname__.partition(".")[0], inspect.getclosurevars(function).nonlocals:
-        case "and_masks", {"mask_functions": parts}:
-            narrowed: Pattern | None = pattern
-            for part in parts:
-                narrowed = narrowed and _recognize(part, narrowed)
-            return narrowed
-        case "sliding_window_overlay", {"sliding_window": size} if pattern.left is None:
-            return pattern._replace(left=size - 1)
-        case "sliding_window_bidirectional_overlay", {"sliding_window": size} if pattern.left is None:
-            return pattern._replace(left=size, right=size)
-        case "packed_sequence_mask_function", {"packed_sequence_mask": ids} if pattern.segment_ids is None:
-            return pattern._replace(segment_ids=ids + 1)
-        case "remap_positions_for_packed_sequence", {"mask_function": inner}:
-            return _recognize(inner, pattern)  # a packed sequence's positions rise by one, as its indices do
+    if config.is_encoder_decoder or any(arguments.get(key) is not None for key in _CROSS_ATTENTION_INPUTS):
+        reason = f"nothing says which keys of {name}'s cross-attention are whose; pad them instead"
+    elif arguments.get("seq_idx") is None and has_convolutions(running.model, config):
+        reason = f"{name}'s convolutions would mix them; pad them instead"
+    elif not running.takes_positions and not has_relative_positions(config):
+        reason = f"{name} takes no position_ids, so its positions would run on; pad them instead"
+    elif arguments.get("position_ids") is None and not has_relative_positions(config):
+        reason = f"{name} has absolute positions; give position_ids that restart with each document"
+    else:
+        documents.refuse("nothing says whose the cached tokens are; start from an empty cache", cached != 0)
+        return documents.ids if isinstance(cached, Tensor) or cached == 0 else None
+    documents.refuse(reason)
     return None
+
+
+def _band(
+    rule: Rule, end: int | Tensor, batch: int, kv_length: int, device: torch.device | str
+) -> dict[str, Any] | None:
+    """Options for the rule's bounds, where the last query's diagonal is at key `end - 1`."""
+    options: dict[str, Any] = {}
+    if rule.left is None and rule.right is None:
+        return options
+    if rule.right == 0:
+        options["causal"] = True
+    if rule.left is not None or rule.right != 0:
+        options["window"] = (rule.left, rule.right)
+    if not isinstance(end, Tensor) and end == kv_length:
+        return options
+    if rule.right != 0 or (not isinstance(end, Tensor) and end > kv_length):
+        return None
+    # A static cache, whose last slots are unused.
+    lengths = end.expand(batch) if isinstance(end, Tensor) else torch.full((batch,), end, device=device)
+    return options | {"seqlens_kv": lengths}
+
+
+def _in_cache(ids: Tensor, start: int | Tensor, kv_length: int) -> Tensor:
+    """The ids of a static cache's slots: the first query's before `start`, and 0 where they are unused."""
+    queries = torch.arange(kv_length, device=ids.device) - start
+    return ids[:, queries.clamp(0, ids.shape[1] - 1)] * (queries < ids.shape[1])
+
+
+def _after_left_padding(real: Tensor | None, batch: int, length: int, device: torch.device | str) -> Tensor:
+    """Each row as two documents: its left padding, and the rest."""
+    if real is None:
+        return torch.zeros(batch, length, dtype=torch.long, device=device)
+    return real[:, :length].cumsum(1).clamp(max=1)

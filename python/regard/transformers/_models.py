@@ -1,41 +1,101 @@
-"""What a model's code can work with. A mask is made from its configuration alone, so this goes by files."""
+"""What a model's own code allows."""
 
+import inspect
 import sys
-from functools import cache
-from types import ModuleType
+from collections.abc import Iterator
+from functools import partial, wraps
+from typing import Any, NoReturn
 
 import torch
+from torch import nn
+from transformers import AttentionInterface, PreTrainedConfig, PreTrainedModel
 
-_FUSED_SUPPORT = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+NAME = "regard"
+
+_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "moe")
 
 
-def knows_only_eager(config: object) -> bool:
-    """Such a model may add its mask to scores or route tokens by it, and its `is_causal` means nothing.
+def uses_regard(config: PreTrainedConfig) -> bool:
+    """In any of its parts."""
+    parts = [getattr(config, name, None) for name in config.sub_configs]
+    return config._attn_implementation == NAME or any(
+        part is not None and uses_regard(part) for part in parts
+    )
 
-    Raises for a model whose attention is all its own code, which would never call Regard.
-    """
-    return bool(_judge_file(type(config).__module__, type(config).__name__))
+
+def check_models() -> None:
+    """Makes a model that would never call Regard say so as it is built. transformers lets any name pass."""
+    base: Any = PreTrainedModel
+    init, post_init = base.__init__, base.post_init
+
+    @wraps(init)
+    def init_and_check(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
+        init(model, *arguments, **keywords)
+        for name, value in _globals(type(model)):
+            if name.endswith("_ATTENTION_CLASSES"):
+                value.setdefault(NAME, partial(_refuse_own_classes, name))
+
+    @wraps(post_init)
+    def check_and_post_init(model: PreTrainedModel) -> None:
+        if model.config._attn_implementation == NAME and not _calls_interface(model) and not _is_part(model):
+            raise ValueError(
+                f'attn_implementation="regard" would never run: no layer of {type(model).__name__} calls '
+                "transformers' AttentionInterface. Load this model without it"
+            )
+        post_init(model)
+
+    base.__init__, base.post_init = init_and_check, check_and_post_init
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _judge_file(config_module: str, config_name: str) -> bool:
-    """Takes strings, which the compiler can treat as constants, and keeps it away from the cache."""
-    package, _, model = config_module.partition(".configuration_")
-    module = sys.modules.get(f"{package}.modeling_{model}")
-    return module is not None and _judge_module(module, config_name)
+def knows_only_eager(file: str) -> bool:
+    """Eager attention never reads `is_causal`, so in the layers of such a model it may be wrong."""
+    values = vars(sys.modules[file]).values() if file.startswith("transformers.models.") else ()
+    models = [value for value in values if isinstance(value, type) and issubclass(value, PreTrainedModel)]
+    return bool(models) and not any(model._supports_sdpa or model._supports_flash_attn for model in models)
 
 
-@cache
-def _judge_module(module: ModuleType, config_name: str) -> bool:
-    names = vars(module)
-    if "ALL_ATTENTION_FUNCTIONS" not in names and any(name.endswith("Attention") for name in names):
-        raise ValueError(
-            f'attn_implementation="regard" needs a model that uses AttentionInterface, and that of '
-            f"{config_name} does not; try regard.torch.patch()"
-        )
-    return not any(
-        getattr(value, flag, False)
-        for value in names.values()
-        if isinstance(value, type)
-        for flag in _FUSED_SUPPORT
+def unmaskable_layers(config: PreTrainedConfig) -> str | None:
+    """A kind of layer that carries one token into another where no mask can stop it, as a recurrence does."""
+    for kind in getattr(config.get_text_config(), "layer_types", None) or ():
+        if kind not in _PLAIN_LAYERS:
+            return str(kind)
+    return None
+
+
+def has_convolutions(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
+    """In the part of the model that `config` describes."""
+    for part in model.modules():
+        if type(getattr(part, "config", None)) is type(config):
+            return any(isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1 for layer in part.modules())
+    return False
+
+
+def has_relative_positions(config: PreTrainedConfig) -> bool:
+    """Then it does not matter where a document's positions start."""
+    return any(getattr(config, name, None) for name in ("rope_parameters", "relative_attention_num_buckets"))
+
+
+def _globals(cls: type) -> Iterator[tuple[str, Any]]:
+    """Of the files that define a class and its bases."""
+    for base in cls.__mro__:
+        if base.__module__ in sys.modules:
+            yield from list(vars(sys.modules[base.__module__]).items())
+
+
+def _calls_interface(model: PreTrainedModel) -> bool:
+    layers = {type(layer) for layer in model.modules() if not isinstance(layer, PreTrainedModel)}
+    return any(isinstance(value, AttentionInterface) for layer in layers for _, value in _globals(layer))
+
+
+def _is_part(model: PreTrainedModel) -> bool:
+    """Whether a larger model is building this one. That is judged as a whole, and may have a ResNet in it."""
+    builders = (call.frame.f_locals.get("self") for call in inspect.stack(0) if call.function == "__init__")
+    return any(isinstance(builder, PreTrainedModel) and builder is not model for builder in builders)
+
+
+def _refuse_own_classes(table: str, config: PreTrainedConfig, *_: Any, **__: Any) -> NoReturn:
+    raise ValueError(
+        f'attn_implementation="regard" cannot serve {type(config).__name__}, whose layers take their '
+        f"attention from {table} and not from AttentionInterface. Load that model or part without it"
     )

@@ -1,0 +1,124 @@
+"""Finds a forward pass's packed documents in the model's own arguments.
+
+transformers tells a mask of positions only where there is no cache and no padding, and never of offsets, and
+many models tell their layers of neither. So each model's `forward` is wrapped.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from regard.transformers._documents import Documents, from_offsets, from_positions
+from regard.transformers._models import unmaskable_layers, uses_regard
+
+# Models hand their keywords on to every layer, a vision tower's too. This one goes with the offsets, and says
+# that they are the text's, and are in its masks already.
+OFFSETS_ARE_READ = "offsets_are_read"
+
+
+class Pass(NamedTuple):
+    model: PreTrainedModel
+    arguments: dict[str, Any]
+    takes_positions: bool
+    documents: Documents
+
+
+_thread = threading.local()
+
+
+def current_pass() -> Pass | None:
+    """That of the innermost running model, if its tokens may be packed."""
+    return getattr(_thread, "current", None)
+
+
+def watch_passes() -> None:
+    """Wraps every model class, present and future, since a model can change its attention at any time."""
+    base: Any = PreTrainedModel
+    init_subclass = base.__init_subclass__.__func__
+
+    def init_and_watch(cls: Any, /, **keywords: Any) -> None:
+        init_subclass(cls, **keywords)
+        _watch(cls)
+
+    base.__init_subclass__ = classmethod(init_and_watch)
+    for cls in _descendants(PreTrainedModel):
+        _watch(cls)
+
+
+def _descendants(cls: Any) -> set[type]:
+    return {descendant for child in cls.__subclasses__() for descendant in (child, *_descendants(child))}
+
+
+def _watch(cls: Any) -> None:
+    if "forward" in vars(cls):
+        cls.forward = _watched(cls.forward)
+
+
+def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    names = tuple(inspect.signature(forward).parameters)[1:]
+
+    @wraps(forward)
+    def watched(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
+        given = dict(zip(names, arguments, strict=False)) | keywords
+        outer = current_pass()
+        documents = _find_documents(model, given, outer)
+        if documents is None and outer is None:
+            return forward(model, *arguments, **keywords)
+        new = documents if outer is None or outer.documents is not documents else None
+        if new is not None and given.get("seq_idx") is None and (kind := unmaskable_layers(model.config)):
+            new.refuse(f"{type(model).__name__}'s {kind} layers would mix them; pad them instead")
+        if documents is not None and keywords.get("cu_seq_lens_q") is not None:
+            keywords[OFFSETS_ARE_READ] = True
+        _thread.current = (
+            None if documents is None else Pass(model, given, "position_ids" in names, documents)
+        )
+        try:
+            result = forward(model, *arguments, **keywords)
+        finally:
+            _thread.current = outer
+        if new is not None and not new.kept_apart:
+            new.refuse(_why_no_mask(model, given))
+        return result
+
+    return watched
+
+
+def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass | None) -> Documents | None:
+    positions = given.get("position_ids")
+    offsets = None if OFFSETS_ARE_READ in given else given.get("cu_seq_lens_q")
+    if outer is None and offsets is None and (not isinstance(positions, Tensor) or positions.shape[-1] == 1):
+        return None
+    if (ids := given.get("input_ids")) is not None and isinstance(ids, Tensor) and ids.ndim == 2:
+        tokens = ids
+    elif (embeddings := given.get("inputs_embeds")) is not None and embeddings.ndim == 3:
+        tokens = embeddings
+    else:
+        return None
+    batch, length = tokens.shape[:2]
+    if outer is not None and outer.documents.ids.shape == (batch, length):
+        return outer.documents
+    if not uses_regard(model.config):
+        return None
+    if offsets is not None:
+        return from_offsets(offsets, batch, length, tokens.device)
+    padding = given.get("attention_mask")
+    if not isinstance(positions, Tensor) or positions.shape[-1] != length or _is_finished(padding):
+        return None
+    real = None if padding is None else padding[:, -length:].to(positions.device, bool)
+    return from_positions(positions, real, batch)
+
+
+def _is_finished(mask: Any) -> bool:
+    """A caller's own mask says all that is visible, whatever the positions."""
+    return mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+
+
+def _why_no_mask(model: PreTrainedModel, given: dict[str, Any]) -> str:
+    if _is_finished(given.get("attention_mask")):
+        return "both cu_seq_lens_q and a finished attention_mask say what is visible; give only one"
+    return f"{type(model).__name__} does not ask transformers for a mask of these tokens; pad them instead"

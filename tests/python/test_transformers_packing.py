@@ -1,0 +1,153 @@
+"""Documents packed into a transformers model's rows give what each gives alone, or are refused."""
+
+import pytest
+import torch
+import transformers
+from families import candidate_inputs, eager_models
+from models import small, tokens
+from support import fixed_dout
+
+LENGTHS = [9, 2, 7]
+REFUSAL = "cannot keep these packed documents apart"
+
+
+def collated(model, lengths=LENGTHS, start=0, offsets=False):
+    collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=offsets)
+    batch = collator([{"input_ids": tokens(model, length).tolist()} for length in lengths])
+    batch["position_ids"] += start
+    del batch["labels"]
+    return {name: x.to(model.device) if torch.is_tensor(x) else x for name, x in batch.items()}
+
+
+def alone(model, batch, lengths=LENGTHS):
+    """By eager attention."""
+    model.set_attn_implementation("eager")
+    parts = zip(batch["input_ids"].split(lengths, 1), batch["position_ids"].split(lengths, 1), strict=True)
+    out = torch.cat([model(ids, position_ids=positions)[0] for ids, positions in parts], 1)
+    model.set_attn_implementation("regard")
+    return out
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "olmo3", "llama4_text", "doge", "gemma4_text", "bert", "modernbert"]
+)
+@pytest.mark.parametrize(
+    ("packing", "keywords"),
+    [({}, {}), ({}, {"use_cache": False}), ({"start": 1}, {}), ({"offsets": True}, {})],
+    ids=["positions", "no cache", "from 1", "offsets"],
+)
+def test_each_document_is_as_if_alone(device, kind, packing, keywords):
+    model = small(kind).to(device)
+    batch = collated(model, **packing)
+    assert_close(model(**batch, **keywords)[0], alone(model, batch))
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize(
+    ("positions", "lengths"),
+    [([*range(8), *range(16)], [8, 16]), ([0] * 4, [1] * 4), ([*range(6), *range(3, 8)], [6, 5])],
+)
+def test_one_rule_for_every_batch_size(positions, lengths, use_cache, rows):
+    model = small("llama")
+    batch = {
+        "input_ids": tokens(model, rows, len(positions)),
+        "position_ids": torch.tensor([positions] * rows),
+    }
+    assert_close(model(**batch, use_cache=use_cache)[0], alone(model, batch, lengths))
+
+
+@pytest.mark.parametrize("kind", ["mistral", "llama4_text"])
+@pytest.mark.parametrize("sides", [(0, 0), (3, 0), (0, 3)])
+def test_a_packed_row_may_be_padded_too(device, kind, sides):
+    model = small(kind).to(device)
+    batch = collated(model)
+    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    row = {name: torch.nn.functional.pad(x, sides) for name, x in batch.items()}
+    assert_close(model(**row)[0][:, row["attention_mask"][0].bool()], alone(model, batch))
+
+
+def test_offsets_are_enough_where_positions_are_relative():
+    model = small("llama")
+    batch = collated(model, offsets=True)
+    assert_close(model(**batch | {"position_ids": None})[0], alone(model, batch))
+
+
+def test_a_static_cache_may_take_packed_documents(device):
+    model = small("gemma2").to(device).requires_grad_(False)
+    batch, cache = collated(model), transformers.StaticCache(model.config, 30)
+    model(batch["input_ids"], past_key_values=cache)
+    cache.reset()
+    assert_close(model(**batch, past_key_values=cache)[0], alone(model, batch))
+
+
+def test_forward_may_be_called_directly_on_a_model_that_changed_its_attention():
+    model = small("modernbert")
+    batch = collated(model)
+    expected = alone(model, batch)
+    assert_close(model.forward(batch["input_ids"], None, batch["position_ids"])[0], expected)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointed_layers_keep_them_apart_in_backward(reentrant):
+    model = small("mistral").train()
+    batch, gradients = collated(model, offsets=True), []
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for run in (lambda: model(**batch)[0], lambda: alone(model, batch)):
+        model.zero_grad()
+        if gradients:
+            model.gradient_checkpointing_disable()
+        (out := run()).backward(fixed_dout(out))
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    assert_close(*gradients)
+
+
+def test_a_vision_tower_is_not_cut_at_the_texts_offsets():
+    model, _ = next(eager_models("llava"))
+    inputs = next(candidate_inputs(model, batch=1))
+    offsets = torch.tensor([0, 3, inputs["input_ids"].shape[1]])
+    expected = model(**inputs).image_hidden_states
+    model.set_attn_implementation("regard")
+    assert_close(model(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).image_hidden_states, expected)
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+def test_compiled(offsets):
+    model = small("mistral")
+    batch = collated(model, offsets=offsets)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(**batch)[0], alone(model, batch))
+
+
+def test_layers_that_no_mask_can_part_are_refused_when_compiled_too():
+    model = small("lfm2", layer_types=["conv", "full_attention"]).requires_grad_(False)
+    batch = collated(model)
+    with pytest.raises(ValueError, match=f"{REFUSAL}: Lfm2ForCausalLM's conv layers"):
+        model(**batch)
+    compiled, whole = (
+        torch.compile(model, fullgraph=True, backend="aot_eager"),
+        collated(model, [sum(LENGTHS)]),
+    )
+    assert_close(compiled(**whole)[0], model(**whole)[0])
+    with pytest.raises(RuntimeError, match=f"{REFUSAL}: Lfm2ForCausalLM's conv layers"):
+        compiled(**batch)
+
+
+def test_other_refusals_name_their_cause():
+    llama, bert = small("llama"), small("bert")
+    batch = collated(llama, offsets=True)
+    cache = llama(tokens(llama, 1, 4)).past_key_values
+    with pytest.raises(ValueError, match="start from an empty cache"):
+        llama(**batch, past_key_values=cache)
+    with pytest.raises(ValueError, match="both cu_seq_lens_q and a finished attention_mask"):
+        llama(**batch, attention_mask=torch.zeros(1, 1, 18, 18))
+    with pytest.raises(ValueError, match="BertModel has absolute positions"):
+        bert(**batch | {"position_ids": None})
+    plain = tokens(llama, 1, 18)
+    assert_close(
+        llama(plain)[0], alone(llama, {"input_ids": plain, "position_ids": torch.arange(18)[None]}, [18])
+    )
