@@ -4,6 +4,7 @@ from regard._frameworks import require
 
 require("torch", __name__)
 
+from regard.torch import _extensions  # noqa: F401
 from regard.torch._attention import attention, explain
 from regard.torch._dropout import dropout_mask
 from regard.torch._merge import merge

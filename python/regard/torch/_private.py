@@ -111,3 +111,16 @@ def is_traced_with_known_sizes(tensor: Tensor) -> bool:
 
 # The only check of a tensor's value that a compiled graph can hold, with a message and with no wait.
 assert_async = torch._assert_async
+
+
+def by_name(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
+    """An operator's arguments, defaults included. Only its schema, which is private, has their names."""
+    schema = operator._schema.arguments
+    values = (*arguments, *(argument.default_value for argument in schema[len(arguments) :]))
+    return {argument.name: value for argument, value in zip(schema, values, strict=True)}
+
+
+def register_for_onnx(operator: Any, decomposition: Callable[..., Any]) -> None:
+    """The exporter has no public registry, but uses every entry of this table."""
+    torch._decomp.decomposition_table[operator] = decomposition
+    torch._decomp.meta_table[operator] = operator  # or fake tensors would take the decomposition too

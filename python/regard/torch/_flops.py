@@ -1,0 +1,45 @@
+"""The operators' counts for `FlopCounterMode`. As with PyTorch's attention, masks save nothing."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from regard.torch._private import by_name
+
+
+def _count(operator: Any, key_products: int, value_products: int, *arguments: Any, out_val: Any) -> Any:
+    call = by_name(operator, arguments)
+    q, v, layout = call["q"], call["v"], call["layout"]
+    batch = call["cu_seqlens_q"].shape[0] - 1 if layout == "thd" else q.shape[layout.index("b")]
+    pairs = _lengths(call, "q", "q") * _lengths(call, "k", "kv")
+    pairs = int(pairs.sum()) if isinstance(pairs, Tensor) else batch * pairs
+    return (
+        2 * pairs * q.shape[layout.index("h")] * (key_products * q.shape[-1] + value_products * v.shape[-1])
+    )
+
+
+def _lengths(call: dict[str, Any], name: str, side: str) -> Any:
+    """A tensor of each sequence's tokens, or where no data tells them, the most that one may have."""
+    tensor, layout, table = call[name], call["layout"], call["page_table"]
+    lengths, offsets = call[f"seqlens_{side}"], call[f"cu_seqlens_{side}"]
+    if _has_data(lengths):
+        return lengths.long()
+    if _has_data(offsets):
+        return offsets.diff().long()
+    if side == "kv" and table is not None:
+        return table.shape[1] * tensor.shape[1]
+    if layout == "thd":
+        return call[f"max_seqlen_{side}"] or tensor.shape[0]
+    return tensor.shape[layout.index("s")]
+
+
+def _has_data(tensor: Tensor | None) -> bool:
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+# Backward computes the scores again, then dq and dk; and with v's head dim, the weights' gradient and dv.
+for _operator, _products in ((torch.ops.regard.forward, (1, 1)), (torch.ops.regard.backward, (3, 2))):
+    register_flop_formula(_operator, get_raw=True)(partial(_count, _operator.default, *_products))

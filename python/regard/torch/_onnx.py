@@ -1,0 +1,40 @@
+"""What `torch.onnx.export` puts in place of the forward operator: unfused attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regard.torch import _private, _unfused
+
+
+def _decompose(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = _private.by_name(torch.ops.regard.forward.default, arguments)
+    if call["dropout_p"]:
+        raise ValueError(f"dropout_p is {call['dropout_p']}; it must be 0 for ONNX, so export in eval mode")
+    q, k, v = (_unfused.spread(call, name, room=call[name].shape[0]) for name in "qkv")
+    weights, lse = _unfused.softmax(call, q, k, torch.arange(q.ids.shape[1], device=q.ids.device))
+    out = _unfused.product(weights, v.values)
+    if call["layout"] == "thd":
+        out, lse = _packed(out, lse, call["cu_seqlens_q"])
+    else:
+        out = out.permute(["bhsd".index(axis) for axis in call["layout"]])
+    stats = torch.stack([lse, torch.ones_like(lse)], -1)
+    return _nested_like(out.to(call["q"].dtype), call["q"]), lse, stats
+
+
+def _packed(out: Tensor, lse: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    tokens = torch.arange(out.shape[2], device=out.device)
+    sequences = (tokens[:, None] >= offsets[1:-1]).sum(-1)
+    # A token before the first sequence takes the last place, which is then padding too.
+    places = torch.where(tokens < offsets[0], out.shape[2] - 1, tokens - offsets[sequences])
+    return out.transpose(1, 2)[sequences, places], lse.transpose(1, 2)[sequences, places].T.contiguous()
+
+
+def _nested_like(out: Tensor, q: Tensor) -> Tensor:
+    """With the operator's strides, which later views in the graph rely on."""
+    order = [*(axis for axis in q.dim_order() if axis != q.dim() - 1), q.dim() - 1]
+    return out.permute(order).contiguous().permute([order.index(axis) for axis in range(q.dim())])
+
+
+_private.register_for_onnx(torch.ops.regard.forward.default, _decompose)

@@ -1,0 +1,112 @@
+"""Attention's weights in plain tensor operations, for those who need the whole matrix.
+
+A call is given as its arguments by name, which the library has already found valid. Whatever its layout, it
+is first spread out to [batch, tokens, heads, dim].
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Call = Mapping[str, Any]
+
+
+class Tokens(NamedTuple):
+    values: Tensor
+    """float32 [batch, heads, tokens, dim], with zeros for padding."""
+    ids: Tensor
+    """[batch, tokens]: each one's segment, or 0 for padding."""
+
+
+def spread(call: Call, name: str, room: int) -> Tokens:
+    """q, k or v. With `thd`, each sequence gets `room` tokens."""
+    side = "q" if name == "q" else "kv"
+    values, lengths, table = call[name], call.get(f"seqlens_{side}"), call.get("page_table")
+    if side == "kv" and table is not None:
+        values = values[table.clamp(0, values.shape[0] - 1)].flatten(1, 2)
+    elif call["layout"] == "thd":
+        starts, ends = call[f"cu_seqlens_{side}"][:-1], call[f"cu_seqlens_{side}"][1:]
+        lengths = ends - starts if lengths is None else lengths
+        places = starts[:, None] + torch.arange(room, device=values.device)
+        values = F.pad(values, (0, 0, 0, 0, 0, 1))[places.clamp(max=values.shape[0])]
+    else:
+        values = values.permute([call["layout"].index(axis) for axis in "bshd"])
+
+    ids = call.get(f"segment_ids_{side}")
+    batch, tokens = values.shape[:2]
+    ids = values.new_ones(batch, tokens, dtype=torch.int32) if ids is None else _fit(ids, 1, tokens)
+    if lengths is not None:
+        ids = ids * (torch.arange(tokens, device=ids.device) < lengths[:, None])
+    return Tokens(values.float().masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids)
+
+
+def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights [batch, heads, rows, keys] of the queries at `rows`, and their lse."""
+    x, real = _scores(call, q, k, rows), q.ids[:, None, rows, None] != 0
+    sinks = x.new_full((1,), -math.inf) if call.get("sinks") is None else call["sinks"].float()
+    sinks = torch.where(real, sinks[:, None, None], -math.inf).expand(*x.shape[:-1], 1)
+    peak = torch.cat([x, sinks], -1).detach().amax(-1, keepdim=True)
+    empty = peak == -math.inf
+    peak = peak.masked_fill(empty, 0)
+    terms = (x - peak).exp()
+    total = (terms.sum(-1, keepdim=True) + (sinks - peak).exp()).masked_fill(empty, 1)
+    return terms / total, (peak + total.log()).masked_fill(empty, -math.inf)[..., 0]
+
+
+def product(by_query_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """A matrix product in which groups of query heads share a key-value head."""
+    groups = by_kv_head.shape[1], by_query_head.shape[1] // by_kv_head.shape[1]
+    return (torch.unflatten(by_query_head, 1, groups) @ by_kv_head[:, :, None]).flatten(1, 2)
+
+
+def _scores(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
+    """They are -inf where a key is hidden."""
+
+    def of_rows(tensor: Tensor) -> Tensor:
+        tensor = _fit(_fit(tensor[(None,) * (4 - tensor.dim())], 2, q.ids.shape[1]), 3, k.ids.shape[1])
+        return tensor[:, :, rows]
+
+    scale = q.values.shape[-1] ** -0.5 if call.get("scale") is None else call["scale"]
+    x: Tensor = product(q.values[:, :, rows], k.values.mT) * scale
+    if (cap := call.get("softcap")) is not None:
+        x = cap * (x / cap).tanh()
+    ids = q.ids[:, rows, None]
+    visible = ((ids == k.ids[:, None]) & (ids != 0))[:, None]
+    distance = _distance(call, q, k, rows)[:, None]
+    if (bias := call.get("bias")) is not None:
+        x = x + of_rows(bias)
+    if (slopes := call.get("alibi_slopes")) is not None:
+        x = x - slopes.float()[..., None, None] * distance.abs()
+    if (mask := call.get("mask")) is not None:
+        visible = visible & of_rows(mask)
+    if (left := call.get("window_left")) is not None:
+        visible = visible & (distance >= -left)
+    if (right := 0 if call.get("causal") else call.get("window_right")) is not None:
+        visible = visible & (distance <= right)
+    return x.masked_fill(~visible, -math.inf)
+
+
+def _distance(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
+    """[batch, rows, keys]: how far each key lies to the right of the query's diagonal."""
+    if call.get("segment_pos_q") is not None:
+        i = _fit(call["segment_pos_q"], 1, q.ids.shape[1])[:, rows, None]
+        return _fit(call["segment_pos_kv"], 1, k.ids.shape[1])[:, None] - i.long()
+    # Each segment is one run of tokens. Its diagonal joins the starts of the two sides' runs, or their ends.
+    queries, keys = ((q.ids[:, rows, None] == side.ids[:, None]).long() for side in (q, k))
+    shift = (keys.cumsum(-1) == 0).sum(-1) - (queries.cumsum(-1) == 0).sum(-1)
+    if call.get("shift") is not None:
+        shift = shift + call["shift"]
+    elif call.get("align") != "top_left":
+        shift = shift + keys.sum(-1) - queries.sum(-1)
+    return torch.arange(k.ids.shape[1], device=rows.device) - (rows + shift)[..., None]
+
+
+def _fit(tensor: Tensor, axis: int, size: int) -> Tensor:
+    """With `thd`, an axis need only cover the longest sequence. This cuts it, or repeats its last entry."""
+    return tensor.index_select(
+        axis, torch.arange(size, device=tensor.device).clamp(max=tensor.shape[axis] - 1)
+    )

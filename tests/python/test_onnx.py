@@ -1,0 +1,88 @@
+"""`torch.onnx.export`, run by ONNX Runtime."""
+
+import onnxruntime
+import pytest
+import torch
+from accuracy import assert_accurate
+from calls import calls
+from hypothesis import given, settings
+from support import qkv
+
+from regard.torch import attention, patch, scaled_dot_product_attention
+from regard.torch._onnx import _decompose
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(function, inputs, **keywords):
+    program = torch.onnx.export(Model(function).eval(), inputs, verbose=False, **keywords)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+
+    def run(*inputs):
+        feed = {
+            given.name: tensor.numpy() for given, tensor in zip(session.get_inputs(), inputs, strict=True)
+        }
+        return [torch.from_numpy(result) for result in session.run(None, feed)]
+
+    return run
+
+
+def test_every_option_in_one_model_of_any_length():
+    slopes, sinks, table = torch.rand(4), torch.randn(4), torch.tensor([[1], [0]])
+
+    def model(q, k, v, lengths):
+        bias, ids = q[:, None, :, 0, :1], (torch.arange(q.shape[1]) // 3).expand(2, -1)
+        starts = torch.cat([lengths[:1] * 0, lengths.cumsum(0)])
+        terms = {"bias": bias, "alibi_slopes": slopes, "sinks": sinks, "softcap": 3.0, "mask": bias > -1}
+        packed = {"layout": "thd", "cu_seqlens_q": starts, "cu_seqlens_kv": starts, "causal": True}
+        heads_first = scaled_dot_product_attention(*(t.transpose(1, 2) for t in (q, k, v)), enable_gqa=True)
+        return [
+            *attention(
+                q, k, v, **terms, window=(3, 1), seqlens_q=lengths, seqlens_kv=lengths - 1, return_lse=True
+            ),
+            attention(q, k, v, segment_ids_q=ids, segment_ids_kv=ids, causal=True),
+            attention(q, k, v, page_table=table, seqlens_kv=lengths, causal=True),
+            attention(*(t.flatten(0, 1) for t in (q, k, v)), **packed),
+            heads_first.transpose(1, 2).view(2, -1, 64),
+        ]
+
+    def inputs(tokens):
+        return *qkv("cpu", queries=tokens, kv_heads=2), torch.tensor([tokens - 2, tokens])
+
+    any_length = {1: torch.export.Dim.DYNAMIC}
+    run = exported(model, inputs(7), dynamic_shapes=((any_length, any_length, any_length, None),))
+    longer = inputs(11)
+    torch.testing.assert_close(run(*longer), model(*longer))
+
+
+def test_a_patched_model_exports_as_before():
+    inputs = qkv("cpu")
+    with patch():
+        run = exported(torch.nn.functional.scaled_dot_product_attention, inputs)
+    torch.testing.assert_close(run(*inputs)[0], torch.nn.functional.scaled_dot_product_attention(*inputs))
+
+
+def test_dropout_is_refused():
+    with pytest.raises(torch.onnx.OnnxExporterError, match="export in eval mode"):
+        exported(lambda *inputs: attention(*inputs, dropout_p=0.5), qkv("cpu"))
+
+
+class Decomposing(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        return _decompose(*args) if operator.namespace == "regard" else operator(*args, **kwargs or {})
+
+
+@settings(max_examples=60)
+@given(calls("cpu"))
+def test_the_exported_operations_meet_the_rule(call):
+    call = call | {"dropout_p": 0.0, "rng_state": None}
+    with Decomposing():
+        out, lse = attention(**call, return_lse=True)
+    assert_accurate({"out": out, "lse": lse}, call)
