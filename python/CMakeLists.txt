@@ -11,3 +11,4 @@ if(TARGET regard_cli)
 endif()
 
 add_subdirectory(xla)
+add_subdirectory(native)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench.measure.timing import rounded
 from bench.records import Record
-from regard._options import Options
+from regard._arguments import DEFAULTS
 from regard.distributed._ring import Ring, ring_attention
 from regard.distributed._split import Split
 from regard.torch import attention
@@ -48,7 +48,8 @@ def seconds(attend: Attention, inputs: Sequence[Tensor]) -> tuple[float, float]:
 
 def one_rank_of(split: Split, rank: int) -> Attention:
     ring = Ring(rank, split.ranks, pass_on=lambda sent: lambda: sent)
-    return lambda q, k, v: ring_attention(ring, split, Options(causal=True), {"q": q, "k": k, "v": v})[0]
+    options = DEFAULTS | {"causal": True, "partial_keys": True}
+    return lambda q, k, v: ring_attention(ring, split, options, {"q": q, "k": k, "v": v})[0]
 
 
 def ring_blocks(tokens: int, ranks: int, device: str) -> Record:

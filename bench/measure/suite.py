@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from bench.measure import limits, memory, workloads
-from bench.measure.host_time import host_time
+from bench.measure.host_time import host_time, inference, new_shape, training
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.skewed_decode import skewed_decode
@@ -27,8 +27,9 @@ def gpu_cases(peers: Sequence[str]) -> Cases:
         "skewed/decode": partial(skewed_decode, [1000] * 63 + [100_000], "cuda"),
         "limit/copy": limits.gpu_copy,
         **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
-        "host/inference": partial(host_time, learning=False),
-        "host/training": partial(host_time, learning=True),
+        "host/inference": partial(host_time, inference, "cuda"),
+        "host/training": partial(host_time, training, "cuda"),
+        "host/new-shape": partial(host_time, new_shape, "cuda"),
         "memory/causal-128k": partial(memory.extra_memory, long_causal),
         "memory/triangle": partial(memory.extra_memory, partial(memory.triangle, 384, "cuda")),
         "ring/causal-256k": partial(ring_blocks, 262144, 8, "cuda"),

@@ -6,8 +6,9 @@ are imported when first used.
 
 import importlib
 
-from regard._abi import Unsupported, library
 from regard._arrays import Gradients, Outputs, backward, forward
+from regard._native import Unsupported, raise_pending_error
+from regard._native import version as __version__
 from regard._reports import Backend, Explanation, Verdict, backends
 
 __all__ = [
@@ -17,12 +18,12 @@ __all__ = [
     "Outputs",
     "Unsupported",
     "Verdict",
+    "__version__",
     "backends",
     "backward",
     "forward",
+    "raise_pending_error",
 ]
-__version__: str = library.regard_version().decode()
-del library
 
 
 def __getattr__(name: str) -> object:

@@ -3,13 +3,14 @@
 import os
 import signal
 import sys
+from pathlib import Path
 
-from regard._abi import native_file
+from regard import _native
 
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and the program would inherit that
-    os.execv(native_file("bin/regard"), ["regard", *sys.argv[1:]])
+    os.execv(Path(_native.__file__).parent / "bin/regard", ["regard", *sys.argv[1:]])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import regard
+from regard._native import Unsupported as Unsupported
 
 MAX_RANK = 4
 DTYPES = {"float32": 1, "float16": 2, "bfloat16": 3, "int32": 4, "int64": 5, "bool": 6}
@@ -15,13 +16,6 @@ LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 ALIGNS = (None, "top_left", "bottom_right")
 ALIGN_SHIFT = 3
 STATES = ("chosen", "able", "refused", "not built", "no device")
-
-
-class Unsupported(RuntimeError):
-    """A legal call that the named back end, or this build of Regard, cannot run."""
-
-    __module__ = "regard"
-
 
 _ERRORS = {1: ValueError, 2: TypeError, 3: Unsupported, 4: MemoryError}
 
@@ -67,6 +61,7 @@ class Problem(Sized):
         ("rng_state", Tensor),
         ("dropout_origin", c_int64 * 4),
         ("backend", c_void_p),
+        ("partial_keys", c_bool),
     )
 
 

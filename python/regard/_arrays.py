@@ -1,14 +1,12 @@
 """Forward and backward on NumPy and DLPack arrays, with no framework."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple
 
-from regard._call import Call
-from regard._dlpack import allocate, memory_of
-from regard._keywords import Keywords, split_keywords
-from regard._options import Options, choice
-from regard._tensors import GRADIENTS, require_one_device, result_spec
+from regard._arguments import GRADIENTS, OUTPUTS, Options, choice, read_keywords
+from regard._dlpack import allocate, export
+from regard._native import run
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,16 +33,16 @@ class Gradients(NamedTuple):
     dsinks: Any = None
 
 
-def forward(q: Any, k: Any, v: Any, *, stream: int = 0, **keywords: Unpack[Keywords[Any]]) -> Outputs:
+def forward(q: Any, k: Any, v: Any, *, stream: int = 0, **keywords: Any) -> Outputs:
     """Fused attention on arrays that are read in place. The results come from the library that q comes from.
 
     The keywords are those of `regard.torch.attention`, but dropout needs `rng_state`: two int64 values.
     On a GPU, `stream` is the handle of the stream that the arrays' library is working on.
     """
-    options, inputs = split_keywords(q, k, v, keywords)
-    if options.dropout_p and "rng_state" not in inputs:
-        raise ValueError(f"dropout_p is {options.dropout_p}, which needs rng_state: two int64 values")
-    out, lse, stats = _run(options, inputs, ("out", "lse", "stats"), stream)
+    options, inputs = read_keywords(q, k, v, keywords)
+    if options["dropout_p"] and "rng_state" not in inputs:
+        raise ValueError(f"dropout_p is {options['dropout_p']}, which needs rng_state: two int64 values")
+    out, lse, stats = _run("forward", options, inputs, OUTPUTS, stream).values()
     return Outputs(out, lse, options, inputs | {"out": out, "stats": stats})
 
 
@@ -62,26 +60,20 @@ def backward(
     wanted = learnable if wrt is None else (wrt,) if isinstance(wrt, str) else tuple(wrt)
     for name in wanted:
         choice("a name in wrt", name, learnable)
-    results = [gradient for gradient, name in GRADIENTS.items() if name in wanted]
+    results = tuple(gradient for gradient, name in GRADIENTS.items() if name in wanted)
     inputs = {**outputs._saved, "dout": dout} | ({} if dlse is None else {"dlse": dlse})
-    return Gradients(**dict(zip(results, _run(outputs._options, inputs, results, stream), strict=True)))
+    return Gradients(**_run("backward", outputs._options, inputs, results, stream))
 
 
-def _run(options: Options, inputs: Mapping[str, Any], names: Sequence[str], stream: int) -> list[Any]:
-    q = inputs["q"]
-    memories = {name: memory_of(name, array, stream) for name, array in inputs.items()}
-    require_one_device({name: "{}:{}".format(*memory.device) for name, memory in memories.items()})
-    device = memories["q"].device
-    if device[0] != "cpu" and hasattr(q, "block_until_ready"):
-        raise TypeError("q is a JAX array on a GPU, whose streams are hidden; use regard.jax.attention")
-    specs = {name: memory.spec for name, memory in memories.items()}
-    wanted = {name: result_spec(name, options.layout, specs) for name in names}
-    Call(device, options, specs | wanted).plan()  # bad input is refused before anything is allocated
+def _run(
+    operation: str, options: Options, inputs: Mapping[str, Any], names: tuple[str, ...], stream: int
+) -> dict[str, Any]:
+    arrays = []
 
-    results = {name: allocate(q, spec.dtype, spec.shape) for name, spec in wanted.items()}
-    memories |= {name: memory_of(name, array, stream) for name, array in results.items()}
-    call = Call(device, options, {name: memory.spec for name, memory in memories.items()})
-    size = call.plan().workspace_bytes
-    workspace = memory_of("workspace", allocate(q, "uint8", (size,)), stream)
-    call.run([memory.address for memory in memories.values()], workspace.address, size, stream)
-    return list(results.values())
+    def make(q: object, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+        arrays.append(allocate(inputs["q"], dtype, shape))
+        return export("a result", arrays[-1], stream)
+
+    exported = {name: export(name, array, stream) for name, array in inputs.items()}
+    run(operation, options, exported, names, make, 0, stream)
+    return dict(zip(names, arrays, strict=False))  # the workspace is made last

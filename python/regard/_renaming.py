@@ -1,6 +1,5 @@
 """A drop-in's errors name its peer's arguments, and not Regard's."""
 
-import re
 from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
@@ -10,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def renaming(**names: str) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
-    """A decorator that replaces these words in the errors of bad input."""
+    """A decorator that replaces the name with which an error of bad input begins."""
 
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
         @wraps(function)
@@ -18,7 +17,10 @@ def renaming(**names: str) -> Callable[[Callable[P, Result]], Callable[P, Result
             try:
                 return function(*arguments, **keywords)
             except (TypeError, ValueError) as error:
-                error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+                message = str(error)
+                for ours, theirs in names.items():
+                    if message.startswith((f"{ours} ", f"{ours}[")):
+                        error.args = (theirs + message.removeprefix(ours),)
                 raise
 
         return call

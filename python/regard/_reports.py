@@ -1,10 +1,11 @@
 """What the library says about its back ends, as data that prints as a table."""
 
 from collections.abc import Iterable, Sequence
-from ctypes import byref
 from dataclasses import dataclass
+from typing import Any
 
-from regard import _abi
+from regard._arguments import Options
+from regard._native import describe_backends, judge, plan
 
 
 @dataclass(frozen=True)
@@ -59,18 +60,13 @@ def _table(rows: Sequence[Sequence[str]]) -> Iterable[str]:
 
 def backends() -> list[Backend]:
     """Every back end: whether it was built, and whether this machine can run it."""
-    return [_describe(number) for number in range(_abi.library.regard_backend_count())]
+    return [Backend(*row) for row in describe_backends()]
 
 
-def _describe(number: int) -> Backend:
-    info = _abi.BackendInfo()
-    _abi.check(_abi.library.regard_describe_backend(number, byref(info)))
-    state, kind = _abi.STATES[info.state], _abi.DEVICE_TYPES[info.device.type]
-    device = kind if kind == "cpu" else f"{kind}:{info.device.index}"
-    return Backend(
-        info.name.decode(),
-        state,
-        device if state == "able" else None,
-        info.detail.decode(),
-        info.experimental,
-    )
+def explain_call(options: Options, tensors: dict[str, Any], results: tuple[str, ...]) -> Explanation:
+    """Of forward. It raises only for bad input."""
+    verdicts = tuple(Verdict(*row) for row in judge("forward", options, tensors, results))
+    if all(verdict.state != "chosen" for verdict in verdicts):
+        return Explanation(None, None, verdicts)
+    backend, kernel, copies, _ = plan("forward", options, tensors, results)
+    return Explanation(backend, kernel, verdicts, tuple(copies.replace(",", " ").split()))

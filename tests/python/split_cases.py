@@ -6,8 +6,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from accuracy import LEARNED, assert_accurate
-from support import assert_same, qkv
+from support import assert_same, lazily_negated, qkv, with_gradients
 
+import regard.torch
 from regard.distributed import attention, shard, unshard
 
 
@@ -96,6 +97,32 @@ def round_trip(group, length):
     dist.all_reduce(whole.grad, group=group)
     assert_same(whole.grad, whole.detach())
     return shard(torch.arange(1, length + 1), 0, group=group).tolist()
+
+
+def without_length(group, strategy, length, segments=False):
+    """The error, or else None once the result has been found to be one device's."""
+    whole = dict(zip("qkv", qkv("cpu", queries=length), strict=True)) | (
+        documents(length) if segments else {}
+    )
+    projected = {name: 1 * shard(tensor, group=group) for name, tensor in whole.items()}
+    try:
+        out = attention(**projected, group=group, strategy=strategy)
+    except ValueError as error:
+        return str(error)
+    return torch.testing.assert_close(
+        unshard(out, length=length, group=group), regard.torch.attention(**whole)
+    )
+
+
+def lazy_tensors(group, strategy):
+    def attend(*shards):
+        return attention(*shards, group=group, strategy=strategy, length=12)
+
+    shards = [shard(tensor, group=group) for tensor in qkv("cpu", queries=12)]
+    negated = with_gradients(attend, *map(lazily_negated, shards))
+    torch.testing.assert_close(negated, with_gradients(attend, *shards))
+    _, *gradients = with_gradients(lambda *shards: attend(*shards).sgn(), *shards)
+    assert_same(gradients, list(map(torch.zeros_like, shards)))
 
 
 def drawn_dropout(group, strategy):

@@ -50,7 +50,7 @@ class Recorder(TorchDispatchMode):
         results = operator(*args, **kwargs or {})
         if operator.namespace == "regard":
             names = (argument.name for argument in operator._schema.arguments)
-            self.calls.append((dict(zip(names, args, strict=True)), results))
+            self.calls.append((dict(zip(names, args, strict=False)), results))  # defaults are left out
         return results
 
 
@@ -67,3 +67,8 @@ def from_numpy(array):
     if array.dtype == ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def lazily_negated(tensor):
+    """The same values, kept as their opposites and a bit."""
+    return torch.complex(tensor, -tensor).conj().imag

@@ -1,5 +1,7 @@
 """regard.forward and regard.backward, on NumPy and DLPack arrays."""
 
+import ctypes
+
 import jax
 import jax_support
 import numpy as np
@@ -9,17 +11,17 @@ from accuracy import assert_accurate
 from calls import calls
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FLOATS, assert_same, from_numpy, qkv, to_numpy
+from support import FLOATS, assert_same, from_numpy, lazily_negated, qkv, to_numpy
 
 import regard
 import regard.torch
 
 
 class Bare:
-    """Has DLPack as it was before version 1.0, and nothing else."""
+    """Has DLPack, and nothing else."""
 
     def __init__(self, tensor):
-        self.__dlpack__ = lambda stream=None: tensor.__dlpack__(stream=stream)
+        self.__dlpack__ = tensor.__dlpack__
         self.__dlpack_device__ = tensor.__dlpack_device__
 
 
@@ -75,6 +77,26 @@ def test_reversed_and_read_only_arrays():
     q, k, v = jax_support.qkv().values()
     k, v = k[:, ::-1], np.broadcast_to(v[:1], v.shape)
     np.testing.assert_array_equal(regard.forward(q, k, v).out, regard.forward(q, k.copy(), v.copy()).out)
+
+
+def test_lazily_negated_views_and_zero_tensors_have_their_values(device):
+    q, k, v = qkv(device)
+    plain, negated = (regard.forward(q, k, value) for value in (v, lazily_negated(v)))
+    assert_same(negated.out, plain.out)
+    torch.testing.assert_close(regard.backward(negated, lazily_negated(q)), regard.backward(plain, q))
+    zeros = torch._efficientzerotensor(k.shape, device=device)
+    torch.testing.assert_close(regard.forward(q, zeros, v).out, v.mean(1, keepdim=True).expand_as(q))
+
+
+def test_another_major_version_of_dlpack_is_refused():
+    q, k, v = qkv("cpu")
+    capsule, future = v.__dlpack__(max_version=(1, 0)), Bare(v)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    managed = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    ctypes.c_uint32.from_address(managed).value = 2
+    future.__dlpack__ = lambda **_: capsule
+    with pytest.raises(TypeError, match="v comes as DLPack 2"):
+        regard.forward(q, k, future)
 
 
 def test_only_the_gradients_asked_for_are_computed():

@@ -3,10 +3,11 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from accuracy import assert_accurate, check_attention
-from support import FLOATS, assert_same, qkv, with_gradients
+from support import FLOATS, Recorder, assert_same, lazily_negated, qkv, with_gradients
 
 import regard
 from regard.torch import attention, explain
@@ -81,9 +82,58 @@ def test_the_same_shapes_may_return_with_other_strides_and_alignment(device):
         check_attention(**{"q": q, "k": k, "v": v} | changed)
 
 
-def test_a_lazily_negated_view_keeps_its_sign(device):
+def test_lazily_negated_views_and_zero_tensors_have_their_values(device):
     q, k, v = qkv(device)
-    assert_same(attention(q, k, torch.complex(k, v).conj().imag), attention(q, k, -v))
+    assert_same(attention(q, k, lazily_negated(v)), attention(q, k, v))
+    zeros = torch._efficientzerotensor(k.shape, device=device)
+    torch.testing.assert_close(attention(q, zeros, v), v.mean(1, keepdim=True).expand_as(q))
+    out = attention(q.requires_grad_(), k, v)
+    plain, negated = (torch.autograd.grad(out, q, dout, retain_graph=True) for dout in (v, lazily_negated(v)))
+    torch.testing.assert_close(negated, plain)
+
+
+def test_a_tensor_whose_memory_was_freed_is_refused(device):
+    q, k, v = qkv(device)
+    attention(q, k, v)
+    v.untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"^v |not allocated"):
+        attention(q, k, v)
+
+
+def test_results_are_ordinary_tensors(device):
+    out = attention(*qkv(device))
+    assert not out._is_view()
+    assert out.resize_(2, *out.shape).untyped_storage().nbytes() == out.nbytes
+
+
+def test_what_is_refused_does_not_depend_on_earlier_calls():
+    inputs = qkv("cpu")
+    attention(*inputs, window=(3, 0), causal=True)
+    with pytest.raises(TypeError, match=r"window_left is 3\.0"):
+        attention(*inputs, window=(3.0, 0), causal=True)
+    with pytest.raises(TypeError, match=r"causal is 1\.0"):
+        attention(*inputs, window=(3, 0), causal=1.0)
+
+
+def test_numpys_scalars_are_numbers():
+    inputs = qkv("cpu")
+    out = attention(*inputs, window=(np.int32(3), None), scale=np.float32(0.5), causal=np.True_)
+    assert_same(out, attention(*inputs, window=(3, None), scale=0.5, causal=True))
+
+
+def test_threads_may_evict_each_others_plans():
+    q, k, v = qkv("cpu", batch=1, queries=1, keys=1500, heads=1, dim=4)
+    with ThreadPoolExecutor(4) as pool:
+        outs = list(pool.map(lambda keys: attention(0 * q, k[:, :keys], v[:, :keys]), range(1, 1501)))
+    torch.testing.assert_close(torch.cat(outs, 1), v.cumsum(1) / torch.arange(1, 1501)[:, None, None])
+
+
+def test_the_profiler_names_attention(device):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        attention(*qkv(device))
+        with_gradients(attention, *qkv(device))
+    names = [event.name for event in profile.events()]
+    assert (names.count("regard::attention"), names.count("regard::attention_backward")) == (2, 1)
 
 
 def test_threads_may_share_a_cached_call(device):
@@ -116,6 +166,12 @@ def test_a_named_back_end_never_falls_back():
         attention(*qkv("cpu"), backend="hopper")
 
 
+def through_the_dispatcher(**call):
+    """As compiled and exported calls go."""
+    with Recorder():
+        return attention(**call)
+
+
 BAD_INPUT = [
     ({"q": None}, TypeError, "q has type NoneType"),
     ({"q": [1.0], "dropout_p": 0.1}, TypeError, "q has type list"),
@@ -142,13 +198,15 @@ BAD_INPUT = [
     ({"scale": math.nan}, ValueError, "scale is nan"),
     ({"softcap": 0}, ValueError, "softcap is 0"),
     ({"causal": "no"}, TypeError, "causal is 'no'"),
+    ({"causal": None}, TypeError, "causal is None"),
+    ({"max_seqlen_q": torch.tensor(19)}, TypeError, "max_seqlen_q is tensor"),
     ({"dropout_p": 1.5}, ValueError, "dropout_p is 1.5"),
     ({"backend": "fastest"}, ValueError, "fastest"),
     ({"backend": 0}, TypeError, "backend is 0"),
 ]
 
 
-@pytest.mark.parametrize("function", [attention, explain])
+@pytest.mark.parametrize("function", [attention, explain, through_the_dispatcher])
 @pytest.mark.parametrize(("change", "error", "message"), BAD_INPUT, ids=[case[2] for case in BAD_INPUT])
 def test_bad_input_is_refused_by_name(function, change, error, message):
     call = dict(zip("qkv", qkv("cpu"), strict=True)) | change

@@ -3,8 +3,9 @@
 import pytest
 import torch
 from accuracy import LEARNED, assert_accurate, check_attention
-from support import Recorder, assert_same, qkv, with_gradients
+from support import Recorder, assert_same, fixed_dout, qkv, with_gradients
 from torch.autograd import forward_ad
+from torch.autograd.functional import jacobian
 
 from regard.torch import attention
 
@@ -86,6 +87,50 @@ def test_there_is_no_forward_mode(device):
         attention(q, k, v)
         with pytest.raises(NotImplementedError, match="forward-mode"):
             attention(forward_ad.make_dual(q, k), k, v)
+
+
+@pytest.mark.parametrize("learning", [False, True])
+def test_an_exported_program_has_no_silent_tangent(learning):
+    class Model(torch.nn.Module):
+        def forward(self, q, k, v):
+            return attention(q, k, v)
+
+    q, k, v = qkv("cpu")
+    program = torch.export.export(Model(), (q, k, v)).module()
+    with torch.set_grad_enabled(learning):
+        with pytest.raises(NotImplementedError, match="forward-mode"):
+            torch.func.jvp(lambda q: program(q, k, v), (q,), (q,))
+        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+            program(forward_ad.make_dual(q, k), k, v)
+    gradient = torch.func.grad(lambda q: (program(q, k, v) * fixed_dout(q)).sum())(q)
+    assert_same(gradient, with_gradients(attention, q, k, v)[1])
+
+
+def test_backward_has_no_silent_tangent(device):
+    q, k, v = qkv(device, grad=True)
+    out = attention(q, k, v)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
+
+
+def test_gradients_may_be_batched(device):
+    call = {name: tensor.requires_grad_() for name, tensor in everything_learnable(device).items()}
+    outputs, leaves = attention(**call, return_lse=True), (call["k"], call["sinks"])
+    stacks = [torch.randn(3, *output.shape, device=device) for output in outputs]
+    batched = torch.autograd.grad(outputs, leaves, stacks, retain_graph=True, is_grads_batched=True)
+    each = [torch.autograd.grad(outputs, leaves, one, retain_graph=True) for one in zip(*stacks, strict=True)]
+    torch.testing.assert_close(batched, tuple(map(torch.stack, zip(*each, strict=True))))
+
+
+def test_a_vectorised_jacobian(device):
+    inputs = qkv(device, batch=1, queries=3, heads=1, dim=4)
+    torch.testing.assert_close(jacobian(attention, inputs, vectorize=True), jacobian(attention, inputs))
+
+
+def test_the_gradient_of_a_sign_is_zero(device):
+    inputs = qkv(device)
+    _, *gradients = with_gradients(lambda *inputs: attention(*inputs).sgn(), *inputs)
+    assert_same(gradients, list(map(torch.zeros_like, inputs)))
 
 
 def test_the_deterministic_switches_are_read_on_each_call(monkeypatch):

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench.measure import contenders, limits, suite, workloads
+from bench.measure import host_time, contenders, limits, suite, workloads
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.skewed_decode import skewed_decode
@@ -82,9 +82,18 @@ def test_the_other_measurements_run():
     assert limits.loops_for(isa).multiply_in_registers(2, 10, 0) == 20 * operations
 
 
+@pytest.mark.parametrize("case", [host_time.inference, host_time.training, host_time.new_shape])
+def test_host_time_has_every_contender(monkeypatch, case):
+    monkeypatch.setattr(host_time, "BURST", 2)
+    monkeypatch.setattr(host_time, "ROUNDS", 1)
+    table = tables.host_time(Results(cases={"host/case": host_time.host_time(case, "cpu")}))
+    assert re.findall(r"`(\w+)`", table) == ["attention", "scaled_dot_product_attention", "flash_attn_func"]
+
+
 def test_only_selects_by_name():
     assert list(suite.select("gpu", re.compile("^host|triangle"), [])) == [
         "host/inference",
         "host/training",
+        "host/new-shape",
         "memory/triangle",
     ]

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from ranks import Ranks
 
-from regard._options import Options
+from regard._arguments import DEFAULTS
 from regard.distributed._blocks import Blocks
 from regard.distributed._split import Split
 from regard.torch import dropout_mask
@@ -89,6 +89,19 @@ def test_dropout_follows_the_generator_of_rank_0(ranks, strategy):
     assert ranks.run(2, split_cases.drawn_dropout, strategy) == (expected.tolist(),) * 2
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_padding_of_shards_is_never_attended_to(ranks, strategy):
+    for message in ranks.run(2, split_cases.without_length, strategy, 101):
+        assert message.startswith("length is None, but `shard` has padded 101 tokens to these shards' 104")
+    assert ranks.run(2, split_cases.without_length, strategy, 101, segments=True) == (None, None)
+    assert ranks.run(2, split_cases.without_length, strategy, 100) == (None, None)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_lazily_negated_views_and_zero_tensors_have_their_values(ranks, strategy):
+    ranks.run(2, split_cases.lazy_tensors, strategy)
+
+
 def test_shard_and_unshard(ranks):
     assert ranks.run(3, split_cases.round_trip, 9) == ([1, 2, 0, 0], [3, 4, 9, 0], [5, 6, 7, 8])
     assert ranks.run(3, split_cases.round_trip, 2) == ([1, 0], [2, 0], [0, 0])
@@ -104,7 +117,7 @@ def test_memory_falls_as_ranks_are_added(ranks, strategy):
 
 def areas(split, options, ids=None):
     """How many scores each rank's blocks hold at each step."""
-    blocks, ranks = Blocks(split, options, {}, ids), range(split.ranks)
+    blocks, ranks = Blocks(split, DEFAULTS | options, ids), range(split.ranks)
     return {
         (rank, source): sum(len(b.queries) * len(b.keys) for b in blocks.between(rank, source))
         for rank, source in itertools.product(ranks, ranks)
@@ -113,12 +126,12 @@ def areas(split, options, ids=None):
 
 def test_causal_work_is_balanced_and_hidden_blocks_are_left_out():
     split = Split(ranks=4, chunk=1024, length=8192)
-    for (rank, source), area in areas(split, Options(causal=True)).items():
+    for (rank, source), area in areas(split, {"causal": True}).items():
         assert area == (3 if rank == source else 2) * 1024**2
 
-    assert sum(areas(split, Options(causal=True, window_left=100)).values()) == 8 * 1024**2 + 7 * 128**2
+    assert sum(areas(split, {"causal": True, "window_left": 100}).values()) == 8 * 1024**2 + 7 * 128**2
     ids = 1 + torch.arange(8192)[None] // 2048
-    assert sum(areas(split, Options(), ids).values()) == 4 * 2048**2
+    assert sum(areas(split, {}, ids).values()) == 4 * 2048**2
 
 
 IDS = torch.tensor([[1, 1, 1, 1, 2, 2, 2, 2]] * 2)
@@ -143,8 +156,8 @@ REFUSALS = [
     ({"strategy": "ulysses"}, {}, "q has 4 heads; strategy 'ulysses' needs a multiple of the 3 ranks"),
     ({"bias": torch.zeros(24, 24)}, {}, "bias is given, but strategy 'ring' does not take it"),
     ({"page_table": IDS, "strategy": "ulysses"}, {}, "page_table is given"),
-    ({"layout": "thd"}, {}, "layout is 'thd'"),
-    ({"backend": "reference"}, {}, "backend is 'reference'"),
+    ({"layout": "thd", **dict.fromkeys("qkv", torch.zeros(8, 4, 16))}, {}, "layout is 'thd'"),
+    ({"backend": "reference"}, {}, "partial_keys"),
     ({"backend": "hopper"}, {}, "Unsupported"),
     ({"alibi_slopes": torch.zeros(4, requires_grad=True)}, {}, "no gradient for alibi_slopes"),
     ({"segment_ids_q": IDS, "segment_ids_kv": IDS}, {"segment_ids_kv": IDS + 1}, "segment_ids_kv differs"),

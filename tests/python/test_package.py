@@ -1,16 +1,16 @@
 """The package as a user meets it: installed, imported and run from outside the checkout."""
 
+import ast
 import os
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
-import torch
 
 import regard
-from regard.torch._launch import _library_device
 
 ROOT = Path(__file__).parents[2]
 
@@ -45,6 +45,27 @@ def test_a_missing_framework_says_what_to_install(tmp_path, binding, missing):
     assert python(tmp_path, "-c", script) == f"regard.{binding} needs {missing}: pip install {missing}\n"
 
 
+def test_no_module_imports_itself_through_others():
+    package = Path(regard.__file__).parent
+    paths = {
+        ".".join(path.relative_to(package.parent).with_suffix("").parts).removesuffix(".__init__"): path
+        for pattern in ("*.py", "*.pyi")
+        for path in package.rglob(pattern)
+    }
+
+    def imports(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                submodules = (f"{node.module}.{alias.name}" for alias in node.names)
+                yield from (name if name in paths else node.module for name in submodules)
+
+    graph = {module: paths.keys() & imports(path) for module, path in paths.items()}
+    order = list(TopologicalSorter(graph).static_order())  # which raises for a circle, and shows it
+    assert order.index("regard._native") < order.index("regard.torch._launch") < order.index("regard.torch")
+
+
 def test_backends_and_the_command_agree(tmp_path):
     backends = {backend.name: backend for backend in regard.backends()}
     assert set(backends) >= {"reference", "cpu", "tile", "hopper", "cudnn"}
@@ -53,24 +74,19 @@ def test_backends_and_the_command_agree(tmp_path):
     assert all(name in info for name in [*backends, regard.__version__])
 
 
-def test_rocm_tensors_go_to_hip(monkeypatch):
-    monkeypatch.setattr(torch.version, "hip", "7.0")
-    assert _library_device(torch.device("cuda", 1)) == ("hip", 1)
-
-
 def test_it_installs_from_a_git_url(tmp_path):
     """With only the reference back end, unoptimised, which builds in seconds."""
     switches = (
         f"cmake.define.REGARD_{name}=OFF" for name in ("CPU", "TILE_CUDA", "TILE_HIP", "HOPPER", "CUDNN")
     )
     settings = (
-        f"--config-settings={s}" for s in (*switches, "cmake.build-type=None", "build.targets=regard")
+        f"--config-settings={s}" for s in (*switches, "cmake.build-type=None", "build.targets=regard_native")
     )
     site = tmp_path / "site"
     install = ("-m", "pip", "install", "--no-build-isolation", "--no-cache-dir", "--target", site)
     python(tmp_path, *install, *settings, f"git+{ROOT.as_uri()}")
 
-    assert "Tag: py3-none-linux" in next(site.glob("regard-*.dist-info/WHEEL")).read_text()
+    assert "Tag: cp311-abi3-linux" in next(site.glob("regard-*.dist-info/WHEEL")).read_text()
     assert (site / "regard/py.typed").exists()
     assert (site / "bin/regard").exists()
     script = "import regard; print(*(b.name for b in regard.backends() if b.state != 'not built'))"

@@ -81,7 +81,7 @@ def test_what_it_cannot_do_is_refused_by_name():
         scaled_dot_product_attention(key, key, key, torch.zeros(1, 2, 2, 5, 5))
     with pytest.raises(TypeError, match="attn_mask has type list"):
         scaled_dot_product_attention(key, key, key, [True])
-    with pytest.raises(TypeError, match="query has type float64"):
+    with pytest.raises(TypeError, match=r"query has type float64; .* bool for a mask$"):
         scaled_dot_product_attention(key.double(), key, key)
     with pytest.raises(TypeError, match="scale is tensor"):
         scaled_dot_product_attention(key, key, key, scale=torch.tensor(0.5, requires_grad=True))

@@ -8,11 +8,10 @@ from support import assert_same, qkv, with_gradients
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from regard._options import Options
-from regard._tensors import INPUTS
+from regard._arguments import GRADIENTS
 from regard.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from regard.torch import attention, merge, scaled_dot_product_attention
-from regard.torch._operators import BACKWARD_INPUTS, flatten
+from regard.torch._operators import flatten
 
 compile_whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
 
@@ -112,17 +111,65 @@ def test_an_exported_program_runs_on_other_shapes(device, strict):
     assert_same(with_gradients(program.module(), *inputs), with_gradients(Model(), *inputs))
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "words"),
+    [
+        ({"alibi_slopes": torch.zeros(4, device="meta")}, ValueError, "alibi_slopes is on meta"),
+        ({"scale": torch.tensor(0.5, requires_grad=True)}, TypeError, "scale is tensor"),
+        ({"window": (3.0, 0)}, TypeError, "window_left is 3.0"),
+        ({"layout": "thd"}, ValueError, "q has shape"),
+        ({"sinks": torch.zeros(5)}, ValueError, "sinks has shape"),
+    ],
+)
+def test_a_compiled_call_refuses_what_an_eager_one_does(change, error, words):
+    with pytest.raises(error, match=words):
+        torch.compile(attention, backend="aot_eager")(*qkv("cpu"), **change)
+
+
+def test_the_operator_refuses_a_tensor_without_data():
+    tensors = dict(zip("qkv", qkv("cpu"), strict=True)) | {"sinks": torch.zeros(4, device="meta")}
+    with pytest.raises(ValueError, match="sinks is on meta"):
+        torch.ops.regard.forward(*flatten("forward", {}, tensors))
+
+
+def test_functionalize(device):
+    def function(q, k, v):
+        return attention(q.clone().mul_(2), k, v, causal=True)
+
+    def gradient(function):
+        return torch.func.grad(lambda *inputs: function(*inputs).sin().sum())
+
+    inputs, functionalize = qkv(device), torch.func.functionalize
+    assert_same(functionalize(function)(*inputs), function(*inputs))
+    assert_same(functionalize(gradient(function))(*inputs), gradient(function)(*inputs))
+    assert_same(gradient(functionalize(function))(*inputs), gradient(function)(*inputs))
+
+
+def test_symbolic_tracing(device):
+    def function(q, k, v):
+        out, lse = attention(q, k, v, window=(q.shape[1] // 2, None), return_lse=True)
+        return scaled_dot_product_attention(out, k, v, scale=q.shape[-1] ** -1) + lse.mT[..., None]
+
+    inputs = qkv(device)
+    assert_same(with_gradients(torch.fx.symbolic_trace(function), *inputs), with_gradients(function, *inputs))
+
+
+def test_compiled_autograd_takes_an_eager_call(device):
+    inputs = qkv(device)
+    with torch._dynamo.compiled_autograd._enable(partial(torch.compile, backend="aot_eager")):
+        compiled = with_gradients(attention, *inputs)
+    assert_same(compiled, with_gradients(attention, *inputs))
+
+
 def test_opcheck(device):
     tensors = dict(zip(("q", "k", "v", "bias", "sinks"), inputs_for(device), strict=True))
-    options = Options(causal=True, window_left=7, deterministic=True)
+    options = {"causal": True, "window_left": 7, "deterministic": True}
     learning = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-    torch.library.opcheck(torch.ops.regard.forward, flatten(INPUTS, options, learning))
+    torch.library.opcheck(torch.ops.regard.forward, flatten("forward", options, learning))
 
-    out, lse, stats = torch.ops.regard.forward(*flatten(INPUTS, options, tensors))
+    out, lse, stats = torch.ops.regard.forward(*flatten("forward", options, tensors))
     tensors |= {"out": out, "stats": stats, "dout": torch.randn_like(out), "dlse": torch.randn_like(lse)}
-    torch.library.opcheck(
-        torch.ops.regard.backward, (*flatten(BACKWARD_INPUTS, options, tensors), [True] * 5)
-    )
+    torch.library.opcheck(torch.ops.regard.backward, flatten("backward", options, tensors, GRADIENTS))
 
 
 def test_meta_tensors_give_shapes():
@@ -216,6 +263,14 @@ def test_vmap_follows_its_randomness_setting(device, randomness):
     inputs = [tensor.expand(2, *tensor.shape) for tensor in qkv(device)]
     first, second = torch.vmap(partial(attention, dropout_p=0.5), randomness=randomness)(*inputs)
     assert torch.equal(first, second) == (randomness == "same")
+
+
+def test_vmap_over_queries_shares_the_pages(device):
+    _, *pools = qkv(device, batch=4, queries=5)
+    pages = {"page_table": torch.tensor([[3, 0], [1, 2]]), "seqlens_kv": torch.tensor([7, 10])}
+    function = partial(attention, k=pools[0], v=pools[1], **{n: t.to(device) for n, t in pages.items()})
+    queries = torch.randn(3, 2, 1, 4, 16, device=device)
+    torch.testing.assert_close(torch.vmap(function)(queries), torch.stack(list(map(function, queries))))
 
 
 def test_jacrev(device):

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from regard._abi import Unsupported
+from regard._native import Unsupported
 
 _REFUSALS = (TypeError, ValueError, NotImplementedError, Unsupported)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regard._options import Options
+from regard._arguments import Options
 from regard.distributed._split import Split
 from regard.torch._launch import Tensors
 
@@ -27,13 +27,12 @@ class Block(NamedTuple):
 
 
 class Blocks:
-    """`shared` holds the inputs that every block takes whole, and `segment_ids` is the whole sequence's."""
+    """`segment_ids` is the whole sequence's."""
 
-    def __init__(self, split: Split, options: Options, shared: Tensors, segment_ids: Tensor | None) -> None:
-        self.split, self.options = split, options
-        self._shared, self._segment_ids = shared, segment_ids
+    def __init__(self, split: Split, options: Options, segment_ids: Tensor | None) -> None:
+        self.split, self.options, self._segment_ids = split, options, segment_ids
         self._documents = None if segment_ids is None else _number_documents(segment_ids.cpu())
-        left, right = options.window_left, 0 if options.causal else options.window_right
+        left, right = options["window_left"], 0 if options["causal"] else options["window_right"]
         self._left, self._right = (split.length if side is None else side for side in (left, right))
 
     def between(self, rank: int, source: int) -> Iterator[Block]:
@@ -43,19 +42,19 @@ class Blocks:
             if queries and (keys := _trimmed(keys, self._reach(queries, self._left, self._right))):
                 yield Block(_trimmed(queries, self._reach(keys, self._right, self._left)), keys)
 
-    def call(self, block: Block) -> tuple[Options, dict[str, Tensor]]:
-        """A block's options, and its inputs besides q, k, v and sinks."""
+    def call(self, block: Block, parts: Tensors) -> tuple[Options, Tensors]:
+        """A block's options, and its inputs: `parts`, with its segments."""
         queries, keys = block
         left = self._left if queries[-1] - keys[0] > self._left else None
         right = self._right if keys[-1] - queries[0] > self._right else None
-        options = self.options._replace(
-            causal=False,
-            window_left=left,
-            window_right=right,
-            shift=queries[0] - keys[0] if self._segment_ids is None else 0,
-            dropout_origin=(0, 0, queries[0], keys[0]),
-        )
-        inputs = dict(self._shared)
+        options = self.options | {
+            "causal": False,
+            "window_left": left,
+            "window_right": right,
+            "shift": queries[0] - keys[0] if self._segment_ids is None else 0,
+            "dropout_origin": (0, 0, queries[0], keys[0]),
+        }
+        inputs = dict(parts)
         if self._segment_ids is not None:
             # Off the diagonal a document's start is not in the block, so positions are spelled out.
             positioned = not block.diagonal and ((left, right) != (None, None) or "alibi_slopes" in inputs)

@@ -1,6 +1,7 @@
 """The ring: queries stay, and keys and values travel round while the previous ones are being used."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,12 @@ from torch import Tensor
 from torch.autograd import Function
 from torch.distributed import ProcessGroup
 
-from regard._options import Options
-from regard._tensors import lse_axes
+from regard._arguments import GRADIENTS, Options
+from regard._shapes import axes_of
 from regard.distributed._blocks import Block, Blocks
-from regard.distributed._split import Split
-from regard.torch._autograd import backward_inputs, save
-from regard.torch._launch import Tensors, launch
+from regard.distributed._split import Split, token_axis
+from regard.torch._autograd import backward_inputs, compute, gradients_of, save
+from regard.torch._launch import Tensors
 
 Arrival = Callable[[], Sequence[Tensor]]
 """Waits for what the previous rank passed on."""
@@ -68,32 +69,34 @@ def ring_attention(
     ring: Ring, split: Split, options: Options, tensors: Tensors, segment_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Differentiable `out` and `lse` of this rank's queries. `segment_ids` is the whole sequence's."""
-    shared = {name: tensors[name] for name in ("alibi_slopes", "rng_state") if name in tensors}
-    sinks = tensors["sinks"].float() if "sinks" in tensors else None
-    blocks = Blocks(split, options, shared, segment_ids)
-    outputs: tuple[Tensor, Tensor] = _RingAttention.apply(ring, blocks, *map(tensors.get, "qkv"), sinks)
+    if "sinks" in tensors:  # so that the blocks' gradients are not rounded before they are summed
+        tensors = tensors | {"sinks": tensors["sinks"].float()}
+    blocks = Blocks(split, options, segment_ids)
+    outputs: tuple[Tensor, Tensor] = _RingAttention.apply(*tensors.values(), (ring, blocks, tensors))
     return outputs
 
 
 def _part(blocks: Blocks, block: Block, name: str, tensor: Tensor) -> Tensor:
-    """What a block reads or writes of a shard."""
-    layout = blocks.options.layout
-    if name in ("sinks", "dsinks"):
+    """What a block reads or writes of a tensor."""
+    layout = blocks.options["layout"]
+    if (axis := token_axis(name, layout)) is None:
         return tensor
-    axis = (lse_axes(layout) if name in ("stats", "dlse") else layout).index("s")
-    tokens = block.keys if name in ("k", "v", "dk", "dv") else block.queries
+    tokens = block.keys if "j" in axes_of(name, layout) else block.queries
     return tensor.narrow(axis, *blocks.split.in_shard(tokens))
 
 
-def _compute(blocks: Blocks, block: Block, shards: Tensors, results: Sequence[str]) -> dict[str, Tensor]:
+def _compute(
+    operation: str, blocks: Blocks, block: Block, shards: Tensors, results: Sequence[str]
+) -> Tensors:
     """Each query meets its sink once: on the diagonal."""
     left_out = () if block.diagonal else ("sinks", "dsinks")
-    options, inputs = blocks.call(block)
     parts = {
         name: _part(blocks, block, name, shard) for name, shard in shards.items() if name not in left_out
     }
     names = tuple(name for name in results if name not in left_out)
-    return dict(zip(names, launch(options, parts | inputs, names), strict=True)) if names else {}
+    return (
+        dict(zip(names, compute(operation, *blocks.call(block, parts), names), strict=True)) if names else {}
+    )
 
 
 def _merge(out: Tensor, stats: Tensor, part: Tensors, layout: str) -> None:
@@ -107,34 +110,37 @@ def _merge(out: Tensor, stats: Tensor, part: Tensors, layout: str) -> None:
     weights = torch.stack([total * (peak - new_peak).exp(), part_total * (part_peak - new_peak).exp()])
     peak.copy_(new_peak)
     total.copy_(weights.sum(0))
-    order = [lse_axes(layout).index(axis) for axis in layout[:-1]]
+    order = [axes_of("lse", layout).index(role) for role in axes_of("out", layout)[:-1]]
     kept, added = (share.permute(order).unsqueeze(-1) for share in weights / total.masked_fill(total == 0, 1))
     out.mul_(kept).addcmul_(part["out"], added)
 
 
 def _forward(ring: Ring, blocks: Blocks, inputs: Tensors) -> tuple[Tensor, Tensor]:
-    q, layout = inputs["q"], blocks.options.layout
+    q, layout = inputs["q"], blocks.options["layout"]
     out = q.new_zeros(*q.shape[:-1], inputs["v"].shape[-1], dtype=torch.float32)
-    stats = out.new_zeros(*(q.shape[layout.index(axis)] for axis in lse_axes(layout)), 2)
+    stats = out.new_zeros(*(q.shape[axes_of("q", layout).index(role)] for role in axes_of("lse", layout)), 2)
     stats[..., 0] = _LOWEST
     for source, held in ring.circulate(inputs["k"], inputs["v"]):
         for block in blocks.between(ring.rank, source):
-            part = _compute(blocks, block, {**inputs, **held}, ("out", "stats"))
+            part = _compute("forward", blocks, block, {**inputs, **held}, ("out", "stats"))
             _merge(_part(blocks, block, "out", out), _part(blocks, block, "stats", stats), part, layout)
     return out.to(q.dtype), stats.masked_fill(stats[..., 1:] == 0, 0)
 
 
-def _backward(ring: Ring, blocks: Blocks, inputs: Tensors, learned: Sequence[str]) -> dict[str, Tensor]:
+def _backward(ring: Ring, blocks: Blocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:
     """With the merged `out` and `stats`, the blocks' gradients simply add up.
 
     The sums for keys and values follow those round the ring, one step behind, and so come home at the end.
     """
-    sums = {f"d{name}": inputs[name].new_zeros(inputs[name].shape, dtype=torch.float32) for name in learned}
+    learned = {name: inputs[GRADIENTS[name]] for name in results}
+    sums = {name: tensor.new_zeros(tensor.shape, dtype=torch.float32) for name, tensor in learned.items()}
     travelling = [name for name in ("dk", "dv") if name in sums]
     arrival: Arrival | None = None
     for source, held in ring.circulate(inputs["k"], inputs["v"]):
         shards = {**inputs, **held}
-        parts = {b: _compute(blocks, b, shards, tuple(sums)) for b in blocks.between(ring.rank, source)}
+        parts = {
+            b: _compute("backward", blocks, b, shards, results) for b in blocks.between(ring.rank, source)
+        }
         if arrival:
             sums.update(zip(travelling, arrival(), strict=True))
         for block in list(parts):
@@ -143,17 +149,16 @@ def _backward(ring: Ring, blocks: Blocks, inputs: Tensors, learned: Sequence[str
         arrival = ring.pass_on([sums[name] for name in travelling])
     if arrival:
         sums.update(zip(travelling, arrival(), strict=True))
-    return {name: sums[f"d{name}"].to(inputs[name].dtype) for name in learned}
+    return [sums[name].to(tensor.dtype) for name, tensor in learned.items()]
 
 
 class _RingAttention(Function):
-    _INPUTS = ("q", "k", "v", "sinks")
+    """Its inputs come first for autograd to see, and then the whole call."""
 
     @staticmethod
-    def forward(ctx: Any, ring: Ring, blocks: Blocks, *values: Tensor | None) -> tuple[Tensor, Tensor]:
-        inputs = {name: t for name, t in zip(_RingAttention._INPUTS, values, strict=True) if t is not None}
-        out, stats = _forward(ring, blocks, inputs)
-        ctx.ring, ctx.blocks = ring, blocks
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        ctx.ring, ctx.blocks, inputs = arguments[-1]
+        out, stats = _forward(ctx.ring, ctx.blocks, inputs)
         save(ctx, inputs, out, stats)
         return out, stats[..., 0] + stats[..., 1].log()
 
@@ -161,7 +166,6 @@ class _RingAttention(Function):
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("attention has no second derivative")
-        inputs = backward_inputs(ctx, dout, dlse)
-        needed = dict(zip(_RingAttention._INPUTS, ctx.needs_input_grad[2:], strict=True))
-        gradients = _backward(ctx.ring, ctx.blocks, inputs, [name for name in needed if needed[name]])
-        return None, None, *map(gradients.get, needed)
+        results = gradients_of(compress(ctx.names, ctx.needs_input_grad))
+        gradients = iter(_backward(ctx.ring, ctx.blocks, backward_inputs(ctx, dout, dlse), results))
+        return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)

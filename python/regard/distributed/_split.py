@@ -12,7 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from regard._arguments import ARGUMENTS
+from regard._shapes import axes_of
 from regard.distributed._agreement import agreeing, place_in
+
+# By a shard's tokens and the number of ranks, a length that `shard` has padded to that size. Layers lie
+# between `shard` and `attention`, so the tensors themselves cannot tell.
+_padded: dict[tuple[int, int], int] = {}
 
 
 class Split(NamedTuple):
@@ -65,6 +71,21 @@ class Split(NamedTuple):
         return self.collect([chunk for part in shards for chunk in part.split([self.chunk] * 2, dim)], dim)
 
 
+def token_axis(name: str, layout: str) -> int | None:
+    """Of a tensor that is cut into shards. None for one that every rank has whole."""
+    if ARGUMENTS[name].form == "broadcast":
+        return None
+    return next((axis for axis, role in enumerate(axes_of(name, layout)) if role in "ij"), None)
+
+
+def require_unpadded(tokens: int, ranks: int) -> None:
+    if (tokens, ranks) in _padded:
+        raise ValueError(
+            f"length is None, but `shard` has padded {_padded[tokens, ranks]} tokens to these shards' "
+            f"{tokens * ranks}; give the sequence's real length, so that no query sees the padding"
+        )
+
+
 def shard(tensor: Tensor, dim: int = 1, *, group: ProcessGroup | None = None) -> Tensor:
     """This rank's part of a tensor that holds a whole sequence along `dim`. It does not communicate.
 
@@ -73,7 +94,10 @@ def shard(tensor: Tensor, dim: int = 1, *, group: ProcessGroup | None = None) ->
     """
     rank, ranks = place_in(group)
     length = tensor.size(dim)
-    dealt = Split(ranks, -(-length // (2 * ranks)), length).deal(tensor, dim)
+    chunk = -(-length // (2 * ranks))
+    if length % (2 * ranks):
+        _padded[2 * chunk, ranks] = length
+    dealt = Split(ranks, chunk, length).deal(tensor, dim)
     return torch.cat(dealt[2 * rank : 2 * rank + 2], dim)
 
 

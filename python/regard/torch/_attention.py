@@ -1,23 +1,21 @@
 """The public call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from regard import _keywords
-from regard._keywords import Window, split_keywords
-from regard._options import Options, environment_flag, window_sides
-from regard._reports import Explanation
-from regard._tensors import INPUTS
+from regard._arguments import Options, Window, environment_flag, read_keywords, window_sides
+from regard._reports import Explanation, explain_call
 from regard.torch._autograd import attend, needs_backward
 from regard.torch._dropout import draw_rng_state
-from regard.torch._launch import explain_launch
+from regard.torch._launch import Tensors
+from regard.torch._operators import check
+from regard.torch._private import is_any_autocast_enabled
 
-Keywords = _keywords.Keywords[Tensor]
+Keywords = dict[str, Any]
 
-_OPTIONAL_INPUTS = tuple(enumerate(INPUTS[len("qkv") :]))
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
@@ -25,17 +23,17 @@ _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Unpack[Keywords]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Any
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Unpack[Keywords]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Any
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **keywords: Unpack[Keywords]
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **keywords: Any
 ) -> Tensor | tuple[Tensor, Tensor]: ...
-def attention(
+def attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -85,14 +83,14 @@ def attention(
         rng_state: two int64 values that decide the dropout mask. By default PyTorch's generator draws them.
         seqlens_q, seqlens_kv: [b], the real lengths of padded sequences.
         cu_seqlens_q, cu_seqlens_kv: [b + 1], where each sequence starts, with "thd".
-        max_seqlen_q, max_seqlen_kv: hints at the longest sequence, which never change the result.
+        max_seqlen_q, max_seqlen_kv: hints at the longest sequence. The result is right whatever they are.
         segment_ids_q, segment_ids_kv: [b, s]. A token sees only its own segment, and 0 is padding.
         segment_pos_q, segment_pos_kv: [b, s], positions within the segments.
         page_table: [b, pages]. k and v are then [total pages, page size, heads, dim]. Forward only.
         deterministic: whether backward gives the same bits every time. None follows
             `torch.use_deterministic_algorithms` and REGARD_DETERMINISTIC.
         return_lse: also return the logarithm of each softmax's sum: float32 [b, h, sq], or [h, tokens].
-        backend: the back end that must run the call. By default the fastest does.
+        backend: the back end that must run the call. By default the first that is able does.
 
     Returns:
         `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
@@ -102,64 +100,71 @@ def attention(
         regard.Unsupported: if the named back end cannot run the call.
     """
     left, right = window_sides(window)
-    tensors = {"q": q, "k": k, "v": v}
     # fmt: off
-    options = Options(
-        layout, scale, causal, left, right, align, softcap, dropout_p, max_seqlen_q, max_seqlen_kv,
-        deterministic_by_default() if deterministic is None else deterministic, backend,
-    )
-    optional = (
-        mask, bias, alibi_slopes, sinks, rng_state, seqlens_q, seqlens_kv, cu_seqlens_q, cu_seqlens_kv,
-        segment_ids_q, segment_ids_kv, segment_pos_q, segment_pos_kv, page_table,
-    )
+    options = {
+        "layout": layout, "scale": scale, "causal": causal, "window_left": left, "window_right": right,
+        "align": align, "softcap": softcap, "dropout_p": dropout_p, "max_seqlen_q": max_seqlen_q,
+        "max_seqlen_kv": max_seqlen_kv, "deterministic": deterministic, "backend": backend,
+    }
+    tensors = {
+        "q": q, "k": k, "v": v, "mask": mask, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks,
+        "rng_state": rng_state, "seqlens_q": seqlens_q, "seqlens_kv": seqlens_kv,
+        "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv, "page_table": page_table,
+        "segment_ids_q": segment_ids_q, "segment_ids_kv": segment_ids_kv,
+        "segment_pos_q": segment_pos_q, "segment_pos_kv": segment_pos_kv,
+    }
     # fmt: on
-    for place, name in _OPTIONAL_INPUTS:
-        if (tensor := optional[place]) is not None:
-            tensors[name] = tensor
     outputs = attend_as_given(options, tensors, return_lse)
     return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
 
-def attend_as_given(options: Options, tensors: dict[str, Tensor], return_lse: bool) -> Sequence[Tensor]:
-    """`attend` on a caller's tensors, which may still need checking, autocast and a state for dropout."""
-    tensors = _checked(tensors)
-    if options.dropout_p and "rng_state" not in tensors:
+@torch.fx.wrap
+def attend_as_given(options: Options, given: Mapping[str, Any], return_lse: bool) -> Sequence[Tensor]:
+    """`attend` on a caller's arguments, which may still need checking, autocast and defaults."""
+    tensors = _read_tensors(given)
+    if options["deterministic"] is None:
+        options = {**options, "deterministic": _deterministic_by_default()}
+    if options["dropout_p"] and "rng_state" not in tensors:
         tensors["rng_state"] = draw_rng_state(tensors["q"].device)
     return attend(options, tensors, return_lse)
 
 
-def explain(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Unpack[Keywords]
-) -> Explanation:
+def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Any) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
     options, tensors = read_arguments(q, k, v, keywords)
     results = ("out", "lse") if return_lse else ("out",)
-    return explain_launch(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
+    return explain_call(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
 
 
-def read_arguments(
-    q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]
-) -> tuple[Options, dict[str, Tensor]]:
-    """What `attention` makes of its arguments, where host time does not matter."""
+def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]) -> tuple[Options, Tensors]:
+    """What `attention` makes of its arguments, for a call that is about to be planned."""
     if keywords.get("deterministic") is None:
-        keywords = {**keywords, "deterministic": deterministic_by_default()}
-    options, tensors = split_keywords(q, k, v, keywords)
-    return options, _checked(tensors)
+        keywords = {**keywords, "deterministic": _deterministic_by_default()}
+    options, given = read_keywords(q, k, v, keywords)
+    tensors = _read_tensors(given)
+    check(options, tensors)
+    if q.is_meta:
+        raise ValueError("q is on meta; Regard runs on cpu and cuda devices")
+    return options, tensors
 
 
-def deterministic_by_default() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or environment_flag(b"REGARD_DETERMINISTIC")
+def _deterministic_by_default() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
 
 
-def _checked(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """In the types that autocast asks for."""
-    for name, value in tensors.items():
+def _read_tensors(given: Mapping[str, Any]) -> Tensors:
+    """Those that are given, in the types that autocast asks for."""
+    tensors = {}
+    for name, value in given.items():
+        if value is None and name not in ("q", "k", "v"):
+            continue
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
-    return _autocast(tensors) if torch._C._is_any_autocast_enabled() else tensors
+        tensors[name] = value
+    return _autocast(tensors) if is_any_autocast_enabled() else tensors
 
 
-def _autocast(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _autocast(tensors: Tensors) -> Tensors:
     device_type = tensors["q"].device.type
     if device_type == "meta" or not torch.is_autocast_enabled(device_type):
         return tensors

@@ -1,6 +1,6 @@
 """Forward and backward as `torch.library` operators, for compilers, transforms and dispatch modes.
 
-Both take their tensors and then their options as flat arguments. Plain eager calls go around them.
+Their arguments are those of the table. Plain eager calls go around them.
 """
 
 from collections.abc import Sequence
@@ -8,82 +8,143 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymBool, SymFloat, SymInt, Tensor
 
-from regard._options import Options
-from regard._tensors import GRADIENTS, INPUTS, result_spec
-from regard.torch._launch import Tensors, allocate, launch, spec_of
+from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, INPUTS, LAYOUTS, OUTPUTS, Options, choice
+from regard._native import check_options
+from regard._shapes import Spec, result_spec
+from regard.torch._launch import Tensors, launch
 from regard.torch._vmap import map_over
 
-OUTPUTS = ("out", "lse", "stats")
-BACKWARD_INPUTS = (*INPUTS, "out", "stats", "dout", "dlse")
+LIBRARY = torch.library.Library("regard", "FRAGMENT")
 
-_OPTIONS_SCHEMA = (
-    "str layout, float? scale, bool causal, SymInt? window_left, SymInt? window_right, str? align, "
-    "float? softcap, float dropout_p, SymInt? max_seqlen_q, SymInt? max_seqlen_kv, bool deterministic, "
-    "str? backend, SymInt? shift, SymInt[] dropout_origin"
+# By an option's kind: its type in a schema, and the Python types that the dispatcher passes on unchanged.
+_KINDS: dict[str, tuple[str, tuple[type, ...]]] = {
+    "flag": ("bool", (int, SymBool)),
+    "real": ("float", (float, int, SymFloat, SymInt)),
+    "integer": ("SymInt", (int, SymInt)),
+    "origin": ("SymInt[]", (tuple, list)),
+    **dict.fromkeys(("layout", "align", "text"), ("str", (str,))),
+}
+
+# Saved programs pass arguments by position. So the rows that the first release lacked go last, with defaults.
+_ROWS = [name for name, argument in ARGUMENTS.items() if argument.holder == "problem"]
+_FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
+_TENSORS, _OPTIONS = (
+    [name for name in _FIRST if name in INPUTS],
+    [name for name in _FIRST if name in DEFAULTS],
 )
+_LATER = _ROWS[len(_FIRST) :]
+PARAMETERS = {
+    "forward": (*_TENSORS, *_OPTIONS, *_LATER),
+    "backward": (*_TENSORS, "out", "stats", "dout", "dlse", *_OPTIONS, "wanted", *_LATER),
+}
 
 
-def flatten(names: Sequence[str], options: Options, tensors: Tensors) -> tuple[Any, ...]:
-    return (*[tensors.get(name) for name in names], *options)
+def flatten(
+    operation: str, options: Options, tensors: Tensors, results: Sequence[str] = OUTPUTS
+) -> list[Any]:
+    call = {**DEFAULTS, **options, **tensors, "wanted": [name in results for name in GRADIENTS]}
+    return [call.get(name) for name in PARAMETERS[operation]]
 
 
-def unflatten(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Options, dict[str, Any]]:
-    options = Options(*arguments[len(names) :])
-    tensors = {name: tensor for name, tensor in zip(names, arguments, strict=False) if tensor is not None}
-    return options._replace(dropout_origin=tuple(options.dropout_origin)), tensors  # type: ignore[arg-type]
+def unflatten(operation: str, arguments: Sequence[Any]) -> tuple[Options, Tensors, tuple[str, ...]]:
+    """The dispatcher leaves out the last arguments where they have their defaults."""
+    call = dict(zip(PARAMETERS[operation], arguments, strict=False))
+    options = {name: call.pop(name, default) for name, default in DEFAULTS.items()}
+    gradients = tuple(name for name, wanted in zip(GRADIENTS, call.pop("wanted", ()), strict=False) if wanted)
+    tensors = {name: tensor for name, tensor in call.items() if tensor is not None}
+    return options, tensors, OUTPUTS if operation == "forward" else gradients
 
 
-def forward(options: Options, tensors: Tensors, results: tuple[str, ...] = OUTPUTS) -> Sequence[Tensor]:
-    """Like `launch`. The operator always gives all three outputs."""
-    outputs: Sequence[Tensor] = torch.ops.regard.forward(*flatten(INPUTS, options, tensors))
-    return [outputs[OUTPUTS.index(name)] for name in results]
+def dispatch(
+    operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]
+) -> Sequence[Tensor]:
+    """Like `launch`, but differentiable."""
+    check(options, tensors)
+    arguments = flatten(operation, options, tensors, results)
+    if operation == "forward":
+        named = dict(zip(OUTPUTS, torch.ops.regard.forward(*arguments), strict=True))
+    else:
+        wanted = [name for name in GRADIENTS if name in results]
+        named = dict(zip(wanted, torch.ops.regard.backward(*arguments), strict=True))
+    return [named[name] for name in results]
 
 
-def backward(options: Options, tensors: Tensors, results: tuple[str, ...]) -> Sequence[Tensor]:
-    """Like `launch`. `results` is in the order of `GRADIENTS`."""
-    wanted = [name in results for name in GRADIENTS]
-    gradients: Sequence[Tensor] = torch.ops.regard.backward(
-        *flatten(BACKWARD_INPUTS, options, tensors), wanted
-    )
-    return gradients
+def check(options: Options, tensors: Tensors) -> None:
+    """Refuses, as `launch` does, what the dispatcher would convert or would keep from reaching it."""
+    for name, value in options.items():
+        usual = (
+            DEFAULTS[name] is None if value is None else isinstance(value, _KINDS[ARGUMENTS[name].kind][1])
+        )
+        if not usual:
+            check_options({name: value})
+    layout, device = options["layout"], tensors["q"].device
+    choice("layout", layout, LAYOUTS)
+    for name, tensor in tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise TypeError(f"{name} must be a dense tensor with storage, not a sparse or nested one")
+        if tensor.device != device:
+            raise ValueError(f"{name} is on {tensor.device} and q on {device}; all must be on one device")
+        if (name == "q" and tensor.dim() != len(layout)) or (name == "v" and tensor.dim() == 0):
+            raise ValueError(
+                f"{name} has shape {list(tensor.shape)}; layout {layout!r} needs {len(layout)} axes"
+            )
 
 
-def _parse_forward(arguments: Sequence[Any]) -> tuple[Options, dict[str, Any], tuple[str, ...]]:
-    return *unflatten(INPUTS, arguments), OUTPUTS
+def _fake(operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]) -> list[Tensor]:
+    check(options, tensors)  # one tensor on the meta device is enough to lead here
+    inputs = {
+        name: Spec(str(t.dtype).removeprefix("torch."), t.shape, t.stride()) for name, t in tensors.items()
+    }
+    specs = [result_spec(name, options["layout"], inputs) for name in results]
+    return [tensors["q"].new_empty_strided(s.shape, s.strides, dtype=getattr(torch, s.dtype)) for s in specs]
 
 
-def _parse_backward(arguments: Sequence[Any]) -> tuple[Options, dict[str, Any], tuple[str, ...]]:
-    results = tuple(name for name, wanted in zip(GRADIENTS, arguments[-1], strict=True) if wanted)
-    return *unflatten(BACKWARD_INPUTS, arguments[:-1]), results
+def _declare(name: str) -> str:
+    if name == "wanted":
+        return "bool[] wanted"
+    default = DEFAULTS.get(name)
+    kind = _KINDS[ARGUMENTS[name].kind][0] if name in DEFAULTS else "Tensor"
+    return f"{kind}{'?' if default is None else ''} {name}{f'={default}' if name in _LATER else ''}"
 
 
-def _allocate_results(options: Options, tensors: Tensors, results: tuple[str, ...]) -> list[Tensor]:
-    inputs = {name: spec_of(t.dtype, t.shape, t.stride()) for name, t in tensors.items()}
-    return [allocate(result_spec(name, options.layout, inputs), tensors["q"].device) for name in results]
-
-
-def _define(name: str, inputs: Sequence[str], ending: str, parse: Any, function: Any) -> None:
-    operator = f"regard::{name}"
-    returned = tuple if name == "forward" else list
+def _define(operation: str, returned: type, returns: str) -> None:
+    def compute(kernel: Any, *arguments: Any) -> Any:
+        return returned(kernel(operation, *unflatten(operation, arguments)))
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        mapped = {name: dim for name, dim in zip(inputs, dims, strict=False) if dim is not None}
-        results = map_over(function, info.batch_size, mapped, *parse(arguments))
+        mapped = {
+            name: dim for name, dim in zip(PARAMETERS[operation], dims, strict=False) if type(dim) is int
+        }
+        results = map_over(
+            partial(dispatch, operation), info.batch_size, mapped, *unflatten(operation, arguments)
+        )
         return returned(results), returned([0] * len(results))
 
-    def compute(kernel: Any, *arguments: Any) -> Any:
-        return returned(kernel(*parse(arguments)))
-
-    tensors = ", ".join(f"Tensor? {name}" for name in inputs)
     # The results' strides follow the inputs', so a compiler must not change those.
     tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-    torch.library.define(operator, f"({tensors}, {_OPTIONS_SCHEMA}{ending}", tags=tags)
-    torch.library.impl(operator, ("cpu", "cuda"), partial(compute, launch))
-    torch.library.register_fake(operator, partial(compute, _allocate_results))
-    torch.library.register_vmap(operator, batched)
+    LIBRARY.define(f"{operation}({', '.join(map(_declare, PARAMETERS[operation]))}) -> {returns}", tags=tags)
+    LIBRARY.impl(operation, partial(compute, launch), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"regard::{operation}", partial(compute, _fake), lib=LIBRARY)
+    torch.library.register_vmap(f"regard::{operation}", batched, lib=LIBRARY)
 
 
-_define("forward", INPUTS, ") -> (Tensor, Tensor, Tensor)", _parse_forward, forward)
-_define("backward", BACKWARD_INPUTS, ", bool[] wanted) -> Tensor[]", _parse_backward, backward)
+def _define_looped_backward() -> None:
+    """`is_grads_batched` uses PyTorch's older `vmap`, which loops only over operators that return no list."""
+
+    def padded(*arguments: Any) -> tuple[Tensor | None, ...]:
+        return (*torch.ops.regard.backward(*arguments), *[None] * len(GRADIENTS))[: len(GRADIENTS)]
+
+    def looped(*arguments: Any) -> list[Tensor]:
+        return [gradient for gradient in torch.ops.regard.padded_backward(*arguments) if gradient is not None]
+
+    parameters, returns = map(_declare, PARAMETERS["backward"]), ["Tensor"] * len(GRADIENTS)
+    LIBRARY.define(f"padded_backward({', '.join(parameters)}) -> ({', '.join(returns)})")
+    LIBRARY.impl("padded_backward", padded, "CompositeImplicitAutograd")
+    LIBRARY.impl("backward", looped, "Batched")
+
+
+_define("forward", tuple, "(Tensor, Tensor, Tensor)")
+_define("backward", list, "Tensor[]")
+_define_looped_backward()

@@ -2,19 +2,71 @@
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.compiler.config
-from torch import Tensor
+from torch import DispatchKey, DispatchKeySet, Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+# What every call needs.
+
+# The public `record_function` costs microseconds even while no profiler runs.
+profiled = torch._C._profiler._RecordFunctionFast
+# The public test needs a device type, and refuses some.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
+_OTHER_KEYS = ~reduce(
+    int.__or__, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
+)
+
+
+def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
+    """Whether a compiler, tracer, mode or transform is watching, or a tensor is more than its memory.
+
+    The dispatcher would double a small call's host time, and no public name tells when it can be skipped.
+    """
+    if is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
+        return True
+    for tensor in tensors:
+        if type(tensor) not in _PLAIN_TYPES or torch._C._dispatch_keys(tensor).raw_repr() & _OTHER_KEYS:
+            return True
+    return False
+
+
+class Derivative(torch.autograd.function._SingleLevelFunction):
+    """An `autograd.Function` that `torch.func` does not intercept, like the node of a built-in operator."""
+
+    apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+
+def register_derivative(library: torch.library.Library, name: str, attach: Callable[..., Any]) -> None:
+    """`attach(results, arguments)` gives an operator's results their history, through a `Derivative`.
+
+    The public `register_autograd` fails under `torch.func`, and gives a tangent of 0 in forward mode.
+    """
+    operator = getattr(getattr(torch.ops, library.ns), name).default
+
+    def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        with enable_single_level_autograd_function():
+            return attach(results, arguments)
+
+    library.impl(name, kernel, "Autograd", with_keyset=True)
 
 
 # What `patch` needs to stand in for PyTorch's attention unnoticed. None of it has a public name.

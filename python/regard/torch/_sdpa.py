@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from regard._options import Options
+from regard._arguments import Options
 from regard._renaming import renaming
-from regard.torch._attention import attend_as_given, deterministic_by_default
+from regard.torch._attention import attend_as_given
 from regard.torch._scalars import plain
 
 
@@ -28,6 +28,22 @@ def scaled_dot_product_attention(
     Tensors are [..., heads, tokens, dim], and their leading axes broadcast. `is_causal` starts at the top
     left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
     """
+    out: Tensor = _translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    return out
+
+
+@torch.fx.wrap
+@renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
+def _translate(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Tensor:
     shapes = _shape("query", query), _shape("key", key), _shape("value", value)
     align = "top_left"
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
@@ -37,14 +53,14 @@ def scaled_dot_product_attention(
             raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
         align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         attn_mask, is_causal = None, True
-    options = Options(
-        "bhsd",
-        plain(scale),
-        is_causal,
-        align=align,
-        dropout_p=plain(dropout_p),
-        deterministic=deterministic_by_default(),
-    )
+    options = {
+        "layout": "bhsd",
+        "scale": plain(scale),
+        "causal": is_causal,
+        "align": align,
+        "dropout_p": plain(dropout_p),
+        "deterministic": None,
+    }
     if _need_no_broadcast(*shapes, enable_gqa):
         return _attend_4d(query, key, value, attn_mask, options)
 
@@ -115,7 +131,6 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
     return torch.unflatten(_attend(q, k, v, joined, options), 0, batch)
 
 
-@renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
 def _attend_4d(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
     tensors = {"q": q, "k": k, "v": v}
     if mask is not None:

@@ -1,0 +1,62 @@
+// Python's C API with owned references, and with its errors as C++ exceptions.
+#pragma once
+
+#include <Python.h>
+
+#include <algorithm>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace regard::python {
+
+// Python's error indicator is set.
+struct Raised {};
+
+using Object = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
+
+template <class... Values>
+[[noreturn]] void raise(PyObject* type, const char* format, Values... values) {
+  PyErr_Format(type, format, values...);
+  throw Raised{};
+}
+
+// Passes on the result of a function that can fail.
+template <class T>
+T checked(T result) {
+  if (PyErr_Occurred() != nullptr) throw Raised{};
+  return result;
+}
+
+inline Object own(PyObject* object) { return Object(checked(object)); }
+
+template <class... Values>
+Object build(const char* format, Values... values) {
+  return own(Py_BuildValue(format, values...));
+}
+
+template <class Make>
+Object tuple_of(Py_ssize_t size, const Make& make) {
+  Object tuple = own(PyTuple_New(size));
+  for (Py_ssize_t index = 0; index < size; ++index)
+    PyTuple_SetItem(tuple.get(), index, make(index).release());
+  return tuple;
+}
+
+inline Object type_name(PyObject* object) { return own(PyType_GetName(Py_TYPE(object))); }
+
+inline const char* text_of(PyObject* text) { return checked(PyUnicode_AsUTF8AndSize(text, nullptr)); }
+
+// The place of a string among `names`. An empty name stands for None.
+inline int choice(const char* name, PyObject* value, std::span<const std::string_view> names) {
+  const std::string_view text = PyUnicode_Check(value) ? text_of(value) : "";
+  const auto found = std::ranges::find(names, text);
+  if (found != names.end() && text.empty() == (value == Py_None)) return found - names.begin();
+  std::string listed;
+  for (const std::string_view known : names)
+    listed += known.empty() ? ", None" : ", '" + std::string(known) + "'";
+  raise(PyExc_ValueError, "%s is %R; it must be one of %s", name, value, listed.c_str() + 2);
+}
+
+}  // namespace regard::python

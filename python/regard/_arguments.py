@@ -1,0 +1,73 @@
+"""The table of arguments, whose columns src/semantics/arguments.hpp explains, and a call's keywords."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from regard._native import check_options, table
+
+
+class Argument(NamedTuple):
+    """A gradient has the types, form and axes of what it is the gradient of."""
+
+    name: str
+    holder: str
+    kind: str
+    optional: bool
+    types: str
+    form: str
+    axes: str
+    gradient_of: str | None
+
+
+Options = dict[str, Any]
+"""The arguments that are not tensors, by the table's names. Those left out have their defaults."""
+Window = tuple[int | None, int | None]
+
+_DEFAULT_OF_KIND = {"flag": False, "real": 0.0, "layout": "bshd", "origin": (0, 0, 0, 0)}
+
+ARGUMENTS = {row[0]: Argument(*row) for row in table}
+INPUTS = tuple(a.name for a in ARGUMENTS.values() if a.holder == "problem" and a.kind == "tensor")
+OUTPUTS = tuple(a.name for a in ARGUMENTS.values() if a.holder == "outputs")
+GRADIENTS = {a.name: a.gradient_of for a in ARGUMENTS.values() if a.gradient_of and a.gradient_of in INPUTS}
+DEFAULTS: Options = {
+    a.name: None if a.optional else _DEFAULT_OF_KIND.get(a.kind)
+    for a in ARGUMENTS.values()
+    if a.kind != "tensor"
+}
+LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
+
+# Users give a window as a pair, and only regard.distributed runs a block of a larger problem.
+_NOT_KEYWORDS = {"q", "k", "v", "window_left", "window_right", "shift", "dropout_origin", "partial_keys"}
+KEYWORDS = frozenset({*INPUTS, *DEFAULTS, "window"} - _NOT_KEYWORDS)
+
+
+def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """All options, with their types checked, and the inputs that are given."""
+    for name in keywords:
+        if name not in KEYWORDS:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+    options = {name: keywords.get(name, default) for name, default in DEFAULTS.items()}
+    options["window_left"], options["window_right"] = window_sides(keywords.get("window"))
+    if keywords.get("deterministic") is None:
+        options["deterministic"] = environment_flag("REGARD_DETERMINISTIC")
+    check_options(options)
+    given = {name: keywords[name] for name in INPUTS if keywords.get(name) is not None}
+    return options, {"q": q, "k": k, "v": v, **given}
+
+
+def window_sides(window: Any) -> Window:
+    if window is None:
+        return None, None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window is {window!r}; it must be (left, right), with None for an open side")
+    return window[0], window[1]
+
+
+def environment_flag(name: str) -> bool:
+    return os.environ.get(name, "") not in ("", "0")
+
+
+def choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    if value not in allowed:
+        raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")
