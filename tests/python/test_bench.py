@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench.measure import host_time, contenders, limits, suite, workloads
+from bench.measure import contenders, host_time, limits, suite, workloads
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.skewed_decode import skewed_decode
