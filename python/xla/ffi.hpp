@@ -14,8 +14,18 @@ inline constexpr int minor_version = 3;
 inline constexpr uint32_t may_be_captured = 1;  // a handler's trait
 
 enum class ExtensionKind : int32_t { metadata = 1 };
-enum class AttributeKind : int32_t { array = 1, string = 4 };
-enum class Element : int32_t { int64 = 5 };
+enum class Stage : int32_t { initialize = 2, execute = 3 };
+enum class AttributeKind : int32_t { array = 1, scalar = 3, string = 4 };
+enum class Element : int32_t {
+  boolean = 1,
+  int32 = 4,
+  int64 = 5,
+  uint32 = 8,
+  float16 = 10,
+  float32 = 11,
+  float64 = 12,
+  bfloat16 = 16
+};
 enum class ErrorCode : int32_t {
   invalid_argument = 3,
   resource_exhausted = 8,
@@ -60,6 +70,8 @@ struct Buffer {
   Header header;
   Element element;
   void* data;
+  int64_t rank;
+  const int64_t* shape;
 };
 
 struct Buffers {
@@ -72,6 +84,11 @@ struct Buffers {
 struct String {
   const char* text;
   size_t length;
+};
+
+struct Scalar {
+  Element element;
+  const void* value;
 };
 
 struct Array {
@@ -101,6 +118,21 @@ struct Question {
   Answer answer;
 };
 
+struct Allocation {
+  Header header;
+  Context* context;
+  size_t bytes;
+  size_t alignment;
+  void* data;
+};
+
+struct Release {
+  Header header;
+  Context* context;
+  size_t bytes;
+  void* data;
+};
+
 struct Api {
   Header header;
   Version version;
@@ -108,7 +140,10 @@ struct Api {
   Error* (*new_error)(NewError*);
   const void* skipped[3];
   Error* (*stream)(Question<void*>*);
-  const void* also_skipped[12];
+  const void* also_skipped[4];
+  Error* (*allocate)(Allocation*);
+  Error* (*release)(Release*);
+  const void* last_skipped[6];
   Error* (*device_index)(Question<int32_t>*);
 };
 
@@ -116,7 +151,7 @@ struct Invocation {
   Header header;
   const Api* api;
   Context* context;
-  int32_t stage;
+  Stage stage;
   Buffers arguments;
   Buffers results;
   Attributes attributes;

@@ -1,31 +1,88 @@
 // Runs the C ABI as an XLA custom call, on any platform.
-//
-// regard.jax describes a call completely when it compiles it. The attribute `frame` holds that description,
-// and `slots` tells where in it the address of each argument, and then of each result, belongs.
-#include <cstring>
-#include <span>
-#include <string>
-#include <string_view>
+#include <memory>
+#include <unordered_map>
 
-#include "ffi.hpp"
-#include "regard/regard.h"
+#include "base/error.hpp"
+#include "call.hpp"
 
 namespace regard::xla {
 namespace {
 
-// The same as `_Frame` in regard/_call.py.
-struct Frame {
-  regard_problem problem;
-  regard_outputs outputs;
-  regard_gradients gradients;
-  regard_execution execution;
+constexpr size_t most_plans = 1024;
+
+// An error of XLA's, on its way back to XLA.
+struct Refusal {
+  Error* error;
 };
 
-constexpr size_t frame_words = sizeof(Frame) / sizeof(int64_t);
+void check(Error* error) {
+  if (error != nullptr) throw Refusal{error};
+}
 
-Error* new_error(const Invocation& call, ErrorCode code, const char* message) {
-  NewError error{{sizeof error, nullptr}, message, code};
-  return call.api->new_error(&error);
+void check(regard_status status) {
+  if (status != REGARD_OK) fail(status, regard_last_error());
+}
+
+template <class Answer>
+Answer ask(const Invocation& invocation, Error* (*function)(Question<Answer>*)) {
+  Question<Answer> question{{sizeof question, nullptr}, invocation.context, {}};
+  check(function(&question));
+  return question.answer;
+}
+
+struct Plan {
+  std::shared_ptr<regard_opaque_plan> handle;
+  size_t workspace_bytes = 0;
+};
+
+// A call site's plan is made at its first run on a device. XLA runs programs on a few lasting threads, so
+// each keeps its own, and none waits for another.
+const Plan& plan_for(const Call& call) {
+  thread_local std::unordered_map<size_t, Plan> plans;
+  if (plans.size() > most_plans) plans.clear();
+  Plan& plan = plans[call.hash()];
+  if (plan.handle != nullptr && regard_plan_fits(plan.handle.get(), call.get())) return plan;
+  regard_plan_handle handle = nullptr;
+  check(regard_plan_create(call.get(), &handle));
+  regard_plan description{sizeof description};
+  check(regard_plan_describe(handle, &description));
+  return plan = {{handle, regard_plan_destroy}, description.workspace_bytes};
+}
+
+// XLA orders reuse by the stream, so a release need not wait for the kernels. Only GPUs need a workspace.
+std::shared_ptr<void> allocate(const Invocation& invocation, size_t bytes) {
+  Allocation allocation{{sizeof allocation, nullptr}, invocation.context, bytes, REGARD_WORKSPACE_ALIGNMENT};
+  check(invocation.api->allocate(&allocation));
+  return {allocation.data, [&invocation, bytes](void* data) {
+            Release release{{sizeof release, nullptr}, invocation.context, bytes, data};
+            invocation.api->release(&release);
+          }};
+}
+
+void execute(const Invocation& invocation, bool capturable) {
+  Call call(invocation);
+  const Buffer& workspace = *invocation.results.buffers[invocation.results.count - 1];
+  regard_execution execution{sizeof execution, nullptr, workspace.data,
+                             static_cast<size_t>(workspace.shape[0])};
+  if (call.device().type != REGARD_DEVICE_CPU) {
+    call.device().index = ask(invocation, invocation.api->device_index);
+    execution.stream = ask(invocation, invocation.api->stream);
+  }
+  const Plan& plan = plan_for(call);
+  std::shared_ptr<void> scratch;
+  if (!capturable && plan.workspace_bytes > execution.workspace_bytes) {
+    scratch = allocate(invocation, plan.workspace_bytes);
+    execution.workspace = scratch.get();
+    execution.workspace_bytes = plan.workspace_bytes;
+  }
+  check(regard_plan_run(plan.handle.get(), call.get(), &execution));
+}
+
+// Replaying a command buffer executes no handler, but XLA initializes each before every run of its program.
+void raise_pending_error(const Invocation& invocation) {
+  const regard_device_type type = device_type(invocation.attributes);
+  if (type == REGARD_DEVICE_CPU) return;
+  check(regard_take_pending_error({type, ask(invocation, invocation.api->device_index)}));
 }
 
 ErrorCode code_of(regard_status status) {
@@ -42,85 +99,43 @@ ErrorCode code_of(regard_status status) {
   }
 }
 
-const void* find_attribute(const Attributes& attributes, std::string_view name, AttributeKind kind) {
-  for (int64_t n = 0; n < attributes.count; ++n) {
-    const std::string_view found(attributes.names[n]->text, attributes.names[n]->length);
-    if (found == name && attributes.kinds[n] == kind) return attributes.values[n];
-  }
-  return nullptr;
-}
-
-// Both are empty where there is no such attribute.
-std::span<const int64_t> words_named(const Attributes& attributes, std::string_view name) {
-  const auto* array = static_cast<const Array*>(find_attribute(attributes, name, AttributeKind::array));
-  if (array == nullptr || array->element != Element::int64) return {};
-  return {static_cast<const int64_t*>(array->data), array->count};
-}
-
-std::string text_named(const Attributes& attributes, std::string_view name) {
-  const auto* string = static_cast<const String*>(find_attribute(attributes, name, AttributeKind::string));
-  return string != nullptr ? std::string(string->text, string->length) : std::string();
-}
-
-// False where the attributes do not fit this build, as those of an exported program may not.
-bool read_frame(const Invocation& call, Frame& frame) {
-  const std::span words = words_named(call.attributes, "frame");
-  const std::span slots = words_named(call.attributes, "slots");
-  if (words.size() != frame_words || std::ssize(slots) != call.arguments.count + call.results.count) {
-    return false;
-  }
-  std::memcpy(&frame, words.data(), sizeof frame);
-  auto slot = slots.begin();
-  for (const Buffers* list : {&call.arguments, &call.results}) {
-    for (const Buffer* buffer : std::span(list->buffers, list->count)) {
-      const auto word = static_cast<size_t>(*slot++);
-      if (word >= frame_words) return false;
-      std::memcpy(reinterpret_cast<std::byte*>(&frame) + word * sizeof(int64_t),
-                  static_cast<const void*>(&buffer->data), sizeof buffer->data);
+Error* handle(const Invocation& invocation, bool capturable) noexcept {
+  const auto new_error = [&](ErrorCode code, const char* message) {
+    NewError error{{sizeof error, nullptr}, message, code};
+    return invocation.api->new_error(&error);
+  };
+  try {
+    Extension* const extension = invocation.header.extensions;
+    if (extension != nullptr && extension->kind == ExtensionKind::metadata) {
+      Metadata& metadata = *reinterpret_cast<MetadataRequest*>(extension)->answer;
+      metadata.version = {{sizeof(Version), nullptr}, major_version, minor_version};
+      metadata.traits = capturable ? may_be_captured : 0;
+    } else if (invocation.stage == Stage::initialize) {
+      raise_pending_error(invocation);
+    } else {
+      execute(invocation, capturable);
     }
+    return nullptr;
+  } catch (const Refusal& refusal) {
+    return refusal.error;
+  } catch (const StatusError& error) {
+    return new_error(code_of(error.status()), error.what());
+  } catch (const std::exception& error) {
+    return new_error(ErrorCode::internal, error.what());
   }
-  return true;
-}
-
-template <class Answer>
-Error* ask(const Invocation& call, Error* (*function)(Question<Answer>*), Answer& answer) {
-  Question<Answer> question{{sizeof question, nullptr}, call.context, {}};
-  Error* const error = function(&question);
-  answer = question.answer;
-  return error;
-}
-
-Error* execute(const Invocation& call) {
-  Frame frame;
-  if (!read_frame(call, frame)) {
-    return new_error(call, ErrorCode::invalid_argument,
-                     "this call was compiled for another release of Regard");
-  }
-  const std::string backend = text_named(call.attributes, "backend");
-  frame.problem.backend = backend.empty() ? nullptr : backend.c_str();
-  if (frame.problem.device.type != REGARD_DEVICE_CPU) {
-    if (Error* error = ask(call, call.api->device_index, frame.problem.device.index)) return error;
-    if (Error* error = ask(call, call.api->stream, frame.execution.stream)) return error;
-  }
-  const regard_status status =
-      frame.gradients.dout.dtype == REGARD_ABSENT
-          ? regard_forward(&frame.problem, &frame.outputs, &frame.execution)
-          : regard_backward(&frame.problem, &frame.outputs, &frame.gradients, &frame.execution);
-  return status == REGARD_OK ? nullptr : new_error(call, code_of(status), regard_last_error());
-}
-
-void describe(Metadata& metadata) {
-  metadata.version = {{sizeof(Version), nullptr}, major_version, minor_version};
-  metadata.traits = may_be_captured;  // a call neither allocates nor waits
 }
 
 }  // namespace
 
-extern "C" REGARD_API Error* regard_xla_handler(Invocation* call) noexcept {
-  Extension* const extension = call->header.extensions;
-  if (extension == nullptr || extension->kind != ExtensionKind::metadata) return execute(*call);
-  describe(*reinterpret_cast<MetadataRequest*>(extension)->answer);
-  return nullptr;
+// For programs that this release compiled. It neither allocates nor waits, so a command buffer can hold it.
+extern "C" REGARD_API Error* regard_xla_capturable(Invocation* invocation) noexcept {
+  return handle(*invocation, true);
+}
+
+// For exported programs. Their workspace was sized by another release, and where it is too small this
+// allocates.
+extern "C" REGARD_API Error* regard_xla_exported(Invocation* invocation) noexcept {
+  return handle(*invocation, false);
 }
 
 }  // namespace regard::xla

@@ -125,7 +125,7 @@ def test_a_named_back_end_runs_or_fails(platform, monkeypatch):
         ({"dropout_p": 0.1}, ValueError, "rng_state"),
         ({"dropout_p": 0.1, "rng_state": normal(2)}, TypeError, "rng_state is"),
         ({"is_causal": True}, TypeError, "is_causal"),
-        ({"mask": np.ones(23, np.float32)}, TypeError, "mask is float32"),
+        ({"mask": np.ones(23, np.float32)}, TypeError, "mask is float32.* 0s and 1s"),
         ({"seqlens_kv": np.array([2**32 + 1, 1])}, ValueError, "seqlens_kv holds 4294967297"),
         (LARGE_IDS, ValueError, "segment_ids_q holds 4294967297"),
     ],
@@ -169,3 +169,21 @@ def test_the_handler_declares_the_abi_of_this_jaxlib():
     includes = ["-I", here.parents[1] / "python/xla", "-isystem", jax.ffi.include_dir()]
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, "-std=c++20", "-fsyntax-only", *includes, here / "xla_layout.cpp"], check=True)
+
+
+@pytest.mark.parametrize("captured", [False, True], ids=["launched", "in a command buffer"])
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_bad_length_on_a_gpu_gives_nan_and_then_one_error(platform, captured):
+    commands = {"xla_gpu_enable_command_buffer": "FUSION,CUSTOM_CALL" if captured else ""}
+    run = jax.jit(
+        lambda arrays, lengths: attention(**arrays, seqlens_kv=lengths),
+        compiler_options=commands | {"xla_gpu_graph_min_graph_size": 1},
+    )
+    arrays, good, bad = jax.device_put((qkv(dtype=jnp.bfloat16), np.int32([9, 23]), np.int32([9, 24])))
+    expected = [np.asarray(run(arrays, good), np.float32) for _ in range(3)][-1]
+    out = np.asarray(run(arrays, bad), np.float32)
+    np.testing.assert_array_equal(out[0], expected[0])
+    assert np.isnan(out[1]).all()
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="seqlens_kv"):
+        run(arrays, good).block_until_ready()
+    np.testing.assert_array_equal(np.asarray(run(arrays, good), np.float32), expected)

@@ -25,7 +25,8 @@ CALLS = {
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 @pytest.mark.parametrize("how", ["eager", "jit", "disable_jit"])
-def test_a_query_that_sees_no_key_passes_every_check(platform, call, how):
+def test_a_query_that_sees_no_key_passes_every_check(platform, call, how, monkeypatch):
+    monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
     run = with_gradients(jax.jit(call) if how == "jit" else call)
     arrays = qkv(dtype=jnp.bfloat16)
     with jax.disable_jit(how == "disable_jit"), ExitStack() as modes:

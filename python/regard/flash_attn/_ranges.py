@@ -7,7 +7,7 @@ waiting. The caller then hands the library a value that it refuses in turn, with
 import torch
 from torch import Tensor
 
-from regard._options import environment_flag
+from regard._arguments import environment_flag
 
 
 def require_within(name: str, value: int, high: int, why: str) -> None:
@@ -17,7 +17,7 @@ def require_within(name: str, value: int, high: int, why: str) -> None:
 
 def within(name: str, values: Tensor, high: int, why: str) -> Tensor:
     """Which values are from 0 to `high`."""
-    if values.is_cpu or environment_flag(b"REGARD_CHECK"):
+    if values.is_cpu or environment_flag("REGARD_CHECK"):
         check = torch.ops.regard.within if torch.compiler.is_compiling() else _check
         valid: Tensor = check(name, values, high, why)
         return valid

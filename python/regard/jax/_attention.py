@@ -1,10 +1,9 @@
 """The public call."""
 
-import dataclasses
 import os
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -12,34 +11,27 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from regard._abi import Problem
-from regard._keywords import Keywords, Window, split_keywords
-from regard._reports import Explanation
+from regard._arguments import KEYWORDS, Window, read_keywords
+from regard._native import judge
+from regard._reports import Explanation, explain_call
 from regard.jax._derivatives import differentiable
-from regard.jax._launch import platform_of, prepare
-from regard.jax._operation import Arrays, Operation
-
-JaxKeywords = Keywords[ArrayLike]
+from regard.jax._launch import first_device, platform_of
+from regard.jax._operation import Arrays, Operation, specs
 
 
 @overload
 def attention(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    *,
-    return_lse: Literal[False] = False,
-    **keywords: Unpack[JaxKeywords],
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[False] = False, **keywords: Any
 ) -> Array: ...
 @overload
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[True], **keywords: Unpack[JaxKeywords]
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[True], **keywords: Any
 ) -> tuple[Array, Array]: ...
 @overload
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **keywords: Unpack[JaxKeywords]
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **keywords: Any
 ) -> Array | tuple[Array, Array]: ...
-def attention(
+def attention(  # type: ignore[misc]
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
@@ -87,7 +79,7 @@ def attention(
         TypeError, ValueError: for bad input.
         regard.Unsupported: if the named back end cannot run the call.
     """
-    keywords = {name: value for name, value in locals().items() if name in Keywords.__optional_keys__}
+    keywords = {name: value for name, value in locals().items() if name in KEYWORDS}
     if dropout_rate and not deterministic:
         raise ValueError(
             f"dropout_rate is {dropout_rate}; give dropout_p and rng_state, "
@@ -100,7 +92,7 @@ def attention(
 
 
 def explain(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Unpack[JaxKeywords]
+    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Any
 ) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing.
 
@@ -109,25 +101,24 @@ def explain(
     placed = isinstance(q, Array) and not isinstance(q, jax.core.Tracer)
     device = next(iter(q.devices())) if placed else jax.local_devices()[0]  # type: ignore[union-attr]
     operation, arrays = read_arguments(q, k, v, return_lse, keywords)
-    call, copies = prepare(platform_of(device), operation, jax.eval_shape(_with_random_words, arrays))
-    return dataclasses.replace(call.explain(), copies=tuple(copies))
+    tensors = specs(jax.eval_shape(_with_random_words, arrays), first_device(platform_of(device)))
+    return explain_call(operation.options, tensors, operation.results)
 
 
 def read_arguments(
     q: Any, k: Any, v: Any, return_lse: bool, keywords: Mapping[str, Any]
 ) -> tuple[Operation, Arrays]:
-    options, arrays = split_keywords(q, k, v, keywords)
+    options, arrays = read_keywords(q, k, v, keywords)
     for name, array in arrays.items():
         if not isinstance(array, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
             raise TypeError(f"{name} has type {type(array).__name__}; it must be a JAX or NumPy array")
         _require_fit(name, array)
-    options.store(Problem())  # names a bad option, where `jit` would only fail to hash it
-    if options.dropout_p and "rng_state" not in arrays:
-        raise ValueError(f"dropout_p is {options.dropout_p}, which needs a JAX key as rng_state")
-    if options.backend is None:
+    if options["dropout_p"] and "rng_state" not in arrays:
+        raise ValueError(f"dropout_p is {options['dropout_p']}, which needs a JAX key as rng_state")
+    if options["backend"] is None:
         # The workspace is sized when the call is compiled, so the back end may not change afterwards.
-        options = options._replace(backend=os.environ.get("REGARD_BACKEND") or None)
-    return Operation(options, ("out", "lse") if return_lse else ("out",)), arrays
+        options["backend"] = os.environ.get("REGARD_BACKEND") or None
+    return Operation.of("forward", options, ("out", "lse") if return_lse else ("out",)), arrays
 
 
 def _require_fit(name: str, array: Any) -> None:
@@ -141,7 +132,8 @@ def _require_fit(name: str, array: Any) -> None:
 @partial(jax.jit, static_argnums=0)
 def attend(operation: Operation, arrays: Arrays) -> Arrays:
     arrays = _with_random_words(arrays)
-    prepare("cpu", operation, arrays)[0].explain()  # refuses bad input while tracing, on any platform
+    # This refuses bad input while tracing, on any platform.
+    judge(operation.kind, operation.options, specs(arrays), operation.results)
     results: Arrays = differentiable(operation, _varying_alike(arrays))
     return results
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from regard._tensors import GRADIENTS
+from regard._arguments import GRADIENTS, INPUTS
 from regard.jax._operation import Arrays, Operation
 from regard.jax._primitive import bind
 
@@ -22,8 +22,9 @@ def differentiable(operation: Operation, arrays: Arrays) -> Arrays:
 
 def _forward(operation: Operation, primals: dict[str, CustomVJPPrimal]) -> tuple[Arrays, _Saved]:
     learned = {name for name, primal in primals.items() if primal.perturbed}
-    if "alibi_slopes" in learned:
-        raise NotImplementedError("attention has no gradient for alibi_slopes; stop it, or learn a bias")
+    for name in learned.difference(GRADIENTS.values()):
+        if jnp.issubdtype(primals[name].value.dtype, jnp.floating):
+            raise NotImplementedError(f"attention has no gradient for {name}; stop it, or learn a bias")
     if "page_table" in primals:
         raise ValueError("page_table is given under differentiation, but pages are for forward only")
     arrays = {name: primal.value for name, primal in primals.items()}
@@ -36,8 +37,8 @@ def _backward(operation: Operation, saved: _Saved, cotangents: dict[str, Any]) -
     arrays, wanted = saved
     flowing = {f"d{name}": value for name, value in cotangents.items() if not isinstance(value, SymbolicZero)}
     inputs = arrays | {"dout": jnp.zeros_like(arrays["out"])} | flowing
-    gradients = bind(operation._replace(results=tuple(wanted)), inputs) if wanted else {}
-    return ({name: gradients.get(f"d{name}") for name in arrays if name not in ("out", "stats")},)
+    gradients = bind(operation._replace(kind="backward", results=tuple(wanted)), inputs) if wanted else {}
+    return ({name: gradients.get(f"d{name}") for name in arrays if name in INPUTS},)
 
 
 differentiable.defvjp(_forward, _backward, symbolic_zeros=True)

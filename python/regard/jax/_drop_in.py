@@ -10,8 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from regard._keywords import Window
-from regard._options import Options, choice
+from regard._arguments import Options, Window, choice
 from regard._renaming import renaming
 from regard.jax._attention import attend, read_arguments
 from regard.jax._operation import Arrays
@@ -72,7 +71,7 @@ def dot_product_attention(
 @renaming(q="query", k="key", v="value", seqlens_q="query_seq_lengths", seqlens_kv="key_value_seq_lengths")
 def _attend(q: Array, k: Array, v: Array, return_lse: bool, keywords: dict[str, Any], band: Window) -> Arrays:
     operation, arrays = read_arguments(q, k, v, return_lse, keywords)
-    results: Arrays = attend(operation._replace(options=_with_band(operation.options, *band)), arrays)
+    results: Arrays = attend(operation.with_options(**_band_options(*band)), arrays)
     return results
 
 
@@ -116,12 +115,12 @@ def _band(is_causal: bool, window: Any) -> Window:
     return -left, min(right, 0) if is_causal else right
 
 
-def _with_band(options: Options, first: int | None, last: int | None) -> Options:
+def _band_options(first: int | None, last: int | None) -> Options:
     """A band that misses the diagonal, as JAX's negative window sizes do, is one about a shifted diagonal."""
     if first is None or last is None:
-        return options._replace(shift=0, causal=last is not None)
+        return {"shift": 0, "causal": last is not None}
     shift = max(first, min(0, last))
-    return options._replace(shift=shift, window_left=shift - first, window_right=last - shift)
+    return {"shift": shift, "window_left": shift - first, "window_right": last - shift}
 
 
 def _blinds(first: int | None, last: int | None, q: Array, k: Array) -> bool:

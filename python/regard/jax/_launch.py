@@ -1,62 +1,55 @@
-"""One call on one device: a custom call to python/xla/handler.cpp."""
+"""One call on one device: a custom call, in the form that python/xla/call.hpp describes."""
 
 import ctypes
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from regard._abi import native_file
-from regard._call import Call
-from regard._copies import choose_copies
-from regard._tensors import Spec
-from regard.jax._operation import Arrays, Operation, Shaped
+from regard import _native
+from regard.jax._operation import Arrays, Operation, Shaped, specs
 
 TARGET = "regard"
-"""The custom call of an exported program, which a later release may run."""
+"""For an exported program. A later release may need more workspace, and allocates it."""
 CAPTURABLE_TARGET = "regard_capturable"
-"""The custom call of a program that this release runs."""
+"""For a program that this release runs. XLA may put it in a command buffer."""
 
 PLATFORMS = {"cpu": ("cpu", "cpu"), "cuda": ("CUDA", "cuda"), "rocm": ("ROCM", "hip")}
 """By JAX's name for a platform, XLA's and Regard's."""
 
 
 def launch(target: str, platform: str, operation: Operation, arrays: Arrays) -> Arrays:
-    call, copies = prepare(platform, operation, arrays)
-    types = operation.result_types(arrays)
-    for name, spec in copies.items():
-        padding = spec.strides[-2] - spec.shape[-1]
-        arrays = arrays | {name: jnp.pad(arrays[name], [*[(0, 0)] * (len(spec.shape) - 1), (0, padding)])}
-    workspace_bytes = call.plan().workspace_bytes
-    frame, slots = call.template(workspace_bytes)
-    # As a result, the workspace is part of XLA's memory plan, and the call can be captured in a graph.
-    workspace = jax.ShapeDtypeStruct((workspace_bytes,), jnp.uint8)
+    types = operation.result_types({name: jax.typeof(array) for name, array in arrays.items()})
+    # As a result, the workspace is part of XLA's memory plan.
+    workspace = jax.ShapeDtypeStruct((_workspace_bytes(platform, operation, arrays),), jnp.uint8)
     *results, _ = jax.ffi.ffi_call(target, [*types, workspace])(
         *arrays.values(),
-        frame=np.frombuffer(frame, np.int64),
-        slots=np.array(slots, np.int64),
-        backend=operation.options.backend or "",
+        operation=operation.kind,
+        device=PLATFORMS[platform][1],
+        inputs=",".join(arrays),
+        results=",".join(operation.results),
+        **{
+            name: value if isinstance(value, str) else np.array(value)[()]
+            for name, value in operation.settings
+        },
     )
     return dict(zip(operation.results, results, strict=True))
 
 
-def prepare(platform: str, operation: Operation, arrays: Shaped) -> tuple[Call, dict[str, Spec]]:
-    """The call on a platform's first device, and the inputs to copy for it."""
-    kind = PLATFORMS[platform][1]
-    device = (kind, _first_device(platform))
-    inputs, results = operation.specs(arrays)
-    # XLA's buffers are dense and aligned, so only a bias gains by a copy, which pads its rows.
-    copies = choose_copies(device, operation.options, inputs, results)
-    copies = {name: spec for name, spec in copies.items() if name == "bias" and len(spec.shape) > 1}
-    return Call(device, operation.options, inputs | copies | results), copies
+def _workspace_bytes(platform: str, operation: Operation, arrays: Shaped) -> int:
+    tensors = specs(arrays, first_device(platform))
+    return _native.plan(operation.kind, operation.options, tensors, operation.results)[-1]
 
 
-def _first_device(platform: str) -> int:
+def first_device(platform: str) -> tuple[str, int]:
+    """A program is planned for it, and runs on any of its kind."""
     try:
-        return 0 if platform == "cpu" else int(jax.local_devices(backend=platform)[0].local_hardware_id)
+        index = 0 if platform == "cpu" else int(jax.local_devices(backend=platform)[0].local_hardware_id)
     except RuntimeError:  # an export for a platform that JAX lacks here, which the library then reports
-        return 0
+        index = 0
+    return PLATFORMS[platform][1], index
 
 
 def platform_of(device: Any) -> str:
@@ -69,10 +62,15 @@ def platform_of(device: Any) -> str:
 
 
 def _register() -> None:
-    handler = ctypes.CDLL(str(native_file("lib/libregard_xla.so"))).regard_xla_handler
-    for xla_platform, _ in PLATFORMS.values():
-        for target in (TARGET, CAPTURABLE_TARGET):
-            jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(handler), platform=xla_platform)
+    handlers = ctypes.CDLL(str(Path(_native.__file__).parent / "lib/libregard_xla.so"))
+    exported, capturable = map(
+        jax.ffi.pycapsule, (handlers.regard_xla_exported, handlers.regard_xla_capturable)
+    )
+    for platform, _ in PLATFORMS.values():
+        jax.ffi.register_ffi_target(TARGET, exported, platform)
+        jax.ffi.register_ffi_target(
+            CAPTURABLE_TARGET, {"initialize": capturable, "execute": capturable}, platform
+        )
 
 
 _register()

@@ -4,16 +4,15 @@ From the outside in, the layers are `_derivatives`, `_primitive` with `_vmap`, `
 `_sharding`, and `_launch`.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from regard._options import Options
-from regard._tensors import GRADIENTS, Spec, dense_strides, lse_axes, result_spec
+from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, Options
+from regard._shapes import Spec, axes_of, dense_strides, result_spec
 
 Arrays = dict[str, Array]
 Shaped = Mapping[str, Any]
@@ -21,72 +20,71 @@ Shaped = Mapping[str, Any]
 
 BATCH, HEAD, KV_HEAD, OTHER = "b", "h", "g", "."
 
+_PLAIN: dict[str, Callable[[Any], Any]] = {
+    "flag": bool,
+    "real": float,
+    "integer": lambda value: max(-(2**63), min(int(value), 2**63 - 1)),
+    "origin": tuple,
+}
+
 
 class Operation(NamedTuple):
-    """Backward where the arrays have `dout`, and otherwise forward."""
+    """A call without its arrays. It is a static argument of `jit`, and can be written as JSON."""
 
-    options: Options
+    kind: str
+    """"forward" or "backward"."""
+    settings: tuple[tuple[str, Any], ...]
+    """The options that differ from their defaults, as Python's own types."""
     results: tuple[str, ...]
 
-    def specs(self, arrays: Shaped) -> tuple[dict[str, Spec], dict[str, Spec]]:
-        """Those of the inputs, and those of the results."""
-        inputs = {name: _spec(name, array) for name, array in arrays.items()}
-        return inputs, {name: result_spec(name, self.options.layout, inputs) for name in self.results}
+    @classmethod
+    def of(cls, kind: str, options: Options, results: Iterable[str]) -> Self:
+        given = {name: value for name, value in options.items() if value != DEFAULTS[name]}
+        settings = ((name, _PLAIN.get(ARGUMENTS[name].kind, str)(value)) for name, value in given.items())
+        return cls(kind, tuple(settings), tuple(results))
 
-    def result_types(self, arrays: Shaped) -> list[Any]:
+    @property
+    def options(self) -> Options:
+        return DEFAULTS | dict(self.settings)
+
+    def with_options(self, **changes: Any) -> Self:
+        return self.of(self.kind, self.options | changes, self.results)
+
+    def result_types(self, types: Shaped) -> list[Any]:
         """They carry sharding too: a gradient has its input's, and the outputs follow q."""
-        types = {name: jax.typeof(a) if isinstance(a, Array) else a for name, a in arrays.items()}
-        q, layout = types["q"], self.options.layout
-        placement = dict(zip(layout, q.sharding.spec, strict=False))
+        q, layout = types["q"], self.options["layout"]
+        placement = dict(zip(axes_of("q", layout), q.sharding.spec, strict=True))
 
-        def result_type(name: str, spec: Spec) -> Any:
+        def result_type(name: str) -> Any:
             if name in GRADIENTS:
                 return types[GRADIENTS[name]].update(weak_type=False)
-            axes = layout[:-1] if name == "out" else lse_axes(layout)
-            sharding = q.sharding.update(spec=PartitionSpec(*map(placement.get, axes)))
+            spec = result_spec(name, layout, specs(types))
+            sharding = q.sharding.update(spec=PartitionSpec(*map(placement.get, axes_of(name, layout))))
             dtype = jnp.dtype("uint32" if name == "stats" else spec.dtype)
             return q.update(shape=spec.shape, dtype=dtype, weak_type=False, sharding=sharding)
 
-        return [result_type(name, spec) for name, spec in self.specs(types)[1].items()]
+        return list(map(result_type, self.results))
 
-    def axes(self, arrays: Shaped) -> dict[str, str]:
-        """A letter for each axis of each input and result. An axis that is broadcast is `OTHER`."""
-        layout, q = self.options.layout, arrays["q"]
-        sizes = dict(zip(layout, q.shape, strict=True))
-        inputs, results = self.specs(arrays)
-        axes = {}
-        for name, spec in (inputs | results).items():
-            roles = zip(
-                _roles(name, len(spec.shape), layout, "page_table" in arrays), spec.shape, strict=True
-            )
-            axes[name] = "".join(
-                role if role == KV_HEAD or (role in (BATCH, HEAD) and size == sizes.get(role)) else OTHER
-                for role, size in roles
-            )
-        return axes
+    def split_axes(self, arrays: Shaped) -> dict[str, str]:
+        """The role of each axis that can be split. The rest, and those that are broadcast, are `OTHER`."""
+        layout, paged = self.options["layout"], "page_table" in arrays
+        axes = {
+            name: list(zip(axes_of(name, layout, array.ndim, paged), array.shape, strict=True))
+            for name, array in arrays.items()
+        }
+        whole = {axis for axis in axes["q"] + axes["k"] if axis[0] in (BATCH, HEAD, KV_HEAD)}
+        return {name: "".join(axis[0] if axis in whole else OTHER for axis in axes[name]) for name in axes}
 
 
-def _spec(name: str, array: Any) -> Spec:
-    if name == "rng_state":  # four 32-bit words, since JAX by default has no int64
-        return Spec("int64", (2,), (1,))
-    if name == "stats":  # JAX holds its bits, so that `debug_infs` does not look into them
-        return Spec("float32", array.shape, dense_strides(array.shape))
-    return Spec(array.dtype.name, array.shape, dense_strides(array.shape))
+def specs(arrays: Shaped, device: tuple[str, int] = ("cpu", 0)) -> dict[str, Spec]:
+    """JAX holds two tensors as 32-bit words.
 
+    It has no int64 for `rng_state` by default, and `debug_infs` and `debug_nans` must not look into `stats`.
+    """
 
-def _roles(name: str, rank: int, layout: str, paged: bool) -> str:
-    match GRADIENTS.get(name, name):
-        case "q" | "out" | "dout":
-            return layout
-        case "k" | "v":
-            return "..g." if paged else layout.replace(HEAD, KV_HEAD)
-        case "lse" | "dlse" | "stats":
-            return lse_axes(layout).ljust(rank, OTHER)
-        case "mask" | "bias":
-            return "bh.."[4 - rank :]
-        case "alibi_slopes" | "sinks":
-            return "bh"[2 - rank :]
-        case "rng_state" | "cu_seqlens_q" | "cu_seqlens_kv":
-            return OTHER
-        case _:  # lengths, segments and the page table
-            return BATCH.ljust(rank, OTHER)
+    def spec(name: str, array: Any) -> Spec:
+        shape = (2,) if name == "rng_state" else array.shape
+        dtype = {"rng_state": "int64", "stats": "float32"}.get(name, array.dtype.name)
+        return Spec(dtype, shape, dense_strides(shape), device)
+
+    return {name: spec(name, array) for name, array in arrays.items()}

@@ -17,11 +17,10 @@ from jax.extend.mlir.dialects import sdy
 from jax.interpreters import mlir
 from jaxlib.xla_client import HloSharding, register_custom_call_partitioner
 
-import regard
-from regard._options import Options
+from regard._native import version
 from regard.jax._hlo import emit
 from regard.jax._launch import TARGET
-from regard.jax._operation import HEAD, KV_HEAD, OTHER, Operation
+from regard.jax._operation import HEAD, KV_HEAD, OTHER, Operation, Shaped
 from regard.jax._sharding import Shards
 
 
@@ -33,9 +32,9 @@ def partitionable_call(
     values: Sequence[Any],
 ) -> Any:
     # The release is there for the compilation cache, since it decides the size of the workspace.
-    fields = [regard.__version__, platform, names, operation.results, operation.options._asdict()]
-    description = json.dumps(fields, default=lambda number: number.item())
-    rule = _sharding_rule(operation, dict(zip(names, context.avals_in, strict=True)), context.avals_out)
+    description = json.dumps([version, platform, names, *operation])
+    types = dict(zip((*names, *operation.results), (*context.avals_in, *context.avals_out), strict=True))
+    rule = _sharding_rule(operation, types)
     return jax.ffi.ffi_lowering(
         TARGET,
         api_version=2,
@@ -45,10 +44,9 @@ def partitionable_call(
     )(context, *values)
 
 
-def _sharding_rule(operation: Operation, inputs: dict[str, Any], results: Sequence[Any]) -> Any:
+def _sharding_rule(operation: Operation, types: Shaped) -> Any:
     """Sharding spreads between the axes of one factor, which has the size of the smallest."""
-    axes = operation.axes(inputs)
-    types = inputs | dict(zip(operation.results, results, strict=True))
+    axes, inputs = operation.split_axes(types), len(types) - len(operation.results)
     sizes: dict[object, int] = {}
 
     def factor(name: str, axis: int, role: str) -> Any:
@@ -61,7 +59,7 @@ def _sharding_rule(operation: Operation, inputs: dict[str, Any], results: Sequen
         sdy.TensorMappingAttr.get([factor(name, *axis) for axis in enumerate(axes[name])]) for name in types
     ]
     return sdy.OpShardingRuleAttr.get(
-        list(sizes.values()), mappings[: len(inputs)], mappings[len(inputs) :], is_custom=True
+        list(sizes.values()), mappings[:inputs], mappings[inputs:], is_custom=True
     )
 
 
@@ -74,10 +72,9 @@ def _partition(
     shardings = [*shardings, *(sharding.tuple_elements() if shape.is_tuple() else [sharding])]
     run: Callable[..., Sequence[Array]]
     if config.startswith(b"["):
-        _, platform, names, results, options = json.loads(config)
-        options["dropout_origin"] = tuple(options["dropout_origin"])
-        operation = Operation(Options(**options), tuple(results))
-        shards = Shards(platform, operation, names, list(map(_type, shapes)), shardings)
+        _, platform, names, kind, settings, results = json.loads(config)
+        types = dict(zip(names + results, map(_type, shapes), strict=True))
+        shards = Shards(platform, Operation.of(kind, dict(settings), results), types, shardings)
         run, shardings = shards.run, shards.shardings()
     else:  # a launch that was exported for one device, or inside `shard_map`
         run = partial(_launch_again, config.decode(), list(map(_type, shapes[count:])))

@@ -36,7 +36,7 @@ def _map(
         for name, axis in zip(names, axes, strict=True)
         if axis is not None
     }
-    results = map_over(bind, operation, stacks.keys(), arrays | stacks)
+    results = map_over(bind, operation, arrays, stacks)
     return [results[name] for name in operation.results], [0] * len(results)
 
 

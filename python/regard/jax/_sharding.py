@@ -12,7 +12,7 @@ from jaxlib.xla_client import HloSharding, OpSharding
 
 from regard.jax._hlo import all_reduce, partition_id
 from regard.jax._launch import CAPTURABLE_TARGET, launch
-from regard.jax._operation import BATCH, HEAD, KV_HEAD, Arrays, Operation
+from regard.jax._operation import BATCH, HEAD, KV_HEAD, Arrays, Operation, Shaped
 
 Grid = np.ndarray[Any, Any]
 """Devices, by their shard of the batch, by their shard of the heads, and then those that repeat the work."""
@@ -21,23 +21,18 @@ Grid = np.ndarray[Any, Any]
 class Shards:
     """How the devices split the batch and the heads, and the program that each runs.
 
-    `types` and `shardings` are those of the inputs, which `names` names, and then those of the results.
+    `types` and `shardings` are those of the inputs, and then those of the results.
     """
 
     def __init__(
-        self,
-        platform: str,
-        operation: Operation,
-        names: Sequence[str],
-        types: Sequence[Any],
-        shardings: Sequence[HloSharding],
+        self, platform: str, operation: Operation, types: Shaped, shardings: Sequence[HloSharding]
     ) -> None:
-        self._operation, self._names = operation, names
+        self._operation = operation
         self._launch = partial(launch, CAPTURABLE_TARGET, platform)
-        self._axes = operation.axes(dict(zip(names, types, strict=False)))
+        self._axes = operation.split_axes(types)
         self._sizes = {BATCH: 1}
-        for roles, each in zip(self._axes.values(), types, strict=True):
-            self._sizes |= zip(roles, each.shape, strict=True)
+        for name, roles in self._axes.items():
+            self._sizes |= zip(roles, types[name].shape, strict=True)
 
         grids = map(self._proposed, self._axes.values(), shardings)
         self._grid = max(grids, key=lambda grid: grid.shape[0] * grid.shape[1])
@@ -50,7 +45,7 @@ class Shards:
 
     def run(self, *arrays: Array) -> list[Array]:
         attend = self._launch_on_kv_head if self._picks_kv_head else self._launch_at_origin
-        results = attend(dict(zip(self._names, arrays, strict=True)))
+        results = attend(dict(zip(self._axes, arrays, strict=False)))
         return [self._summed(results[name], self._axes[name]) for name in self._operation.results]
 
     def _proposed(self, roles: str, sharding: HloSharding) -> Grid:
@@ -110,16 +105,13 @@ class Shards:
 
     def _launch_at_origin(self, arrays: Arrays) -> Arrays:
         """Dropout's origin is fixed when a call is compiled, so there is one call for each shard."""
-        options, results = self._operation
         batches, heads, _ = self._grid.shape
-        if not options.dropout_p or batches * heads == 1:
+        if not self._operation.options["dropout_p"] or batches * heads == 1:
             return self._launch(self._operation, arrays)
         origins = [
             (batch * self._sizes[BATCH] // batches, head * self._sizes[HEAD] // heads, 0, 0)
             for batch, head in np.ndindex(batches, heads)
         ]
-        operations = [Operation(options._replace(dropout_origin=origin), results) for origin in origins]
-        chosen: Arrays = lax.switch(
-            self._own_shard(), [partial(self._launch, each) for each in operations], arrays
-        )
+        branches = [partial(self._launch, self._operation.with_options(dropout_origin=at)) for at in origins]
+        chosen: Arrays = lax.switch(self._own_shard(), branches, arrays)
         return chosen

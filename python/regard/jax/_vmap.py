@@ -1,53 +1,40 @@
 """`jax.vmap`: one launch where the mapped axis can join the batch, or else a loop."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from regard._tensors import GRADIENTS
-from regard.jax._operation import BATCH, Arrays, Operation
+from regard._shapes import joined_axes
+from regard.jax._operation import Arrays, Operation
 
 
 def map_over(
-    bind: Callable[[Operation, Arrays], Arrays], operation: Operation, mapped: Set[str], arrays: Arrays
+    bind: Callable[[Operation, Arrays], Arrays], operation: Operation, arrays: Arrays, stacks: Arrays
 ) -> Arrays:
-    """The mapped axis is first, in the arrays named in `mapped` and in every result."""
-    count = len(arrays[next(iter(mapped))])
-    one = {
-        name: jax.ShapeDtypeStruct(array.shape[name in mapped :], array.dtype)
-        for name, array in arrays.items()
+    """`stacks` has the arrays that are mapped. In them and in every result, the mapped axis is first."""
+    shapes = {
+        name: stacks[name].shape[1:] if name in stacks else array.shape for name, array in arrays.items()
     }
-    axes = operation.axes(one)
-    distinct = mapped | {GRADIENTS[name] for name in operation.results if name in GRADIENTS}
-    # Dropout's mask depends on the batch entry, and packed tokens have no batch axis.
-    if operation.options.dropout_p or any(BATCH not in axes[name] for name in ("q", *distinct)):
-        stacks = {name: arrays[name] for name in mapped}
+    axes = joined_axes(operation.options, shapes, stacks, operation.results)
+    if axes is None:
         looped: Arrays = lax.map(lambda each: bind(operation, arrays | each), stacks)
         return looped
 
-    batch = one["q"].shape[axes["q"].index(BATCH)]
+    sizes = len(next(iter(stacks.values()))), shapes["q"][axes["q"]]
     joined = {
-        name: _join(array if name in mapped else lax.broadcast(array, (count,)), axes[name])
+        name: _join(stacks[name] if name in stacks else lax.broadcast(array, sizes[:1]), axes[name])
         for name, array in arrays.items()
-        if name in distinct or _needs_own_entries(name, axes, batch)
+        if name in axes
     }
-    results = bind(operation, arrays | joined)
-    return {name: _split(result, axes[name], count, batch) for name, result in results.items()}
+    return {
+        name: _split(result, axes[name], sizes) for name, result in bind(operation, arrays | joined).items()
+    }
 
 
-def _needs_own_entries(name: str, axes: Mapping[str, str], batch: int) -> bool:
-    """A mask or bias of one entry is broadcast by the kernels, so it is not copied."""
-    return BATCH in axes[name] and not (batch == 1 and name in ("mask", "bias"))
-
-
-def _join(stack: Array, roles: str) -> Array:
-    axis = roles.index(BATCH)
+def _join(stack: Array, axis: int) -> Array:
     return lax.collapse(jnp.moveaxis(stack, 0, axis), axis, axis + 2)
 
 
-def _split(result: Array, roles: str, count: int, batch: int) -> Array:
-    axis = roles.index(BATCH)
-    shape = (*result.shape[:axis], count, batch, *result.shape[axis + 1 :])
-    return jnp.moveaxis(result.reshape(shape), axis, 0)
+def _split(result: Array, axis: int, sizes: tuple[int, int]) -> Array:
+    return jnp.moveaxis(result.reshape(*result.shape[:axis], *sizes, *result.shape[axis + 1 :]), axis, 0)

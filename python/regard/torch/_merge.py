@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from regard._abi import LAYOUTS
-from regard._options import choice
-from regard._tensors import lse_axes
+from regard._arguments import LAYOUTS, choice
+from regard._shapes import axes_of
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd") -> tuple[Tensor, Tensor]:
@@ -27,7 +26,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd") 
     weights = (stacked - peak).exp()
     total = weights.sum(0).masked_fill(empty, 1)
 
-    order = [lse_axes(layout).index(axis) for axis in layout[:-1]]
+    order = [axes_of("lse", layout).index(axis) for axis in axes_of("out", layout)[:-1]]
     shares = [share.permute(order).unsqueeze(-1) for share in weights / total]
     out = outs[0] * shares[0]
     for part, share in zip(outs[1:], shares[1:], strict=True):
@@ -42,7 +41,7 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
     shape = list(outs[0].shape)
     if len(shape) != len(layout):
         raise ValueError(f"outs[0] has shape {shape}; layout {layout!r} needs {len(layout)} axes")
-    rows = [shape[layout.index(axis)] for axis in lse_axes(layout)]
+    rows = [shape[axes_of("out", layout).index(axis)] for axis in axes_of("lse", layout)]
     for name, parts, expected in (("outs", outs, shape), ("lses", lses, rows)):
         for index, part in enumerate(parts):
             if list(part.shape) != expected:
