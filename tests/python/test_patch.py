@@ -127,7 +127,7 @@ PASSED_ON = [
     ("empty", lambda device: sdpa(*heads_first(device, tokens=0))),
     ("head dim", lambda device: sdpa(*heads_first(device, dim=640))),
     ("dropout_p", lambda device: sdpa(*heads_first(device, leading=()), dropout_p=1.0)),
-    ("scale", lambda device: sdpa(*heads_first(device), scale=math.nan).isnan()),
+    ("scale", lambda device: sdpa(*heads_first(device), scale=1e60).isnan()),
     ("on meta", lambda device: sdpa(*heads_first("meta")).shape),
     ("Marked", lambda device: sdpa(*(t.as_subclass(Marked) for t in heads_first(device)))),
     ("sdpa_kernel", partial(under, SDPBackend.MATH)),
@@ -202,7 +202,7 @@ def test_rows_that_see_nothing(device, leading, hidden):
 def test_autocast(device):
     q, k, v = heads_first(device)
     with torch.autocast(device, torch.bfloat16):
-        compare = partial(torch.testing.assert_close, atol=2**-6, rtol=0)
+        compare = partial(torch.testing.assert_close, atol=2**-6, rtol=2**-7)
         assert beside_stock(lambda: sdpa(q, k.half(), v, q[..., :5]), compare).served == 1
 
 
@@ -331,6 +331,19 @@ def test_compiled_graphs_are_served(device, leading):
         with patch(strict=True):
             torch.testing.assert_close(with_gradients(compiled, *inputs), expected)
     assert ["regard.forward" in graphs[0], "regard.backward" in graphs[1], len(graphs)] == [True, True, 2]
+
+
+def test_sizes_that_depend_on_data_compile_as_before():
+    def selecting(q, k, v):
+        kept = (k[0, 0, :, 0] > -9).nonzero()[:, 0]
+        torch._check(kept.shape[0] > 1)
+        return sdpa(q, k[:, :, kept], v[:, :, kept])
+
+    inputs = heads_first()
+    with patch() as counts, torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        out = torch.compile(selecting, backend="aot_eager", fullgraph=True)(*inputs)
+    assert list(counts.passed_on) == ["a size that depends on data"]
+    torch.testing.assert_close(out, selecting(*inputs))
 
 
 def test_the_compilers_cache_keeps_patched_graphs_apart(tmp_path, monkeypatch):

@@ -154,12 +154,8 @@ def is_transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
-def is_traced_with_known_sizes(tensor: Tensor) -> bool:
-    """Whether it is a compiler's stand-in for a plain tensor, with no size that depends on data."""
-    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
-
-    return type(tensor) in (FakeTensor, FunctionalTensor) and not has_free_unbacked_symbols(tensor)
-
+TRACED_TYPES = (FakeTensor, FunctionalTensor)
+"""The compilers' stand-ins for plain tensors."""
 
 # The only check of a tensor's value that a compiled graph can hold, with a message and with no wait.
 assert_async = torch._assert_async

@@ -1,6 +1,5 @@
 """Why a call stays with PyTorch. So do bad calls, which then get PyTorch's own errors."""
 
-import math
 from functools import cache
 from itertools import zip_longest
 
@@ -15,6 +14,7 @@ from regard.torch._patch._serving import Call
 Shape = tuple[int, ...]
 
 _WIDEST = 512
+_LARGEST = torch.finfo(torch.float32).max
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -26,8 +26,8 @@ def why_not(call: Call) -> str | None:
         return "torch.func or forward-mode differentiation"
     if torch.compiler.is_exporting():
         return "torch.export"
-    if not 0 <= call.dropout_p < 1 or not math.isfinite(call.scale or 0):
-        return "a dropout_p outside [0, 1), or a scale that is not finite"
+    if not 0 <= call.dropout_p < 1 or not abs(call.scale or 0) <= _LARGEST:
+        return "a dropout_p outside [0, 1), or a scale that float32 cannot hold"
     return _by_tensors(call) or _by_shapes(call)
 
 
@@ -46,8 +46,8 @@ def _by_tensors(call: Call) -> str | None:
     for tensor in call.tensors():
         if tensor.is_nested:
             return "a nested tensor"
-        if type(tensor) not in _PLAIN and not _private.is_traced_with_known_sizes(tensor):
-            return f"a {type(tensor).__name__}"
+        if type(tensor) not in _PLAIN and (reason := _by_subclass(tensor)):
+            return reason
         if tensor.layout is not torch.strided:
             return f"a tensor of layout {tensor.layout}"
         if tensor.device != device:
@@ -57,6 +57,14 @@ def _by_tensors(call: Call) -> str | None:
     if mask is not None and mask.dtype not in (torch.bool, torch.float32, dtype):
         return f"an attn_mask of type {mask.dtype}"
     return _by_device(device, dtype)
+
+
+def _by_subclass(tensor: Tensor) -> str | None:
+    from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols  # slow to import
+
+    if type(tensor) not in _private.TRACED_TYPES:
+        return f"a {type(tensor).__name__}"
+    return "a size that depends on data" if has_free_unbacked_symbols(tensor) else None
 
 
 @cache
