@@ -6,10 +6,11 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from regard.torch import _attention, _onnx  # noqa: F401  (the first defines the operators)
+from regard.torch import _onnx  # noqa: F401
 
 _FOLLOWERS = {
     "torch.utils.flop_counter": "regard.torch._flops",
+    "torch.distributed.tensor": "regard.torch._dtensor",
 }
 
 

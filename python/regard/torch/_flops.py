@@ -1,17 +1,18 @@
 """The operators' counts for `FlopCounterMode`. As with PyTorch's attention, masks save nothing."""
 
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from regard.torch._private import by_name
+from regard.torch._operators import unflatten
 
 
-def _count(operator: Any, key_products: int, value_products: int, *arguments: Any, out_val: Any) -> Any:
-    call = by_name(operator, arguments)
+def _count(operation: str, key_products: int, value_products: int, *arguments: Any, out_val: Any) -> Any:
+    options, tensors, _ = unflatten(operation, arguments)
+    call: dict[str, Any] = options | tensors
     q, v, layout = call["q"], call["v"], call["layout"]
     batch = call["cu_seqlens_q"].shape[0] - 1 if layout == "thd" else q.shape[layout.index("b")]
     pairs = _lengths(call, "q", "q") * _lengths(call, "k", "kv")
@@ -23,8 +24,8 @@ def _count(operator: Any, key_products: int, value_products: int, *arguments: An
 
 def _lengths(call: dict[str, Any], name: str, side: str) -> Any:
     """A tensor of each sequence's tokens, or where no data tells them, the most that one may have."""
-    tensor, layout, table = call[name], call["layout"], call["page_table"]
-    lengths, offsets = call[f"seqlens_{side}"], call[f"cu_seqlens_{side}"]
+    tensor, layout, table = call[name], call["layout"], call.get("page_table")
+    lengths, offsets = call.get(f"seqlens_{side}"), call.get(f"cu_seqlens_{side}")
     if _has_data(lengths):
         return lengths.long()
     if _has_data(offsets):
@@ -36,10 +37,10 @@ def _lengths(call: dict[str, Any], name: str, side: str) -> Any:
     return tensor.shape[layout.index("s")]
 
 
-def _has_data(tensor: Tensor | None) -> bool:
+def _has_data(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
+register_flop_formula(torch.ops.regard.forward, get_raw=True)(partial(_count, "forward", 1, 1))
 # Backward computes the scores again, then dq and dk; and with v's head dim, the weights' gradient and dv.
-for _operator, _products in ((torch.ops.regard.forward, (1, 1)), (torch.ops.regard.backward, (3, 2))):
-    register_flop_formula(_operator, get_raw=True)(partial(_count, _operator.default, *_products))
+register_flop_formula(torch.ops.regard.backward, get_raw=True)(partial(_count, "backward", 3, 2))

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from regard.torch import _private, _unfused
+from regard.torch._operators import unflatten
 
 
 def _decompose(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    call = _private.by_name(torch.ops.regard.forward.default, arguments)
+    options, tensors, _ = unflatten("forward", arguments)
+    call = options | tensors
     if call["dropout_p"]:
         raise ValueError(f"dropout_p is {call['dropout_p']}; it must be 0 for ONNX, so export in eval mode")
     q, k, v = (_unfused.spread(call, name, room=call[name].shape[0]) for name in "qkv")

@@ -161,14 +161,18 @@ TRACED_TYPES = (FakeTensor, FunctionalTensor)
 assert_async = torch._assert_async
 
 
-def by_name(operator: Any, arguments: Sequence[Any]) -> dict[str, Any]:
-    """An operator's arguments, defaults included. Only its schema, which is private, has their names."""
-    schema = operator._schema.arguments
-    values = (*arguments, *(argument.default_value for argument in schema[len(arguments) :]))
-    return {argument.name: value for argument, value in zip(schema, values, strict=True)}
-
-
 def register_for_onnx(operator: Any, decomposition: Callable[..., Any]) -> None:
     """The exporter has no public registry, but uses every entry of this table."""
     torch._decomp.decomposition_table[operator] = decomposition
     torch._decomp.meta_table[operator] = operator  # or fake tensors would take the decomposition too
+
+
+def jagged_axis(tensor: Any) -> int:
+    """The public shape marks it only by a private kind of integer."""
+    axis: int = tensor._ragged_idx
+    return axis
+
+
+def known_seqlens(tensor: Any) -> tuple[int | None, int | None]:
+    """A jagged tensor's shortest and longest length, where it has them without waiting for the device."""
+    return tensor._maybe_min_seqlen, tensor._maybe_max_seqlen
