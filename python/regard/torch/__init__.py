@@ -10,5 +10,14 @@ from regard.torch._dropout import dropout_mask
 from regard.torch._merge import merge
 from regard.torch._patch import patch
 from regard.torch._sdpa import scaled_dot_product_attention
+from regard.torch._weights import weights
 
-__all__ = ["attention", "dropout_mask", "explain", "merge", "patch", "scaled_dot_product_attention"]
+__all__ = [
+    "attention",
+    "dropout_mask",
+    "explain",
+    "merge",
+    "patch",
+    "scaled_dot_product_attention",
+    "weights",
+]
