@@ -31,7 +31,7 @@ SIGNATURES = {
 }
 
 
-@pytest.mark.parametrize("name", fa.__all__)
+@pytest.mark.parametrize("name", SIGNATURES)
 def test_signatures_are_flash_attentions(name):
     parameters = inspect.signature(getattr(fa, name)).parameters.values()
     assert ", ".join(str(p.replace(annotation=p.empty)) for p in parameters) == SIGNATURES[name]
@@ -138,6 +138,16 @@ def test_attn_probs_of_packed_sequences(device):
     assert not weights[0, :, 7:].any()
     torch.testing.assert_close(torch.einsum("hij,jhd->ihd", kept[0, :, :7, :7], v[:7]), out[:7])
     torch.testing.assert_close(torch.einsum("hij,jhd->ihd", kept[1], v[7:]), out[7:])
+
+
+def test_attn_probs_of_a_block_table(device):
+    q, k, v = qkv(device, queries=3, keys=8)
+    table, starts = torch.tensor([[1, 0]], device=device), torch.tensor([[0, 3], [0, 16]], device=device)
+    out, _, weights = fa.flash_attn_varlen_func(
+        q[0], k, v, *starts, 3, 16, 0.25, return_attn_probs=True, block_table=table
+    )
+    kept = weights[0].clamp(min=0) / 0.75
+    torch.testing.assert_close(torch.einsum("hij,jhd->ihd", kept, v.flip(0).flatten(0, 1)), out)
 
 
 def test_varlen_reads_a_block_table(device):

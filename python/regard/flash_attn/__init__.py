@@ -8,15 +8,16 @@ from regard._frameworks import require
 
 require("torch", __name__)
 
-from regard.flash_attn._functions import (
+from regard.flash_attn._install import VERSION, install
+from regard.flash_attn.flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
+    flash_attn_with_kvcache,
 )
-from regard.flash_attn._kvcache import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_func",
@@ -26,4 +27,6 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "install",
 ]
+__version__ = VERSION

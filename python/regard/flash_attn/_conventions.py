@@ -1,25 +1,19 @@
 """FlashAttention-2's options and results in terms of Regard's."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import wraps
+from collections.abc import Sequence
 from numbers import Real
-from typing import ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from regard._renaming import renaming
-from regard.torch import attention, dropout_mask
+from regard.torch import attention, dropout_mask, weights
 from regard.torch._attention import Keywords
 from regard.torch._dropout import draw_rng_state
 from regard.torch._scalars import plain
+from regard.torch._without_autocast import without_autocast
 
-P = ParamSpec("P")
-Result = TypeVar("Result")
-
-_WIDEST_VALUE = 512
 NAMES = {
     "scale": "softmax_scale",
     "window_left": "window_size[0]",
@@ -64,19 +58,6 @@ def flash_lse(lse: Tensor) -> Tensor:
     return lse.masked_fill(lse == -math.inf, math.inf)
 
 
-def without_autocast(function: Callable[P, Result]) -> Callable[P, Result]:
-    """FlashAttention computes in the type that it is given."""
-
-    @wraps(function)
-    def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
-        if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
-            return function(*arguments, **keywords)
-        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
-            return function(*arguments, **keywords)
-
-    return call
-
-
 @without_autocast
 @renaming(**NAMES)
 def attend(
@@ -90,32 +71,6 @@ def attend(
     out, lse = attention(q, k, v, return_lse=True, **with_dropout)
     if rng_state is None:
         return out, flash_lse(lse), q.new_empty(0)
-    if keywords.get("page_table") is not None:
-        raise ValueError("return_attn_probs with dropout is not available together with block_table")
-    weights = _weights(q.detach(), k.detach(), keywords)
-    return (
-        out,
-        flash_lse(lse),
-        torch.where(dropout_mask(weights.shape, dropout_p, rng_state), weights, -weights),
-    )
-
-
-def _weights(q: Tensor, k: Tensor, keywords: Keywords) -> Tensor:
-    """The softmax's weights, [b, h, sq, skv]. They are what attention gives where v is the identity."""
-    starts_q, starts_k = keywords.get("cu_seqlens_q"), keywords.get("cu_seqlens_kv")
-    if starts_q is None or starts_k is None:
-        places = torch.arange(k.shape[1], device=k.device)
-        return _on_identity(q, k, places, k.shape[1], keywords).transpose(1, 2)
-
-    tokens = torch.arange(len(k), device=k.device)
-    places = tokens - starts_k[torch.searchsorted(starts_k.contiguous(), tokens, right=True) - 1]
-    packed = _on_identity(q, k, places, keywords["max_seqlen_kv"] or len(k), keywords)
-    rows = starts_q[:-1, None] + torch.arange(keywords["max_seqlen_q"] or len(q), device=q.device)
-    rows = torch.where(rows < starts_q[1:, None], rows, len(q))
-    return F.pad(packed, (0, 0, 0, 0, 0, 1))[rows].transpose(1, 2)
-
-
-def _on_identity(q: Tensor, k: Tensor, places: Tensor, width: int, keywords: Keywords) -> Tensor:
-    identity = (places[:, None, None] == torch.arange(width, device=k.device)).to(k.dtype)
-    blocks = identity.expand(*k.shape[:-1], width).split(_WIDEST_VALUE, dim=-1)
-    return torch.cat([attention(q, k, block, **keywords) for block in blocks], dim=-1)
+    probabilities = weights(q.detach(), k.detach(), **keywords).to(q.dtype)
+    kept = dropout_mask(probabilities.shape, dropout_p, rng_state)
+    return out, flash_lse(lse), torch.where(kept, probabilities, -probabilities)

@@ -11,11 +11,12 @@ from torch import Tensor
 
 from regard._renaming import renaming
 from regard.flash_attn._cache import Cache
-from regard.flash_attn._conventions import NAMES, flash_lse, translate, without_autocast
+from regard.flash_attn._conventions import NAMES, flash_lse, translate
 from regard.flash_attn._ranges import require_within, within
 from regard.flash_attn._rotary import Rotary
 from regard.torch import attention
 from regard.torch._attention import Keywords
+from regard.torch._without_autocast import without_autocast
 
 _CAPACITY = "the cache's capacity"
 _REFUSED = -1  # as a length or a page, the library answers it with NaN and an error
