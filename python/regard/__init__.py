@@ -27,6 +27,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "flash_attn", "flax", "jax", "torch", "transformers"):
+    if name in ("distributed", "flash_attn", "flax", "jax", "torch", "transformers", "xformers"):
         return importlib.import_module(f"regard.{name}")
     raise AttributeError(f"module 'regard' has no attribute {name!r}")
