@@ -85,5 +85,5 @@ def test_what_it_cannot_do_is_refused_by_name():
         scaled_dot_product_attention(key.double(), key, key)
     with pytest.raises(TypeError, match="scale is tensor"):
         scaled_dot_product_attention(key, key, key, scale=torch.tensor(0.5, requires_grad=True))
-    with pytest.raises(TypeError, match="query must be a dense tensor"):
-        scaled_dot_product_attention(torch.nested.nested_tensor(list(key[0]), layout=torch.jagged), key, key)
+    with pytest.raises(TypeError, match="key must be a dense tensor"):
+        scaled_dot_product_attention(key, torch.nested.nested_tensor(list(key[0]), layout=torch.jagged), key)

@@ -9,6 +9,7 @@ from torch import Tensor
 from regard._arguments import Options
 from regard._renaming import renaming
 from regard.torch._attention import attend_as_given
+from regard.torch._jagged import attend_jagged
 from regard.torch._scalars import plain
 
 
@@ -44,6 +45,10 @@ def _translate(
     scale: float | None,
     enable_gqa: bool,
 ) -> Tensor:
+    if isinstance(query, Tensor) and query.layout == torch.jagged:
+        return attend_jagged(
+            query, key, value, attn_mask, plain(dropout_p), is_causal, plain(scale), enable_gqa
+        )
     shapes = _shape("query", query), _shape("key", key), _shape("value", value)
     align = "top_left"
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
@@ -75,7 +80,7 @@ def _translate(
 
 def _shape(name: str, tensor: Tensor) -> torch.Size:
     if not isinstance(tensor, Tensor) or tensor.is_nested:
-        raise TypeError(f"{name} must be a dense tensor; for ragged batches, use attention(layout='thd')")
+        raise TypeError(f"{name} must be a dense tensor, unless all three are jagged")
     shape = tensor.shape
     if len(shape) < 2:
         raise ValueError(f"{name} has shape {list(shape)}; it must be [..., tokens, dim]")
