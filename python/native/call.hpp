@@ -1,61 +1,81 @@
 // A call of the C ABI, filled in from Python by the table of arguments.
 #pragma once
 
-#include "python.hpp"
-#include "semantics/arguments.hpp"
+#include "options.hpp"
+#include "tensors.hpp"
 
 namespace regard::python {
 
-// These are in the order of regard.h's constants.
-inline constexpr std::string_view operations[] = {"forward", "backward"};
-inline constexpr std::string_view device_types[] = {"cpu", "cuda", "hip"};
-inline constexpr std::string_view layouts[] = {"bshd", "bhsd", "sbhd", "thd"};
-inline constexpr std::string_view aligns[] = {"", "top_left", "bottom_right"};
-inline constexpr std::string_view dtypes[] = {"", "float32", "float16", "bfloat16", "int32", "int64", "bool"};
-
-template <class T>
-T& field_at(void* holder, size_t offset) {
-  return *reinterpret_cast<T*>(static_cast<char*>(holder) + offset);
-}
-
-const Argument& argument_of(PyObject* name);
-
-// `options` is a dict by the table's names. The problem borrows its strings.
-void read_options(PyObject* options, regard_problem& problem);
-
-// `array` has DLPack's exchange table, or is a DLPack capsule or a `Spec`. The tensor borrows its memory.
-regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor);
-void* current_stream(PyObject* array, regard_device device);
-
-// Closes the gaps. The last axis becomes innermost, and the others nest as they did.
-void make_dense(regard_tensor& tensor);
-
-class Call {
+class Call : public regard_call {
  public:
-  // `tensors` is a dict by name. `results` is a tuple of the names of more, which get a shape but no data.
-  Call(PyObject* operation, PyObject* options, PyObject* tensors, PyObject* results);
+  // Given are the operation, dicts of options and tensors, and the names of results, which get no data yet.
+  explicit Call(PyObject* const* given) : regard_call{sizeof(regard_call), 0, &problem_, &outputs_, nullptr} {
+    static constexpr std::string_view operations[] = {"forward", "backward"};
+    operation = REGARD_FORWARD + choice("operation", given[0], operations);
+    if (operation == REGARD_BACKWARD) gradients = &gradients_;
+    options_hash_ = read_options(given[1], problem_);
+    read_tensors(given[2]);
+    for (int n = 0; n < checked(PyTuple_Size(given[3])); ++n)
+      lay_out(argument_of(PyTuple_GetItem(given[3], n)));
+  }
   Call(const Call&) = delete;
 
-  const regard_call* get() const { return &call_; }
-  regard_tensor& tensor(const Argument& argument) { return structs_.tensor(argument); }
+  regard_tensor& tensor(const Argument& argument) {
+    if (argument.kind != Kind::tensor) raise(PyExc_TypeError, "%s is not a tensor", argument.name.data());
+    void* const holders[] = {&problem_, &outputs_, &gradients_};
+    return field_at<regard_tensor>(holders[static_cast<int>(argument.holder)], argument.field);
+  }
 
   // Of all that a plan depends on.
-  size_t hash() const;
+  size_t hash() {
+    size_t hash = options_hash_;
+    for (const Argument& argument : arguments) {
+      regard_tensor key = argument.kind == Kind::tensor ? tensor(argument) : regard_tensor{};
+      key.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(key.data) % REGARD_ALIGNMENT);
+      const std::string_view bytes(reinterpret_cast<char*>(&key), sizeof(key));
+      hash = 31 * hash + (key.dtype == REGARD_ABSENT ? 0 : std::hash<std::string_view>()(bytes));
+    }
+    return hash;
+  }
 
  private:
-  struct Structs {
-    regard_problem problem{sizeof(problem)};
-    regard_outputs outputs{sizeof(outputs)};
-    regard_gradients gradients{sizeof(gradients)};
+  void read_tensors(PyObject* tensors) {
+    regard_device& shared = problem_.device;
+    PyObject *name, *array, *first = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(tensors, &place, &name, &array) != 0;) {
+      const auto [type, index] = read_tensor(text_of(name), array, tensor(argument_of(name)));
+      if (first == nullptr) first = name, shared = {type, index};
+      if (type == shared.type && index == shared.index) continue;
+      raise(PyExc_ValueError, "%U is on %s:%d and %U on %s:%d; all must be on one device", name,
+            device_types[type].data(), index, first, device_types[shared.type].data(), shared.index);
+    }
+  }
 
-    regard_tensor& tensor(const Argument& argument);
-  };
+  // Where q or v has too few axes, this reads zeros, and the library then refuses that tensor.
+  void lay_out(const Argument& result) {
+    regard_tensor& laid = tensor(result);
+    if (!result.gradient_of.empty()) {
+      laid = tensor(primal_of(result));
+    } else if (result.form == Form::tokens) {
+      laid = problem_.q;
+      laid.shape[std::max(laid.rank - 1, 0)] = problem_.v.shape[std::max(problem_.v.rank - 1, 0)];
+    } else {
+      laid = {.dtype = REGARD_FLOAT32};
+      const std::string_view layout = layouts[problem_.layout];
+      for (const char role : result.axes) {
+        const size_t axis = role == 'i' ? layout.find_first_of("st") : layout.find(role);
+        if (role == '2') laid.shape[laid.rank++] = 2;
+        if (axis != std::string_view::npos) laid.shape[laid.rank++] = problem_.q.shape[axis];
+      }
+    }
+    laid.data = nullptr;
+    make_dense(laid);
+  }
 
-  void read_tensors(PyObject* tensors);
-  void lay_out(const Argument& result);
-
-  Structs structs_;
-  regard_call call_{sizeof(call_), 0, &structs_.problem, &structs_.outputs, nullptr};
+  regard_problem problem_{sizeof(problem_)};
+  regard_outputs outputs_{sizeof(outputs_)};
+  regard_gradients gradients_{sizeof(gradients_)};
+  size_t options_hash_ = 0;
 };
 
 }  // namespace regard::python

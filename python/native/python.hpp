@@ -7,7 +7,6 @@
 #include <memory>
 #include <span>
 #include <string>
-#include <string_view>
 
 namespace regard::python {
 
@@ -44,9 +43,9 @@ Object tuple_of(Py_ssize_t size, const Make& make) {
   return tuple;
 }
 
-inline Object type_name(PyObject* object) { return own(PyType_GetName(Py_TYPE(object))); }
-
 inline const char* text_of(PyObject* text) { return checked(PyUnicode_AsUTF8AndSize(text, nullptr)); }
+
+inline std::string type_name(PyObject* value) { return text_of(own(PyType_GetName(Py_TYPE(value))).get()); }
 
 // The place of a string among `names`. An empty name stands for None.
 inline int choice(const char* name, PyObject* value, std::span<const std::string_view> names) {
@@ -54,8 +53,7 @@ inline int choice(const char* name, PyObject* value, std::span<const std::string
   const auto found = std::ranges::find(names, text);
   if (found != names.end() && text.empty() == (value == Py_None)) return found - names.begin();
   std::string listed;
-  for (const std::string_view known : names)
-    listed += known.empty() ? ", None" : ", '" + std::string(known) + "'";
+  for (const auto known : names) listed += known.empty() ? ", None" : ", '" + std::string(known) + "'";
   raise(PyExc_ValueError, "%s is %R; it must be one of %s", name, value, listed.c_str() + 2);
 }
 

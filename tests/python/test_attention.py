@@ -181,7 +181,7 @@ BAD_INPUT = [
     ({"k": torch.zeros(2, 19, 3, 16), "v": torch.zeros(2, 19, 3, 16)}, ValueError, "3 heads"),
     ({"v": torch.zeros(2, 20, 4, 16)}, ValueError, r"v .*\[2, 20, 4, 16\]"),
     ({"v": torch.zeros(())}, ValueError, r"v has shape \[\]"),
-    ({"bias": torch.zeros(1, 1, 1, 1, 19)}, ValueError, "bias has shape"),
+    ({"bias": torch.zeros(1, 1, 1, 1, 19)}, ValueError, "bias has 5 axes"),
     ({"bias": torch.zeros(19, device="meta")}, ValueError, "bias is on meta"),
     ({"mask": torch.zeros(19)}, TypeError, "mask .*float32"),
     ({"bias": torch.zeros(19).to_sparse()}, TypeError, "bias must be a dense tensor"),

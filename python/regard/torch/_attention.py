@@ -6,9 +6,9 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from regard._arguments import Options, Window, environment_flag, read_keywords, window_sides
+from regard._arguments import Options, Window, read_keywords, window_sides
 from regard._reports import Explanation, explain_call
-from regard.torch._autograd import attend, needs_backward
+from regard.torch._autograd import attend, deterministic_by_default, needs_backward
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
 from regard.torch._operators import check
@@ -120,10 +120,8 @@ def attention(  # type: ignore[misc]
 
 @torch.fx.wrap
 def attend_as_given(options: Options, given: Mapping[str, Any], return_lse: bool) -> Sequence[Tensor]:
-    """`attend` on a caller's arguments, which may still need checking, autocast and defaults."""
+    """`attend` on a caller's arguments, which may still need checking, autocast and a state for dropout."""
     tensors = _read_tensors(given)
-    if options["deterministic"] is None:
-        options = {**options, "deterministic": _deterministic_by_default()}
     if options["dropout_p"] and "rng_state" not in tensors:
         tensors["rng_state"] = draw_rng_state(tensors["q"].device)
     return attend(options, tensors, return_lse)
@@ -139,17 +137,13 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keyw
 def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]) -> tuple[Options, Tensors]:
     """What `attention` makes of its arguments, for a call that is about to be planned."""
     if keywords.get("deterministic") is None:
-        keywords = {**keywords, "deterministic": _deterministic_by_default()}
+        keywords = {**keywords, "deterministic": deterministic_by_default()}
     options, given = read_keywords(q, k, v, keywords)
     tensors = _read_tensors(given)
     check(options, tensors)
     if q.is_meta:
         raise ValueError("q is on meta; Regard runs on cpu and cuda devices")
     return options, tensors
-
-
-def _deterministic_by_default() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
 
 
 def _read_tensors(given: Mapping[str, Any]) -> Tensors:

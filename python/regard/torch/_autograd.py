@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from regard._arguments import GRADIENTS, Options
-from regard.torch._launch import Tensors, launch
+from regard._arguments import GRADIENTS, Options, environment_flag
+from regard.torch._launch import Names, Tensors, launch
 from regard.torch._operators import LIBRARY, dispatch, unflatten
 from regard.torch._private import Derivative, needs_dispatcher, register_derivative
 
@@ -18,14 +18,21 @@ _GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
     """Differentiable `[out]`, or `[out, lse]`."""
     results = ("out", "lse") if return_lse else ("out",)
-    if needs_dispatcher(tensors.values()):
-        return dispatch("forward", options, tensors, results)
-    if needs_backward(tensors):
-        return _with_history(options, tensors, launch("forward", options, tensors, (*results, "stats")))
-    return launch("forward", options, tensors, results)
+    watched = needs_dispatcher(tensors.values())
+    plain = not (watched or needs_backward(tensors))
+    if options["deterministic"] is None:  # it matters only to backward, and takes a while to look up
+        options = {**options, "deterministic": not plain and deterministic_by_default()}
+    if plain or watched:
+        return (launch if plain else dispatch)("forward", options, tensors, results)
+    computed = launch("forward", options, tensors, (*results, "stats"))
+    return RegardAttention.apply(*tensors.values(), (options, tensors, computed))
 
 
-def compute(operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]) -> Sequence[Tensor]:
+def deterministic_by_default() -> bool:
+    return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
+
+
+def compute(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
     """`launch`, for any tensors, inside an `autograd.Function`."""
     run = dispatch if is_grad_enabled() or needs_dispatcher(tensors.values()) else launch
     return run(operation, options, tensors, results)
@@ -39,7 +46,7 @@ def needs_backward(tensors: Tensors) -> bool:
     return False
 
 
-def gradients_of(names: Iterable[str]) -> tuple[str, ...]:
+def gradients_of(names: Iterable[str]) -> Names:
     """The names of these inputs' gradients."""
     try:
         return tuple(map(_GRADIENT_OF.__getitem__, names))
@@ -62,10 +69,6 @@ def backward_inputs(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Tenso
     return tensors
 
 
-def _refuse_forward_mode(ctx: Any, *tangents: Any) -> Any:
-    raise NotImplementedError("attention has no forward-mode derivative")
-
-
 class RegardAttention(Derivative):
     """Forward has already run. Its inputs come first for autograd to see, and then the whole call."""
 
@@ -73,7 +76,7 @@ class RegardAttention(Derivative):
     def forward(ctx: Any, *arguments: Any) -> Any:
         ctx.options, tensors, results = arguments[-1]
         save(ctx, tensors, results[0], results[-1])
-        return results[:-1]
+        return results[:-1]  # without `stats`
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
@@ -82,10 +85,12 @@ class RegardAttention(Derivative):
         gradients = iter(compute("backward", ctx.options, backward_inputs(ctx, dout, dlse), results))
         return tuple([next(gradients) if wanted else None for wanted in needed])
 
-    jvp = staticmethod(_refuse_forward_mode)
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError("attention has no forward-mode derivative")
 
 
-class RegardGradients(Derivative):
+class RegardGradients(RegardAttention):
     """Inside a graph, a derivative of the gradients must fail, and not count as zero."""
 
     @staticmethod
@@ -96,17 +101,10 @@ class RegardGradients(Derivative):
     def backward(ctx: Any, *gradients: Any) -> Any:
         raise NotImplementedError("attention has no second derivative")
 
-    jvp = staticmethod(_refuse_forward_mode)
-
-
-def _with_history(options: Options, tensors: Tensors, results: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    """All results but the last, which is `stats`."""
-    return RegardAttention.apply(*tensors.values(), (options, tensors, results))
-
 
 def _forward_history(results: tuple[Tensor, ...], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
     options, tensors, _ = unflatten("forward", arguments)
-    return *_with_history(options, tensors, results), results[-1]
+    return *RegardAttention.apply(*tensors.values(), (options, tensors, results)), results[-1]
 
 
 def _backward_history(results: list[Tensor], arguments: Sequence[Any]) -> list[Tensor]:

@@ -8,21 +8,15 @@ from regard._native import run
 from regard.torch._private import profiled
 
 Tensors = dict[str, Tensor]
+Names = tuple[str, ...]
 
-_DTYPES = {
-    "float32": torch.float32,
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "int32": torch.int32,
-}
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
 _EVENTS = {"forward": "regard::attention", "backward": "regard::attention_backward"}
 
 
-def launch(
-    operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]
-) -> tuple[Tensor, ...]:
+def launch(operation: str, options: Options, tensors: Tensors, results: Names) -> tuple[Tensor, ...]:
     with profiled(_EVENTS[operation]):
-        return run(operation, options, tensors, results, _allocate, torch.get_num_threads())
+        return run(operation, options, tensors, results, _allocate, torch.get_num_threads(), None)
 
 
 def _allocate(q: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

@@ -5,6 +5,7 @@ Their arguments are those of the table. Plain eager calls go around them.
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, INPUTS, LAYOUTS, OUTPUTS, Options, choice
 from regard._native import check_options
 from regard._shapes import Spec, result_spec
-from regard.torch._launch import Tensors, launch
+from regard.torch._launch import Names, Tensors, launch
 from regard.torch._vmap import map_over
 
 LIBRARY = torch.library.Library("regard", "FRAGMENT")
@@ -23,17 +24,14 @@ _KINDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "flag": ("bool", (int, SymBool)),
     "real": ("float", (float, int, SymFloat, SymInt)),
     "integer": ("SymInt", (int, SymInt)),
-    "origin": ("SymInt[]", (tuple, list)),
+    "origin": ("SymInt[]", (tuple,)),
     **dict.fromkeys(("layout", "align", "text"), ("str", (str,))),
 }
 
 # Saved programs pass arguments by position. So the rows that the first release lacked go last, with defaults.
 _ROWS = [name for name, argument in ARGUMENTS.items() if argument.holder == "problem"]
 _FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
-_TENSORS, _OPTIONS = (
-    [name for name in _FIRST if name in INPUTS],
-    [name for name in _FIRST if name in DEFAULTS],
-)
+_TENSORS, _OPTIONS = ([name for name in _FIRST if name in kind] for kind in (INPUTS, DEFAULTS))
 _LATER = _ROWS[len(_FIRST) :]
 PARAMETERS = {
     "forward": (*_TENSORS, *_OPTIONS, *_LATER),
@@ -41,43 +39,33 @@ PARAMETERS = {
 }
 
 
-def flatten(
-    operation: str, options: Options, tensors: Tensors, results: Sequence[str] = OUTPUTS
-) -> list[Any]:
+def flatten(operation: str, options: Options, tensors: Tensors, results: Names = OUTPUTS) -> list[Any]:
     call = {**DEFAULTS, **options, **tensors, "wanted": [name in results for name in GRADIENTS]}
     return [call.get(name) for name in PARAMETERS[operation]]
 
 
-def unflatten(operation: str, arguments: Sequence[Any]) -> tuple[Options, Tensors, tuple[str, ...]]:
+def unflatten(operation: str, arguments: Sequence[Any]) -> tuple[Options, Tensors, Names]:
     """The dispatcher leaves out the last arguments where they have their defaults."""
     call = dict(zip(PARAMETERS[operation], arguments, strict=False))
     options = {name: call.pop(name, default) for name, default in DEFAULTS.items()}
-    gradients = tuple(name for name, wanted in zip(GRADIENTS, call.pop("wanted", ()), strict=False) if wanted)
+    options["dropout_origin"] = tuple(options["dropout_origin"])
+    gradients = tuple(compress(GRADIENTS, call.pop("wanted", ())))
     tensors = {name: tensor for name, tensor in call.items() if tensor is not None}
     return options, tensors, OUTPUTS if operation == "forward" else gradients
 
 
-def dispatch(
-    operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]
-) -> Sequence[Tensor]:
+def dispatch(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
     """Like `launch`, but differentiable."""
     check(options, tensors)
-    arguments = flatten(operation, options, tensors, results)
-    if operation == "forward":
-        named = dict(zip(OUTPUTS, torch.ops.regard.forward(*arguments), strict=True))
-    else:
-        wanted = [name for name in GRADIENTS if name in results]
-        named = dict(zip(wanted, torch.ops.regard.backward(*arguments), strict=True))
-    return [named[name] for name in results]
+    computed = getattr(torch.ops.regard, operation)(*flatten(operation, options, tensors, results))
+    order = OUTPUTS if operation == "forward" else [name for name in GRADIENTS if name in results]
+    return [computed[order.index(name)] for name in results]
 
 
 def check(options: Options, tensors: Tensors) -> None:
     """Refuses, as `launch` does, what the dispatcher would convert or would keep from reaching it."""
     for name, value in options.items():
-        usual = (
-            DEFAULTS[name] is None if value is None else isinstance(value, _KINDS[ARGUMENTS[name].kind][1])
-        )
-        if not usual:
+        if not isinstance(value, _KINDS[ARGUMENTS[name].kind][1]) and value is not DEFAULTS[name]:
             check_options({name: value})
     layout, device = options["layout"], tensors["q"].device
     choice("layout", layout, LAYOUTS)
@@ -87,16 +75,12 @@ def check(options: Options, tensors: Tensors) -> None:
         if tensor.device != device:
             raise ValueError(f"{name} is on {tensor.device} and q on {device}; all must be on one device")
         if (name == "q" and tensor.dim() != len(layout)) or (name == "v" and tensor.dim() == 0):
-            raise ValueError(
-                f"{name} has shape {list(tensor.shape)}; layout {layout!r} needs {len(layout)} axes"
-            )
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; {layout!r} has {len(layout)} axes")
 
 
-def _fake(operation: str, options: Options, tensors: Tensors, results: tuple[str, ...]) -> list[Tensor]:
+def _fake(operation: str, options: Options, tensors: Tensors, results: Names) -> list[Tensor]:
     check(options, tensors)  # one tensor on the meta device is enough to lead here
-    inputs = {
-        name: Spec(str(t.dtype).removeprefix("torch."), t.shape, t.stride()) for name, t in tensors.items()
-    }
+    inputs = {n: Spec(str(t.dtype).removeprefix("torch."), t.shape, t.stride()) for n, t in tensors.items()}
     specs = [result_spec(name, options["layout"], inputs) for name in results]
     return [tensors["q"].new_empty_strided(s.shape, s.strides, dtype=getattr(torch, s.dtype)) for s in specs]
 
@@ -114,12 +98,9 @@ def _define(operation: str, returned: type, returns: str) -> None:
         return returned(kernel(operation, *unflatten(operation, arguments)))
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        mapped = {
-            name: dim for name, dim in zip(PARAMETERS[operation], dims, strict=False) if type(dim) is int
-        }
-        results = map_over(
-            partial(dispatch, operation), info.batch_size, mapped, *unflatten(operation, arguments)
-        )
+        mapped = {n: dim for n, dim in zip(PARAMETERS[operation], dims, strict=False) if type(dim) is int}
+        call = unflatten(operation, arguments)
+        results = map_over(partial(dispatch, operation), info.batch_size, mapped, *call)
         return returned(results), returned([0] * len(results))
 
     # The results' strides follow the inputs', so a compiler must not change those.

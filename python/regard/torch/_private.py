@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
+from operator import or_
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -28,9 +29,7 @@ is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
-_OTHER_KEYS = ~reduce(
-    int.__or__, (DispatchKeySet(getattr(DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
-)
+_OTHER_KEYS = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, key)) for key in _PLAIN_KEYS)).raw_repr()
 
 
 def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:

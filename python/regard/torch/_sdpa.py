@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,43 +30,27 @@ def scaled_dot_product_attention(
     Tensors are [..., heads, tokens, dim], and their leading axes broadcast. `is_causal` starts at the top
     left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
     """
-    out: Tensor = _translate(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-    return out
+    options: Options = {"layout": "bhsd", "align": "top_left", "causal": is_causal, "deterministic": None}
+    options["scale"], options["dropout_p"] = plain(scale), plain(dropout_p)
+    return _translate(query, key, value, attn_mask, options, enable_gqa)
 
 
 @torch.fx.wrap
 @renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
 def _translate(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    scale: float | None,
-    enable_gqa: bool,
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
 ) -> Tensor:
     if isinstance(query, Tensor) and query.layout == torch.jagged:
-        return attend_jagged(
-            query, key, value, attn_mask, plain(dropout_p), is_causal, plain(scale), enable_gqa
-        )
+        numbers = options["dropout_p"], options["causal"], options["scale"]
+        return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)
     shapes = _shape("query", query), _shape("key", key), _shape("value", value)
-    align = "top_left"
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
         raise TypeError(f"attn_mask has type {type(attn_mask).__name__}; it must be a torch.Tensor")
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # from torch.nn.attention.bias, with no data
-        if is_causal:
+        if options["causal"]:
             raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
         align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
-        attn_mask, is_causal = None, True
-    options = {
-        "layout": "bhsd",
-        "scale": plain(scale),
-        "causal": is_causal,
-        "align": align,
-        "dropout_p": plain(dropout_p),
-        "deterministic": None,
-    }
+        attn_mask, options = None, {**options, "causal": True, "align": align}
     if _need_no_broadcast(*shapes, enable_gqa):
         return _attend_4d(query, key, value, attn_mask, options)
 

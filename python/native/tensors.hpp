@@ -1,0 +1,112 @@
+// Where an array's data lies.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include "python.hpp"
+#include "regard/regard.h"
+
+namespace regard::python {
+
+// These are in the order of regard.h's constants.
+inline constexpr std::string_view device_types[] = {"cpu", "cuda", "hip"};
+inline constexpr std::string_view dtypes[] = {"", "float32", "float16", "bfloat16", "int32", "int64", "bool"};
+
+// Closes the gaps. The last axis becomes innermost, a broadcast one stays put, and others nest as they did.
+inline void make_dense(regard_tensor& tensor) {
+  int order[] = {0, 1, 2, 3};
+  const auto depth = [&](int axis) { return std::pair(-std::abs(tensor.strides[axis]), axis); };
+  for (int inner = 1; inner < tensor.rank - 1; ++inner) {
+    for (int outer = 0; outer < inner; ++outer) {
+      const bool broadcast = tensor.strides[outer] == 0 || tensor.strides[inner] == 0;
+      if (!broadcast && depth(order[inner]) < depth(order[outer])) std::swap(order[outer], order[inner]);
+    }
+  }
+  uint64_t step = 1;  // unsigned, since it may wrap for a shape that the library will refuse
+  for (int place = tensor.rank - 1; place >= 0; --place) {
+    tensor.strides[order[place]] = static_cast<int64_t>(step);
+    step *= tensor.shape[order[place]];
+  }
+}
+
+// DLPack's structs begin with their version.
+template <class Struct>
+const Struct& open_capsule(const char* name, PyObject* capsule, const char* kind) {
+  const auto* version = static_cast<DLPackVersion*>(checked(PyCapsule_GetPointer(capsule, kind)));
+  if (version->major == DLPACK_MAJOR_VERSION) return *reinterpret_cast<const Struct*>(version);
+  raise(PyExc_TypeError, "%s comes as DLPack %u; Regard reads version 1", name, version->major);
+}
+
+inline const DLPackExchangeAPI& exchange_table(const char* name, PyObject* array) {
+  static PyObject* const attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
+  const Object capsule = own(PyObject_GetAttr(reinterpret_cast<PyObject*>(Py_TYPE(array)), attribute));
+  return open_capsule<DLPackExchangeAPI>(name, capsule.get(), "dlpack_exchange_api");
+}
+
+inline DLTensor borrow(const char* name, PyObject* array) {
+  if (DLTensor tensor; !PyCapsule_CheckExact(array)) {
+    checked(exchange_table(name, array).dltensor_from_py_object_no_sync(array, &tensor));
+    return tensor;
+  }
+  // DLPack 1 lets a library answer with the capsule that has no version, as JAX does.
+  if (PyCapsule_IsValid(array, "dltensor"))
+    return *static_cast<DLTensor*>(PyCapsule_GetPointer(array, "dltensor"));
+  return open_capsule<DLManagedTensorVersioned>(name, array, "dltensor_versioned").dl_tensor;
+}
+
+inline std::string dtype_name(DLDataType type) {
+  constexpr const char* codes[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  std::string name = type.code < std::size(codes) ? codes[type.code] : "float";
+  if (type.code != kDLBool || type.bits != 8) name += std::to_string(type.bits);
+  return type.lanes == 1 ? name : name + "x" + std::to_string(type.lanes);
+}
+
+// All but the shape and the strides.
+inline regard_tensor begin_tensor(const char* name, void* data, const char* dtype, int rank) {
+  const auto* found = std::ranges::find(dtypes, dtype);
+  const char* allowed =
+      "float32, float16 or bfloat16 for data, int32 or int64 for indices, and bool for a mask";
+  if (found == std::end(dtypes))
+    raise(PyExc_TypeError, "%s has type %s; Regard takes %s", name, dtype, allowed);
+  if (rank > REGARD_MAX_RANK) raise(PyExc_ValueError, "%s has %d axes; it may have 4 at most", name, rank);
+  return {data, static_cast<regard_dtype>(found - dtypes), rank};
+}
+
+inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& tensor) {
+  const char* dtype;
+  PyObject *shape, *strides, *type, *address, *owner;
+  int index;
+  checked(PyArg_ParseTuple(spec, "sOO(Oi)OO", &dtype, &shape, &strides, &type, &index, &address, &owner));
+  tensor = begin_tensor(name, checked(PyLong_AsVoidPtr(address)), dtype, checked(PyTuple_Size(shape)));
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    tensor.shape[axis] = checked(PyLong_AsLongLong(PyTuple_GetItem(shape, axis)));
+    tensor.strides[axis] = checked(PyLong_AsLongLong(checked(PyTuple_GetItem(strides, axis))));
+  }
+  return {choice("device", type, device_types), index};
+}
+
+// `array` has DLPack's exchange table, or is a DLPack capsule or a `Spec`. The tensor borrows its memory.
+inline regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor) {
+  if (PyTuple_Check(array)) return read_spec(name, array, tensor);
+  const DLTensor given = borrow(name, array);
+  void* data = static_cast<char*>(given.data) + given.byte_offset;
+  tensor = begin_tensor(name, data, dtype_name(given.dtype).c_str(), given.ndim);
+  std::copy_n(given.shape, tensor.rank, tensor.shape);
+  if (given.strides != nullptr) std::copy_n(given.strides, tensor.rank, tensor.strides);
+  if (given.strides == nullptr) make_dense(tensor);
+  const auto [type, index] = given.device;
+  if (type == kDLCPU || type == kDLCUDAHost || type == kDLROCMHost) return {REGARD_DEVICE_CPU, 0};
+  if (type == kDLCUDA || type == kDLCUDAManaged) return {REGARD_DEVICE_CUDA, index};
+  if (type == kDLROCM) return {REGARD_DEVICE_HIP, index};
+  raise(PyExc_ValueError, "%s is on DLPack device %d; Regard runs on the CPU, CUDA and ROCm", name, type);
+}
+
+inline void* current_stream(PyObject* q, regard_device device) {
+  void* stream = nullptr;
+  if (device.type == REGARD_DEVICE_CPU) return stream;
+  const DLDeviceType type = device.type == REGARD_DEVICE_HIP ? kDLROCM : kDLCUDA;
+  checked(exchange_table("q", q).current_work_stream(type, device.index, &stream));
+  return stream;
+}
+
+}  // namespace regard::python
