@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 TOKENS, VOCABULARY, FIRST_WORD = 14, 160, 100  # special tokens get the ids below FIRST_WORD
-MOST_PARAMETERS = 40_000_000
+MOST_PARAMETERS, LARGEST_INPUT = 40_000_000, 2_000_000
 HEADS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ", "SEQ_TO_SEQ_CAUSAL_LM", "CAUSAL_LM")
 CLASS_NAMES = {
     family: name if isinstance(name, str) else name[0]
@@ -28,7 +28,11 @@ FAMILIES = sorted(CLASS_NAMES)
 
 _DEPTH = r"(.*_)?(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depth"
 _WIDTH = r"(.*_)?(hidden_size|hidden_dim|embed_dim|embedding_size|embedding_dim|d_model|n_embd)|dim|emb_dim"
+_NEEDED = r"num_key_value_heads|head_dim|vocab_size|attn_layer_indices|.*experts.*"  # even if None by default
 _SHALLOW = {
+    r"attn_layer_period|expert_layer_period": 2,
+    r"attn_layer_offset|expert_layer_offset": 1,
+    r"attn_layer_indices": [1],
     r"(.*_)?vocab_size(_per_layer_input)?": VOCABULARY,
     r"num_(kv_shared|nextn_predict|mtp)_layers": 0,
     r"first_k_dense_replace|num_dense_layers|n_group|topk_group|n_shared_experts": 1,
@@ -72,17 +76,19 @@ def _shrunk(config, depth, sizes, special):
             return _shrunk(value, depth, sizes, special)
         if _one_for_each_layer(value, layers):
             return [value[index] if size is None else size for index in kept]
-        if name.endswith(("_indexes", "_indices", "_layer_ids")) and isinstance(value, (list, tuple)):
+        if name.endswith(("_indexes", "_indices", "_layer_ids", "feature_layer")) and isinstance(
+            value, (list, tuple)
+        ):
             return list(range(depth))[-len(value) :] if value else None
         if type(value) is not int:
-            return size if value is None and name in ("num_key_value_heads", "head_dim") else None
+            return size if value is None and re.fullmatch(_NEEDED, name) else None
         if re.search(r"token_(id|index)$", name):
             return value if value < 4 else special.setdefault(value, 4 + len(special))
         if re.fullmatch(_DEPTH, name) and size is None:
             return len(kept) if kept and value == layers else min(value, depth)
         if name == "image_size" and type(fields.get("patch_size")) is int:
             return min(value, 4 * fields["patch_size"])
-        return size if value else None
+        return size if value > 1 else None
 
     small = {name: shrunk(name, fields.get(name, ())) for name in inspect.signature(type(config)).parameters}
     return type(config)(**{name: value for name, value in small.items() if value is not None})
@@ -194,7 +200,7 @@ def candidate_inputs(model, batch=2):
     text = {name: words for name in ("input_ids", "decoder_input_ids") if name in takes}
     with contextlib.suppress(Exception):
         for media in (*_images(model.config, batch), *_sounds(model.config, batch)):
-            if next(iter(media)) in takes:
+            if next(iter(media)) in takes and all(x.numel() <= LARGEST_INPUT for x in media.values()):
                 with contextlib.suppress(Exception):
                     yield text | media | _with_placeholders(model, words, media)
                 yield text | media

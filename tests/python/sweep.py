@@ -4,6 +4,9 @@
 
 Each trial is equal to eager attention with every document run alone, or is refused with the cause. Anything
 else is a fault. A trial that eager attention itself cannot run does not count.
+
+Where transformers' own implementations disagree, SDPA's result is right too. Eager attention gives a padded
+query that sees no key the mean of all values, future ones included, and adds a boolean mask to its scores.
 """
 
 import collections
@@ -22,7 +25,7 @@ from families import FAMILIES, build, candidate_inputs, eager_models
 import regard.transformers
 from regard.transformers import _attention
 
-EQUAL, REFUSED, FAULT = "equal", "refused", "FAULT"
+EQUAL, AS_SDPA, REFUSED, FAULT = "equal", "equal to SDPA", "refused", "FAULT"
 TOLERANCE = 1e-3  # of the largest output. Rounding stays below 1e-4, and a leak is above 1e-2
 LAST_DOCUMENT = 6  # tokens
 
@@ -41,6 +44,7 @@ def _output(model, inputs):
 def _padding(inputs, side):
     name = next(name for name in ("input_ids", "input_values", "input_features") if name in inputs)
     mask = torch.ones(inputs[name].shape[:2], dtype=torch.long)
+    assert mask.shape[1] > 1
     mask[1, : 3 if name == "input_ids" else mask.shape[1] // 4] = 0
     return mask if side == "left" else mask.flip(1)
 
@@ -57,7 +61,7 @@ def padded(side, model, inputs, _):
 
 
 def packed(by, model, inputs, alone):
-    """Each row ends in a second document, of text. One row is packed with a cache, where masks ignore it."""
+    """Each row ends in a second document, of text."""
     batch, length = inputs["input_ids"].shape
     cut = length - LAST_DOCUMENT
     positions = torch.cat([torch.arange(cut), torch.arange(LAST_DOCUMENT)]).expand(batch, -1)
@@ -135,7 +139,8 @@ def _verdict(error):
     return (REFUSED, text) if names_cause else (FAULT, f"{type(error).__name__}: {text}")
 
 
-def _judge(trial, model, inputs, expected):
+def _judge(trial, model, inputs, reference):
+    expected = trial(reference, inputs, True)
     try:
         actual = trial(model, inputs, False)
     except Exception as error:  # noqa: BLE001
@@ -147,6 +152,12 @@ def _judge(trial, model, inputs, expected):
     return (EQUAL, "") if error <= TOLERANCE else (FAULT, f"differs by {error:.1e}")
 
 
+def _copy(eager, config, implementation):
+    model = build(type(eager), config, implementation)
+    model.load_state_dict(eager.state_dict())
+    return model
+
+
 @torch.no_grad()
 def sweep(family, trials=TRIALS):
     """Each trial's verdict and its reason, or None if no model of the family can be built and run."""
@@ -155,10 +166,9 @@ def sweep(family, trials=TRIALS):
         return None
     eager, config, found = working
     try:
-        model = build(type(eager), config, "regard")
+        model = _copy(eager, config, "regard")
     except Exception as error:  # noqa: BLE001
         return {"loading": _verdict(error)}
-    model.load_state_dict(eager.state_dict())
     verdicts = {}
     spy = mock.patch.object(_attention, "attention", wraps=_attention.attention)
     with spy as attention, contextlib.suppress(Exception):
@@ -168,8 +178,10 @@ def sweep(family, trials=TRIALS):
     for kind, inputs in found.items():
         for name, trial in trials.items():
             with contextlib.suppress(Exception):
-                expected = trial(eager, inputs, True)
-                verdicts[f"{kind}, {name}"] = _judge(trial, model, inputs, expected)
+                verdicts[f"{kind}, {name}"] = verdict = _judge(trial, model, inputs, eager)
+                disputed = verdict[0] == FAULT and "packed" not in name
+                if disputed and _judge(trial, model, inputs, _copy(eager, config, "sdpa"))[0] == EQUAL:
+                    verdicts[f"{kind}, {name}"] = AS_SDPA, "eager attention and SDPA disagree"
     return verdicts
 
 
@@ -183,18 +195,19 @@ def main(families):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     counts, causes, unbuilt = collections.Counter(), collections.defaultdict(set), []
     for family in families:
-        verdicts = sweep(family, TRIALS | (COMPILED_TRIALS if family in sampled(25) else {}))
+        verdicts = sweep(family, TRIALS | (COMPILED_TRIALS if family in sampled(50) else {}))
         if verdicts is None:
             unbuilt.append(family)
             continue
         tally = collections.Counter(verdict for verdict, _ in verdicts.values())
         counts += tally
+        counts["of all those, compiled"] += sum("compiled" in name for name in verdicts)
         print(family, dict(tally), flush=True)
         for name, (verdict, reason) in verdicts.items():
             if verdict == FAULT:
                 print(f"  {FAULT} {family}, {name}: {reason}", flush=True)
-            elif verdict == REFUSED:
-                causes[re.sub(r"\b[A-Z]\w*(Model|Config|For[A-Z]|CLASSES)\w*", "X", reason)].add(family)
+            elif verdict != EQUAL:
+                causes[re.sub(r"\b(?!AttentionInterface|SDPA)\w*[A-Z]\w*[A-Z]\w*", "X", reason)].add(family)
     print(f"\nBuilt {len(families) - len(unbuilt)} of {len(families)} families. Trials: {dict(counts)}")
     for cause, refused in causes.items():
         print(f"\n{len(refused)} families: {cause}\n  {' '.join(sorted(refused))}")

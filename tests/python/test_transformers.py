@@ -23,7 +23,9 @@ def test_padded_batches(model, side):
     assert_matches_eager(model, inputs)
 
 
-def test_packed_batches(model):
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2"])
+def test_packed_batches(device, kind):
+    model = small(kind).to(device)
     positions = torch.tensor([[*range(9), *range(5)], [*range(2), *range(12)]], device=model.device)
     assert_matches_eager(
         model, {"input_ids": tokens(model, 2, 14), "position_ids": positions, "use_cache": False}
@@ -160,6 +162,7 @@ def test_attention_weights_are_refused_by_name():
     [
         ("bloom", "no layer of BloomModel calls"),
         ("deberta-v2", "no layer of DebertaV2Model calls"),
+        ("speecht5", "no layer of SpeechT5Model calls"),
         ("git", "GitConfig, whose layers take their attention from GIT_SELF_ATTENTION_CLASSES"),
         ("sam", "SamVisionConfig, whose layers take their attention from SAM_VISION_ATTENTION_CLASSES"),
     ],

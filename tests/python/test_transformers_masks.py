@@ -84,9 +84,7 @@ def test_a_model_may_use_a_mask_as_any_tensor(use):
 def assert_linear(values):
     shapes = [value.shape for value in values if isinstance(value, torch.Tensor) and all(value.stride())]
     assert shapes
-    assert [
-        shape for shape in shapes if sum(size >= LONG - 1 and size % LONG == 0 for size in shape) > 1
-    ] == []
+    assert [shape for shape in shapes if sum(size % LONG == 0 for size in shape) > 1] == []
 
 
 class Operations(TorchDispatchMode):
@@ -170,6 +168,27 @@ def test_a_mask_may_enter_a_compiled_layer():
     for layer in model.model.layers:
         layer.compile(fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize("how", ["padded", "positions"])
+@torch.no_grad()
+def test_a_model_exports_in_linear_memory(how):
+    model = small("mistral", num_hidden_layers=1)
+    inputs = long_inputs(model, how) | {"use_cache": False}
+    program = torch.export.export(model, (), inputs)
+    torch.testing.assert_close(program.module()(**inputs).logits, model(**inputs).logits)
+    assert_linear([node.meta.get("val") for node in program.graph.nodes])
+
+
+@torch.no_grad()
+def test_generate_may_compile_its_steps():
+    model = small("llama", num_hidden_layers=1)
+    compiling = transformers.CompileConfig(backend="eager", mode=None, fullgraph=True)
+    compiling._compile_all_devices = True
+    inputs = {"input_ids": tokens(model, 2, 8), "attention_mask": padded([8, 3], "left"), "max_new_tokens": 4}
+    inputs |= {"output_logits": True, "return_dict_in_generate": True}
+    static = model.generate(**inputs, cache_implementation="static", compile_config=compiling)
+    torch.testing.assert_close(static.logits, model.generate(**inputs).logits)
 
 
 def test_ordinary_calls_reach_attention_with_no_tensors_but_q_k_and_v():

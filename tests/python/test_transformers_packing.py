@@ -33,7 +33,7 @@ def assert_close(actual, expected):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "olmo3", "llama4_text", "doge", "gemma4_text", "bert", "modernbert"]
+    "kind", ["llama", "olmo3", "llama4_text", "doge", "gpt_oss", "gemma4_text", "bert", "modernbert"]
 )
 @pytest.mark.parametrize(
     ("packing", "keywords"),
@@ -117,10 +117,21 @@ def test_a_vision_tower_is_not_cut_at_the_texts_offsets():
 
 @pytest.mark.parametrize("offsets", [False, True])
 def test_compiled(offsets):
-    model = small("mistral")
+    model = small("mistral", num_hidden_layers=1)
     batch = collated(model, offsets=offsets)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert_close(compiled(**batch)[0], alone(model, batch))
+
+
+def test_compiled_with_dynamic_shapes_and_checkpointing():
+    model = small(
+        "bert", num_hidden_layers=1, hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0
+    ).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
+    for lengths in (LENGTHS, [3, 10]):
+        batch = collated(model, lengths)
+        assert_close(compiled(**batch, use_cache=False)[0], alone(model, batch, lengths))
 
 
 def test_layers_that_no_mask_can_part_are_refused_when_compiled_too():
@@ -147,6 +158,8 @@ def test_other_refusals_name_their_cause():
         llama(**batch, attention_mask=torch.zeros(1, 1, 18, 18))
     with pytest.raises(ValueError, match="BertModel has absolute positions"):
         bert(**batch | {"position_ids": None})
+    with pytest.raises(ValueError, match="MobileBertModel's trigram layers"):
+        small("mobilebert")(**batch)
     plain = tokens(llama, 1, 18)
     assert_close(
         llama(plain)[0], alone(llama, {"input_ids": plain, "position_ids": torch.arange(18)[None]}, [18])

@@ -35,7 +35,7 @@ def attention_forward(
         options = attention_mask.options
     else:
         options = _without_lazy_mask(module, attention_mask, is_causal, sliding_window)
-    if isinstance(sliding_window, tuple) and "window" not in options:
+    if isinstance(sliding_window, (tuple, list)) and "window" not in options:
         options = options | {"window": tuple(None if side < 0 else side for side in sliding_window)}
     if s_aux is not None:
         others["sinks"] = s_aux

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regard.torch._private import outside_dispatch_modes
+
 # fmt: off
 _METADATA = frozenset((
     "__get__", "__set__", "__len__", "dim", "ndimension", "size", "numel", "stride", "storage_offset",
@@ -23,6 +25,7 @@ class LazyMask(Tensor):
     """
 
     options: dict[str, Any]
+    blank: Tensor  # of the mask's shape and type, in one element
 
     # To `__torch_function__` all properties look alike, and these have elements.
     T = property(lambda mask: _elements(mask).T)
@@ -35,7 +38,7 @@ class LazyMask(Tensor):
         mask = arguments[0] if arguments else None
         if isinstance(mask, LazyMask):
             if name in _METADATA:
-                return super().__torch_function__(function, (), arguments, keywords)  # type: ignore[no-untyped-call]
+                return function(mask.blank, *arguments[1:], **keywords)
             if name in ("contiguous", "detach"):
                 return mask
             if name == "to":
@@ -50,8 +53,13 @@ class LazyMask(Tensor):
 
 
 def lazy_mask(shape: tuple[int, ...], dtype: torch.dtype, device: Any, options: dict[str, Any]) -> LazyMask:
-    mask = torch.empty_strided(shape, (0, 0, 0, 0), dtype=dtype, device=device).as_subclass(LazyMask)
-    mask.options = options
+    blank = torch.empty_strided(shape, (0, 0, 0, 0), dtype=dtype, device=device)
+    if type(blank) is Tensor:
+        mask = blank.as_subclass(LazyMask)
+    else:  # torch.export's fake tensors cannot change their class
+        with outside_dispatch_modes():
+            mask = LazyMask()
+    mask.options, mask.blank = options, blank
     return mask
 
 

@@ -30,6 +30,8 @@ def create_mask(
     device: torch.device | str = "cpu",
     config: PreTrainedConfig | None = None,
     use_vmap: bool = False,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
     **_: Any,
 ) -> LazyMask:
     """Never None, which would leave each layer to guess. Memory is linear wherever the rule can be read."""
@@ -37,7 +39,9 @@ def create_mask(
     if real is not None and real.shape[1] > kv_length:
         real = real[:, kv_offset : kv_offset + kv_length]
     packed = _packed_pass(config, batch_size, q_length)
-    if not _read_flags(real, None if packed is None else packed.documents):
+    # For one token, a wait costs more than a key mask wherever SDPA too would not look for padding.
+    look = q_length > 1 or (allow_is_causal_skip and (local_size is None or kv_length < local_size))
+    if look and not _read_flags(real, None if packed is None else packed.documents):
         real = None
     documents = None if packed is None or config is None else _take_documents(packed, config, q_offset)
 
@@ -45,9 +49,8 @@ def create_mask(
         rule: Rule | None = _CAUSAL
     else:
         rule = None if use_vmap else read_rule(mask_function)  # vmap marks a function of the model's own
-    options = (
-        None if rule is None else _band(rule, q_offset - kv_offset + q_length, batch_size, kv_length, device)
-    )
+    start = q_offset - kv_offset  # the first query's place among the keys
+    options = None if rule is None else _band(rule, start + q_length, batch_size, kv_length, device)
     if rule is not None and rule.documents is not None:
         documents = rule.documents if documents is None else documents + rule.documents
     if rule is not None and rule.chunk is not None:
@@ -68,9 +71,7 @@ def create_mask(
     if documents is not None:
         ids = documents.to(device) + 1
         options["segment_ids_q"] = ids
-        options["segment_ids_kv"] = (
-            ids if kv_length == q_length else _in_cache(ids, q_offset - kv_offset, kv_length)
-        )
+        options["segment_ids_kv"] = ids if kv_length == q_length else _in_cache(ids, start, kv_length)
     return lazy_mask((batch_size, 1, q_length, kv_length), dtype, device, options)
 
 
@@ -107,7 +108,7 @@ def _take_documents(running: Pass, config: PreTrainedConfig, cached: int | Tenso
         return None
     if config.is_encoder_decoder or any(arguments.get(key) is not None for key in _CROSS_ATTENTION_INPUTS):
         reason = f"nothing says which keys of {name}'s cross-attention are whose; pad them instead"
-    elif arguments.get("seq_idx") is None and has_convolutions(running.model, config):
+    elif has_convolutions(running.model, config):
         reason = f"{name}'s convolutions would mix them; pad them instead"
     elif not running.takes_positions and not has_relative_positions(config):
         reason = f"{name} takes no position_ids, so its positions would run on; pad them instead"

@@ -2,7 +2,6 @@
 
 import inspect
 import sys
-from collections.abc import Iterator
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -31,9 +30,10 @@ def check_models() -> None:
     @wraps(init)
     def init_and_check(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
         init(model, *arguments, **keywords)
-        for name, value in _globals(type(model)):
-            if name.endswith("_ATTENTION_CLASSES"):
-                value.setdefault(NAME, partial(_refuse_own_classes, name))
+        for cls in type(model).__mro__:
+            for name, value in _globals(cls).items():
+                if name.endswith("_ATTENTION_CLASSES") and isinstance(value, dict):
+                    value.setdefault(NAME, partial(_refuse_own_classes, name))
 
     @wraps(post_init)
     def check_and_post_init(model: PreTrainedModel) -> None:
@@ -57,17 +57,23 @@ def knows_only_eager(file: str) -> bool:
 
 def unmaskable_layers(config: PreTrainedConfig) -> str | None:
     """A kind of layer that carries one token into another where no mask can stop it, as a recurrence does."""
-    for kind in getattr(config.get_text_config(), "layer_types", None) or ():
+    config = config.get_text_config()
+    for kind in getattr(config, "layer_types", None) or ():
         if kind not in _PLAIN_LAYERS:
             return str(kind)
-    return None
+    return "trigram" if getattr(config, "trigram_input", False) else None
 
 
 def has_convolutions(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
-    """In the part of the model that `config` describes."""
-    for part in model.modules():
-        if type(getattr(part, "config", None)) is type(config):
-            return any(isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1 for layer in part.modules())
+    """In the part of the model that `config` describes, and not in the audio tower beside it or inside it."""
+    own = [part for part in model.modules() if type(getattr(part, "config", None)) is type(config)]
+    layers = own[:1]
+    while layers:
+        layer = layers.pop()
+        if isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1:
+            return True
+        if not isinstance(layer, PreTrainedModel) or type(layer.config) is type(config):
+            layers += layer.children()
     return False
 
 
@@ -76,16 +82,23 @@ def has_relative_positions(config: PreTrainedConfig) -> bool:
     return any(getattr(config, name, None) for name in ("rope_parameters", "relative_attention_num_buckets"))
 
 
-def _globals(cls: type) -> Iterator[tuple[str, Any]]:
-    """Of the files that define a class and its bases."""
-    for base in cls.__mro__:
-        if base.__module__ in sys.modules:
-            yield from list(vars(sys.modules[base.__module__]).items())
+def _globals(cls: type) -> dict[str, Any]:
+    """Of the file that defines a class."""
+    return dict(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
 
 
 def _calls_interface(model: PreTrainedModel) -> bool:
     layers = {type(layer) for layer in model.modules() if not isinstance(layer, PreTrainedModel)}
-    return any(isinstance(value, AttentionInterface) for layer in layers for _, value in _globals(layer))
+    return any(_has_interface(base) for layer in layers for base in layer.__mro__)
+
+
+def _has_interface(cls: type) -> bool:
+    """transformers' layers call it in their own methods. Others may do so anywhere in their file."""
+    names = {name for name, value in _globals(cls).items() if isinstance(value, AttentionInterface)}
+    if not names or not cls.__module__.startswith("transformers."):
+        return bool(names)
+    methods = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))
+    return any(names.intersection(method.__code__.co_names) for method in methods)
 
 
 def _is_part(model: PreTrainedModel) -> bool:

@@ -62,15 +62,14 @@ def _watch(cls: Any) -> None:
 def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
     names = tuple(inspect.signature(forward).parameters)[1:]
 
-    @wraps(forward)
-    def watched(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> Any:
+    def watched(model: PreTrainedModel, /, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(names, arguments, strict=False)) | keywords
         outer = current_pass()
         documents = _find_documents(model, given, outer)
         if documents is None and outer is None:
             return forward(model, *arguments, **keywords)
         new = documents if outer is None or outer.documents is not documents else None
-        if new is not None and given.get("seq_idx") is None and (kind := unmaskable_layers(model.config)):
+        if new is not None and (kind := unmaskable_layers(model.config)):
             new.refuse(f"{type(model).__name__}'s {kind} layers would mix them; pad them instead")
         if documents is not None and keywords.get("cu_seq_lens_q") is not None:
             keywords[OFFSETS_ARE_READ] = True
@@ -85,7 +84,8 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             new.refuse(_why_no_mask(model, given))
         return result
 
-    return watched
+    watched.__code__ = watched.__code__.replace()  # the compiler limits the graphs of each code object
+    return wraps(forward)(watched)
 
 
 def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass | None) -> Documents | None:
