@@ -17,7 +17,7 @@ def jagged(values, offsets, lengths=None):
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("gaps", [False, True])
 def test_each_sequence_is_attended_alone(device, gaps, compiled):
-    starts_q, starts_kv = torch.tensor([[0, 3, 9], [0, 7, 11]], device=device)
+    starts_q, starts_kv = (torch.tensor(starts, device=device) for starts in ([0, 3, 9], [0, 7, 11]))
     lengths = torch.tensor([5, 4], device=device) if gaps else None
     options = {"is_causal": True, "scale": 0.3, "enable_gqa": True}
     attend = partial(scaled_dot_product_attention, **options)

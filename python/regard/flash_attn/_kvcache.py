@@ -1,8 +1,8 @@
 """Generation against a key-value cache."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
 from functools import partial
-from itertools import product
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -20,17 +20,6 @@ from regard.torch._without_autocast import without_autocast
 
 _CAPACITY = "the cache's capacity"
 _REFUSED = -1  # as a length or a page, the library answers it with NaN and an error
-
-
-def _attention_that_names(padded: bool, indexed: bool) -> Callable[..., Any]:
-    """Its errors name all the arguments that the lengths and the page table were made from."""
-    lengths = "cache_leftpad or cache_seqlens" if padded else "cache_seqlens"
-    pages = "cache_batch_idx or block_table" if indexed else "block_table"
-    names = NAMES | {"k": "k_cache", "v": "v_cache", "seqlens_kv": lengths, "page_table": pages}
-    return renaming(**names)(attention)
-
-
-_ATTENTION = {form: _attention_that_names(*form) for form in product((False, True), repeat=2)}
 
 
 @torch.no_grad()
@@ -84,7 +73,7 @@ def flash_attn_with_kvcache(
         raise ValueError(f"num_splits is {num_splits}; it must not be negative")
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, num_splits > 0)
     cache = _open(q, k_cache, v_cache, cache_batch_idx, block_table)
-    attend = partial(_attend, _ATTENTION[cache_leftpad is not None, cache_batch_idx is not None], keywords)
+    attend = partial(_attend, keywords, _sources(cache_leftpad, cache_batch_idx))
     used = cache.capacity if cache_seqlens is None else cache_seqlens
     first = None if cache_leftpad is None else _bounded("cache_leftpad", cache_leftpad, q, cache.capacity)
     rotary = None
@@ -118,17 +107,27 @@ def flash_attn_with_kvcache(
     return attend(q, cache, torch.where(valid, lengths, _REFUSED), return_softmax_lse)
 
 
+@renaming(**NAMES, k="k_cache", v="v_cache")
 def _attend(
-    function: Callable[..., Any],
-    keywords: Keywords,
-    q: Tensor,
-    cache: Cache,
-    lengths: Tensor,
-    return_lse: bool,
+    keywords: Keywords, sources: dict[str, str], q: Tensor, cache: Cache, lengths: Tensor, return_lse: bool
 ) -> Any:
-    keywords = {**keywords, "page_table": cache.table, "seqlens_kv": lengths}
-    results = function(q, cache.k, cache.v, return_lse=return_lse, **keywords)
+    try:
+        results = attention(
+            q, cache.k, cache.v, page_table=cache.table, seqlens_kv=lengths, return_lse=return_lse, **keywords
+        )
+    except (TypeError, ValueError) as error:  # perhaps about an earlier step, so the names may stand anywhere
+        message = re.sub(r"\w+", lambda word: sources.get(word[0], word[0]), str(error))
+        error.args = (message.replace(f" holds {_REFUSED} ", " holds a bad value "),)
+        raise
     return (results[0], flash_lse(results[1])) if return_lse else results
+
+
+def _sources(padding: Tensor | None, entries: Tensor | None) -> dict[str, str]:
+    """The arguments that the library's index tensors are made from."""
+    return {
+        "seqlens_kv": "cache_seqlens" if padding is None else "cache_leftpad or cache_seqlens",
+        "page_table": "block_table" if entries is None else "cache_batch_idx or block_table",
+    }
 
 
 def _last_start(cache: Cache, k: Tensor, rotary: Rotary | None, turns: int) -> tuple[int, str]:

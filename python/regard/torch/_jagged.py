@@ -22,32 +22,37 @@ def attend_jagged(
     """PyTorch's attention on [batch, heads, jagged tokens, dim]."""
     if attn_mask is not None:
         raise ValueError("attn_mask is given; it must be None with jagged tensors, as in PyTorch")
-    for name, tensor in (("query", query), ("key", key), ("value", value)):
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
-            raise TypeError(f"{name} is not jagged; all three tensors must be jagged, or all dense")
-        if tensor.dim() != 4 or jagged_axis(tensor) != 2:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, heads, jagged, dim]")
+    q, k, v = _packed("query", query), _packed("key", key), _packed("value", value)
     if key.shape[2] != value.shape[2]:
         raise ValueError("key and value have different jagged axes; make them from the same offsets")
-    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
-        raise ValueError(f"key has {key.shape[1]} heads and query {query.shape[1]}, with enable_gqa=False")
+    if not enable_gqa and k.shape[1] not in (1, q.shape[1]):
+        raise ValueError(f"key has {k.shape[1]} heads and query {q.shape[1]}, with enable_gqa=False")
 
-    shortest, longest = known_seqlens(query)
+    offsets, lengths, (shortest, longest) = query.offsets(), query.lengths(), known_seqlens(query)
     out = attention(
-        *(tensor.transpose(1, 2).values() for tensor in (query, key, value)),
+        q,
+        k,
+        v,
         layout="thd",
         scale=scale,
         causal=is_causal,
         align="top_left",
         dropout_p=dropout_p,
-        cu_seqlens_q=query.offsets(),
+        cu_seqlens_q=offsets,
         cu_seqlens_kv=key.offsets(),
-        seqlens_q=query.lengths(),
+        seqlens_q=lengths,
         seqlens_kv=key.lengths(),
         max_seqlen_q=longest,
         max_seqlen_kv=known_seqlens(key)[1],
     )
-    nested = torch.nested.nested_tensor_from_jagged(
-        out, query.offsets(), query.lengths(), 1, shortest, longest
-    )
-    return nested.transpose(1, 2)
+    return torch.nested.nested_tensor_from_jagged(out.transpose(0, 1), offsets, lengths, 2, shortest, longest)
+
+
+def _packed(name: str, tensor: Any) -> Tensor:
+    """[tokens, heads, dim]. Operations on the nested tensor itself are slow, so this makes few."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
+        raise TypeError(f"{name} is not jagged; all three tensors must be jagged, or all dense")
+    values = tensor.values()
+    if values.dim() != 3 or jagged_axis(tensor) != 2:
+        raise ValueError(f"{name} has shape {list(tensor.shape)}; it must be [batch, heads, jagged, dim]")
+    return values.transpose(0, 1)

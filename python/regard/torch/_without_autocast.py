@@ -6,6 +6,8 @@ from typing import ParamSpec, TypeVar
 
 import torch
 
+from regard.torch._private import is_any_autocast_enabled
+
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
@@ -13,7 +15,7 @@ Result = TypeVar("Result")
 def without_autocast(function: Callable[P, Result]) -> Callable[P, Result]:
     @wraps(function)
     def call(*arguments: P.args, **keywords: P.kwargs) -> Result:
-        if not (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+        if not is_any_autocast_enabled():
             return function(*arguments, **keywords)
         with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
             return function(*arguments, **keywords)

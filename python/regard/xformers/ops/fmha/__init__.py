@@ -71,7 +71,7 @@ def _with_one_head_axis(
 
 
 @without_autocast
-@renaming(q="query", k="key", v="value", bias="attn_bias", dropout_p="p")
+@renaming(q="query", k="key", v="value", bias="attn_bias", dropout_p="p", cu_seqlens_q="attn_bias")
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: AttentionBias, bias: Tensor | None, p: float, scale: float | None
 ) -> Tensor:
@@ -79,5 +79,5 @@ def _attend(
     keywords.update({"bias": bias, "dropout_p": p, "scale": scale})
     if not isinstance(mask, BlockDiagonalMask):
         return attention(q, k, v, **keywords)
-    keywords.update(mask._packing(q, k, v))
+    keywords.update(mask._packing(q, k))
     return attention(q.squeeze(0), k.squeeze(0), v.squeeze(0), **keywords).unsqueeze(0)

@@ -118,9 +118,10 @@ class _SeqLenInfo:
         return [torch.unflatten(part, 0, (size, -1)) for part, size in zip(parts, sizes, strict=True)]
 
     def _require_fit(self, name: str, x: Tensor) -> None:
-        if x.shape[:2] != (1, self.seqstart_py[-1]):
+        shape = x.shape
+        if shape[0] != 1 or shape[1] != self.seqstart_py[-1]:
             raise ValueError(
-                f"{name} has shape {list(x.shape)}; the mask needs [1, {self.seqstart_py[-1]}, ...]"
+                f"{name} has shape {list(shape)}; the mask needs [1, {self.seqstart_py[-1]}, ...]"
             )
 
 
@@ -194,14 +195,14 @@ class BlockDiagonalMask(AttentionBias):
     def _blocks(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:
         return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
 
-    def _packing(self, q: Tensor, k: Tensor, v: Tensor) -> Keywords:
+    def _packing(self, q: Tensor, k: Tensor) -> Keywords:
         queries, keys = self.q_seqinfo, self.k_seqinfo
-        for side, name, tensor in ((queries, "q", q), (keys, "k", k), (keys, "v", v)):
-            side._require_fit(name, tensor)
+        queries._require_fit("query", q)
+        keys._require_fit("key", k)
         return {
             "layout": "thd",
-            "cu_seqlens_q": queries.seqstart.to(q.device),
-            "cu_seqlens_kv": keys.seqstart.to(q.device),
+            "cu_seqlens_q": queries.seqstart,
+            "cu_seqlens_kv": keys.seqstart,
             "max_seqlen_q": queries.max_seqlen,
             "max_seqlen_kv": keys.max_seqlen,
         }
