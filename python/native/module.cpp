@@ -2,6 +2,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "base/environment.hpp"
 #include "call.hpp"
 
 namespace regard::python {
@@ -64,7 +65,7 @@ Object run(PyObject* const* given) {
   Object arrays = tuple_of(PyTuple_Size(results), [&](Py_ssize_t place) {
     return allocate_with(allocate, q, call.tensor(argument_of(PyTuple_GetItem(results, place))));
   });
-  if (!regard_plan_fits(plan.get(), &call)) plan = plan_for(call);  // the results got other strides
+  if (stream != Py_None) plan = plan_for(call);  // a library with no exchange table picks its own strides
   const size_t bytes = describe(plan.get()).workspace_bytes;
   regard_tensor words{nullptr, REGARD_INT32, 1, {static_cast<int64_t>(bytes + 3) / 4}, {1}};
   const Object workspace = bytes == 0 ? nullptr : allocate_with(allocate, q, words);
@@ -106,6 +107,10 @@ Object check_options(PyObject* const* given) {
   return build("");
 }
 
+Object quick_environment_flag(PyObject* const* given) {
+  return own(PyBool_FromLong(environment_flag(text_of(given[0]))));
+}
+
 Object raise_pending_error(PyObject* const*) {
   for (int index = 0; index < most_gpus; ++index) {
     check(regard_take_pending_error({REGARD_DEVICE_CUDA, index}));
@@ -142,13 +147,15 @@ template <auto function, int count>
 const auto method = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry<function, count>));
 
 Object create_module(PyObject* const*) {
-  static PyMethodDef methods[] = {{"run", method<run, 7>, METH_FASTCALL},
-                                  {"plan", method<plan, 4>, METH_FASTCALL},
-                                  {"judge", method<judge, 4>, METH_FASTCALL},
-                                  {"check_options", method<check_options, 1>, METH_FASTCALL},
-                                  {"describe_backends", method<describe_backends, 0>, METH_FASTCALL},
-                                  {"raise_pending_error", method<raise_pending_error, 0>, METH_FASTCALL},
-                                  {}};
+  static PyMethodDef methods[] = {
+      {"run", method<run, 7>, METH_FASTCALL},
+      {"plan", method<plan, 4>, METH_FASTCALL},
+      {"judge", method<judge, 4>, METH_FASTCALL},
+      {"check_options", method<check_options, 1>, METH_FASTCALL},
+      {"quick_environment_flag", method<quick_environment_flag, 1>, METH_FASTCALL},
+      {"describe_backends", method<describe_backends, 0>, METH_FASTCALL},
+      {"raise_pending_error", method<raise_pending_error, 0>, METH_FASTCALL},
+      {}};
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, "regard._native", nullptr, -1, methods};
   Object created = own(PyModule_Create(&definition));
   const char* doc = "A legal call that the named back end, or this build of Regard, cannot run.";

@@ -35,7 +35,8 @@ inline void read_option(const Argument& option, PyObject* value, regard_problem&
     if (!holds) raise(PyExc_TypeError, "%s is %R; it must be %s", name, value, allowed);
   };
   const bool flagged = option.flag != Argument::no_flag;
-  if (value == Py_None && (flagged || option.kind == Kind::integer || option.kind == Kind::text)) return;
+  const bool nullable = flagged || option.kind == Kind::integer || option.kind == Kind::text;
+  if (value == Py_None && (nullable || option.feature == Feature::determinism)) return;
   if (flagged) field_at<bool>(&problem, option.flag) = true;
   switch (option.kind) {
     case Kind::flag:  // NumPy's bool is no Integral

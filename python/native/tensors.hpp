@@ -45,8 +45,9 @@ inline const DLPackExchangeAPI& exchange_table(const char* name, PyObject* array
 
 inline DLTensor borrow(const char* name, PyObject* array) {
   if (DLTensor tensor; !PyCapsule_CheckExact(array)) {
-    checked(exchange_table(name, array).dltensor_from_py_object_no_sync(array, &tensor));
-    return tensor;
+    if (exchange_table(name, array).dltensor_from_py_object_no_sync(array, &tensor) == 0) return tensor;
+    PyErr_Clear();
+    raise(PyExc_TypeError, "%s must be a dense tensor with storage, not a sparse or nested one", name);
   }
   // DLPack 1 lets a library answer with the capsule that has no version, as JAX does.
   if (PyCapsule_IsValid(array, "dltensor"))

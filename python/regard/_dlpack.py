@@ -18,8 +18,11 @@ def export(name: str, array: Any, stream: int) -> object:
         return _numpy_spec(name, array)
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} has type {type(array).__name__}; it must be a NumPy or DLPack array")
-    if hasattr(array, "is_neg") and (array.is_neg() or not array.data_ptr()):
-        array = array.clone()  # PyTorch keeps a sign, or that all is zero, where DLPack does not look
+    # DLPack does not see PyTorch's lazy sign, nor that its zero tensors lie at address 0.
+    if hasattr(array, "is_neg") and (
+        array.is_neg() or array.data_ptr() == array.storage_offset() * array.itemsize
+    ):
+        array = array.clone()
     default = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
     if default is not None and hasattr(array, "block_until_ready"):
         raise TypeError(f"{name} is a JAX array on a GPU, whose streams are hidden; use regard.jax.attention")

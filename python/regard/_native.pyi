@@ -26,6 +26,9 @@ def judge(*call: *_Call) -> tuple[tuple[str, str, str, str], ...]:
     """Each back end's `Verdict`. It raises only for bad input."""
 
 def describe_backends() -> tuple[tuple[str, str, str | None, str, bool], ...]: ...
+def quick_environment_flag(name: str, /) -> bool:
+    """`environment_flag`, ten times as fast, but Dynamo cannot trace it."""
+
 def check_options(options: dict[str, Any], /) -> None: ...
 def raise_pending_error() -> None:
     """Raises the error of a bad index value that a GPU has met, as the next call there would."""

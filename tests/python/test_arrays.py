@@ -84,7 +84,7 @@ def test_lazily_negated_views_and_zero_tensors_have_their_values(device):
     plain, negated = (regard.forward(q, k, value) for value in (v, lazily_negated(v)))
     assert_same(negated.out, plain.out)
     torch.testing.assert_close(regard.backward(negated, lazily_negated(q)), regard.backward(plain, q))
-    zeros = torch._efficientzerotensor(k.shape, device=device)
+    zeros = torch._efficientzerotensor((2, *k.shape), device=device)[1]
     torch.testing.assert_close(regard.forward(q, zeros, v).out, v.mean(1, keepdim=True).expand_as(q))
 
 

@@ -117,13 +117,14 @@ def test_an_exported_program_runs_on_other_shapes(device, strict):
         ({"alibi_slopes": torch.zeros(4, device="meta")}, ValueError, "alibi_slopes is on meta"),
         ({"scale": torch.tensor(0.5, requires_grad=True)}, TypeError, "scale is tensor"),
         ({"window": (3.0, 0)}, TypeError, "window_left is 3.0"),
-        ({"layout": "thd"}, ValueError, "q has shape"),
+        ({"q": torch.zeros(19, 16)}, ValueError, "q has shape"),
         ({"sinks": torch.zeros(5)}, ValueError, "sinks has shape"),
     ],
 )
 def test_a_compiled_call_refuses_what_an_eager_one_does(change, error, words):
-    with pytest.raises(error, match=words):
-        torch.compile(attention, backend="aot_eager")(*qkv("cpu"), **change)
+    for function in (attention, torch.compile(attention, backend="aot_eager")):
+        with pytest.raises(error, match=words):
+            function(**dict(zip("qkv", qkv("cpu"), strict=True)) | change)
 
 
 def test_the_operator_refuses_a_tensor_without_data():

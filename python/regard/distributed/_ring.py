@@ -14,8 +14,10 @@ from regard._arguments import GRADIENTS, Options
 from regard._shapes import axes_of
 from regard.distributed._blocks import Block, Blocks
 from regard.distributed._split import Split, token_axis
-from regard.torch._autograd import backward_inputs, compute, gradients_of, save
-from regard.torch._launch import Tensors
+from regard.torch._autograd import backward_inputs, gradients_of, save
+from regard.torch._launch import Tensors, launch
+from regard.torch._operators import dispatch
+from regard.torch._private import needs_dispatcher
 
 Arrival = Callable[[], Sequence[Tensor]]
 """Waits for what the previous rank passed on."""
@@ -94,6 +96,7 @@ def _compute(
         name: _part(blocks, block, name, shard) for name, shard in shards.items() if name not in left_out
     }
     names = tuple(name for name in results if name not in left_out)
+    compute = dispatch if needs_dispatcher(parts.values()) else launch
     return (
         dict(zip(names, compute(operation, *blocks.call(block, parts), names), strict=True)) if names else {}
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regard._arguments import Options, Window, read_keywords, window_sides
 from regard._reports import Explanation, explain_call
-from regard.torch._autograd import attend, deterministic_by_default, needs_backward
+from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
 from regard.torch._operators import check
@@ -134,11 +134,9 @@ def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keyw
     return explain_call(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
 
 
-def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Mapping[str, Any]) -> tuple[Options, Tensors]:
+def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Options) -> tuple[Options, Tensors]:
     """What `attention` makes of its arguments, for a call that is about to be planned."""
-    if keywords.get("deterministic") is None:
-        keywords = {**keywords, "deterministic": deterministic_by_default()}
-    options, given = read_keywords(q, k, v, keywords)
+    options, given = read_keywords(q, k, v, with_determinism(keywords))
     tensors = _read_tensors(given)
     check(options, tensors)
     if q.is_meta:

@@ -1,6 +1,6 @@
 """Derivatives, and the choice between the direct path to the library and the operators."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, is_grad_enabled
 
 from regard._arguments import GRADIENTS, Options, environment_flag
+from regard._native import quick_environment_flag
 from regard.torch._launch import Names, Tensors, launch
 from regard.torch._operators import LIBRARY, dispatch, unflatten
-from regard.torch._private import Derivative, needs_dispatcher, register_derivative
+from regard.torch._private import Derivative, has_storage, needs_dispatcher, register_derivative
 
 _GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
@@ -18,24 +19,20 @@ _GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
     """Differentiable `[out]`, or `[out, lse]`."""
     results = ("out", "lse") if return_lse else ("out",)
-    watched = needs_dispatcher(tensors.values())
-    plain = not (watched or needs_backward(tensors))
-    if options["deterministic"] is None:  # it matters only to backward, and takes a while to look up
-        options = {**options, "deterministic": not plain and deterministic_by_default()}
-    if plain or watched:
-        return (launch if plain else dispatch)("forward", options, tensors, results)
+    if needs_dispatcher(tensors.values()):
+        return dispatch("forward", with_determinism(options, environment_flag), tensors, results)
+    if not needs_backward(tensors):
+        return launch("forward", options, tensors, results)
+    options = with_determinism(options)
     computed = launch("forward", options, tensors, (*results, "stats"))
     return RegardAttention.apply(*tensors.values(), (options, tensors, computed))
 
 
-def deterministic_by_default() -> bool:
-    return torch.are_deterministic_algorithms_enabled() or environment_flag("REGARD_DETERMINISTIC")
-
-
-def compute(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
-    """`launch`, for any tensors, inside an `autograd.Function`."""
-    run = dispatch if is_grad_enabled() or needs_dispatcher(tensors.values()) else launch
-    return run(operation, options, tensors, results)
+def with_determinism(options: Options, is_set: Callable[[str], bool] = quick_environment_flag) -> Options:
+    if options.get("deterministic") is not None:
+        return options
+    default = torch.are_deterministic_algorithms_enabled() or is_set("REGARD_DETERMINISTIC")
+    return {**options, "deterministic": default}
 
 
 def needs_backward(tensors: Tensors) -> bool:
@@ -80,9 +77,11 @@ class RegardAttention(Derivative):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
-        needed = ctx.needs_input_grad
-        results = gradients_of(compress(ctx.names, needed))
-        gradients = iter(compute("backward", ctx.options, backward_inputs(ctx, dout, dlse), results))
+        needed, tensors = ctx.needs_input_grad, backward_inputs(ctx, dout, dlse)
+        plain = not (is_grad_enabled() or needs_dispatcher(tensors.values()))
+        plain = plain and has_storage(tensors["out"]) and has_storage(tensors["dout"])
+        run = launch if plain and (dlse is None or has_storage(dlse)) else dispatch
+        gradients = iter(run("backward", ctx.options, tensors, gradients_of(compress(ctx.names, needed))))
         return tuple([next(gradients) if wanted else None for wanted in needed])
 
     @staticmethod
@@ -111,5 +110,6 @@ def _backward_history(results: list[Tensor], arguments: Sequence[Any]) -> list[T
     return list(RegardGradients.apply(*unflatten("backward", arguments)[1].values(), results))
 
 
+RegardAttention.fix_backward()
 register_derivative(LIBRARY, "forward", _forward_history)
 register_derivative(LIBRARY, "backward", _backward_history)

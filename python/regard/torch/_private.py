@@ -3,13 +3,13 @@
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
-from operator import or_
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.compiler.config
-from torch import DispatchKey, DispatchKeySet, Tensor
+from torch import DispatchKeySet, Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -26,21 +26,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 profiled = torch._C._profiler._RecordFunctionFast
 # The public test needs a device type, and refuses some.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# Backward meets wrappers that have no memory after `torch.func.vjp`, and under `is_grads_batched`.
+has_storage = torch._C._has_storage
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_PLAIN_KEYS = ("CPU", "CUDA", "AutogradCPU", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA")
-_OTHER_KEYS = ~reduce(or_, (DispatchKeySet(getattr(DispatchKey, key)) for key in _PLAIN_KEYS)).raw_repr()
 
 
-def needs_dispatcher(tensors: Iterable[Tensor]) -> bool:
+def needs_dispatcher(tensors: Iterable[Any]) -> bool:
     """Whether a compiler, tracer, mode or transform is watching, or a tensor is more than its memory.
 
     The dispatcher would double a small call's host time, and no public name tells when it can be skipped.
     """
-    if is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
+    if is_compiling() or _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
         return True
     for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES or torch._C._dispatch_keys(tensor).raw_repr() & _OTHER_KEYS:
+        if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta:
             return True
     return False
 
@@ -50,6 +50,11 @@ class Derivative(torch.autograd.function._SingleLevelFunction):
 
     apply: ClassVar[Callable[..., tuple[Tensor, ...]]]
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
+    @classmethod
+    def fix_backward(cls) -> None:
+        """Otherwise autograd searches for `backward` each time, in Python."""
+        cls._backward_cls.apply = cls.backward  # type: ignore[attr-defined]
 
 
 def register_derivative(library: torch.library.Library, name: str, attach: Callable[..., Any]) -> None:

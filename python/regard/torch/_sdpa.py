@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from types import NoneType
 from typing import Any
 
 import torch
@@ -30,8 +31,13 @@ def scaled_dot_product_attention(
     Tensors are [..., heads, tokens, dim], and their leading axes broadcast. `is_causal` starts at the top
     left. A boolean `attn_mask` is true where a key is visible, and any other is added to the scores.
     """
-    options: Options = {"layout": "bhsd", "align": "top_left", "causal": is_causal, "deterministic": None}
-    options["scale"], options["dropout_p"] = plain(scale), plain(dropout_p)
+    options = {
+        "layout": "bhsd",
+        "align": "top_left",
+        "causal": is_causal,
+        "scale": scale,
+        "dropout_p": dropout_p,
+    }
     return _translate(query, key, value, attn_mask, options, enable_gqa)
 
 
@@ -40,6 +46,10 @@ def scaled_dot_product_attention(
 def _translate(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
 ) -> Tensor:
+    if type(options["dropout_p"]) is not float or type(options["scale"]) not in (float, NoneType):
+        options = {**options, "scale": plain(options["scale"]), "dropout_p": plain(options["dropout_p"])}
+    if attn_mask is None and _need_no_broadcast(query, key, value, enable_gqa):
+        return attend_as_given(options, {"q": query, "k": key, "v": value}, False)[0]
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         numbers = options["dropout_p"], options["causal"], options["scale"]
         return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)
@@ -51,7 +61,7 @@ def _translate(
             raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
         align = "bottom_right" if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"
         attn_mask, options = None, {**options, "causal": True, "align": align}
-    if _need_no_broadcast(*shapes, enable_gqa):
+    if _need_no_broadcast(query, key, value, enable_gqa):
         return _attend_4d(query, key, value, attn_mask, options)
 
     given_rank = max(map(len, shapes))
@@ -72,14 +82,14 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
     return shape
 
 
-def _need_no_broadcast(q: torch.Size, k: torch.Size, v: torch.Size, enable_gqa: bool) -> bool:
+def _need_no_broadcast(query: Any, key: Any, value: Any, enable_gqa: bool) -> Any:
     """The usual call, whose host time matters."""
-    return (
-        len(q) == len(k) == len(v) == 4
-        and q[0] == k[0] == v[0]
-        and k[1] == v[1]
-        and (enable_gqa or q[1] == k[1])
-    )
+    for tensor in (query, key, value):
+        if not isinstance(tensor, Tensor) or tensor.is_nested:
+            return False
+    q, k, v = query.shape, key.shape, value.shape
+    same_batch = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0]
+    return same_batch and k[1] == v[1] and (enable_gqa or q[1] == k[1])
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
