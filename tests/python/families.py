@@ -88,7 +88,7 @@ def _shrunk(config, depth, sizes, special):
             return len(kept) if kept and value == layers else min(value, depth)
         if name == "image_size" and type(fields.get("patch_size")) is int:
             return min(value, 4 * fields["patch_size"])
-        return size if value > 1 else None
+        return size if value > 1 else value
 
     small = {name: shrunk(name, fields.get(name, ())) for name in inspect.signature(type(config)).parameters}
     return type(config)(**{name: value for name, value in small.items() if value is not None})

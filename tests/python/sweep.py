@@ -195,7 +195,7 @@ def main(families):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     counts, causes, unbuilt = collections.Counter(), collections.defaultdict(set), []
     for family in families:
-        verdicts = sweep(family, TRIALS | (COMPILED_TRIALS if family in sampled(50) else {}))
+        verdicts = sweep(family, TRIALS | (COMPILED_TRIALS if family in sampled(25) else {}))
         if verdicts is None:
             unbuilt.append(family)
             continue

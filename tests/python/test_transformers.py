@@ -151,10 +151,16 @@ def test_sparse_attentions_indices(device):
     torch.testing.assert_close(sparse, regard.torch.attention(q, k, v, mask=selected))
 
 
-def test_attention_weights_are_refused_by_name():
-    model = small("llama")
-    with pytest.raises(ValueError, match="output_attentions"):
-        model(tokens(model, 1, 4), output_attentions=True)
+def test_attention_weights(model):
+    ids, mask = tokens(model, 2, 14), padded([14, 11], "right").to(model.device)
+    torch.testing.assert_close(*both_ways(model, lambda: model(ids, mask, output_attentions=True).attentions))
+
+
+def test_attention_weights_are_those_that_dropout_left(device):
+    q, k, v = (x.transpose(1, 2) for x in qkv(device))
+    function = transformers.AttentionInterface()["regard"]
+    out, weights = function(torch.nn.Module(), q, k, v, None, dropout=0.5, output_attentions=True)
+    torch.testing.assert_close(out.transpose(1, 2), weights @ v)
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from regard.torch import attention
+from regard.torch import attention, weights
 from regard.transformers._documents import from_offsets
 from regard.transformers._lazy_mask import LazyMask
 from regard.transformers._models import knows_only_eager
 from regard.transformers._passes import OFFSETS_ARE_READ
 
 # Models also pass keywords that are not meant for attention. These are, and most layers pass none of them.
-_REFUSED = ("output_attentions", "head_mask", "block_indices")
-_RARE = frozenset((*_REFUSED, "cu_seq_lens_q", "indices", "position_bias", "sinks", "deterministic"))
+_REFUSED = ("head_mask", "block_indices")
+_RARE = frozenset(
+    (*_REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "position_bias", "sinks", "deterministic")
+)
 
 
 def attention_forward(
@@ -29,8 +31,8 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **others: Any,
-) -> tuple[Tensor, None]:
-    """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim]."""
+) -> tuple[Tensor, Tensor | None]:
+    """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim], and the weights if asked."""
     if isinstance(attention_mask, LazyMask):
         options = attention_mask.options
     else:
@@ -44,11 +46,20 @@ def attention_forward(
     if query.shape[0] != key.shape[0]:
         batch = max(query.shape[0], key.shape[0])
         query, key, value = (tensor.expand(batch, -1, -1, -1) for tensor in (query, key, value))
-    out = attention(
-        query, key, value,
-        layout="bhsd", align="bottom_right", scale=scaling, dropout_p=dropout, softcap=softcap, **options,
-    )  # fmt: skip
-    return out.transpose(1, 2).contiguous(), None
+    given: dict[str, Any] = {
+        "layout": "bhsd",
+        "align": "bottom_right",
+        "scale": scaling,
+        "dropout_p": dropout,
+        "softcap": softcap,
+    }
+    given |= options
+    probabilities = None
+    if others.get("output_attentions"):
+        if dropout:  # both calls must drop the same weights
+            given["rng_state"] = torch.randint(2**62, (2,), device=query.device)
+        probabilities = weights(query, key, **given).to(query.dtype)
+    return attention(query, key, value, **given).transpose(1, 2).contiguous(), probabilities
 
 
 def _without_lazy_mask(
