@@ -27,6 +27,15 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in ("distributed", "flash_attn", "flax", "jax", "torch", "transformers", "xformers"):
+    if name in (
+        "distributed",
+        "flash_attn",
+        "flax",
+        "jax",
+        "torch",
+        "transformer_engine",
+        "transformers",
+        "xformers",
+    ):
         return importlib.import_module(f"regard.{name}")
     raise AttributeError(f"module 'regard' has no attribute {name!r}")

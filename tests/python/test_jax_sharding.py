@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_support import assert_alike, normal, qkv, saved_and_loaded, with_gradients
 
+import regard.flax
 from regard.jax import attention, dot_product_attention
 
 TOKENS = P("data", None, "model")
@@ -114,6 +115,16 @@ def test_the_drop_in(axis_type):
 
     specs = dict.fromkeys("qkv", TOKENS) | {"lengths": P("data")}
     arrays = qkv() | {"lengths": np.array([0, 9])}
+    assert collectives(with_gradients(call), arrays, mesh_of(2, 2, axis_type), **specs) == set()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_the_function_for_flax(axis_type, rate):
+    def call(q, k, v, mask, key):
+        return regard.flax.dot_product_attention(q, k, v, mask=mask, dropout_rate=rate, dropout_rng=key)
+
+    specs = dict.fromkeys("qkv", TOKENS) | {"mask": P("data")}
+    arrays = qkv() | {"mask": normal(2, 1, 19, 23) > 1.5, "key": jax.random.key(0)}
     assert collectives(with_gradients(call), arrays, mesh_of(2, 2, axis_type), **specs) == set()
 
 

@@ -110,11 +110,7 @@ def _attend(
             )
         blind = jnp.isneginf(lse).swapaxes(1, 2)[..., None]
     if mask is not None and k.shape[1] > 0:
-        sums = jnp.einsum(
-            "qk,bkhd->bqhd", keep.astype(v.dtype), v, precision="highest", preferred_element_type=jnp.float32
-        )
-        means = (sums / k.shape[1]).astype(v.dtype).repeat(q.shape[2] // v.shape[2], 2)
-        out = jnp.where(blind, means, out)
+        out = jnp.where(blind, _uniform(keep, v, q.shape[2]), out)
     return out / (1 - rate) if broadcast and 0 < rate < 1 else out
 
 
@@ -134,3 +130,13 @@ def _attend_to_kept(
         bias = jnp.concatenate([bias, bias], -1)
     k, v = jnp.concatenate([k, k], 1), jnp.concatenate([v, jnp.zeros_like(v)], 1)
     return attention(q, k, v, bias=bias, mask=mask, return_lse=True)
+
+
+def _uniform(keep: Array, v: Array, heads: int) -> Array:
+    """The result for queries that weigh all keys alike, before dropout's scale."""
+    sums = jnp.einsum(
+        "qk,bkhd->bqhd", keep.astype(v.dtype), v, precision="highest", preferred_element_type=jnp.float32
+    )
+    batch, queries, kv_heads, dim = sums.shape
+    grouped = jnp.broadcast_to(sums[:, :, :, None], (batch, queries, kv_heads, heads // kv_heads, dim))
+    return (grouped.reshape(batch, queries, heads, dim) / v.shape[1]).astype(v.dtype)

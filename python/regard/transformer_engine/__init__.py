@@ -1,0 +1,1 @@
+"""TransformerEngine's attention, under its own names."""
