@@ -21,7 +21,7 @@ class Call : public regard_call {
   Call(const Call&) = delete;
 
   regard_tensor& tensor(const Argument& argument) {
-    if (argument.kind != Kind::tensor) raise(PyExc_TypeError, "%s is not a tensor", argument.name.data());
+    if (argument.kind != Kind::tensor) raise(PyExc_TypeError, "%s is not a tensor", c_str(argument.name));
     void* const holders[] = {&problem_, &outputs_, &gradients_};
     return field_at<regard_tensor>(holders[static_cast<int>(argument.holder)], argument.field);
   }
@@ -47,7 +47,7 @@ class Call : public regard_call {
       if (first == nullptr) first = name, shared = {type, index};
       if (type == shared.type && index == shared.index) continue;
       raise(PyExc_ValueError, "%U is on %s:%d and %U on %s:%d; all must be on one device", name,
-            device_types[type].data(), index, first, device_types[shared.type].data(), shared.index);
+            c_str(device_types[type]), index, first, c_str(device_types[shared.type]), shared.index);
     }
   }
 

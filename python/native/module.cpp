@@ -52,7 +52,7 @@ Object allocate_with(PyObject* allocate, PyObject* q, regard_tensor& tensor) {
   };
   const Object shape = sizes(tensor.shape), strides = sizes(tensor.strides);
   Object array = own(
-      PyObject_CallFunction(allocate, "OsOO", q, dtypes[tensor.dtype].data(), shape.get(), strides.get()));
+      PyObject_CallFunction(allocate, "OsOO", q, c_str(dtypes[tensor.dtype]), shape.get(), strides.get()));
   read_tensor("a result", array.get(), tensor);
   return array;
 }
@@ -126,9 +126,9 @@ Object table() {
   constexpr std::array forms{"exact", "tokens", "rows", "broadcast", "optional_batch"};
   return tuple_of(std::size(arguments), [&](Py_ssize_t row) {
     const Argument &argument = arguments[row], &primal = primal_of(argument);
-    return build("sssNssss", argument.name.data(), holders[int(argument.holder)], kinds[int(argument.kind)],
+    return build("sssNssss", c_str(argument.name), holders[int(argument.holder)], kinds[int(argument.kind)],
                  PyBool_FromLong(argument.flag != Argument::no_flag), types[int(primal.types)],
-                 forms[int(primal.form)], std::string(primal.axes).c_str(), argument.gradient_of.data());
+                 forms[int(primal.form)], std::string(primal.axes).c_str(), c_str(argument.gradient_of));
   });
 }
 
@@ -144,7 +144,7 @@ PyObject* entry(PyObject*, PyObject* const* given, Py_ssize_t given_count) try {
 }
 
 template <auto function, int count>
-const auto method = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(entry<function, count>));
+const auto method = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(entry<function, count>));
 
 Object create_module(PyObject* const*) {
   static PyMethodDef methods[] = {

@@ -29,7 +29,7 @@ inline bool is_number(PyObject* value, const char* kind) {
 }
 
 inline void read_option(const Argument& option, PyObject* value, regard_problem& problem) {
-  const char* name = option.name.data();
+  const char* name = c_str(option.name);
   const auto store = [&]<class T>(T content) { field_at<T>(&problem, option.field) = content; };
   const auto require = [&](bool holds, const char* allowed) {
     if (!holds) raise(PyExc_TypeError, "%s is %R; it must be %s", name, value, allowed);

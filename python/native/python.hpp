@@ -43,6 +43,9 @@ Object tuple_of(Py_ssize_t size, const Make& make) {
   return tuple;
 }
 
+// NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): names are whole literals
+constexpr const char* c_str(std::string_view name) { return name.data(); }
+
 inline const char* text_of(PyObject* text) { return checked(PyUnicode_AsUTF8AndSize(text, nullptr)); }
 
 inline std::string type_name(PyObject* value) { return text_of(own(PyType_GetName(Py_TYPE(value))).get()); }

@@ -77,6 +77,18 @@ def test_one_graph_serves_every_step_of_decoding(gpu):
         assert_accurate({"out": out}, {"q": q, "k": caches[0], "v": caches[1], "seqlens_kv": lengths + 1})
 
 
+def test_a_program_that_only_replays_can_ask_for_its_error(gpu):
+    inputs, lengths = qkv(gpu, torch.bfloat16, dim=64), torch.tensor([19, 5], device=gpu)
+    graph, out = captured(lambda: attention(*inputs, seqlens_kv=lengths))
+    lengths[1] = 20
+    graph.replay()
+    torch.cuda.synchronize()
+    assert out.isnan().flatten(1).all(1).tolist() == [False, True]
+    with pytest.raises(ValueError, match="seqlens_kv"):
+        regard.raise_pending_error()
+    assert regard.raise_pending_error() is None, "it is raised once"
+
+
 def test_a_call_runs_on_the_current_stream(gpu):
     inputs = qkv(gpu, torch.bfloat16, dim=64)
     late = [torch.zeros_like(tensor) for tensor in inputs]
