@@ -11,7 +11,9 @@ from torch import Tensor
 from regard._arguments import Options
 from regard._renaming import renaming
 from regard.torch._attention import attend_as_given
+from regard.torch._autograd import attend
 from regard.torch._jagged import attend_jagged
+from regard.torch._private import is_any_autocast_enabled
 from regard.torch._scalars import plain
 
 
@@ -49,7 +51,8 @@ def _translate(
     if type(options["dropout_p"]) is not float or type(options["scale"]) not in (float, NoneType):
         options = {**options, "scale": plain(options["scale"]), "dropout_p": plain(options["dropout_p"])}
     if attn_mask is None and _need_no_broadcast(query, key, value, enable_gqa):
-        return attend_as_given(options, {"q": query, "k": key, "v": value}, False)[0]
+        run = attend_as_given if options["dropout_p"] or is_any_autocast_enabled() else attend
+        return run(options, {"q": query, "k": key, "v": value}, False)[0]
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         numbers = options["dropout_p"], options["causal"], options["scale"]
         return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)
