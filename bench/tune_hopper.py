@@ -21,8 +21,8 @@ from regard.torch import attention
 HOPPER = ROOT / "src/backends/hopper"
 ROW = re.compile(r"\{Job::(\w+), +Family::(\w+), +(\d+), +(\d+),.*\},")
 HEADER = (
-    "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family, dim,\n"
-    "// dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining."
+    "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family,\n"
+    "// dim, dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining."
 )
 GRADIENTS = {"forward": "", "dq": "q", "dkdv": "kv", "dk": "k", "dv": "v", "dqdkdv": "qkv"}
 

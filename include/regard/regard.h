@@ -129,6 +129,10 @@ typedef struct regard_problem {
   /* The call is one block of a problem with more keys. Backward then gets that problem's `out` and `stats`.
    */
   bool partial_keys;
+
+  /* bool [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last keys, it says which
+   * of those keys each query sees. Forward only. */
+  regard_tensor draft_mask;
 } regard_problem;
 
 /* What forward writes and backward reads. */
@@ -156,9 +160,13 @@ enum { REGARD_WORKSPACE_ALIGNMENT = 16 };
 typedef struct regard_execution {
   size_t struct_size;
   void* stream;    /* a cudaStream_t or hipStream_t */
-  void* workspace; /* on the problem's device; its contents do not matter, before or after */
+  void* workspace; /* on the problem's device; it need not be initialised */
   size_t workspace_bytes;
   int64_t threads; /* on the CPU; 0 follows OpenMP, within a cgroup's CPU quota */
+  /* The workspace is as an earlier forward run of the same plan left it, and the offsets hold the same
+   * values. A GPU then keeps that run's division of the work. Offsets that have changed are bad index values.
+   */
+  bool reuses_work_list;
 } regard_execution;
 
 /* `execution` may be NULL where the defaults do and the plan needs no workspace. */

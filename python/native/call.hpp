@@ -26,6 +26,17 @@ class Call : public regard_call {
     return field_at<regard_tensor>(holders[static_cast<int>(argument.holder)], argument.field);
   }
 
+  // For a valid call. Kernels read their inputs while they write.
+  void require_separate_out() {
+    if (operation != REGARD_FORWARD || outputs_.out.data == nullptr) return;
+    const auto out = bytes_of(outputs_.out);
+    for (const Argument& argument : arguments) {
+      if (argument.kind != Kind::tensor || argument.holder != Holder::problem) continue;
+      if (const auto [begin, end] = bytes_of(tensor(argument)); begin < out.second && out.first < end)
+        raise(PyExc_ValueError, "out overlaps %s, but must lie apart from every input", argument.name.data());
+    }
+  }
+
   // Of all that a plan depends on.
   size_t hash() {
     size_t hash = options_hash_;
@@ -43,7 +54,9 @@ class Call : public regard_call {
     regard_device& shared = problem_.device;
     PyObject *name, *array, *first = nullptr;
     for (Py_ssize_t place = 0; PyDict_Next(tensors, &place, &name, &array) != 0;) {
-      const auto [type, index] = read_tensor(text_of(name), array, tensor(argument_of(name)));
+      const Argument& argument = argument_of(name);
+      const bool written = argument.holder == Holder::outputs && operation == REGARD_FORWARD;
+      const auto [type, index] = read_tensor(text_of(name), array, tensor(argument), written);
       if (first == nullptr) first = name, shared = {type, index};
       if (type == shared.type && index == shared.index) continue;
       raise(PyExc_ValueError, "%U is on %s:%d and %U on %s:%d; all must be on one device", name,

@@ -29,8 +29,10 @@ void check_without_gil(regard_status (*function)(Values...), std::type_identity_
 }
 
 // It is shared, since another thread may evict it during a run.
-std::shared_ptr<regard_opaque_plan> plan_for(Call& call) {
-  static std::unordered_map<size_t, std::shared_ptr<regard_opaque_plan>> plans;  // guarded by the GIL
+using Plan = std::shared_ptr<regard_opaque_plan>;
+
+Plan plan_for(Call& call) {
+  static std::unordered_map<size_t, Plan> plans;  // guarded by the GIL
   const size_t hash = call.hash();
   const auto found = plans.find(hash);
   if (found != plans.end() && regard_plan_fits(found->second.get(), &call)) return found->second;
@@ -38,6 +40,11 @@ std::shared_ptr<regard_opaque_plan> plan_for(Call& call) {
   check_without_gil(regard_plan_create, &call, &plan);
   if (plans.size() == most_plans) plans.clear();
   return plans[hash] = {plan, regard_plan_destroy};
+}
+
+// While this lives, no other plan can have the same address.
+PyObject* holder_of(const Plan& plan) {
+  return PyCapsule_New(new Plan(plan), nullptr, [](PyObject* holder) { delete static_cast<Plan*>(PyCapsule_GetPointer(holder, nullptr)); });
 }
 
 regard_plan describe(regard_plan_handle plan) {
@@ -59,19 +66,24 @@ Object allocate_with(PyObject* allocate, PyObject* q, regard_tensor& tensor) {
 
 Object run(PyObject* const* given) {
   PyObject *q = PyDict_GetItemString(given[2], "q"), *results = given[3], *allocate = given[4],
-           *stream = given[6];
+           *stream = given[6], *work_lists = given[7];
   Call call(given);
   auto plan = plan_for(call);  // refuses bad input before anything is allocated
+  call.require_separate_out();
   Object arrays = tuple_of(PyTuple_Size(results), [&](Py_ssize_t place) {
     return allocate_with(allocate, q, call.tensor(argument_of(PyTuple_GetItem(results, place))));
   });
   if (stream != Py_None) plan = plan_for(call);  // a library with no exchange table picks its own strides
+  void* queue = stream == Py_None ? current_stream(q, call.problem->device) : checked(PyLong_AsVoidPtr(stream));
+  const Object key = work_lists == Py_None ? nullptr : build("KK", plan.get(), queue);
+  PyObject* kept = key ? checked(PyDict_GetItemWithError(work_lists, key.get())) : nullptr;
   const size_t bytes = describe(plan.get()).workspace_bytes;
   regard_tensor words{nullptr, REGARD_INT32, 1, {static_cast<int64_t>(bytes + 3) / 4}, {1}};
-  const Object workspace = bytes == 0 ? nullptr : allocate_with(allocate, q, words);
-  void* queue = stream == Py_None ? current_stream(q, call.problem->device) : PyLong_AsVoidPtr(stream);
-  const regard_execution execution{sizeof(execution), queue, words.data, bytes, PyLong_AsLong(given[5])};
+  const Object workspace = bytes == 0 || kept != nullptr ? nullptr : allocate_with(allocate, q, words);
+  if (kept != nullptr) read_tensor("a workspace", PyTuple_GetItem(kept, 0), words);
+  const regard_execution execution{sizeof(execution), queue, words.data, bytes, PyLong_AsLong(given[5]), kept != nullptr};
   check_without_gil(regard_plan_run, plan.get(), &call, checked(&execution));
+  if (key && workspace) checked(PyDict_SetItem(work_lists, key.get(), build("ON", workspace.get(), holder_of(plan)).get()));
   return arrays;
 }
 
@@ -148,7 +160,7 @@ const auto method = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(e
 
 Object create_module(PyObject* const*) {
   static PyMethodDef methods[] = {
-      {"run", method<run, 7>, METH_FASTCALL},
+      {"run", method<run, 8>, METH_FASTCALL},
       {"plan", method<plan, 4>, METH_FASTCALL},
       {"judge", method<judge, 4>, METH_FASTCALL},
       {"check_options", method<check_options, 1>, METH_FASTCALL},

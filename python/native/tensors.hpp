@@ -29,6 +29,19 @@ inline void make_dense(regard_tensor& tensor) {
   }
 }
 
+// The addresses of a valid tensor's first byte, and of the one after its last.
+inline std::pair<intptr_t, intptr_t> bytes_of(const regard_tensor& tensor) {
+  constexpr int64_t sizes[] = {0, 4, 2, 2, 4, 8, 1};
+  const auto address = reinterpret_cast<intptr_t>(tensor.data);
+  std::pair<intptr_t, intptr_t> range{address, address + sizes[tensor.dtype]};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return {};
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * sizes[tensor.dtype];
+    (reach < 0 ? range.first : range.second) += reach;
+  }
+  return range;
+}
+
 // DLPack's structs begin with their version.
 template <class Struct>
 const Struct& open_capsule(const char* name, PyObject* capsule, const char* kind) {
@@ -43,7 +56,7 @@ inline const DLPackExchangeAPI& exchange_table(const char* name, PyObject* array
   return open_capsule<DLPackExchangeAPI>(name, capsule.get(), "dlpack_exchange_api");
 }
 
-inline DLTensor borrow(const char* name, PyObject* array) {
+inline DLTensor borrow(const char* name, PyObject* array, bool written) {
   if (DLTensor tensor; !PyCapsule_CheckExact(array)) {
     if (exchange_table(name, array).dltensor_from_py_object_no_sync(array, &tensor) == 0) return tensor;
     PyErr_Clear();
@@ -52,7 +65,10 @@ inline DLTensor borrow(const char* name, PyObject* array) {
   // DLPack 1 lets a library answer with the capsule that has no version, as JAX does.
   if (PyCapsule_IsValid(array, "dltensor"))
     return *static_cast<DLTensor*>(PyCapsule_GetPointer(array, "dltensor"));
-  return open_capsule<DLManagedTensorVersioned>(name, array, "dltensor_versioned").dl_tensor;
+  const auto& managed = open_capsule<DLManagedTensorVersioned>(name, array, "dltensor_versioned");
+  if (written && (managed.flags & (DLPACK_FLAG_BITMASK_READ_ONLY | DLPACK_FLAG_BITMASK_IS_COPIED)) != 0)
+    raise(PyExc_ValueError, "%s is read-only, but this call writes it", name);
+  return managed.dl_tensor;
 }
 
 inline std::string dtype_name(DLDataType type) {
@@ -87,9 +103,9 @@ inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& 
 }
 
 // `array` has DLPack's exchange table, or is a DLPack capsule or a `Spec`. The tensor borrows its memory.
-inline regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor) {
+inline regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor, bool written = false) {
   if (PyTuple_Check(array)) return read_spec(name, array, tensor);
-  const DLTensor given = borrow(name, array);
+  const DLTensor given = borrow(name, array, written);
   void* data = static_cast<char*>(given.data) + given.byte_offset;
   tensor = begin_tensor(name, data, dtype_name(given.dtype).c_str(), given.ndim);
   std::copy_n(given.shape, tensor.rank, tensor.shape);

@@ -33,17 +33,21 @@ class Gradients(NamedTuple):
     dsinks: Any = None
 
 
-def forward(q: Any, k: Any, v: Any, *, stream: int = 0, **keywords: Any) -> Outputs:
+def forward(q: Any, k: Any, v: Any, *, out: Any = None, stream: int = 0, **keywords: Any) -> Outputs:
     """Fused attention on arrays that are read in place. The results come from the library that q comes from.
 
     The keywords are those of `regard.torch.attention`, but dropout needs `rng_state`: two int64 values.
-    On a GPU, `stream` is the handle of the stream that the arrays' library is working on.
+    `out` must not overlap an input. On a GPU, `stream` is the handle of the stream that the arrays' library
+    is working on.
     """
     options, inputs = read_keywords(q, k, v, keywords)
     if options["dropout_p"] and "rng_state" not in inputs:
         raise ValueError(f"dropout_p is {options['dropout_p']}, which needs rng_state: two int64 values")
-    out, lse, stats = _run("forward", options, inputs, OUTPUTS, stream).values()
-    return Outputs(out, lse, options, inputs | {"out": out, "stats": stats})
+    given = {} if out is None else {"out": out}
+    made = tuple(name for name in OUTPUTS if name not in given)
+    results = given | _run("forward", options, inputs | given, made, stream)
+    lse = results.pop("lse")
+    return Outputs(results["out"], lse, options, inputs | results)
 
 
 def backward(
@@ -74,6 +78,9 @@ def _run(
         arrays.append(allocate(inputs["q"], dtype, shape))
         return export("a result", arrays[-1], stream)
 
-    exported = {name: export(name, array, stream) for name, array in inputs.items()}
-    run(operation, options, exported, names, make, 0, stream)
+    exported = {
+        name: export(name, array, stream, written=operation == "forward" and name in OUTPUTS)
+        for name, array in inputs.items()
+    }
+    run(operation, options, exported, names, make, 0, stream, None)
     return dict(zip(names, arrays, strict=False))  # the workspace is made last

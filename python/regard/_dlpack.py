@@ -11,17 +11,24 @@ from regard._shapes import Spec
 _DEFAULT_STREAMS = {2: 1, 13: 1, 10: 0}
 
 
-def export(name: str, array: Any, stream: int) -> object:
+def export(name: str, array: Any, stream: int, written: bool = False) -> object:
     """A `Spec` or a capsule. On a GPU, work that is then put on `stream` finds the array's data complete."""
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(array, numpy.ndarray):  # whose DLPack has no bfloat16
+        if written and not array.flags.writeable:
+            raise ValueError(f"{name} is read-only, but this call writes it")
         return _numpy_spec(name, array)
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} has type {type(array).__name__}; it must be a NumPy or DLPack array")
     # DLPack does not see PyTorch's lazy sign, nor that its zero tensors lie at address 0.
-    if hasattr(array, "is_neg") and (
-        array.is_neg() or array.data_ptr() == array.storage_offset() * array.itemsize
-    ):
+    is_lazy = (
+        hasattr(array, "is_neg")
+        and array.numel()
+        and (array.is_neg() or array.data_ptr() == array.storage_offset() * array.itemsize)
+    )
+    if written and (is_lazy or hasattr(array, "block_until_ready")):
+        raise TypeError(f"{name} has type {type(array).__name__}, whose memory cannot be written in place")
+    if is_lazy:
         array = array.clone()
     default = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
     if default is not None and hasattr(array, "block_until_ready"):

@@ -16,8 +16,11 @@ class Unsupported(RuntimeError): ...
 version: str
 table: tuple[tuple[str, str, str, bool, str, str, str, str | None], ...]
 
-def run(*call: *tuple[*_Call, _Allocate, int, int | None]) -> tuple[Any, ...]:
-    """Also takes `allocate(q, dtype, shape, strides)`, the CPU's threads, and a stream or None for q's."""
+def run(*call: *tuple[*_Call, _Allocate, int, int | None, dict[Any, Any] | None]) -> tuple[Any, ...]:
+    """Also takes `allocate(q, dtype, shape, strides)`, the CPU's threads, and a stream or None for q's.
+
+    A dict at the end keeps each plan's workspace, and so its work list, for later calls.
+    """
 
 def plan(*call: *_Call) -> tuple[str, str, str, int]:
     """The back end, the kernel, the copied inputs with commas between, and the workspace's bytes."""

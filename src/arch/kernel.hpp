@@ -4,8 +4,9 @@
 // A kernel is a class template over Arch with
 //   using Params = ...;                          // plain data
 //   static constexpr int waves, resident_blocks; // a block's size, and how many share a multiprocessor
-//   static constexpr bool is_small;              // optional: the next kernel may take its places beside this
-//   one static void run(const Params&, int64_t block);
+//   static constexpr bool is_small;              // optional: the next kernel may start beside this one
+//   static constexpr bool waits_itself;          // optional: it calls Arch::wait_for_earlier_kernels
+//   static void run(const Params&, int64_t block);
 // arch/entry.hpp gives it a name, by which a `Launcher` starts it.
 #pragma once
 

@@ -45,6 +45,9 @@ class Launcher {
     return static_cast<T*>(map(memory, sizeof(T)));
   }
 
+  // Counted only where a kernel may start before the one before it has ended.
+  virtual int64_t kernels_started() const { return 0; }
+
   virtual bool is_capturing() const = 0;
   // Waits for the stream, so it is only for checks that a user asks for.
   virtual void copy_to_host(const void* source, void* host, size_t bytes) = 0;

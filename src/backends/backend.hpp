@@ -25,8 +25,9 @@ struct Execution {
   void* stream = nullptr;
   void* workspace = nullptr;  // at least as large as the plan asked for
   int threads = 0;            // 0: as OpenMP says, within the CPU quota
-  IndexFault* pending =
-      nullptr;  // where a GPU leaves a fault for a later call; host memory, alone in its page
+  bool reuses_work_list = false;
+  // Where a GPU leaves a fault for a later call: host memory, alone in its page.
+  IndexFault* pending = nullptr;
 };
 
 // All that a back end decides about a call before it sees any data.

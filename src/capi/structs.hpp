@@ -17,6 +17,8 @@ template <>
 inline constexpr size_t first_size<regard_problem> = offsetof(regard_problem, partial_keys);
 template <>
 inline constexpr size_t first_size<regard_plan> = offsetof(regard_plan, copies);
+template <>
+inline constexpr size_t first_size<regard_execution> = offsetof(regard_execution, reuses_work_list);
 
 // Beyond this, `struct_size` was most likely never set.
 inline constexpr size_t largest_size = 1 << 14;

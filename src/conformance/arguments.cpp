@@ -77,6 +77,9 @@ void lay_out_options(const Case& spec, ByField<Geometry>& all) {
   const Geometry per_head{DType::float32, {head_axis}, {1, spec.heads, 1, 1}, spec.index_storage};
   all[mask] = table_of(spec, spec.mask, DType::boolean);
   all[bias] = table_of(spec, spec.bias, spec.float32_bias ? DType::float32 : spec.dtype);
+  if (spec.drafts != 0)
+    all[draft_mask] = {
+        DType::boolean, {batch_axis, row_axis, column_axis}, {spec.batch, 1, spec.drafts, spec.drafts}};
   if (spec.sinks) all[sinks] = per_head;
   if (spec.slopes == Slopes::by_head) all[slopes] = per_head;
   if (spec.slopes == Slopes::by_batch_and_head) {
@@ -136,7 +139,7 @@ std::array<regard_tensor*, field_count> fields_of(Arguments& arguments) {
   // clang-format off
   return {&p.q, &p.k, &p.v, &p.mask, &p.bias, &p.alibi_slopes, &p.sinks, &p.seqlens_q, &p.seqlens_kv,
           &p.cu_seqlens_q, &p.cu_seqlens_kv, &p.segment_ids_q, &p.segment_ids_kv, &p.segment_pos_q,
-          &p.segment_pos_kv, &p.page_table, &p.rng_state, &g.dout, &g.dlse,
+          &p.segment_pos_kv, &p.page_table, &p.draft_mask, &p.rng_state, &g.dout, &g.dlse,
           &o.out, &o.lse, &o.stats, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks};
   // clang-format on
 }

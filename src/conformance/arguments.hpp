@@ -9,7 +9,7 @@ namespace regard::conformance {
 // clang-format off
 enum class Field : uint8_t {
   q, k, v, mask, bias, slopes, sinks, lengths_q, lengths_kv, offsets_q, offsets_kv, ids_q, ids_kv,
-  positions_q, positions_kv, page_table, rng_state, dout, dlse,
+  positions_q, positions_kv, page_table, draft_mask, rng_state, dout, dlse,
   out, lse, stats, dq, dk, dv, dbias, dsinks,
 };
 // clang-format on

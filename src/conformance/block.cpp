@@ -62,6 +62,18 @@ void apply_tables(const Inputs& inputs, Block& block) {
   }
 }
 
+void apply_drafts(const Inputs& inputs, Block& block) {
+  const int64_t queries = inputs.spec().query_span(block.sequence).length;
+  if (queries > inputs.spec().drafts) return;
+  std::vector<float> mask(queries);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    inputs[Field::draft_mask].read({block.sequence, 0, block.queries[row]}, mask);
+    for (int64_t back = 1; back <= std::min(queries, block.keys()); ++back) {
+      if (mask[queries - back] == 0) block.bias[row][block.keys() - back] = -infinity;
+    }
+  }
+}
+
 void apply_dropout(const Case& spec, Block& block) {
   Dropout dropout;
   dropout.set_probability(spec.dropout);
@@ -114,6 +126,7 @@ Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::ve
   }
   if (inputs[Field::sinks].given()) sink = inputs[Field::sinks].first_of({0, head});
   apply_tables(inputs, *this);
+  apply_drafts(inputs, *this);
   apply_positions(inputs, *this);
   apply_dropout(inputs.spec(), *this);
 }

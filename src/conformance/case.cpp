@@ -46,6 +46,7 @@ void write_visibility(std::ostream& text, const Case& spec) {
   if (spec.align == REGARD_ALIGN_TOP_LEFT) text << " top-left";
   if (spec.align == REGARD_ALIGN_SHIFT) text << " shift=" << spec.shift;
   if (spec.mask.given()) text << " mask=" << spec.mask.axes;
+  if (spec.drafts != 0) text << " drafts=" << spec.drafts;
   if (!spec.queries.lengths.empty() || !spec.keys.lengths.empty()) text << " lengths";
   if (!spec.queries.ids.empty()) text << (spec.queries.positions.empty() ? " segments" : " positions");
   if (spec.page_size != 0) text << " page=" << spec.page_size;
@@ -81,7 +82,7 @@ void write_storage(std::ostream& text, const Case& spec) {
 bool Case::has_backward() const {
   const bool any =
       wants('q') || wants('k') || wants('v') || (wants('b') && bias.given()) || (wants('s') && sinks);
-  return any && page_size == 0;
+  return any && page_size == 0 && drafts == 0;
 }
 
 float Case::scale_or_default() const {

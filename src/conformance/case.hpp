@@ -63,7 +63,7 @@ struct Span {
 
 enum class Slopes : uint8_t { none, by_head, by_batch_and_head };
 
-// What is wrong with the call. Bad indices are an error on a CPU, and must do no harm on a GPU.
+// What is wrong with the call. Bad indices are an error at once on a CPU, and afterwards on a GPU.
 enum class Flaw : uint8_t { none, extra_value, lengths, offsets, pages, segments };
 
 enum class Needs : uint8_t { any_device, gpu, second_gpu };
@@ -71,7 +71,7 @@ enum class Needs : uint8_t { any_device, gpu, second_gpu };
 enum class Launch : uint8_t {
   direct,
   late_stream,  // the stream is held up, so work on any other stream comes too early
-  replayed,     // captured in a graph, and checked on a second replay with a new random state and more keys
+  replayed,     // captured in a graph, and checked on a second replay with a new random state and more tokens
 };
 
 struct Case {
@@ -89,6 +89,7 @@ struct Case {
   regard_align align = REGARD_ALIGN_BOTTOM_RIGHT;
   int64_t shift = 0;
   Table mask, bias;
+  int64_t drafts = 0;  // the size of a random draft mask
   bool float32_bias = false;
   Slopes slopes = Slopes::none;
   std::optional<Pattern> sinks;

@@ -51,6 +51,7 @@ Inputs::Inputs(Case described) : spec_(std::move(described)) {
   }
   fill_table(Field::mask, spec_.mask);
   fill_table(Field::bias, spec_.bias);
+  fill_table(Field::draft_mask, {});
   fill_per_head(Field::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
   if (spec_.sinks) fill_per_head(Field::sinks, *spec_.sinks);
 }
@@ -180,8 +181,9 @@ void Inputs::fill_table(Field field, const Table& table) {
     const RowIndex at = tensors_[field].row_numbered(number);
     const int64_t rows =
         shared ? shape[row_axis] : std::min(shape[row_axis], spec_.query_span(at.batch).length);
-    const int64_t columns =
-        shared ? shape[column_axis] : std::min(shape[column_axis], spec_.key_span(at.batch).length);
+    const int64_t columns = shared || field == Field::draft_mask
+                                ? shape[column_axis]
+                                : std::min(shape[column_axis], spec_.key_span(at.batch).length);
     if (at.row < rows) fill_row(field, values, at, {at.batch, at.head, at.row, 0, rows, columns});
   });
 }

@@ -42,7 +42,7 @@ bool Target::is_named_by(const std::string& text) const {
   return text == name || text == name + ':' || name.starts_with(text + ':');
 }
 
-bool Target::must_run(const Case& spec) const {
+bool Target::must_run(const Case& spec, bool deterministic) const {
   if (is_variant() || is_foreign()) return false;
   if (name != "hopper" && name != "decode") return true;
   const auto fits = [](int64_t dim) { return dim <= 256 && dim % 8 == 0; };
@@ -54,7 +54,8 @@ bool Target::must_run(const Case& spec) const {
            std::max({spec.q.storage, spec.k.storage, spec.v.storage}) <= Storage::padded;
   const bool few_queries =
       spec.layout != REGARD_THD && spec.sq >= 1 && spec.sq <= 16 && spec.batch * spec.heads > 0;
-  return few_queries && !spec.has_backward() && spec.dropout == 0 && spec.queries.ids.empty();
+  return few_queries && (!deterministic || spec.queries.lengths.empty()) && !spec.has_backward() &&
+         spec.dropout == 0 && spec.queries.ids.empty();
 }
 
 std::vector<regard_backend_info> describe_backends() {

@@ -18,7 +18,7 @@ struct Target {
   // Its wrong results are another library's, and do not fail the check.
   bool is_foreign() const { return name.starts_with("cudnn"); }
   // Whether the documented contract forbids it to refuse this case.
-  bool must_run(const Case& spec) const;
+  bool must_run(const Case& spec, bool deterministic) const;
 };
 
 std::vector<regard_backend_info> describe_backends();

@@ -70,10 +70,10 @@ class Trial {
     for (const bool deterministic : {false, true}) {
       const auto [forward, backward] = plans(deterministic);
       if (!deterministic && on_host() && plans(true) == std::pair(forward, backward)) continue;
-      if (!accepted(forward, "")) continue;
+      if (!accepted(forward, "", deterministic)) continue;
       ran = true;
       run_pass(Pass::forward, forward, setting(deterministic));
-      if (spec_.has_backward() && accepted(backward, "backward "))
+      if (spec_.has_backward() && accepted(backward, "backward ", deterministic))
         run_pass(Pass::backward, backward, setting(deterministic));
       if (spec_.twin && deterministic) compare_with_twin(forward);
     }
@@ -81,12 +81,13 @@ class Trial {
   }
 
   // A case counts once among the refusals.
-  bool accepted(const Plan& plan, const std::string& prefix) {
+  bool accepted(const Plan& plan, const std::string& prefix, bool deterministic) {
     if (plan.runs()) return true;
     if (plan.status != REGARD_UNSUPPORTED) insist(plan.message, "a legal call is rejected: ");
     if (!std::exchange(refused_, true)) {
       ++tally_.refused[prefix + plan.refusal];
-      if (target_.must_run(spec_)) tally_.wrongly_refused.push_back(name_of(spec_) + ": " + plan.message);
+      if (target_.must_run(spec_, deterministic))
+        tally_.wrongly_refused.push_back(name_of(spec_) + ": " + plan.message);
     }
     return false;
   }
@@ -141,7 +142,7 @@ class Trial {
   void compare_with_twin(const Plan& original) {
     Resident twin(subject_.twin(), resident_.device());
     const Plan plan = twin.plan(Pass::forward, setting(true));
-    if (!accepted(plan, "twin ")) return;
+    if (!accepted(plan, "twin ", true)) return;
     running_ = original.kernel + " and " + plan.kernel;
     twin.reserve(Pass::forward, plan.workspace_bytes);
     execute(twin, Pass::forward, setting(true));
@@ -167,7 +168,7 @@ class Trial {
     for (const Pass pass : {Pass::forward, Pass::backward}) {
       if (pass == Pass::backward && !spec_.has_backward()) continue;
       const Plan plan = resident_.plan(pass, setting(false));
-      if (plan.status == REGARD_UNSUPPORTED) return accepted(plan, "");
+      if (plan.status == REGARD_UNSUPPORTED) return accepted(plan, "", false);
       resident_.reserve(pass, plan.workspace_bytes);
       try {
         execute(resident_, pass, setting(false));
@@ -199,6 +200,11 @@ class Trial {
       throw;
     }
     wait_for_gpu();
+    // Taken within the turn, or it would fail another trial's call.
+    const bool reported = regard_take_pending_error(tensors.device().id()) != REGARD_OK;
+    if (reported != (spec_.flaw != Flaw::none))
+      insist(reported ? sentence("sound indices are reported: ", regard_last_error())
+                      : "bad indices go unreported");
   }
 
   void launch_on_gpu(Resident& tensors, Pass pass, const Setting& way) const {

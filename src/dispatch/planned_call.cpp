@@ -25,7 +25,8 @@ Execution validate_execution(const regard_execution& given, size_t bytes_needed)
     fail(REGARD_INVALID_VALUE, "workspace is at ", given.workspace, ", but must be memory aligned to ",
          int{REGARD_WORKSPACE_ALIGNMENT}, " bytes");
   }
-  return {given.stream, given.workspace, static_cast<int>(std::min(given.threads, most_threads))};
+  return {given.stream, given.workspace, static_cast<int>(std::min(given.threads, most_threads)),
+          given.reuses_work_list};
 }
 
 std::string_view named_in(const Description& given) {

@@ -38,6 +38,7 @@ enum class Feature : uint8_t {
   determinism,
   shift,
   partial_keys,
+  drafts,
   lse_gradient,
   bias_gradient,
   sink_gradient,
@@ -62,6 +63,7 @@ enum class Types : uint8_t { floats, as_q, as_q_or_float32, float32, indices, in
 // A tensor's axes are written with a letter for the role of each:
 //   b  batch           h  query heads    i  queries    d  head dim of q and k    o  batch + 1
 //   p  pages in a row  g  kv heads       j  keys       e  head dim of v          2  two
+//   m  drafts as queries                  n  drafts as keys
 // Its form says how the actual axes follow from those.
 enum class Form : uint8_t {
   exact,
@@ -92,6 +94,7 @@ struct Argument {
 };
 
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are parts of names
 #define REGARD_ROW(holder, name, kind, feature) \
   #name, Holder::holder, offsetof(regard_##holder, name), Kind::kind, Feature::feature
 #define REGARD_TENSOR(holder, name, view, types, form, axes, feature) \
@@ -100,6 +103,7 @@ struct Argument {
   {REGARD_ROW(gradients, d##of, tensor, feature), Argument::no_flag, offsetof(Operands, gradients.d##of), {}, {}, {}, #of}
 #define REGARD_OPTION(name, kind, feature) {REGARD_ROW(problem, name, kind, feature)}
 #define REGARD_OPTIONAL(name, kind, feature) {REGARD_ROW(problem, name, kind, feature), offsetof(regard_problem, has_##name)}
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Saved PyTorch programs pass arguments by position. So a new row goes last among those of its holder.
 inline constexpr Argument arguments[] = {
@@ -136,6 +140,7 @@ inline constexpr Argument arguments[] = {
     REGARD_OPTION(shift,           integer, shift),
     REGARD_OPTION(dropout_origin,  origin,  basic),
     REGARD_OPTION(partial_keys,    flag,    partial_keys),
+    REGARD_TENSOR(problem, draft_mask,     draft_mask,          boolean,         optional_batch, "bmn",  drafts),
 
     REGARD_TENSOR(outputs, out,            out,                 as_q,            tokens,         "bihe", basic),
     REGARD_TENSOR(outputs, lse,            lse,                 float32,         rows,           "bhi",  basic),
@@ -166,7 +171,9 @@ constexpr const Argument& argument_named(std::string_view name) {
 
 // The row that has a tensor's types, form and axes.
 constexpr const Argument& primal_of(const Argument& argument) {
-  return argument.gradient_of.empty() ? argument : argument_named(argument.gradient_of);
+  const Argument* primal = &argument;
+  if (!argument.gradient_of.empty()) primal = &argument_named(argument.gradient_of);
+  return *primal;
 }
 
 }  // namespace regard

@@ -111,7 +111,7 @@ std::string describe(IndexFault fault) {
       sentence(" holds ", fault.value(), saturated ? " or beyond" : "", " for ", sequence, ", but ");
   switch (fault.rule()) {
     case Rule::offset:
-      return sentence("cu_seqlens", suffix, holds, offset_rule);
+      return sentence("cu_seqlens", suffix, holds, offset_rule, ", nor change while a work list is reused");
     case Rule::length:
       return sentence("seqlens", suffix, holds,
                       "must be from 0 to the tokens that the sequence has room for");

@@ -62,12 +62,18 @@ struct Problem {
   float softcap = 0;  // 0: none
   // Rows and columns count within a sequence, whether packed or not.
   View mask, bias;
+  View draft_mask;  // see drafts.hpp
+  int32_t most_drafts = 0;
   View slopes, sinks;  // (batch, head)
   Dropout dropout;
   bool deterministic = false;
 
   REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
   REGARD_INLINE bool has_indices() const { return queries.ragged() || keys.ragged() || segmented(); }
+  // Whether a sequence may well have far more keys than queries.
+  REGARD_INLINE bool may_have_cache() const {
+    return paging.given() || keys.capacity / 2 >= queries.capacity;
+  }
   REGARD_INLINE bool uses_positions() const { return band.bounded() || slopes.given(); }
   // Whether positions count from the start of a segment's run, so that each id must form one run.
   REGARD_INLINE bool segments_are_runs() const {

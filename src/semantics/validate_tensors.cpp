@@ -29,6 +29,7 @@ class TensorReader {
     check_companions();
     read_query_sizes();
     read_key_sizes();
+    if (is_given(given_.draft_mask)) read_draft_size();
     for (const Argument& argument : arguments) {
       if (argument.kind == Kind::tensor && description_.gives(argument)) read_tensor(argument);
     }
@@ -63,6 +64,8 @@ class TensorReader {
       reject("cu_seqlens_kv is given, but with page_table the keys' lengths come from seqlens_kv alone");
     const bool backward = description_.operation == Operation::backward;
     if (paged() && backward) reject("page_table is given to backward, but pages are for forward only");
+    if (is_given(given_.draft_mask) && backward)
+      reject("draft_mask is given to backward, but drafts are for forward only");
 
     const bool positions = is_given(given_.segment_pos_q) || is_given(given_.segment_pos_kv);
     const bool segments = positions || is_given(given_.segment_ids_q) || is_given(given_.segment_ids_kv);
@@ -112,9 +115,10 @@ class TensorReader {
   }
 
   std::string legend(std::string_view axes) const {
-    constexpr std::string_view letters = "bohgijdep2PS";
-    constexpr const char* words[] = {"batch", "batch + 1", "heads", "heads", "queries",     "keys",
-                                     "dim",   "dim",       "pages", "2",     "total pages", "page size"};
+    constexpr std::string_view letters = "bohgijdep2PSmn";
+    constexpr const char* words[] = {"batch",       "batch + 1", "heads",  "heads", "queries",
+                                     "keys",        "dim",       "dim",    "pages", "2",
+                                     "total pages", "page size", "drafts", "drafts"};
     const bool has_tokens = axes.find_first_of("de") != std::string_view::npos;
     const auto word = [&](char axis) {
       if (has_tokens && (axis == 'i' || axis == 'j')) return packed() ? "tokens" : "sequence";
@@ -178,6 +182,11 @@ class TensorReader {
       table.tensor.reject_shape("a row's pages of ", k.size(page_size), " must hold less than 2^31 keys");
     problem_.keys.capacity = static_cast<int32_t>(capacity);
     problem_.keys.max_length = k.size(total_pages) > 0 ? problem_.keys.capacity : 0;
+  }
+
+  void read_draft_size() {
+    const GivenTensor mask = tensor_of(argument_named("draft_mask"));
+    if (mask.rank() > 0) problem_.most_drafts = mask.size(mask.rank() - 1);
   }
 
   // ---- Each tensor against its row of the table ----

@@ -20,6 +20,9 @@ int64_t size_of_axis(char axis, const Problem& problem) {
       return problem.dim;
     case 'e':
       return problem.dim_v;
+    case 'm':
+    case 'n':
+      return problem.most_drafts;
     case 'p':
       return problem.paging.pages_per_sequence;
     default:

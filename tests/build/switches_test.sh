@@ -26,4 +26,4 @@ configure
 cc "$source/examples/forward.c" -I"$source/include" -L"$work/src" -lregard -Wl,-rpath,"$work/src" -o "$work/forward"
 REGARD_BACKEND=reference "$work/forward" | tee "$work/log"
 grep -Fx 'out[3] = 4 25' "$work/log"
-for backend in cpu hopper tile cudnn; do grep "^$backend: it is not built" "$work/log"; done
+for backend in cpu decode hopper tile cudnn; do grep "^$backend: it is not built" "$work/log"; done

@@ -21,7 +21,7 @@ def test_the_signature_has_the_tables_keywords_and_defaults():
     parameters = inspect.signature(attention).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
     expected = {name: DEFAULTS.get(name) for name in KEYWORDS}
-    assert defaults == expected | {"deterministic": None, "return_lse": False}
+    assert defaults == expected | {"deterministic": None, "out": None, "work_list": None, "return_lse": False}
 
 
 def test_every_keyword_is_passed_on_under_its_own_name(monkeypatch):

@@ -147,6 +147,12 @@ def test_the_deterministic_switches_are_read_on_each_call(monkeypatch):
     assert deterministic()
 
 
+def test_the_switches_reach_a_call_that_needs_no_gradient(monkeypatch):
+    monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
+    monkeypatch.setattr("regard.torch._autograd.launch", lambda operation, options, *rest: [options])
+    assert attention(*qkv("cpu"))["deterministic"]
+
+
 def test_deterministic_backward_repeats_after_a_call_without_it(device):
     inputs = (*qkv(device, torch.bfloat16, queries=300, kv_heads=1, dim=64), torch.randn(300, device=device))
 

@@ -20,7 +20,7 @@ constexpr const char* introduction = R"(# What each back end supports
 
 Each row changes one thing in a call with bfloat16, batch 2, 8 heads, 1,024 tokens and head dim 128. A cell is that back
 end's own answer for forward and backward, with the code of a refusal. The last column is what runs on an H100 when no
-back end is named. Other GPUs run `tile` in place of `hopper`. [decode.md](decode.md#which-calls-it-takes) says
+back end is named. Other GPUs run `tile` in place of `hopper`. [serving.md](serving.md#which-calls-it-takes) says
 which calls `decode` takes.
 
 | Call | `cpu` | `tile` | `hopper` | `cudnn` | On an H100 |
@@ -84,6 +84,7 @@ std::vector<Row> rows() {
          give_lengths(c);
          c.page_size = 16;
        }},
+      {"`draft_mask`, which is forward only", [](Case& c) { c.drafts = 8; }},
   };
 }
 

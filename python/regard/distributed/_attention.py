@@ -23,7 +23,7 @@ from regard.torch._launch import Tensors
 _PACKING = {name for name in INPUTS if set(ARGUMENTS[name].axes) & set("op")}
 # Inputs that a block cannot take whole, since they depend on where the tokens are.
 _PLACED = {
-    name for name in INPUTS if set(ARGUMENTS[name].axes) & set("ij") or ARGUMENTS[name].types == "indices"
+    name for name in INPUTS if set(ARGUMENTS[name].axes) & set("ijm") or ARGUMENTS[name].types == "indices"
 }
 _REFUSED = {"ring": _PLACED - {"q", "k", "v", "segment_ids_q", "segment_ids_kv"}, "ulysses": _PACKING}
 

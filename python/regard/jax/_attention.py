@@ -59,6 +59,7 @@ def attention(  # type: ignore[misc]
     segment_pos_q: ArrayLike | None = None,
     segment_pos_kv: ArrayLike | None = None,
     page_table: ArrayLike | None = None,
+    draft_mask: ArrayLike | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,

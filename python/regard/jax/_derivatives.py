@@ -25,8 +25,8 @@ def _forward(operation: Operation, primals: dict[str, CustomVJPPrimal]) -> tuple
     for name in learned.difference(GRADIENTS.values()):
         if jnp.issubdtype(primals[name].value.dtype, jnp.floating):
             raise NotImplementedError(f"attention has no gradient for {name}; stop it, or learn a bias")
-    if "page_table" in primals:
-        raise ValueError("page_table is given under differentiation, but pages are for forward only")
+    for name in primals.keys() & {"page_table", "draft_mask"}:
+        raise ValueError(f"{name} is given under differentiation, but it is for forward only")
     arrays = {name: primal.value for name, primal in primals.items()}
     results = bind(operation._replace(results=(*operation.results, "stats")), arrays)
     saved = arrays | {"out": results["out"], "stats": results.pop("stats")}

@@ -10,6 +10,7 @@ from regard._arguments import Options, Window, read_keywords, window_sides
 from regard._reports import Explanation, explain_call
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._dropout import draw_rng_state
+from regard.torch._inference import WorkList, infer
 from regard.torch._launch import Tensors
 from regard.torch._operators import check
 from regard.torch._private import is_any_autocast_enabled
@@ -61,6 +62,9 @@ def attention(  # type: ignore[misc]
     segment_pos_q: Tensor | None = None,
     segment_pos_kv: Tensor | None = None,
     page_table: Tensor | None = None,
+    draft_mask: Tensor | None = None,
+    out: Tensor | None = None,
+    work_list: WorkList | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
     backend: str | None = None,
@@ -87,6 +91,10 @@ def attention(  # type: ignore[misc]
         segment_ids_q, segment_ids_kv: [b, s]. A token sees only its own segment, and 0 is padding.
         segment_pos_q, segment_pos_kv: [b, s], positions within the segments.
         page_table: [b, pages]. k and v are then [total pages, page size, heads, dim]. Forward only.
+        draft_mask: boolean [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last
+            keys, it says which of those keys each query sees. Forward only.
+        out: where to write the result. As with PyTorch's own `out`, no input may need a gradient.
+        work_list: shared by the layers of one serving step, to save launches. Not with gradients either.
         deterministic: whether backward gives the same bits every time. None follows
             `torch.use_deterministic_algorithms` and REGARD_DETERMINISTIC.
         return_lse: also return the logarithm of each softmax's sum: float32 [b, h, sq], or [h, tokens].
@@ -112,25 +120,42 @@ def attention(  # type: ignore[misc]
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv, "page_table": page_table,
         "segment_ids_q": segment_ids_q, "segment_ids_kv": segment_ids_kv,
         "segment_pos_q": segment_pos_q, "segment_pos_kv": segment_pos_kv,
+        "draft_mask": draft_mask, "out": out,
     }
     # fmt: on
-    outputs = attend_as_given(options, tensors, return_lse)
+    outputs = attend_as_given(options, tensors, return_lse, work_list)
     return (outputs[0], outputs[1]) if return_lse else outputs[0]
 
 
 @torch.fx.wrap
-def attend_as_given(options: Options, given: Mapping[str, Any], return_lse: bool) -> Sequence[Tensor]:
+def attend_as_given(
+    options: Options, given: Mapping[str, Any], return_lse: bool, work_list: WorkList | None = None
+) -> Sequence[Tensor]:
     """`attend` on a caller's arguments, which may still need checking, autocast and a state for dropout."""
     tensors = _read_tensors(given)
     if options["dropout_p"] and "rng_state" not in tensors:
         tensors["rng_state"] = draw_rng_state(tensors["q"].device)
+    if work_list is not None or "out" in tensors:
+        return infer(options, tensors, return_lse, work_list)
     return attend(options, tensors, return_lse)
 
 
-def explain(q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, **keywords: Any) -> Explanation:
+def explain(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    out: Tensor | None = None,
+    work_list: WorkList | None = None,
+    return_lse: bool = False,
+    **keywords: Any,
+) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
     options, tensors = read_arguments(q, k, v, keywords)
-    results = ("out", "lse") if return_lse else ("out",)
+    results: tuple[str, ...] = ("lse",) if return_lse else ()
+    if out is not None:
+        return explain_call(options, tensors | {"out": out}, results)
+    results = ("out", *results)
     return explain_call(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
 
 

@@ -21,9 +21,9 @@ def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Ten
     results = ("out", "lse") if return_lse else ("out",)
     if needs_dispatcher(tensors.values()):
         return dispatch("forward", with_determinism(options, environment_flag), tensors, results)
+    options = with_determinism(options)
     if not needs_backward(tensors):
         return launch("forward", options, tensors, results)
-    options = with_determinism(options)
     computed = launch("forward", options, tensors, (*results, "stats"))
     return RegardAttention.apply(*tensors.values(), (options, tensors, computed))
 

@@ -1,5 +1,7 @@
 """Runs the library on PyTorch's plain tensors, below autograd and the dispatcher."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -14,9 +16,15 @@ _DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat
 _EVENTS = {"forward": "regard::attention", "backward": "regard::attention_backward"}
 
 
-def launch(operation: str, options: Options, tensors: Tensors, results: Names) -> tuple[Tensor, ...]:
+def launch(
+    operation: str,
+    options: Options,
+    tensors: Tensors,
+    results: Names,
+    work_lists: dict[Any, Any] | None = None,
+) -> tuple[Tensor, ...]:
     with profiled(_EVENTS[operation]):
-        return run(operation, options, tensors, results, _allocate, torch.get_num_threads(), None)
+        return run(operation, options, tensors, results, _allocate, torch.get_num_threads(), None, work_lists)
 
 
 def _allocate(q: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:

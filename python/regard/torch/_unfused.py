@@ -20,6 +20,8 @@ class Tokens(NamedTuple):
     """float32 [batch, heads, tokens, dim], with zeros for padding."""
     ids: Tensor
     """[batch, tokens]: each one's segment, or 0 for padding."""
+    lengths: Tensor
+    """[batch], with the tokens of segment 0."""
 
 
 def spread(call: Call, name: str, room: int) -> Tokens:
@@ -39,9 +41,9 @@ def spread(call: Call, name: str, room: int) -> Tokens:
     ids = call.get(f"segment_ids_{side}")
     batch, tokens = values.shape[:2]
     ids = values.new_ones(batch, tokens, dtype=torch.int32) if ids is None else _fit(ids, 1, tokens)
-    if lengths is not None:
-        ids = ids * (torch.arange(tokens, device=ids.device) < lengths[:, None])
-    return Tokens(values.float().masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids)
+    lengths = ids.new_full((batch,), tokens) if lengths is None else lengths
+    ids = ids * (torch.arange(tokens, device=ids.device) < lengths[:, None])
+    return Tokens(values.float().masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids, lengths)
 
 
 def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,11 +85,24 @@ def _scores(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
         x = x - slopes.float()[..., None, None] * distance.abs()
     if (mask := call.get("mask")) is not None:
         visible = visible & of_rows(mask)
+    if (drafts := call.get("draft_mask")) is not None and drafts.numel():
+        visible = visible & _on_own_branch(drafts, q, k, rows)[:, None]
     if (left := call.get("window_left")) is not None:
         visible = visible & (distance >= -left)
     if (right := 0 if call.get("causal") else call.get("window_right")) is not None:
         visible = visible & (distance <= right)
     return x.masked_fill(~visible, -math.inf)
+
+
+def _on_own_branch(drafts: Tensor, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
+    """[batch, rows, keys]: what a draft mask leaves visible."""
+    size = drafts.shape[-1]
+    draft = torch.arange(k.ids.shape[1], device=rows.device) - (k.lengths - q.lengths)[:, None, None]
+    entries = torch.arange(len(q.lengths), device=rows.device)[:, None, None]
+    shown = drafts.expand(len(q.lengths), size, size)[
+        entries, rows.clamp(max=size - 1)[:, None], draft.clamp(0, size - 1)
+    ]
+    return shown | (draft < 0) | (q.lengths > size)[:, None, None]
 
 
 def _distance(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:

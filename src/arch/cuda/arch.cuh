@@ -27,6 +27,14 @@ struct Arch {
   REGARD_DEVICE static void barrier() { __syncthreads(); }
   REGARD_DEVICE static void wave_barrier() { __syncwarp(); }
 
+  // See entry.cuh. Until then, a kernel may read only what precedes the kernel before it.
+  REGARD_DEVICE static void wait_for_earlier_kernels([[maybe_unused]] bool lets_next_start = true) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    if (lets_next_start) asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  }
+
   // Wave.
   REGARD_DEVICE static uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
   REGARD_DEVICE static uint32_t shuffle_xor(uint32_t value, int bits) {

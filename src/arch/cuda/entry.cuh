@@ -14,11 +14,8 @@ namespace regard::cuda {
 // which hides about 1.5 microseconds. So each such kernel begins with this.
 template <class Kernel>
 REGARD_DEVICE void wait_for_earlier_work() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  if constexpr (requires { Kernel::is_small; })
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-#endif
+  if constexpr (!requires { Kernel::waits_itself; })
+    Arch::wait_for_earlier_kernels(requires { Kernel::is_small; });
 }
 
 }  // namespace regard::cuda

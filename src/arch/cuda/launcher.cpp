@@ -49,6 +49,7 @@ void Launcher::start(Kernel& kernel, const arch::Grid& grid, void** arguments) {
                                   .attrs = &early_start,
                                   .numAttrs = (kernel.devices_starting_early & device) != 0 ? 1U : 0U};
   check(cudaLaunchKernelExC(&config, kernel.function, arguments), "launch a kernel");
+  ++kernels_started_;
 }
 
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,

@@ -34,6 +34,7 @@ class Launcher final : public arch::Launcher {
   // For a kernel that is not written over an `Arch`, and so has no name. `grid` has at most 2^31 - 1 blocks.
   void start(Kernel& kernel, const arch::Grid& grid, void** arguments);
 
+  int64_t kernels_started() const override { return kernels_started_; }
   bool is_capturing() const override;
   void copy_to_host(const void* source, void* host, size_t bytes) override;
 
@@ -44,6 +45,7 @@ class Launcher final : public arch::Launcher {
 
   DeviceScope scope_;
   cudaStream_t stream_;
+  int64_t kernels_started_ = 0;
 };
 
 }  // namespace regard::cuda

@@ -23,6 +23,7 @@ struct Arch {
 
   static void barrier() { lane::barrier(); }
   static void wave_barrier() { lane::wave_barrier(); }
+  static void wait_for_earlier_kernels() {}
 
   static uint32_t shuffle(uint32_t value, int lane) { return lane::exchange(value)[lane % wave_size]; }
   static uint32_t shuffle_xor(uint32_t value, int bits) { return shuffle(value, lane() ^ bits); }

@@ -41,6 +41,8 @@ struct Lanes {
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
+  REGARD_DEVICE static void wait_for_earlier_kernels() {}  // none starts early
+
   REGARD_DEVICE static void wave_barrier() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
     __builtin_amdgcn_wave_barrier();

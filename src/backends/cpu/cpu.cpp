@@ -59,7 +59,7 @@ class CpuBackend final : public Backend {
             extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
             packing,       segments,    pages,   causal,       window,        softcap,
             dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
-            partial_keys};
+            partial_keys,  drafts};
   }
 
   Plan plan(const Call& planned) const override {

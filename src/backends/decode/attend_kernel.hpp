@@ -60,12 +60,13 @@ struct Attend {
   static constexpr int short_tiles = 8;
   static constexpr int step_keys = Tiling{Dim}.step_keys();
   static constexpr int threads = waves * Arch::wave_size;
-  static constexpr int chunk_columns = Partial<Arch>::columns;
+  static constexpr int chunk_columns = gpu::Partial<Arch>::columns;
 
   // With free splits, each partition that continues a sweep also helps to join it.
   REGARD_DEVICE static void ask_to_join(const Params& params, const WorkItem& item, int32_t partition) {
-    Join join{item.first_buffer, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,
-              item.queries.size()};
+    Join join{
+        item.first_buffer,  1, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,
+        item.queries.size()};
     if (!params.schedule.splits_freely()) {
       if (item.part == 0) Arch::store(params.parts.joins + item.batch, join);
     } else if (item.part > 0) {
@@ -128,7 +129,7 @@ struct Attend {
     const int32_t first_query = item.sequence.queries.first_row + item.queries.begin;
     REGARD_NO_UNROLL
     for (int n = Arch::thread() / lanes_per_row; n < roles.padded_rows(); n += threads / lanes_per_row) {
-      const Row row = params.row_of(roles.kv_head, roles.first_row + lesser(n, roles.rows - 1));
+      const Row row = params.parts.row_of(roles.kv_head, roles.first_row + lesser(n, roles.rows - 1));
       const int64_t offset = problem.q.offset(item.batch, row.head, first_query + row.query, column);
       Arch::copy_async(to.at(n, column), problem.q.at<T>(offset), n < roles.rows && column < problem.dim);
     }
@@ -177,7 +178,7 @@ struct Attend {
     }
   }
 
-  REGARD_DEVICE static Partial<Arch> load_from_panel(int row, int column) {
+  REGARD_DEVICE static gpu::Partial<Arch> load_from_panel(int row, int column) {
     return {Arch::template load_shared<RowStats>(panel_at(row, panel_columns)),
             {Arch::template load_shared<Elements<float>>(panel_at(row, column)),
              Arch::template load_shared<Elements<float>>(panel_at(row, column + Elements<float>::count))}};
@@ -191,15 +192,16 @@ struct Attend {
     if (column >= params.problem.dim_v) return;
     REGARD_NO_UNROLL
     for (int n = Arch::thread() / lanes_per_row; n < roles.rows; n += threads / lanes_per_row) {
-      Partial<Arch> partial = load_from_panel(n, in_panel);
+      gpu::Partial<Arch> partial = load_from_panel(n, in_panel);
       if (roles.key_waves == 2) partial.join(load_from_panel(roles.padded_rows() + n, in_panel));
       if (item.parts > 1) {
         const int64_t buffer = item.first_buffer + item.part;
-        partial.store(params, params.part_row(buffer, roles.kv_head, roles.first_row + n), column);
+        partial.store(params.parts, params.parts.index(buffer, roles.kv_head, roles.first_row + n), column);
       } else {
-        const Row row = params.row_of(roles.kv_head, roles.first_row + n);
+        const Row row = params.parts.row_of(roles.kv_head, roles.first_row + n);
         const int32_t query = item.sequence.queries.first_row + item.queries.begin + row.query;
-        partial.template write_result<T>(params, item.batch, row.head, query, column);
+        partial.template write_result<T>(params.problem.sinks, params.outputs, item.batch, row.head, query,
+                                         column);
       }
     }
   }

@@ -1,16 +1,10 @@
 #include "backends/decode/decode.hpp"
 
-#include "backends/decode/plan.hpp"
-#include "backends/gpu/elements.hpp"
-#include "backends/gpu/plan.hpp"
-#include "backends/gpu/small_kernel.hpp"
+#include "backends/decode/kernels.hpp"
 #include "backends/gpu/support_by_device.hpp"
 
 namespace regard::decode {
 namespace {
-
-constexpr int32_t largest_dim = 256;
-constexpr int32_t most_heads = 1 << 20;  // so that the chunks of a sweep's output can be counted in int32
 
 // Tests force the splitting with these.
 constexpr const char* split_variant = "split";
@@ -21,7 +15,21 @@ Splitting splitting_of(const Call& call) {
   return call.variant == unsplit_variant ? Splitting::never : Splitting::automatic;
 }
 
-bool is_addressable(const View& view, const Shape& shape) { return gpu::is_chunked(view, shape.columns); }
+// Under a short window every request is a few tiles of keys for each tile of rows, whatever its length.
+// Several small blocks on a multiprocessor then hide each other's waits.
+bool is_short_window(const Problem& problem) {
+  constexpr int64_t widest = 256;
+  return problem.queries.ragged() && problem.may_have_cache() && !problem.deterministic &&
+         problem.band.left + problem.band.right <= widest;
+}
+
+// By the hint, for packed queries. A sequence that it understates takes several sweeps.
+int32_t longest_queries(const Problem& problem) {
+  const Side& queries = problem.queries;
+  if (!queries.packed()) return queries.capacity;
+  return lesser(greater(ceil_div(queries.capacity, greater(problem.batch, 1)), queries.length_hint),
+                queries.max_length);
+}
 
 // More queries come here only where an ordinary kernel would walk a long way with a few blocks. Each head
 // tile reads the keys again, and a mask or a bias is read an element at a time.
@@ -38,6 +46,12 @@ bool is_short_prefill(const Problem& problem) {
          lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right) >= least_keys;
 }
 
+int32_t queries_per_sweep(const Problem& problem) {
+  const int32_t longest = longest_queries(problem);
+  return longest <= most_queries || is_short_prefill(problem) ? longest
+                                                              : greater(tile_rows / problem.group, 1);
+}
+
 class Decode final : public Backend {
  public:
   explicit Decode(const gpu::Platform& platform)
@@ -45,47 +59,31 @@ class Decode final : public Backend {
 
   const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
 
-  Features features() const override {
-    using enum Feature;
-    return {forward, float16, bfloat16, extreme_scale, mask,    bias,        alibi, sinks,       lengths,
-            packing, pages,   causal,   window,        softcap, determinism, shift, partial_keys};
-  }
+  Features features() const override { return decode::features; }
 
   std::optional<Refusal> check(const Call& call) const override {
     const Problem& problem = call.problem;
-    const int32_t queries = queries_per_sweep(problem);
-    if (queries < 1 || (queries > most_queries && !is_short_prefill(problem)))
+    const int32_t queries = longest_queries(problem);
+    // Where it is named, any packed queries will do, at a cost.
+    const bool takes_more =
+        is_short_prefill(problem) || is_short_window(problem) || (call.named && problem.queries.packed());
+    if (queries < 1 || (queries > most_queries && !takes_more))
       return refuse("size", "it is for 1 to ", most_queries, " queries a sequence, not ", queries);
-    if (problem.batch == 0 || problem.heads == 0 || problem.heads > most_heads)
-      return refuse("size", "it takes a batch and 1 to ", most_heads, " heads, not ", problem.batch, " and ",
-                    problem.heads);
-    if (auto refusal = gpu::check_head_dims(problem, largest_dim)) return refusal;
-    if (problem.deterministic && problem.queries.packed()) {
-      return refuse("option",
-                    "with deterministic it takes no packed queries, since whether it takes them at all "
-                    "depends on the whole batch");
+    if (auto refusal = check_sizes(problem)) return refusal;
+    if (problem.deterministic && problem.queries.ragged()) {
+      return refuse(
+          "option",
+          "with deterministic it takes no queries of varying length, since whether it takes them at all "
+          "depends on the whole batch");
     }
     return gpu::check_alignment(call, is_addressable);
   }
 
   Plan plan(const Call& call) const override {
-    const Tiling tiling = tiling_for(call.problem);
-    const char* type = name_of(call.problem.q.dtype);
-    const std::string attend = sentence("decode_", type, '_', tiling.dim);
-    const Params planned =
-        choose_schedule(call.problem, platform_.limits(call.device.index), splitting_of(call));
-    const auto kernels = [=, merge = sentence("decode_merge_", type)](const gpu::Context& context) {
-      Params params = planned;
-      params.problem = context.call.problem;
-      params.outputs = context.call.outputs;
-      params.parts = take_parts(params, context.workspace);
-      const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
-      context.launcher.launch(attend, {blocks, block_waves, params.stages * tiling.stage_bytes()}, params);
-      context.launcher.launch(
-          merge, SmallKernel::grid(int64_t{params.parts.join_count} * params.blocks_per_join.value()),
-          params);
-    };
-    return gpu::make_plan(platform_, call, attend, gpu::choose_copies(call, is_addressable), kernels);
+    return gpu::make_plan(platform_, call, kernel_name(call.problem),
+                          gpu::choose_copies(call, is_addressable),
+                          plan_kernels(call.problem, queries_per_sweep(call.problem),
+                                       platform_.limits(call.device.index), splitting_of(call)));
   }
 
  private:

@@ -1,4 +1,4 @@
-// Forward for a few queries against many keys, on any GPU. docs/decode.md explains it.
+// Forward for a few queries against many keys, on any GPU. docs/serving.md explains it.
 #pragma once
 
 #include "backends/gpu/platform.hpp"

@@ -1,4 +1,4 @@
-// Copies a item's keys and values into shared memory, a tile at a time, from a plain or a paged cache.
+// Copies an item's keys and values into shared memory, a tile at a time, from a plain or a paged cache.
 #pragma once
 
 #include "backends/decode/schedule.hpp"

@@ -1,21 +1,20 @@
 // What the host and the decode kernels agree on.
 //
-// A *row* is one query under one query head. The rows that read a key-value head are numbered query by
-// query and cut into tiles. Each such *head tile* has blocks of its own. All head tiles split the keys
-// alike, so they read the same tokens at the same time.
+// The rows that read a key-value head, numbered as in gpu/parts.hpp, are cut into tiles. Each such *head
+// tile* has blocks of its own. All head tiles split the keys alike, so they read the same tokens at the same
+// time.
 #pragma once
 
 #include "arch/kernel.hpp"
-#include "backends/gpu/divisor.hpp"
 #include "backends/gpu/elements.hpp"
-#include "backends/gpu/small_kernel.hpp"
-#include "semantics/problem.hpp"
+#include "backends/gpu/parts.hpp"
 
 namespace regard::decode {
 
 using gpu::Divisor;
 using gpu::Elements;
-using gpu::SmallKernel;
+using gpu::Join;
+using gpu::Row;
 
 inline constexpr int block_waves = 4;
 inline constexpr int tile_rows = block_waves * arch::side;
@@ -57,54 +56,19 @@ struct Schedule {
   }
 };
 
-// Asks the merge kernel to join the parts of one sweep, or to help with that.
-struct alignas(16) Join {
-  int64_t first_buffer = 0;
-  int32_t parts = 0;  // below 2: nothing to do
-  int32_t batch = 0;
-  int32_t first_row = 0;  // in q and out
-  int32_t queries = 0;
-  int32_t workers = 1;  // joins that share the job
-  int32_t worker = 0;
-};
-
-// Results over some of a sweep's keys, not yet normalised. Each lies in a buffer.
-struct Parts {
-  RowStats* stats = nullptr;  // [buffer][kv_head][row]
-  float* outs = nullptr;      // [buffer][kv_head][row][dim_v]
-  // One for each partition where splits are free, and otherwise for each sequence. Null if nothing is split.
-  Join* joins = nullptr;
-  int32_t buffers_per_sequence = 0;  // where splits are not free
-  int32_t join_count = 0;
-};
-
-// A row's coordinates, with the query counted from its sweep's first.
-struct Row {
-  int32_t head = 0;
-  int32_t query = 0;
-};
-
 // The wait for a block's first keys is a good part of a small call, so the host prepares every divisor.
 struct Params {
   Problem problem;
   Outputs outputs;
   Schedule schedule;
-  Parts parts;
-  int32_t stages = 2;         // 2 or 3
-  int32_t steady_stages = 2;  // those that a long item uses
-  Divisor group, page_size, head_tiles;
-  Divisor rows_per_sweep, row_tiles;  // under one key-value head
-  Divisor chunks_per_row;             // of out
-  Divisor blocks_per_join;
-
-  REGARD_INLINE Row row_of(int32_t kv_head, int32_t row) const {
-    return {kv_head * group.value() + row % group, row / group};
-  }
-
-  // The index in `parts`.
-  REGARD_INLINE int64_t part_row(int64_t buffer, int32_t kv_head, int32_t row) const {
-    return (buffer * problem.kv_heads + kv_head) * rows_per_sweep.value() + row;
-  }
+  // A buffer holds a sweep. There is a join for each partition where splits are free, or else for each
+  // sequence.
+  gpu::Parts parts;
+  int32_t stages = 2;                // 2 or 3
+  int32_t steady_stages = 2;         // those that a long item uses
+  int32_t buffers_per_sequence = 0;  // where splits are not free
+  Divisor page_size, head_tiles;
+  Divisor row_tiles;  // under one key-value head
 };
 
 }  // namespace regard::decode

@@ -1,8 +1,6 @@
 #include "backends/decode/plan.hpp"
 
 #include "backends/decode/schedule.hpp"
-#include "backends/gpu/elements.hpp"
-#include "backends/gpu/small_kernel.hpp"
 
 namespace regard::decode {
 namespace {
@@ -36,27 +34,21 @@ void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limi
   params.steady_stages = bytes_per_stage >= enough_bytes_in_flight ? 2 : params.stages;
 }
 
-void prepare_divisors(Params& params, Tiling tiling, int wave_size) {
+void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_size) {
   const Problem& problem = params.problem;
-  const int32_t queries = queries_per_sweep(problem);
   const int32_t row_tiles = ceil_div(problem.group * queries, tile_rows);
-  const int32_t chunks_per_row = problem.dim_v / Elements<uint16_t>::count;
   params.schedule.tile_keys = Divisor(tiling.tile_keys());
   params.schedule.queries_per_sweep = Divisor(queries);
-  params.group = Divisor(problem.group);
   params.page_size = Divisor(greater(problem.paging.page_size, 1));
   params.head_tiles = Divisor(problem.kv_heads * row_tiles);
-  params.rows_per_sweep = Divisor(problem.group * queries);
   params.row_tiles = Divisor(row_tiles);
-  params.chunks_per_row = Divisor(chunks_per_row);
-  params.blocks_per_join =
-      Divisor(ceil_div(problem.heads * queries * chunks_per_row, SmallKernel::waves * wave_size));
+  params.parts = gpu::lay_out_parts(problem, queries, wave_size);
 }
 
 // The most tiles of keys that any sweep can have.
 int32_t most_tiles(const Params& params) {
   const Problem& problem = params.problem;
-  const int64_t in_band = problem.band.left + problem.band.right + problem.queries.max_length;
+  const int64_t in_band = problem.band.left + problem.band.right + params.schedule.queries_per_sweep.value();
   const auto keys = static_cast<int32_t>(lesser<int64_t>(problem.keys.max_length, in_band));
   return params.schedule.tile_keys.units_in(keys);
 }
@@ -122,39 +114,32 @@ Tiling tiling_for(const Problem& problem) {
   return {dim <= 64 ? 64 : (dim <= 128 ? 128 : 256)};
 }
 
-int32_t queries_per_sweep(const Problem& problem) {
-  const Side& queries = problem.queries;
-  if (!queries.packed()) return queries.capacity;
-  const int32_t mean = lesser(ceil_div(queries.capacity, greater(problem.batch, 1)), queries.max_length);
-  const bool hint_says_nothing =
-      queries.length_hint >= queries.max_length && queries.max_length > most_queries;
-  return hint_says_nothing ? mean : greater(mean, lesser(queries.length_hint, queries.max_length));
-}
-
-Params choose_schedule(const Problem& problem, const arch::DeviceLimits& limits, Splitting splitting) {
+Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
+                       Splitting splitting) {
   const Tiling tiling = tiling_for(problem);
   Params params{.problem = problem};
-  prepare_divisors(params, tiling, limits.wave_size);
+  prepare_divisors(params, tiling, queries_per_sweep, limits.wave_size);
   const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
   params.schedule.partitions =
       greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);
   choose_splits(params, blocks, splitting);
-  if (splitting != Splitting::always) align_partitions(params);
+  if (splitting != Splitting::always && problem.queries.length_hint <= queries_per_sweep)
+    align_partitions(params);
   if (!problem.queries.ragged() && !problem.keys.ragged()) measure_line(params);
   choose_stages(params, tiling, limits);
   return params;
 }
 
-Parts take_parts(const Params& params, Workspace& workspace) {
+void take_parts(Params& params, Workspace& workspace) {
   const Schedule& schedule = params.schedule;
-  const int32_t buffers_per_sequence =
-      schedule.splits_freely() ? 0 : schedule.parts_allowed(most_tiles(params));
-  if (buffers_per_sequence == 1) return {};
-  const int32_t joins = schedule.splits_freely() ? schedule.partitions : params.problem.batch;
-  const int64_t rows =
-      params.part_row(int64_t{joins} * (schedule.splits_freely() ? 2 : buffers_per_sequence), 0, 0);
-  return {workspace.take<RowStats>(rows), workspace.take<float>(rows * params.problem.dim_v),
-          workspace.take<Join>(joins), buffers_per_sequence, joins};
+  if (schedule.splits_freely()) {
+    gpu::take_buffers(params.parts, int64_t{2} * schedule.partitions, schedule.partitions, workspace);
+    return;
+  }
+  params.buffers_per_sequence = schedule.parts_allowed(most_tiles(params));
+  const int32_t batch = params.problem.batch;
+  if (params.buffers_per_sequence > 1)
+    gpu::take_buffers(params.parts, int64_t{batch} * params.buffers_per_sequence, batch, workspace);
 }
 
 }  // namespace regard::decode

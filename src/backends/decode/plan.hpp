@@ -15,12 +15,11 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 Tiling tiling_for(const Problem& problem);
 
-// Packed sequences may be longer than this, and then take several sweeps.
-int32_t queries_per_sweep(const Problem& problem);
+// For a call with at least one row. It fills in all but the outputs and the buffers. A longer sequence takes
+// several sweeps.
+Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
+                       Splitting splitting);
 
-// For a call with at least one row. It fills in all but the outputs and the parts.
-Params choose_schedule(const Problem& problem, const arch::DeviceLimits& limits, Splitting splitting);
-
-Parts take_parts(const Params& params, Workspace& workspace);
+void take_parts(Params& params, Workspace& workspace);
 
 }  // namespace regard::decode

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "backends/decode/loader.hpp"
-#include "backends/decode/partial.hpp"
 #include "backends/decode/scores.hpp"
+#include "backends/gpu/partial.hpp"
 
 namespace regard::decode {
 

@@ -13,8 +13,8 @@ namespace regard::decode {
 // One sequence's work, and its length on the line.
 struct SequenceWork {
   Sequence sequence;
-  Interval keys;  // that any query sees
-  int32_t tiles = 0;
+  Interval keys;      // that any query sees
+  int32_t tiles = 0;  // of a sweep, at most
   int32_t sweeps = 1;
   int32_t sweep_length = 1;
 
@@ -29,7 +29,9 @@ REGARD_INLINE SequenceWork work_of(const Params& params, int32_t batch) {
   Interval keys{0, sequence.keys.length};
   if (problem.band.bounded()) keys = sequence.keys_seen(problem.band).of_any({0, queries});
   const Schedule& schedule = params.schedule;
-  const int32_t tiles = schedule.tile_keys.units_in(keys.size());
+  const int64_t in_band = problem.band.left + problem.band.right + schedule.queries_per_sweep.value();
+  const int32_t tiles =
+      schedule.tile_keys.units_in(static_cast<int32_t>(lesser<int64_t>(keys.size(), in_band)));
   return {sequence, keys, tiles, schedule.queries_per_sweep.units_in(queries), schedule.sweep_length(tiles)};
 }
 
@@ -39,7 +41,7 @@ struct WorkItem {
   Interval queries, keys;
   int32_t part = 0;  // its place among the items of its sweep
   int32_t parts = 1;
-  int64_t first_buffer = 0;  // with more than one part
+  int32_t first_buffer = 0;  // with more than one part
 };
 
 // Gives out the items of one partition.
@@ -85,7 +87,7 @@ class Walk {
     Interval tiles;
     int32_t part = 0;
     int32_t parts = 1;
-    int64_t first_buffer = 0;
+    int32_t first_buffer = 0;
   };
 
   // A sweep split in n keeps the buffers from twice its first partition on. The next to be split starts at
@@ -99,31 +101,32 @@ class Walk {
     return {{first, static_cast<int32_t>(lesser<int64_t>(tiles, end_ - sweep_start))},
             partition_ - first_partition,
             last_partition - first_partition + 1,
-            int64_t{2} * first_partition};
+            2 * first_partition};
   }
 
   REGARD_INLINE Split fixed_split(const Params& params, int32_t tiles, int64_t sweep_start) const {
-    if (params.parts.buffers_per_sequence < 2) return {{0, tiles}, position_ == sweep_start ? 0 : 1};
+    if (params.buffers_per_sequence < 2) return {{0, tiles}, position_ == sweep_start ? 0 : 1};
     const int32_t part_tiles = greater(ceil_div(tiles, params.schedule.parts_allowed(tiles)), 1);
     const int32_t part = ceil_div(static_cast<int32_t>(position_ - sweep_start), part_tiles);
     return {{part * part_tiles, lesser((part + 1) * part_tiles, tiles)},
             part,
             greater(ceil_div(tiles, part_tiles), 1),
-            int64_t{batch_} * params.parts.buffers_per_sequence};
+            batch_ * params.buffers_per_sequence};
   }
 
   REGARD_INLINE WorkItem item_of(const Params& params, const SequenceWork& work, int32_t sweep,
                                  const Split& split) const {
-    const auto key_at = [&](int64_t tile) {
-      const int64_t key = work.keys.begin + tile * params.schedule.tile_keys.value();
-      return static_cast<int32_t>(lesser<int64_t>(key, work.keys.end));
-    };
     const Sequence& sequence = work.sequence;
     const int32_t most = params.schedule.queries_per_sweep.value();
     const int32_t first = sweep * most;
     const Interval queries{first, first + lesser(most, sequence.queries.length - first)};
-    Interval keys{key_at(split.tiles.begin), key_at(split.tiles.end)};
-    if (work.sweeps > 1) keys = keys & sequence.keys_seen(params.problem.band).of_any(queries);
+    const Interval seen =
+        work.sweeps > 1 ? sequence.keys_seen(params.problem.band).of_any(queries) : work.keys;
+    const auto key_at = [&](int64_t tile) {
+      return static_cast<int32_t>(
+          lesser<int64_t>(seen.begin + tile * params.schedule.tile_keys.value(), seen.end));
+    };
+    const Interval keys{key_at(split.tiles.begin), key_at(split.tiles.end)};
     return {batch_, sequence, queries, keys, split.part, split.parts, split.first_buffer};
   }
 

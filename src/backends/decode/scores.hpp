@@ -4,6 +4,7 @@
 #include "backends/decode/schedule.hpp"
 #include "backends/gpu/elements.hpp"
 #include "backends/gpu/math.hpp"
+#include "semantics/drafts.hpp"
 #include "semantics/scores.hpp"
 
 namespace regard::decode {
@@ -47,6 +48,7 @@ class Scorer {
     if (problem_.band.bounded()) {
       seen_by_all_ = item.keys & item.sequence.keys_seen(problem_.band).of_all(item.queries);
     }
+    seen_by_all_ = seen_by_all_ & DraftTree(problem_, item.batch, item.sequence).cache();
   }
 
   // `keys` starts at the first column, and columns past its end are hidden.
@@ -59,6 +61,7 @@ class Scorer {
     add_bias_and_alibi<gpu::Math<Arch>>(Terms{*this, step, place});
     if (problem_.mask.given()) apply_mask(step, place);
     if (at_edge) apply_band(step, place);
+    if (at_edge && problem_.draft_mask.given()) apply_drafts(step, place);
   }
 
  private:
@@ -77,7 +80,7 @@ class Scorer {
     const int32_t last_row = item_.queries.size() * problem_.group - 1;
     REGARD_UNROLL
     for (int r = 0; r < Layout::rows; ++r) {
-      place.rows[r] = params_.row_of(kv_head_, lesser(first_row + Layout::row_step(r), last_row));
+      place.rows[r] = params_.parts.row_of(kv_head_, lesser(first_row + Layout::row_step(r), last_row));
       place.rows[r].query += item_.queries.begin;
     }
     return place;
@@ -145,6 +148,14 @@ class Scorer {
   REGARD_DEVICE void apply_band(Step& step, const Place& place) const {
     step.each([&](float& x, int r, int column) {
       if (!problem_.band.around(diagonal_of(place, r), {0, place.keys.size()}).contains(column))
+        x = -infinity;
+    });
+  }
+
+  REGARD_DEVICE void apply_drafts(Step& step, const Place& place) const {
+    const DraftTree tree(problem_, place.batch, item_.sequence);
+    step.each([&](float& x, int r, int column) {
+      if (tree.hides(place.rows[r].query, place.keys.begin + lesser(column, place.keys.size() - 1)))
         x = -infinity;
     });
   }

@@ -77,7 +77,7 @@ void make_copies(const Copies& copies, Context& context) {
 Call with_copies(const Call& call, const Copies& copies) {
   Workspace no_memory;
   arch::DryRun dry_run({.wave_size = 1});
-  Context context{call, no_memory, dry_run};
+  Context context{call, no_memory, dry_run, dry_run};
   make_copies(copies, context);
   return context.call;
 }

@@ -13,6 +13,7 @@ namespace regard::gpu {
 struct SequenceChecks {
   OffsetsParams::Offsets offsets[2];  // by `Role`
   const SegmentFindings* segments = nullptr;
+  int64_t kernels = 0;  // that the launcher had started by then
 };
 
 struct Result {
@@ -32,6 +33,7 @@ struct FinishParams {
   Problem problem;
   SequenceChecks checks;
   IndexFault* pending = nullptr;
+  bool checks_early = false;  // another kernel lies between those and this, so their results are complete
   int32_t waves_per_sequence = 1;
   int32_t result_count = 0;
   Result results[most_results];
@@ -43,15 +45,24 @@ template <class Arch>
 struct FinishResults : SmallKernel {
   using Params = FinishParams;
 
+  static constexpr bool waits_itself = true;
+
+  // It waits for attention only before it writes. One block waits anyway, so that the kernel ends last.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    if (!params.checks_early) Arch::wait_for_earlier_kernels();
+    finish(params, block);
+    if (block == 0) Arch::wait_for_earlier_kernels();
+  }
+
+ private:
+  static constexpr float not_a_number = __builtin_nanf("");
+
+  REGARD_DEVICE static void finish(const Params& params, int64_t block) {
     if (block < params.checking_blocks) return check(params, block * waves + Arch::wave());
     block -= params.checking_blocks;
     const bool of_queries = block < params.padding_blocks[0];
     pad(params, of_queries ? Role::query : Role::key, of_queries ? block : block - params.padding_blocks[0]);
   }
-
- private:
-  static constexpr float not_a_number = __builtin_nanf("");
 
   // ---- Faults ----
 
@@ -59,8 +70,7 @@ struct FinishResults : SmallKernel {
     const Side& side = side_of(params.problem, role);
     for (int64_t end = batch; side.packed() && end <= int64_t{batch} + 1; ++end) {
       const OffsetsParams::Offsets& offsets = params.checks.offsets[static_cast<int>(role)];
-      if (Arch::load(offsets.repaired + end).sound == 0)
-        return {Rule::offset, role, batch, offsets.given(end)};
+      if (!offsets.is_sound(end)) return {Rule::offset, role, batch, offsets.given(end)};
     }
     return length_fault(side, role, batch);
   }
@@ -100,6 +110,7 @@ struct FinishResults : SmallKernel {
     if (const IndexFault other = fault_of(params, batch)) fault = part == 0 ? other : IndexFault{};
     const auto finders = Arch::ballot(static_cast<bool>(fault));
     if (finders == 0) return;
+    Arch::wait_for_earlier_kernels();
     if (Arch::lane() == Arch::lowest(finders)) store_fault<Arch>(params.pending, fault);
 
     REGARD_NO_UNROLL
@@ -135,6 +146,7 @@ struct FinishResults : SmallKernel {
     }
     const auto faulty_rows = Arch::ballot(at_fault);
     for (auto rows = Arch::ballot(is_padding); rows != 0; rows &= rows - 1) {
+      Arch::wait_for_earlier_kernels();
       const int lane = Arch::lowest(rows);
       REGARD_NO_UNROLL
       for (int n = 0; n < params.result_count; ++n) {

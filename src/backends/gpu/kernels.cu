@@ -2,6 +2,7 @@
 #include "backends/gpu/copy_kernel.hpp"
 #include "backends/gpu/delta_kernel.hpp"
 #include "backends/gpu/finish_kernel.hpp"
+#include "backends/gpu/merge_kernel.hpp"
 #include "backends/gpu/offsets_kernel.hpp"
 #include "backends/gpu/segment_kernels.hpp"
 #include "backends/gpu/sink_kernels.hpp"
@@ -21,6 +22,8 @@ REGARD_KERNEL(deltas_float16, ComputeDeltas<arch::Target, Float16>);
 REGARD_KERNEL(deltas_bfloat16, ComputeDeltas<arch::Target, BFloat16>);
 REGARD_KERNEL(sum_sink_parts, SumSinkParts<arch::Target>);
 REGARD_KERNEL(join_sink_parts, JoinSinkParts<arch::Target>);
+REGARD_KERNEL(merge_float16, Merge<arch::Target, Float16>);
+REGARD_KERNEL(merge_bfloat16, Merge<arch::Target, BFloat16>);
 REGARD_KERNEL(finish_results, FinishResults<arch::Target>);
 
 }  // namespace regard::gpu

@@ -1,7 +1,6 @@
 // Copies each side's offsets so that they are in range and in order, which every later kernel relies on.
 // An offset is sound if it is in range and in order with all others that are. Any other is replaced, so that
-// the sequences beside it cover the rows between the sound ones, and are known to be at fault by the
-// difference.
+// the sequences beside it cover the rows between the sound ones. Those sequences are at fault.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -21,7 +20,12 @@ struct OffsetsParams {
   struct Offsets {
     IndexView given;
     int32_t capacity = 0;
-    RepairedOffset* repaired = nullptr;
+    RepairedOffset* repaired = nullptr;  // null for a lone sequence, which has no neighbour to harm
+
+    REGARD_INLINE bool is_sound(int64_t n) const {
+      if (repaired != nullptr) return repaired[n].sound != 0 && repaired[n].value == given(n);
+      return given(n) >= (n > 0 ? given(0) : 0) && given(n) <= capacity;
+    }
   };
 
   Offsets sides[2];

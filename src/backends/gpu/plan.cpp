@@ -23,13 +23,23 @@ void check_indices_now(const Call& call, arch::Launcher& launcher) {
   check_indices(on_host.problem);
 }
 
+// Then the list depends only on the repaired offsets, which the last kernel compares with those given. The
+// keys' lengths steer it too, but any list is right for any of them.
+bool has_lasting_list(const Call& call) {
+  const Problem& problem = call.problem;
+  return call.operation == Operation::forward && problem.batch > 1 && problem.queries.packed() &&
+         !problem.queries.lengths.given();
+}
+
 void queue(const Call& call, const Copies& copies, const Kernels& kernels, Workspace& workspace,
-           arch::Launcher& launcher, IndexFault* pending) {
-  Context context{call, workspace, launcher};
+           arch::Launcher& launcher, const Execution& execution) {
+  arch::DryRun skipping(launcher.limits());
+  Context context{call, workspace, launcher,
+                  execution.reuses_work_list && has_lasting_list(call) ? skipping : launcher};
   make_copies(copies, context);
   const SequenceChecks checks = prepare_sequences(context);
   kernels(context);
-  finish_sequences(context, checks, pending);
+  finish_sequences(context, checks, execution.pending);
 }
 
 }  // namespace
@@ -38,7 +48,7 @@ Plan make_plan(const Platform& platform, const Call& call, std::string kernel_na
                Kernels kernels) {
   Workspace measured;
   arch::DryRun dry_run(platform.limits(call.device.index));
-  queue(call, copies, kernels, measured, dry_run, nullptr);
+  queue(call, copies, kernels, measured, dry_run, {});
 
   Plan plan{std::move(kernel_name), joined(copies, ",", &Argument::name), measured.bytes_needed()};
   plan.run = [&platform, copies = std::move(copies), kernels = std::move(kernels),
@@ -47,7 +57,7 @@ Plan make_plan(const Platform& platform, const Call& call, std::string kernel_na
     if (bound.problem.has_indices() && environment_flag("REGARD_CHECK") && !launcher->is_capturing())
       check_indices_now(bound, *launcher);
     Workspace workspace(execution.workspace);
-    queue(bound, copies, kernels, workspace, *launcher, execution.pending);
+    queue(bound, copies, kernels, workspace, *launcher, execution);
   };
   return plan;
 }

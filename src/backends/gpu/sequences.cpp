@@ -15,11 +15,13 @@ void repair_offsets(Context& context, SequenceChecks& checks) {
   for (const Role role : {Role::query, Role::key}) {
     Side& side = role == Role::query ? problem.queries : problem.keys;
     if (!side.packed()) continue;
-    auto* repaired = context.workspace.take<RepairedOffset>(int64_t{problem.batch} + 1);
-    params.sides[sides++] = checks.offsets[static_cast<int>(role)] = {side.offsets, side.capacity, repaired};
-    side.offsets = {repaired, sizeof(RepairedOffset) / sizeof(int32_t), 0, DType::int32};
+    OffsetsParams::Offsets& offsets = checks.offsets[static_cast<int>(role)] = {side.offsets, side.capacity};
+    if (problem.batch == 1) continue;
+    offsets.repaired = context.workspace.take<RepairedOffset>(int64_t{problem.batch} + 1);
+    params.sides[sides++] = offsets;
+    side.offsets = {offsets.repaired, sizeof(RepairedOffset) / sizeof(int32_t), 0, DType::int32};
   }
-  context.launcher.launch("order_offsets", OffsetsParams::grid(sides), params);
+  context.list_launcher.launch("order_offsets", OffsetsParams::grid(sides), params);
 }
 
 const SegmentFindings* resolve_segments(Context& context) {
@@ -69,6 +71,7 @@ SequenceChecks prepare_sequences(Context& context) {
   SequenceChecks checks;
   repair_offsets(context, checks);
   checks.segments = resolve_segments(context);
+  checks.kernels = context.launcher.kernels_started();
   return checks;
 }
 
@@ -79,6 +82,7 @@ void finish_sequences(const Context& context, const SequenceChecks& checks, Inde
   FinishParams params{.problem = problem,
                       .checks = checks,
                       .pending = context.launcher.map_host_memory(pending),
+                      .checks_early = context.launcher.kernels_started() > checks.kernels,
                       .waves_per_sequence = greater(
                           ceil_div(problem.paging.pages_per_sequence, FinishParams::pages_per_wave), 1)};
   params.checking_blocks =

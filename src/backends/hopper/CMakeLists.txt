@@ -15,8 +15,8 @@ function(regard_hopper_part name)
 endfunction()
 
 regard_hopper_part(regard_hopper
-  choice.cpp estimates.cpp hopper.cpp launch.cpp passes.cpp
-  small/finish.cu small/ranking.cu
+  choice.cpp estimates.cpp hopper.cpp launch.cpp passes.cpp work_list.cpp
+  small/finish.cu small/work_list.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
 set(elements BFloat16)

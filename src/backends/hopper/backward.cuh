@@ -168,12 +168,17 @@ class Backward {
   REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
                          const Step& step, Staging& staging) const {
     if (!to.given()) return;
+    const auto offset_of = [&](OwnRow row) {
+      return to.offset(step.batch, step.head_set, step.own.row + row.token);
+    };
     if (!T.owns_queries() && to.dtype == DType::float32) {
-      store_rows<float>(gradient, {scale, scale}, to, dim, step, consumer_);
+      store_rows<T>(params_, gradient, {scale, scale}, dim, step, consumer_,
+                    [&](OwnRow row) { return to.at<float>(offset_of(row)); });
     } else if constexpr (T.stages_results()) {
       staging.template write<Element>(consumer_.warp * warp_rows, gradient, {scale, scale});
     } else {
-      store_rows<Element>(gradient, {scale, scale}, to, dim, step, consumer_);
+      store_rows<T>(params_, gradient, {scale, scale}, dim, step, consumer_,
+                    [&](OwnRow row) { return to.at<Element>(offset_of(row)); });
     }
   }
 

@@ -65,8 +65,8 @@ const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
       problem.keys.ragged() || problem.segmented()) {
     return usual;
   }
-  return forward_time(problem, *alternate, multiprocessors) <
-                 forward_time(problem, *usual, multiprocessors) * alternate_speed
+  return forward_time(problem, call.outputs.out, *alternate, multiprocessors) <
+                 forward_time(problem, call.outputs.out, *usual, multiprocessors) * alternate_speed
              ? alternate
              : usual;
 }
@@ -116,8 +116,8 @@ Features features_of(Family family) {
                            packing, segments,     pages,        causal,       window, determinism,
                            shift,   partial_keys, lse_gradient, sink_gradient};
   if (family == Family::plain) return plain;
-  return plain |
-         Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, bias_gradient};
+  return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, drafts,
+                          bias_gradient};
 }
 
 std::optional<Refusal> check_variant(const Call& call) {

@@ -24,6 +24,19 @@ double busiest(const Problem& problem, double items, int32_t multiprocessors) {
 
 }  // namespace
 
+int32_t packed_heads(const Problem& problem, const View& out, const Tiling& tiling) {
+  constexpr int32_t rows = 64;
+  constexpr int32_t most_spare_rows = 4;
+  const bool has_rows_of_one_head = problem.mask.given() || problem.bias.given() || problem.slopes.given() ||
+                                    problem.dropout.active || problem.segmented();
+  if (tiling.job != Job::forward || has_rows_of_one_head || problem.q.head_stride <= 0 ||
+      out.head_stride <= 0)
+    return 1;
+  int32_t heads = lesser(problem.group, rows);
+  while (problem.group % heads != 0 || rows % heads > most_spare_rows) --heads;
+  return heads;
+}
+
 // Segments' lengths are unknown here, but they exist to pack documents of modest length.
 int64_t keys_seen(const Problem& problem) {
   const int64_t keys =
@@ -31,15 +44,17 @@ int64_t keys_seen(const Problem& problem) {
   return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
 }
 
-double forward_time(const Problem& problem, const Tiling& tiling, int32_t multiprocessors) {
-  const int32_t tiles = ceil_div(problem.queries.max_length, tiling.rows());
+double forward_time(const Problem& problem, const View& out, const Tiling& tiling, int32_t multiprocessors) {
+  const int32_t packed = packed_heads(problem, out, tiling);
+  const int32_t groups = ceil_div(problem.queries.max_length, 64 / packed);
+  const int32_t tiles = ceil_div(groups, tiling.groups);
   if (tiles == 0) return 0;
   // A warpgroup that has no rows saves about half its share of the time.
-  const double rows = (tiling.rows() + 64.0 * ceil_div(problem.queries.max_length, 64) / tiles) / 2;
+  const double rows = (tiling.rows() + 64.0 * groups / tiles) / 2;
   const int64_t keys = lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right + 1);
   const auto steps = static_cast<double>(ceil_div<int64_t>(keys, tiling.columns));
-  return busiest(problem, 1.0 * tiles * problem.batch * problem.heads, multiprocessors) * rows * steps *
-         tiling.columns;
+  return busiest(problem, 1.0 * tiles * problem.batch * problem.heads / packed, multiprocessors) * rows *
+         steps * tiling.columns;
 }
 
 int32_t parts_of_group(const Problem& problem, const Tiling& tiling, int32_t multiprocessors) {

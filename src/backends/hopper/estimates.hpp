@@ -22,11 +22,14 @@ inline int64_t most_tiles(const Side& side, int32_t batch, int32_t rows) {
   return side.packed() ? lesser(all_long, side.capacity / rows + int64_t{batch}) : all_long;
 }
 
+// How many of a group's heads share a tile, so that they read their keys once and a tile spans few tokens.
+int32_t packed_heads(const Problem& problem, const View& out, const Tiling& tiling);
+
 // By a typical query.
 int64_t keys_seen(const Problem& problem);
 
 // In scores that the busiest multiprocessor computes, padding included. For sequences of known length.
-double forward_time(const Problem& problem, const Tiling& tiling, int32_t multiprocessors);
+double forward_time(const Problem& problem, const View& out, const Tiling& tiling, int32_t multiprocessors);
 
 // One block normally takes a key tile through all its group's heads. Where that would leave multiprocessors
 // idle, the group is divided into this many parts, whose gradients are summed afterwards.

@@ -159,41 +159,68 @@ class Forward {
     cursor_.look_for_next_tile();
   }
 
+  REGARD_SM90 float keep_scale() const { return T.general() ? params_.problem.dropout.keep_scale : 1; }
+
   REGARD_SM90 void finish(const Step& step) {
+    if (step.buffer >= 0) [[unlikely]] {
+      return store_part(step);
+    }
     FinishedRow<float> rows[2];
     float scale[2];
     unrolled<2>([&](int half) {
-      rows[half] = finish_row<FastMath>(softmax_.total(half), sink_of(step, consumer_.row(half)));
-      scale[half] = rows[half].factor * (T.general() ? params_.problem.dropout.keep_scale : 1);
+      rows[half] =
+          finish_row<FastMath>(softmax_.total(half), sink_of(step, own_row<T>(params_, consumer_, half)));
+      scale[half] = rows[half].factor * keep_scale();
     });
     if constexpr (T.stages_results()) {
       shared_.own_qk[own_].template write<Element>(consumer_.warp * warp_rows, out_, scale);
-
       shared_.own_ring.release(own_);
     } else {
-      store_rows<Element>(out_, scale, params_.outputs.out, params_.problem.dim_v, step, consumer_);
+      const View& out = params_.outputs.out;
+      store_rows<T>(params_, out_, scale, params_.problem.dim_v, step, consumer_,
+                    [&](OwnRow row) { return out.at<Element>(offset_in(out, step, row)); });
     }
     // Of a row's four lanes, two take one row each.
     const int half = lane() % 2;
-    if (lane() % 4 < 2 && consumer_.row(half) < step.own.count)
-      store_stats(half == 0 ? rows[0] : rows[1], step, step.own.row + consumer_.row(half));
+    const OwnRow row = own_row<T>(params_, consumer_, half);
+    if (lane() % 4 < 2 && row.token < step.own.count) store_stats(half == 0 ? rows[0] : rows[1], step, row);
   }
 
-  REGARD_SM90 float sink_of(const Step& step, int row) const {
+  REGARD_SM90 void store_part(const Step& step) {
+    if constexpr (T.stages_results()) shared_.own_ring.release(own_);
+    const gpu::Parts& parts = params_.parts;
+    const auto index_of = [&](OwnRow row) {
+      return parts.index(step.buffer + row.token, 0, step.head + row.head);
+    };
+    const int dim = params_.problem.dim_v;
+    store_rows<T>(params_, out_, {keep_scale(), keep_scale()}, dim, step, consumer_,
+                  [&](OwnRow row) { return parts.outs + index_of(row) * dim; });
+    unrolled<2>([&](int half) {
+      const RowStats stats = softmax_.total(half);
+      const OwnRow row = own_row<T>(params_, consumer_, half);
+      if (lane() % 4 == 0 && row.token < step.own.count) parts.stats[index_of(row)] = stats;
+    });
+  }
+
+  REGARD_SM90 static int64_t offset_in(const View& result, const Step& step, OwnRow row) {
+    return result.offset(step.batch, step.head + row.head, step.own.row + row.token);
+  }
+
+  REGARD_SM90 float sink_of(const Step& step, OwnRow row) const {
     const Problem& problem = params_.problem;
     if (!problem.sinks.given()) return -infinity;
     const bool padding =
         problem.segmented() &&
-        own_token<T>(params_, step.batch, step.own.begin + row).segment == SegmentToken::padding;
-    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step.batch, step.head));
+        own_token<T>(params_, step.batch, step.own.begin + row.token).segment == SegmentToken::padding;
+    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step.batch, step.head + row.head));
   }
 
-  REGARD_SM90 void store_stats(FinishedRow<float> finished, const Step& step, int32_t row) const {
+  REGARD_SM90 void store_stats(FinishedRow<float> finished, const Step& step, OwnRow row) const {
     const View& lse = params_.outputs.lse;
     const View& saved = params_.outputs.stats;
-    if (lse.given()) *lse.at<float>(lse.offset(step.batch, step.head, row)) = finished.lse;
+    if (lse.given()) *lse.at<float>(offset_in(lse, step, row)) = finished.lse;
     if (saved.given()) {
-      float* pair = saved.at<float>(saved.offset(step.batch, step.head, row));
+      float* pair = saved.at<float>(offset_in(saved, step, row));
       pair[0] = finished.stats.max;
       pair[saved.column_stride] = finished.stats.sum;
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/hopper/step.cuh"
+#include "semantics/drafts.hpp"
 
 namespace regard::hopper {
 
@@ -27,11 +28,14 @@ class Hiding {
  public:
   REGARD_SM90 Hiding(const Params& params, const Step& step, Consumer consumer) {
     unrolled<2>([&](int half) {
-      const int row = consumer.row(half);
+      const int row = own_row<T>(params, consumer, half).token;
       visible_[half] = by_interval(params, step, row);
       if constexpr (T.general()) {
         if (params.problem.mask.given()) visible_[half] &= by_mask(params, step, row);
         if (params.visibility.queries.blocks != nullptr) visible_[half] &= by_segments(params, step, row);
+      }
+      if constexpr (takes_drafts<T>) {
+        if (params.problem.draft_mask.given()) hide_other_branches(params.problem, step, row, visible_[half]);
       }
     });
   }
@@ -83,6 +87,16 @@ class Hiding {
       bits |= Bits{sees(own, other, band_seen<T>(params.problem))} << bit;
     }
     return bits;
+  }
+
+  REGARD_SM90 static void hide_other_branches(const Problem& problem, const Step& step, int row, Bits& bits) {
+    const DraftTree tree(problem, step.batch, sequence_of(problem, step.batch));
+    const int cached = clamped(tree.cache().end - step.other.begin, 0, T.columns);
+#pragma unroll 1
+    for (Bits left = bits & ~bits_before<T.columns>(cached); left != 0; left &= left - 1) {
+      const int bit = __ffsll(static_cast<int64_t>(left)) - 1;
+      if (tree.hides(step.own.begin + row, step.other.begin + column_of_bit(bit))) bits ^= Bits{1} << bit;
+    }
   }
 
   Bits visible_[2];

@@ -78,21 +78,45 @@ void KernelLaunch::choose_extras() {
 void KernelLaunch::schedule(int32_t parts) {
   const Problem& problem = params_.problem;
   Schedule& schedule = params_.schedule;
-  schedule.head_sets = tiling_.owns_queries() ? problem.heads : problem.kv_heads * parts;
-  schedule.head_sets_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group : parts);
+  const int32_t packed = packed_heads(problem, params_.outputs.out, tiling_);
+  schedule.packed_heads = Divisor(packed);
+  schedule.group_tokens = block_tokens / packed;
+  schedule.head_sets_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group / packed : parts);
+  schedule.head_sets = tiling_.owns_queries() ? problem.heads / packed : problem.kv_heads * parts;
   schedule.heads_per_set = Divisor(tiling_.owns_queries() ? 1 : problem.group / parts);
-  schedule.items = static_cast<int32_t>(most_tiles(own_, problem.batch, tiling_.rows()) * schedule.head_sets);
+  schedule.items = static_cast<int32_t>(
+      most_tiles(own_, problem.batch, tiling_.groups * schedule.group_tokens) * schedule.head_sets);
   if (schedule.items == 0) return;
+  blocks_ = lesser(schedule.items, context_.launcher.limits().multiprocessors);
   schedule.limits = section_limits();
   schedule.period = period_tokens(problem) / tiling_.columns;
+  list_work();
+  if (!listed_) order_densely();
+}
 
-  if (own_.ragged()) {
-    cleared_counter_ = context_.workspace.take<uint32_t>(1);
-    schedule.ranking = rank_sequences(own_, problem.batch, tiling_.rows(), cleared_counter_,
-                                      context_.workspace, context_.launcher);
-    return;
-  }
-  schedule.tiles = ceil_div(own_.max_length, tiling_.rows());
+void KernelLaunch::list_work() {
+  const Problem& problem = params_.problem;
+  Schedule& schedule = params_.schedule;
+  const bool forward = tiling_.job == Job::forward;
+  WorkRules rules{.problem = problem,
+                  .owns_queries = tiling_.owns_queries(),
+                  .blocks = context_.launcher.limits().multiprocessors,
+                  .head_sets = schedule.head_sets,
+                  .group_tokens = Divisor(schedule.group_tokens),
+                  .tile_tokens = Divisor(tiling_.groups * schedule.group_tokens),
+                  .columns = Divisor(tiling_.columns)};
+  if (forward) rules.buffers = buffers_for_parts(rules);
+  listed_ = own_.ragged() || rules.buffers > 0;
+  if (!listed_) return;
+  if (rules.buffers > 0) blocks_ = rules.blocks;
+  rules.blocks = blocks_;
+  schedule.list = make_work_list(rules, params_.parts, context_.workspace, context_.list_launcher);
+}
+
+void KernelLaunch::order_densely() {
+  const Problem& problem = params_.problem;
+  Schedule& schedule = params_.schedule;
+  schedule.tiles = ceil_div(own_.max_length, tiling_.groups * schedule.group_tokens);
   schedule.order =
       schedule.limits.order<Divisor>(problem.batch * schedule.head_sets, schedule.tiles, other_.max_length);
   // It costs something, since neighbouring heads share lines of memory.
@@ -109,7 +133,7 @@ int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.launcher.lim
 
 SectionLimits KernelLaunch::section_limits() const {
   const Problem& problem = params_.problem;
-  const int32_t least_head_sets = tiling_.owns_queries() ? problem.group : 1;
+  const int32_t least_head_sets = tiling_.owns_queries() ? params_.schedule.head_sets_per_kv_head.value() : 1;
   // Even work needs no sorting, and shares the most when a head's tiles all run at once.
   if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_head_sets = least_head_sets};
   const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
@@ -122,20 +146,28 @@ SectionLimits KernelLaunch::section_limits() const {
           .last_items = problem.band.bounded() ? (short_end ? blocks : 2 * blocks) : 0};
 }
 
+sm90::TensorMap KernelLaunch::map_own(const View& view, int32_t dim) const {
+  const Schedule& schedule = params_.schedule;
+  return sm90::make_tensor_map(view, dim, schedule.group_tokens,
+                               tiling_.job == Job::forward ? schedule.packed_heads.value() : 0);
+}
+
 void KernelLaunch::map_tensors() {
   const Problem& problem = params_.problem;
   const bool owns_queries = tiling_.owns_queries();
   const View& dout = params_.gradients.dout;
-  params_.own_qk = sm90::make_tensor_map(owns_queries ? problem.q : problem.k, problem.dim, block_tokens);
-  if (tiling_.makes_ds())
-    params_.own_vo = sm90::make_tensor_map(owns_queries ? dout : problem.v, problem.dim_v, block_tokens);
+  params_.own_qk = map_own(owns_queries ? problem.q : problem.k, problem.dim);
+  if (tiling_.makes_ds()) params_.own_vo = map_own(owns_queries ? dout : problem.v, problem.dim_v);
 
   if (tiling_.stages_results()) map_results();
 
+  const int32_t piece = std::gcd(problem.paging.page_size, tiling_.columns);
+  params_.page_size = Divisor(greater(problem.paging.page_size, 1));
+  params_.gathers_pages = piece < least_page_piece;
   const auto map_other = [&](const View& view, int32_t dim) {
     // An empty tensor may have no address. Only zeros come through its map, so any other will do.
     const View& mapped = other_.max_length > 0 ? view : owns_queries ? problem.q : problem.k;
-    return sm90::make_tensor_map(mapped, dim, std::gcd(problem.paging.page_size, tiling_.columns));
+    return sm90::make_tensor_map(mapped, dim, piece);
   };
   params_.other_qk = map_other(owns_queries ? problem.k : problem.q, problem.dim);
   params_.other_vo = map_other(owns_queries ? problem.v : dout, problem.dim_v);
@@ -150,9 +182,8 @@ void KernelLaunch::map_tensors() {
 void KernelLaunch::map_results() {
   const Problem& problem = params_.problem;
   const Gradients& gradients = params_.gradients;
-  const auto map = [](const View& result, int32_t dim) {
-    return result.given() && result.dtype != DType::float32 ? sm90::make_tensor_map(result, dim, block_tokens)
-                                                            : sm90::TensorMap{};
+  const auto map = [&](const View& result, int32_t dim) {
+    return result.given() && result.dtype != DType::float32 ? map_own(result, dim) : sm90::TensorMap{};
   };
   if (!tiling_.makes_ds()) {
     params_.qk_result = map(tiling_.owns_queries() ? params_.outputs.out : gradients.dv, problem.dim_v);
@@ -164,15 +195,14 @@ void KernelLaunch::map_results() {
 
 // Even work is dealt by the counter too, since another kernel, such as NCCL's, may hold some multiprocessors.
 bool KernelLaunch::needs_counter() const {
-  return params_.schedule.items > context_.launcher.limits().multiprocessors;
+  return params_.schedule.items > blocks_ && !(listed_ && tiling_.job == Job::forward);
 }
 
 void KernelLaunch::launch(uint32_t* counter) {
   if (!sm90::is_live(context_.launcher) || params_.schedule.items == 0) return;
   map_tensors();
   params_.schedule.counter = needs_counter() ? counter : nullptr;
-  const int32_t blocks = lesser(params_.schedule.items, context_.launcher.limits().multiprocessors);
-  instance_of(tiling_, params_.problem.q.dtype)(context_.launcher, blocks, params_);
+  instance_of(tiling_, params_.problem.q.dtype)(context_.launcher, blocks_, params_);
 }
 
 }  // namespace regard::hopper

@@ -18,15 +18,16 @@ class KernelLaunch {
 
   // Whether `launch` needs a counter, which must hold 0.
   bool needs_counter() const;
-  // Where the own side is ragged, the kernel that ranks the sequences also clears one.
-  uint32_t* cleared_counter() const { return cleared_counter_; }
   void launch(uint32_t* counter);
 
  private:
   void choose_extras();
   void schedule(int32_t parts);
+  void list_work();
+  void order_densely();
   int64_t cache_bytes() const;
   SectionLimits section_limits() const;
+  sm90::TensorMap map_own(const View& view, int32_t dim) const;
   void map_tensors();
   void map_results();
 
@@ -35,7 +36,8 @@ class KernelLaunch {
   const Side& own_;
   const Side& other_;
   Params params_;
-  uint32_t* cleared_counter_ = nullptr;
+  int32_t blocks_ = 0;
+  bool listed_ = false;
 };
 
 }  // namespace regard::hopper

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/hopper/padding.cuh"
+#include "backends/hopper/pages.cuh"
 
 namespace regard::hopper {
 
@@ -19,9 +20,9 @@ class Loaders {
       // With one buffer, a bias would hold up the tiles that must be multiplied before it is read.
       if constexpr (Vo && T.bias_stages > 1) load_bias(n);
       if constexpr (Qk)
-        stream(n, params_.other_qk, shared_.other_qk[n], shared_.qk_ring, shared_.qk_scrub, padded);
+        stream<true>(n, params_.other_qk, shared_.other_qk[n], shared_.qk_ring, shared_.qk_scrub, padded);
       if constexpr (Vo)
-        stream(n, params_.other_vo, shared_.other_vo[n], shared_.vo_ring, shared_.vo_scrub, padded);
+        stream<false>(n, params_.other_vo, shared_.other_vo[n], shared_.vo_ring, shared_.vo_scrub, padded);
       if constexpr (Vo && T.bias_stages == 1) load_bias(n);
     });
   }
@@ -35,14 +36,20 @@ class Loaders {
            Scrubber(params_, step.batch, step.other).finds_padding();
   }
 
-  template <class Tile, int Stages>
+  template <bool Qk, class Tile, int Stages>
   REGARD_SM90 void stream(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring,
                           ScrubBarrier& scrub, bool padded) {
     const Step& step = shared_.steps[n];
     Mbarrier& landed = padded ? scrub.landed : ring.full(n);
     if (T.job == Job::forward && params_.problem.paging.given()) {
-      ring.acquire(n);
-      load_pages(step, map, tile, landed);
+      const Problem& problem = params_.problem;
+      const PagedTile<Tile> paged(params_, step);
+      const auto acquire = [&] { ring.acquire(n); };
+      if (params_.gathers_pages) {
+        paged.gather(Qk ? problem.k : problem.v, Qk ? problem.dim : problem.dim_v, tile, landed, acquire);
+      } else {
+        paged.load(map, tile, landed, acquire);
+      }
     } else {
       const Box box(map, step.batch, T.owns_queries() ? step.kv_head : step.head, step.other.row,
                     step.other.count);
@@ -55,20 +62,6 @@ class Loaders {
     __syncwarp();
     if (padded) [[unlikely]] {
       Scrubber(params_, step.batch, step.other).hand_over(scrub, ring.full(n), tile);
-    }
-  }
-
-  // A tile comes in pieces that each lie within one page. The lanes share them out.
-  template <class Tile>
-  REGARD_SM90 void load_pages(const Step& step, const TensorMap& map, Tile& tile, Mbarrier& landed) {
-    const int piece = map.box_rows;
-    if (elected()) landed.arrive_expecting(Tile::bytes);
-    __syncwarp();
-    for (int row = lane() * piece; row < T.columns; row += warp_size * piece) {
-      const int count = clamped(step.other.count - row, 0, piece);
-      const Slot slot =
-          count > 0 ? slot_of(params_.problem.paging, step.batch, {}, step.other.begin + row) : Slot{};
-      Box(map, slot.batch, step.kv_head, slot.row, count).load(tile, landed, row);
     }
   }
 

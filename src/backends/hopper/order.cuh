@@ -1,4 +1,4 @@
-// From an item's id to its tile.
+// Which items a block takes, and from an item's id to its tile.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -7,6 +7,9 @@ namespace regard::hopper {
 
 struct Item {
   int32_t batch, head_set, tile;
+  int32_t part = 0;
+  int32_t parts = 1;
+  int32_t first_buffer = 0;  // its sequence's
 };
 
 template <Tiling T>
@@ -15,12 +18,53 @@ class ItemOrder {
   REGARD_SM90 explicit ItemOrder(const Params& params)
       : problem_(params.problem), schedule_(params.schedule) {}
 
-  // False once the ids are past the last item. They must come in rising order.
+  REGARD_SM90 int32_t first_id() {
+    const auto block = static_cast<int32_t>(blockIdx.x);
+    if (!queued() || block < queue().blocks) return block;
+    const int32_t skipped = queue().blocks;
+    turn_ = 1;
+    place_ = queue().first_sequence;
+    return queue().first_item + block - skipped;
+  }
+
+  // Lane 0 gets it.
+  REGARD_SM90 int32_t claim_id(int32_t last) const {
+    if (queued()) return lane() == 0 ? atomicAdd(&queue().next_item, 1) : 0;
+    const auto blocks = static_cast<int32_t>(gridDim.x);
+    if (schedule_.counter == nullptr) return last + blocks;
+    return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(schedule_.counter, 1)) : 0;
+  }
+
+  // False once no item is left. Where the id is past its queue's end, this claims one from the other queue.
   REGARD_SM90 bool find(int32_t item_id, Item& item) {
-    return schedule_.ranking != nullptr ? find_ranked(item_id, item) : find_dense(item_id, item);
+    if (schedule_.list.sequences == nullptr) return find_dense(item_id, item);
+    while (queued() && item_id >= queue().end_item) {
+      if (turn_ >= changed) return false;
+      turn_ ^= changed | 1;
+      if (queue().first_item + queue().blocks >= queue().end_item) return false;
+      place_ = queue().first_sequence;
+      item_id = uniform(claim_id(0));
+    }
+    return find_listed(item_id, item);
+  }
+
+  // The last block to finish leaves the queues as they began, for another layer.
+  REGARD_SM90 void finish() const {
+    if (!queued() || lane() != 0 || atomicInc(schedule_.list.finished_blocks, gridDim.x - 1) != gridDim.x - 1)
+      return;
+    unrolled<2>([&](int n) {
+      Queue& each = schedule_.list.queues[n];
+      each.next_item = each.first_item + each.blocks;
+    });
   }
 
  private:
+  static constexpr uint32_t changed = 2;
+
+  // Backward may run a list several times, so it takes both queues as one, by a counter of its own.
+  REGARD_SM90 bool queued() const { return T.job == Job::forward && schedule_.list.sequences != nullptr; }
+  REGARD_SM90 Queue& queue() const { return schedule_.list.queues[turn_ & 1]; }
+
   // Under a causal mask, late queries and early keys have the most to do.
   REGARD_SM90 static int32_t longest_first(int32_t rank, int32_t tiles) {
     return T.owns_queries() ? tiles - 1 - rank : rank;
@@ -36,28 +80,35 @@ class ItemOrder {
     return true;
   }
 
-  REGARD_SM90 bool find_ranked(int32_t item_id, Item& item) {
-    for (int passed = warp_size; passed == warp_size; rank_ += passed) {
-      const uint32_t next = rank_ + 1 + lane();
-      const bool over =
-          next <= problem_.batch && schedule_.ranking[next].tiles_before * schedule_.head_sets <= item_id;
-      passed = __popc(__ballot_sync(all_lanes, over));
+  // A queue's ids come in rising order.
+  REGARD_SM90 bool find_listed(int32_t item_id, Item& item) {
+    const ListedSequence* sequences = schedule_.list.sequences;
+    for (int passed = warp_size; passed == warp_size; place_ += passed) {
+      const uint32_t next = place_ + 1 + lane();
+      passed =
+          __popc(__ballot_sync(all_lanes, next <= problem_.batch && sequences[next].items_before <= item_id));
     }
-    if (rank_ == problem_.batch) return false;
-    const RankedSequence sequence = schedule_.ranking[rank_];
-    const int32_t tiles = schedule_.ranking[rank_ + 1].tiles_before - sequence.tiles_before;
-    // The other side is about as long, and its true length would be one more trip to memory.
-    const int32_t streamed =
-        other_side<T>(problem_).ragged() ? tiles * T.rows() : other_side<T>(problem_).max_length;
-    const auto place = schedule_.limits.order<int32_t>(schedule_.head_sets, tiles, streamed)
-                           .find(item_id - sequence.tiles_before * schedule_.head_sets);
-    item = {sequence.batch, place.head, longest_first(place.rank, tiles)};
+    if (place_ == problem_.batch) return false;
+    const ListedSequence sequence = sequences[place_];
+    const int32_t parts = T.job == Job::forward ? sequence.parts : 1;
+    gpu::TileOrder<int32_t>::Place place{item_id - sequence.items_before, 0};
+    if (sequence.tiles > 1)
+      place = schedule_.limits.order<int32_t>(schedule_.head_sets * parts, sequence.tiles, sequence.streamed)
+                  .find(place.head);
+    const int32_t part = parts > 1 ? place.head / schedule_.head_sets : 0;
+    item = {sequence.batch,
+            place.head - part * schedule_.head_sets,
+            longest_first(place.rank, sequence.tiles),
+            part,
+            parts,
+            sequence.first_buffer};
     return true;
   }
 
   const Problem& problem_;
   const Schedule& schedule_;
-  uint32_t rank_ = 0;
+  uint32_t place_ = 0;  // in the list
+  uint32_t turn_ = 0;   // the queue, and `changed` once it is the block's second
 };
 
 }  // namespace regard::hopper

@@ -8,7 +8,9 @@ namespace regard::hopper {
 template <Tiling T>
 class OwnTiles {
  public:
-  REGARD_SM90 OwnTiles(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
+  REGARD_SM90 OwnTiles(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {
+    if constexpr (T.job == Job::forward) zero_spare_rows();
+  }
 
   REGARD_SM90 void follow(const Step& step, StepFlags flags) {
     if (flags.first()) load(step);
@@ -16,7 +18,10 @@ class OwnTiles {
     constexpr int patience = T.owns_queries() ? 0 : T.qk_stages;
     if (steps_since_++ == patience || flags.last()) store_results();
     if (flags.last()) {
-      if constexpr (T.stages_results()) finished_ = {step.batch, step.head_set, step.own};
+      if constexpr (T.stages_results()) {
+        if (T.job != Job::forward || step.buffer < 0)
+          finished_ = {step.batch, T.owns_queries() ? step.head : step.head_set, step.own};
+      }
       steps_since_ = 0;
       uses_ += T.groups;
     }
@@ -29,9 +34,23 @@ class OwnTiles {
 
  private:
   struct FinishedItem {
-    int32_t batch = 0, head_set = 0;
+    int32_t batch = 0, head = 0;
     TokenTile tile{};  // empty once stored
   };
+
+  // A tile's rows that TMA fills.
+  REGARD_SM90 int filled_rows() const {
+    return T.job == Job::forward ? params_.own_qk.box_rows * params_.own_qk.box_heads : group_rows;
+  }
+
+  // Nothing reads their results, but a NaN there would send its warp the slow way at every step.
+  REGARD_SM90 void zero_spare_rows() {
+#pragma unroll 1
+    for (int row = filled_rows(); row < group_rows; ++row)
+      unrolled<Shared<T>::own_tiles>([&](int tile) { shared_.own_qk[tile].zero_row(row); });
+    fence_async_proxy();
+    __syncwarp();
+  }
 
   REGARD_SM90 void load(const Step& step) {
     const int32_t head = T.owns_queries() ? step.head : step.kv_head;
@@ -45,11 +64,11 @@ class OwnTiles {
       const bool padded = T.makes_ds() && params_.problem.segmented() && scrubber.finds_padding();
       Mbarrier& landed = padded ? shared_.own_scrub.landed : shared_.own_ring.full(use);
       const auto fetch = [&](const TensorMap& map, auto& tile) {
-        own_box(map, step.batch, head, step.own, group).load(tile, landed);
+        own_box<T>(params_, map, step.batch, head, step.own, group).load(tile, landed);
       };
       shared_.own_ring.acquire(use);
       if (elected()) {
-        int bytes = sizeof(shared_.own_qk[use]);
+        int bytes = sizeof(shared_.own_qk[use]) / group_rows * filled_rows();
         if constexpr (T.makes_ds()) bytes += sizeof(shared_.own_vo[use]);
         landed.arrive_expecting(bytes);
         fetch(params_.own_qk, shared_.own_qk[use]);
@@ -66,11 +85,11 @@ class OwnTiles {
 
   REGARD_SM90 void store_results() {
 #pragma unroll 1
-    for (int group = 0; group * group_rows < finished_.tile.count; ++group) {
+    for (int group = 0; group * group_tokens<T>(params_) < finished_.tile.count; ++group) {
       const uint32_t use = uses_ - T.groups + group;
       const auto send = [&](const TensorMap& map, const auto& tile) {
         if (map.box_rows > 0 && elected())
-          own_box(map, finished_.batch, finished_.head_set, finished_.tile, group).store(tile);
+          own_box<T>(params_, map, finished_.batch, finished_.head, finished_.tile, group).store(tile);
       };
       shared_.own_ring.await_release(use);
       fence_async_proxy();

@@ -22,14 +22,18 @@ class PaddingScrubber {
   // Waits for the tiles to land on `barrier`, scrubs them, and arrives on `full` in TMA's place.
   template <class... Tiles>
   REGARD_SM90 void hand_over(ScrubBarrier& barrier, Mbarrier& full, Tiles&... tiles) const {
-    barrier.landed.wait(barrier.uses);
+    const uint32_t use = barrier.uses;
+    barrier.landed.wait(use);
 #pragma unroll 1
-    for (int row = lane(); row < tile_.count; row += warp_size) {
-      if (is_padding(row)) (tiles.zero_row(row), ...);
+    for (int first = 0; first < tile_.count; first += warp_size) {
+      const bool mine = first + lane() < tile_.count && is_padding(first + lane());
+#pragma unroll 1
+      for (uint32_t rows = __ballot_sync(all_lanes, mine); rows != 0; rows &= rows - 1)
+        (tiles.zero_row(first + __ffs(static_cast<int>(rows)) - 1), ...);
     }
     fence_async_proxy();
     full.arrive();
-    if (lane() == 0) ++barrier.uses;
+    barrier.uses = use + 1;
     __syncwarp();
   }
 

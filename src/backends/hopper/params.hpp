@@ -10,6 +10,9 @@ namespace regard::hopper {
 
 using gpu::block_tokens;
 
+// TMA fetches a page's rows with one copy. Below this many, copies of 16 bytes are the faster.
+inline constexpr int least_page_piece = 16;
+
 // What a dq kernel does about the bias's gradient. Sums lie in blocks of 16 rows by 8 columns, each in the
 // order of a fragment's registers.
 struct BiasGradient {
@@ -72,6 +75,9 @@ struct Params {
   gpu::VisibilitySummary visibility;
   Extras extras;
   ScoreUnits units;
+  gpu::Parts parts;  // of forward's split keys
+  Divisor page_size;
+  bool gathers_pages = false;
   View delta;  // rowsum(dout * out) - dlse, as lse is laid out
 
   DqSums dq_sums;

@@ -59,6 +59,14 @@ bool visits_every_pair(const Problem& problem) {
          problem.queries.max_length > 0 && problem.keys.max_length > 0;
 }
 
+// Otherwise each kernel of backward has a block for every item, and a small call is spared a launch.
+bool may_need_counters(const Context& context) {
+  const Problem& problem = context.call.problem;
+  const int64_t tiles = greater(most_tiles(problem.queries, problem.batch, block_tokens),
+                                most_tiles(problem.keys, problem.batch, block_tokens));
+  return tiles * greater(problem.heads, problem.kv_heads) > context.launcher.limits().multiprocessors;
+}
+
 // dq, and dbias, which needs a launch of its own wherever its terms are not simply dq's.
 void launch_queries(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
                     const View& delta, BiasGradient bias, Counters* counters) {
@@ -120,13 +128,14 @@ void launch_keys(const Context& context, const VisibilitySummary& visibility, co
 
 void launch_forward(const Context& context, const Choice& choice) {
   KernelLaunch kernel(context, gpu::summarise_visibility(context, {.by_query = true}), *choice.of_queries);
-  uint32_t* counter = kernel.cleared_counter();
-  if (kernel.needs_counter() && !context.call.problem.queries.ragged()) {
+  uint32_t* counter = nullptr;
+  if (kernel.needs_counter()) {
     const Workspace::Mark start = context.workspace.mark();
     counter = context.workspace.take<uint32_t>(1);
     gpu::clear(context.workspace.since(start), context.launcher);
   }
   kernel.launch(counter);
+  gpu::merge_parts(context, kernel.params().parts);
 }
 
 void launch_backward(const Context& context, const Choice& choice) {
@@ -144,9 +153,10 @@ void launch_backward(const Context& context, const Choice& choice) {
   const DqSums dq_sums = choice.fused() ? take_dq_sums(call.problem, *choice.of_keys, workspace) : DqSums{};
   const BiasGradient bias = plan_bias_gradient(call, workspace);
   if (choice.of_queries != nullptr) {
-    gpu::clear(workspace.since(cleared), context.launcher);
-    launch_queries(context, visibility, *choice.of_queries, delta, bias,
-                   counters);  // which makes delta on its way
+    if (bias.mode != Mode::none || may_need_counters(context))
+      gpu::clear(workspace.since(cleared), context.launcher);
+    // The dq kernel makes delta on its way.
+    launch_queries(context, visibility, *choice.of_queries, delta, bias, counters);
   } else {
     gpu::compute_deltas(context, delta, workspace.since(cleared));
   }

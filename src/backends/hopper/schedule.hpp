@@ -1,20 +1,16 @@
 // The order in which a kernel's work is handed out.
 //
-// A work *item* is one own tile of one *head set*: a query head, or where keys are owned, a key-value head
-// with all or a part of its group. Items have ids, in the order in which they should start.
+// A work *item* is one own tile of one *head set*, against all of the other side or one part of the keys. A
+// head set is all or a share of a key-value head's group; for dq, it is one head. Items have ids, in the
+// order in which they should start.
 #pragma once
 
 #include "backends/gpu/tile_order.hpp"
+#include "backends/hopper/work_list.hpp"
 
 namespace regard::hopper {
 
 using gpu::Divisor;
-
-// Sequences in the order in which they are worked on, and one more entry that holds the total.
-struct RankedSequence {
-  int32_t batch;
-  int32_t tiles_before;
-};
 
 // Head sets run in sections, whose streamed tensors stay in L2.
 struct SectionLimits {
@@ -34,9 +30,12 @@ struct Schedule {
   uint32_t* counter = nullptr;  // of items claimed. Without it, blocks step by the grid's size.
   int32_t head_sets = 0;        // in a batch entry
   Divisor head_sets_per_kv_head;
-  Divisor heads_per_set;
-  // Where the own side is ragged, each sequence has its own sections.
-  const RankedSequence* ranking = nullptr;
+  Divisor heads_per_set;  // that take turns, where keys are owned
+  // In forward they share the tile instead. A warpgroup's rows are then each token's heads, token by token.
+  Divisor packed_heads;
+  int32_t group_tokens = 0;
+  // With a list, each sequence has its own sections.
+  WorkList list;
   SectionLimits limits;
   // Otherwise the whole batch has.
   int32_t items = 0;

@@ -4,6 +4,7 @@
 
 #include "backends/hopper/order.cuh"
 #include "backends/hopper/shared.cuh"
+#include "semantics/drafts.hpp"
 
 namespace regard::hopper {
 
@@ -15,19 +16,20 @@ class Scheduler {
   REGARD_SM90 void run() {
     ItemOrder<T> order(params_);
     Item item{};
-    for (auto item_id = static_cast<int32_t>(blockIdx.x); order.find(item_id, item);) {
+    for (int32_t item_id = order.first_id(); order.find(item_id, item);) {
       const Interval tiles = plan(item);
       // Claiming an item takes a trip to memory. But one claimed long before it is needed would spoil the
       // balance.
       const bool early = tiles.size() * params_.schedule.heads_per_set.value() <= step_stages;
-      if (early) item_id = claim_item(item_id);
+      if (early) item_id = order.claim_id(item_id);
       walk(tiles);
-      if (!early) item_id = claim_item(item_id);
+      if (!early) item_id = order.claim_id(item_id);
       item_id = uniform(item_id);
     }
     shared_.step_ring.acquire(steps_);
     shared_.steps[steps_].flags = StepFlags::stop_bit;
     shared_.step_ring.full(steps_).arrive();
+    order.finish();
   }
 
  private:
@@ -38,37 +40,45 @@ class Scheduler {
 
   using Plan = ItemPlan<T.groups>;
 
-  // Lane 0 gets it.
-  REGARD_SM90 int32_t claim_item(int32_t last) const {
-    const auto blocks = static_cast<int32_t>(gridDim.x);
-    if (params_.schedule.counter == nullptr) return last + blocks;
-    return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(params_.schedule.counter, 1)) : 0;
-  }
-
   // Returns the other tiles that the item touches. Lane g plans for warpgroup g.
   REGARD_SM90 Interval plan(Item item) {
     const Problem& problem = params_.problem;
     const Sequence sequence = sequence_of(problem, item.batch);
     const Span own = T.owns_queries() ? sequence.queries : sequence.keys;
     const Span other = T.owns_queries() ? sequence.keys : sequence.queries;
-    const int32_t begin = item.tile * T.rows();
+    const int32_t tile_tokens = T.groups * group_tokens<T>(params_);
+    const int32_t begin = item.tile * tile_tokens;
     const int group = lane();
     Plan& plan = shared_.plan;
     __syncwarp();
     plan.batch = item.batch;
     plan.kv_head = item.head_set / params_.schedule.head_sets_per_kv_head;
     plan.head_set = item.head_set;
-    plan.own = {begin, own.first_row + begin, lesser(own.length - begin, T.rows())};
+    plan.own = {begin, own.first_row + begin, lesser(own.length - begin, tile_tokens)};
+    if constexpr (T.job == Job::forward)
+      plan.buffer = item.parts > 1 ? item.first_buffer + item.part * own.length + begin : -1;
     plan.shift = T.owns_queries() ? sequence.shift : -sequence.shift;
     plan.other_first_row = other.first_row;
     plan.other_length = other.length;
-    const Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
+    const int32_t first_draft =
+        takes_drafts<T> ? DraftTree(problem, item.batch, sequence).cache().end : INT32_MAX;
+    Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
+    reach.all.end = lesser(reach.all.end, first_draft);
     const Interval touched = reach.any.tiles_touched(T.columns);
-    const bool whole = plan.own.count >= (group + 1) * group_rows;
+    // In forward, rows beyond the length reach no other row.
+    const bool whole = T.job == Job::forward || plan.own.count >= (group + 1) * group_rows;
     if (group < T.groups)
       plan.tiles[group] = {touched, whole ? reach.all.tiles_covered(T.columns) : Interval{}};
     __syncwarp();
-    return hull(touched);
+    return part_of(hull(touched), item);
+  }
+
+  REGARD_SM90 static Interval part_of(Interval tiles, const Item& item) {
+    if (T.job != Job::forward || item.parts == 1 || tiles.empty()) return tiles;
+    const auto start = [&](uint32_t part) {
+      return tiles.begin + static_cast<int32_t>(static_cast<uint32_t>(tiles.size()) * part / item.parts);
+    };
+    return {start(item.part), start(item.part + 1)};
   }
 
   // Over the lanes.
@@ -79,9 +89,8 @@ class Scheduler {
 
   REGARD_SM90 Reach reach_by_position(int group) const {
     const Plan& plan = shared_.plan;
-    const int32_t count = lesser(plan.own.count - group * group_rows, group_rows);
-    if (count <= 0) return {};
-    const int32_t begin = plan.own.begin + group * group_rows;
+    const auto [begin, row, count] = plan.own.of_group(group, group_tokens<T>(params_));
+    if (count == 0) return {};
     const BandMask band_mask{band_seen<T>(params_.problem), plan.shift, plan.other_length};
     return {band_mask.of_any({begin, begin + count}), band_mask.of_all({begin, begin + count})};
   }
@@ -117,7 +126,7 @@ class Scheduler {
       const int32_t pair = first + lane();
       const int32_t back = pair / heads + skipped;
       const int32_t tile = tiles.end - 1 - back + (back >= tiles.size() ? tiles.size() : 0);
-      const int32_t head = shared_.plan.head_set * heads.value() + pair % heads;
+      const int32_t head = first_head() + pair % heads;
       const uint32_t flags = pair < pairs ? classify(head, tile) : 0;
       Step step = describe(head, tile, flags != 0);
       for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
@@ -129,13 +138,17 @@ class Scheduler {
     }
     // An item that sees nothing still has results to write.
     if (opening != 0)
-      draft({.flags = opening,
-             .head = shared_.plan.head_set * heads.value(),
-             .other = {0, shared_.plan.other_first_row, 0}},
+      draft({.flags = opening, .head = first_head(), .other = {0, shared_.plan.other_first_row, 0}},
             lane() == 0);
     __syncwarp();
     if (lane() == 0) shared_.steps[steps_].flags |= StepFlags::last_bit;
     publish();
+  }
+
+  REGARD_SM90 int32_t first_head() const {
+    const Schedule& schedule = params_.schedule;
+    return shared_.plan.head_set *
+           (T.owns_queries() ? schedule.packed_heads : schedule.heads_per_set).value();
   }
 
   // Items that share tiles would reach them at different times, too far apart for L2. So each begins part-way
@@ -205,6 +218,7 @@ class Scheduler {
     step.kv_head = plan.kv_head;
     step.head_set = plan.head_set;
     step.own = plan.own;
+    if constexpr (T.job == Job::forward) step.buffer = plan.buffer;
     shared_.step_ring.acquire(steps_);
     if (writes) shared_.steps[steps_] = step;
   }

@@ -17,11 +17,10 @@ class ScoreChanges {
   // With a softcap, leaves the tanh.
   REGARD_SM90 void cap(Scores& scores, Extras extras) const {
     if (!extras.has(Extras::cap | Extras::scale)) return;
-    const Terms terms{*this, scores, 0, extras};
     if (extras.has(Extras::precise_cap)) [[unlikely]] {
-      scale_and_cap<PreciseMath>(problem_, terms, params_.units);
+      scale_and_cap<PreciseMath>(problem_, Terms{*this, scores, 0, extras, true}, params_.units);
     } else {
-      scale_and_cap<FastMath>(problem_, terms, params_.units);
+      scale_and_cap<FastMath>(problem_, Terms{*this, scores, 0, extras}, params_.units);
     }
   }
 
@@ -46,6 +45,7 @@ class ScoreChanges {
     Scores& scores;
     uint32_t n;
     Extras extras;
+    bool in_pieces = false;
 
     REGARD_SM90 bool has(Term term) const {
       if (term == Term::bias)
@@ -56,7 +56,10 @@ class ScoreChanges {
 
     template <class Change>
     REGARD_SM90 void each(Change change) const {
-      scores.each(change);
+      scores.each([&](float& x, int i) {
+        change(x, i);
+        if (in_pieces && i % 8 == 7) end_piece(scores);
+      });
     }
 
     template <class Change>

@@ -25,7 +25,7 @@ template <int Groups>
 struct alignas(16) ItemPlan {
   int32_t batch, kv_head, head_set;
   TokenTile own;
-  int32_t shift;
+  int32_t shift, buffer;
   int32_t other_first_row, other_length;
   // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
   struct alignas(16) {

@@ -34,14 +34,25 @@ struct TokenTile {
   int32_t count;  // of real tokens
 
   // One warpgroup's rows of an own tile.
-  REGARD_SM90 TokenTile of_group(int group) const {
-    const int32_t before = lesser(group * group_rows, count);
-    return {begin + before, row + before, lesser(count - before, group_rows)};
+  REGARD_SM90 TokenTile of_group(int group, int tokens = group_rows) const {
+    const int32_t before = lesser(group * tokens, count);
+    return {begin + before, row + before, lesser(count - before, tokens)};
   }
 };
 
-REGARD_SM90 Box own_box(const TensorMap& map, int32_t batch, int32_t head, TokenTile own, int group) {
-  const TokenTile rows = own.of_group(group);
+template <Tiling T>
+inline constexpr bool takes_drafts = T.general() && T.job == Job::forward;
+
+// Of one warpgroup.
+template <Tiling T>
+REGARD_SM90 int32_t group_tokens(const Params& params) {
+  return T.job == Job::forward ? params.schedule.group_tokens : group_rows;
+}
+
+template <Tiling T>
+REGARD_SM90 BasicBox<T.job == Job::forward> own_box(const Params& params, const TensorMap& map, int32_t batch,
+                                                    int32_t head, TokenTile own, int group) {
+  const TokenTile rows = own.of_group(group, group_tokens<T>(params));
   return {map, batch, head, rows.row, rows.count};
 }
 
@@ -50,11 +61,12 @@ struct alignas(16) Step {
   int32_t batch, kv_head, head_set;
   TokenTile own;
   uint32_t flags;
-  int32_t head;  // of the queries
+  int32_t head;  // of the queries; the first, where several are packed
   TokenTile other;
   float diagonal;  // row 0's, as a column
-  Interval band;   // the columns that row 0 sees, moving right by one with each row
+  Interval band;   // the columns that token 0 sees, moving right by one with each token
   float slope;     // ALiBi's, in the scores' unit
+  int32_t buffer;  // for the first token's results, where keys are split; otherwise -1
 };
 
 template <Tiling T>
@@ -109,13 +121,29 @@ struct Consumer {
   REGARD_SM90 int row(int half) const { return first_row() + lane_row(half); }
 };
 
-// Writes a warp's rows of an item's result straight to global memory. A result's heads are the head sets.
-template <class Stored, int Dim>
-REGARD_SM90 void store_rows(const Fragment<Dim>& result, const float (&scale)[2], const View& to, int dim,
-                            const Step& step, Consumer consumer) {
+// What one of a lane's two rows holds, counted from the own tile's first token and head.
+struct OwnRow {
+  int32_t token;  // beyond any tile, for the rows that packed heads leave over
+  int32_t head;
+};
+
+template <Tiling T>
+REGARD_SM90 OwnRow own_row(const Params& params, Consumer consumer, int half) {
+  if (T.job != Job::forward) return {consumer.row(half), 0};
+  const Schedule& schedule = params.schedule;
+  const int32_t row = consumer.warp * warp_rows + lane_row(half);
+  const int32_t token = row / schedule.packed_heads;
+  return {token < schedule.group_tokens ? consumer.group * schedule.group_tokens + token : T.rows(),
+          row - token * schedule.packed_heads.value()};
+}
+
+// Writes a warp's rows of an item's result straight to global memory. `row_at` gives an `OwnRow`'s address.
+template <Tiling T, int Dim, class RowAt>
+REGARD_SM90 void store_rows(const Params& params, const Fragment<Dim>& result, const float (&scale)[2],
+                            int dim, const Step& step, Consumer consumer, RowAt row_at) {
   unrolled<2>([&](int half) {
-    Stored* row = to.at<Stored>(to.offset(step.batch, step.head_set, step.own.row + consumer.row(half)));
-    store_row(result, half, scale[half], row, consumer.row(half) < step.own.count ? dim : 0);
+    const OwnRow row = own_row<T>(params, consumer, half);
+    store_row(result, half, scale[half], row_at(row), row.token < step.own.count ? dim : 0);
   });
 }
 

@@ -1,5 +1,5 @@
-// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family, dim,
-// dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining.
+// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family,
+// dim, dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining.
 {Job::forward, Family::plain,    32,  32, 3, 128, 2, 3, 3, 0, overlapped},
 {Job::forward, Family::plain,    64,  64, 3, 128, 2, 3, 3, 0, overlapped},
 {Job::forward, Family::plain,    80,  80, 3, 128, 2, 2, 2, 0, ping_pong | paced},

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "semantics/drafts.hpp"
 #include "semantics/resolve_segments.hpp"
 #include "semantics/scores.hpp"
 
@@ -73,6 +74,7 @@ Pair Head::score(int32_t i, int32_t j) const {
   }
   if (!problem_.band.contains(distance)) return {};
   if (problem_.mask.given() && !problem_.mask.flag(element(problem_.mask))) return {};
+  if (DraftTree(problem_, entry_.batch, entry_.sequence).hides(i, j)) return {};
   const float bias = problem_.bias.given() ? problem_.bias.load(element(problem_.bias)) : 0;
   if (bias == -infinity) return {};
 

@@ -15,7 +15,8 @@ class ReferenceBackend final : public Backend {
     return {forward,       backward,    float32, float16,      bfloat16,      scattered_segments,
             extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
             packing,       segments,    pages,   causal,       window,        softcap,
-            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient};
+            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
+            drafts};
   }
 
   Plan plan(const Call& planned) const override {

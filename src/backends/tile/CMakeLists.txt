@@ -1,4 +1,4 @@
-regard_library_part(regard_tile passes.cpp selection.cpp tile.cpp)
+regard_library_part(regard_tile mixed_batch.cpp passes.cpp selection.cpp tile.cpp)
 regard_kernels(regard_tile_kernels "${REGARD_WITH_TILE_CUDA}"
   kernels/backward_bfloat16.cu kernels/backward_float16.cu kernels/float32.cu
   kernels/forward_bfloat16.cu kernels/forward_float16.cu kernels/small.cu)

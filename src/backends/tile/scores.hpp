@@ -27,7 +27,11 @@ class Scorer {
                              [](float& x, uint8_t shown) { x = shown != 0 ? x : -infinity; });
       }
     }
-    if (!strip_.is_whole(step_)) hide_outside_intervals(scores);
+    if (strip_.is_whole(step_)) return;
+    hide_outside_intervals(scores);
+    if constexpr (Strip<Arch, config>::takes_drafts) {
+      if (problem_.draft_mask.given()) hide_other_branches(scores);
+    }
   }
 
   REGARD_DEVICE void score(Scores& scores) const {
@@ -121,6 +125,13 @@ class Scorer {
     const auto reach_on = static_cast<uint32_t>(lesser<int64_t>(band.right, UINT32_MAX));
     for_each_pair(scores, [&](float& x, bool same_segment, bool ahead, uint32_t distance) {
       if (!same_segment || distance > (ahead ? reach_on : reach_back)) x = -infinity;
+    });
+  }
+
+  REGARD_DEVICE void hide_other_branches(Scores& scores) const {
+    const DraftTree tree = strip_.draft_tree();
+    scores.for_each([&](float& x, int r, int c) {
+      if (tree.hides(row_index(r), column_index(c))) x = -infinity;
     });
   }
 

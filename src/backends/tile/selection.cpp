@@ -55,8 +55,9 @@ Features features_of(Family family) {
                            lengths, packing,      segments,     causal,       window,   determinism,
                            shift,   partial_keys, lse_gradient, sink_gradient};
   if (family == Family::plain) return plain;
-  return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, pages, softcap, dropout,
-                          bias_gradient};
+  return plain |
+         Features{scattered_segments, extreme_scale, mask, bias, alibi, pages, softcap, dropout, drafts,
+                  bias_gradient};
 }
 
 bool is_plain(const Call& call) {

@@ -3,6 +3,7 @@
 
 #include "backends/gpu/search.hpp"
 #include "backends/tile/region.hpp"
+#include "semantics/drafts.hpp"
 
 namespace regard::tile {
 
@@ -43,6 +44,8 @@ struct Step {
 template <class Arch, Config config>
 class Strip {
  public:
+  static constexpr bool takes_drafts = config.general() && config.job == Job::out;
+
   REGARD_DEVICE Strip(const Params& params, const Assignment& assignment)
       : params_(params),
         sequence_(sequence_of(params.problem, assignment.batch)),
@@ -65,6 +68,7 @@ class Strip {
     const Interval tokens{first_, first_ + rows()};
     Seen seen{band_mask().of_any(tokens), band_mask().of_all(tokens)};
     if (problem().segmented()) seen = seen_by_segments();
+    if constexpr (takes_drafts) seen.by_all = seen.by_all & draft_tree().cache();
     if (config.owns_keys() && problem().heads == 0) seen = {};
     // Rows beyond the length do no harm unless they are summed.
     if ((config.can_share_dq() || config.does(Job::dbias)) && rows() < config.rows) seen.by_all = {};
@@ -74,6 +78,7 @@ class Strip {
 
   REGARD_DEVICE const Problem& problem() const { return params_.problem; }
   REGARD_DEVICE bool has_scattered_segments() const { return params_.visibility.queries.blocks != nullptr; }
+  REGARD_DEVICE DraftTree draft_tree() const { return {problem(), batch_, sequence_}; }
   REGARD_DEVICE int32_t batch() const { return batch_; }
   REGARD_DEVICE Span own() const { return config.owns_keys() ? sequence_.keys : sequence_.queries; }
   REGARD_DEVICE Span other() const { return config.owns_keys() ? sequence_.queries : sequence_.keys; }

@@ -1,7 +1,8 @@
 #include "backends/tile/tile.hpp"
 
-#include "backends/gpu/plan.hpp"
+#include "backends/decode/kernels.hpp"
 #include "backends/gpu/support_by_device.hpp"
+#include "backends/tile/mixed_batch.hpp"
 #include "backends/tile/passes.hpp"
 
 namespace regard::tile {
@@ -23,16 +24,21 @@ class TileBackend final : public Backend {
   Features features() const override { return features_of(Family::general); }
 
   Plan plan(const Call& call) const override {
-    const int available = platform_.limits(call.device.index).shared_bytes;
-    const int shared_bytes =
-        call.variant == compact_variant ? lesser(available, compact_shared_bytes) : available;
+    const arch::DeviceLimits limits = platform_.limits(call.device.index);
+    const int shared_bytes = call.variant == compact_variant
+                                 ? lesser(limits.shared_bytes, compact_shared_bytes)
+                                 : limits.shared_bytes;
     const Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
     const Selection selection = select_kernels(call, instances_, family, shared_bytes);
     const auto any_strides = [](const View& /*view*/, const Shape& /*shape*/) { return true; };
-    return gpu::make_plan(platform_, call,
-                          sentence(name_of(call.problem.q.dtype), ", ", selection.description()),
-                          gpu::choose_copies(call, any_strides),
-                          [selection](const gpu::Context& context) { launch_kernels(context, selection); });
+    std::string name = sentence(name_of(call.problem.q.dtype), ", ", selection.description());
+    gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
+    if (call.variant.empty() && is_mixed_batch(call)) {
+      name += " + " + decode::kernel_name(call.problem);
+      kernels = plan_mixed_batch(call.problem, limits, std::move(kernels));
+    }
+    return gpu::make_plan(platform_, call, std::move(name), gpu::choose_copies(call, any_strides),
+                          std::move(kernels));
   }
 
  private:

@@ -61,6 +61,7 @@ void add_option_cases(Catalogue& catalogue);
 void add_hard_cases(Catalogue& catalogue);
 void add_padding_cases(Catalogue& catalogue);
 void add_decode_cases(Catalogue& catalogue);
+void add_step_cases(Catalogue& catalogue);
 void add_sweep(Catalogue& catalogue);
 void add_large_cases(Catalogue& catalogue);
 

@@ -66,6 +66,7 @@ TEST_F(Abi, NullPointersAndBadNumbersAreRefused) {
 
 TEST_F(Abi, TakesTheStructsOfTheFirstRelease) {
   problem.struct_size = 1512;
+  execution.struct_size = 40;
   problem.partial_keys = true;  // which lies beyond that, and which the reference would refuse
   EXPECT_EQ(backward(), REGARD_OK);
   regard_plan described{.struct_size = 176, .copies = "untouched"};

@@ -35,8 +35,8 @@ Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = tr
 
 Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
   Workspace workspace;
-  Params params = choose_schedule(problem, h100, splitting);
-  params.parts = take_parts(params, workspace);
+  Params params = choose_schedule(problem, problem.queries.length_hint, h100, splitting);
+  take_parts(params, workspace);
   return params;
 }
 
@@ -61,8 +61,8 @@ std::vector<WorkItem> items_of(const Params& params, int32_t batch) {
 }
 
 void expect_each_key_once(const Params& params, const Lengths& lengths) {
-  const int64_t buffers = int64_t{params.parts.join_count} *
-                          (params.schedule.splits_freely() ? 2 : params.parts.buffers_per_sequence);
+  const int64_t buffers =
+      int64_t{params.parts.most_joins} * (params.schedule.splits_freely() ? 2 : params.buffers_per_sequence);
   std::set<int64_t> buffers_used;
   Lengths reached(lengths.size());
   Lengths parts_seen(lengths.size());
@@ -118,10 +118,10 @@ TEST(DecodeSchedule, SpreadsOneLongSequenceAmongShortOnes) {
 
 TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
   for (const int32_t batch : {32, 128, 1000}) {
-    EXPECT_EQ(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
+    EXPECT_EQ(params_of(problem_of(Lengths(batch), 8192, false)).parts.most_joins, 0) << batch;
   }
   for (const int32_t batch : {1, 8, 16, 34}) {
-    EXPECT_GT(params_of(problem_of(Lengths(batch), 8192, false)).parts.join_count, 0) << batch;
+    EXPECT_GT(params_of(problem_of(Lengths(batch), 8192, false)).parts.most_joins, 0) << batch;
   }
 }
 

@@ -199,6 +199,22 @@ TEST(BadIndices, NoWrongOffsetGivesAFiniteWrongRow) {
   }
 }
 
+TEST(BadIndices, OffsetsMustNotChangeUnderAReusedWorkList) {
+  GpuCall call;
+  call.pack();
+  ASSERT_EQ(call.run(REGARD_FORWARD), REGARD_OK);
+  const auto out = rows_of(call.outputs.out, 0, 6);
+  const std::vector<float> first(out.begin(), out.end());
+  std::fill_n(static_cast<float*>(call.outputs.out.data), out.size(), 0.0F);
+  call.execution.reuses_work_list = true;
+  ASSERT_EQ(call.run(REGARD_FORWARD), REGARD_OK);
+  EXPECT_TRUE(std::ranges::equal(out, first));
+  call.problem.cu_seqlens_q = call.indices({3}, {0, 3, 6});
+  ASSERT_EQ(call.run(REGARD_FORWARD), REGARD_OK);
+  EXPECT_TRUE(all_nan(out));
+  EXPECT_EQ(pending_error(), REGARD_INVALID_VALUE);
+}
+
 TEST(BadIndices, AreAnErrorAtOnceOnRequest) {
   GpuCall call;
   call.page();

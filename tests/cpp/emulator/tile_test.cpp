@@ -3,6 +3,7 @@
 
 #include "backends/tile/selection.hpp"
 #include "base/error.hpp"
+#include "capi/small_call.hpp"
 #include "conformance/expect_conformance.hpp"
 
 namespace regard::tile {
@@ -40,6 +41,8 @@ TEST(EmulatedTile, HasNoKernelThatIsWrongOrNeverChosen) {
 }
 
 TEST(EmulatedTile, PassesTheCases) {
+  // The cases run side by side, so one would meet another's pending error.
+  const test::ScopedVariable at_once("REGARD_CHECK", "1");
   expect_conformance(within_budget(standard_cases(), 7e9), find_targets({"tile:"}));
 }
 

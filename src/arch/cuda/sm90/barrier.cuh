@@ -21,6 +21,12 @@ class Mbarrier {
     __syncwarp();
   }
 
+  // The same, and the phase also waits for the chunks that its lanes have begun to copy.
+  REGARD_SM90 void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
+    arrive();
+  }
+
   // One lane's arrival. The phase also waits for copies of this many bytes.
   REGARD_SM90 void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)

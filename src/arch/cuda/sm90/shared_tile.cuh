@@ -67,12 +67,17 @@ struct alignas(1024) SharedTile {
     return {panel(first_panel)};
   }
 
-  // By one lane. A row's pieces are permuted only among themselves.
+  // Of the nth 16 bytes of a row in the first panel.
+  REGARD_SM90 uint32_t chunk_address(uint32_t row, uint32_t n) const {
+    return panel(0) + row * panel_row_bytes + (n ^ row % 8) * 16;
+  }
+
+  // By a warp. A row's pieces are permuted only among themselves.
   REGARD_SM90 void zero_row(int row) {
     constexpr int pieces = panel_row_bytes / sizeof(uint4);
-#pragma unroll 1
-    for (int n = 0; n < panels * pieces; ++n)
-      reinterpret_cast<uint4*>(storage)[(n / pieces * Rows + row) * pieces + n % pieces] = {};
+    static_assert(panels * pieces <= warp_size);
+    const int n = lane() % (panels * pieces);
+    reinterpret_cast<uint4*>(storage)[(n / pieces * Rows + row) * pieces + n % pieces] = {};
   }
 
   // A warp reads the 16 by 16 block at (row, column), both multiples of 16, as four pairs of a fragment.

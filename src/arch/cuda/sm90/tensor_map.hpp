@@ -26,11 +26,14 @@ struct TensorMap {
   CUtensorMap encoded;
   int64_t batch_stride, head_stride, row_stride;  // in units of 16 bytes
   int32_t box_rows;
+  int32_t box_heads;
 };
 
 // Those two axes overlap the others, which the driver's documents do not promise to accept.
 bool driver_takes_tensor_maps(int device_index);
 
-TensorMap make_tensor_map(const View& view, int32_t columns, int32_t box_rows);
+// With `box_heads`, a box has that many heads of each row, one after another. Such a map is for `HeadsBox`,
+// and its head stride must be positive.
+TensorMap make_tensor_map(const View& view, int32_t columns, int32_t box_rows, int32_t box_heads = 0);
 
 }  // namespace regard::sm90

@@ -1,4 +1,4 @@
-// Bulk copies between global and shared memory. One lane issues each.
+// Copies between global and shared memory that a thread starts and does not wait for.
 #pragma once
 
 #include "arch/cuda/sm90/barrier.cuh"
@@ -7,9 +7,11 @@
 namespace regard::sm90 {
 
 // `count` rows of a tensor from `row` on. The rest of the map's `box_rows` load as zeros, and are not stored.
-class Box {
+// One lane issues the copy.
+template <bool WithHeads>
+class BasicBox {
  public:
-  REGARD_SM90 Box(const TensorMap& map, int32_t batch, int32_t head, int32_t row, int32_t count)
+  REGARD_SM90 BasicBox(const TensorMap& map, int32_t batch, int32_t head, int32_t row, int32_t count)
       : map_(&map.encoded), skipped_(map.box_rows - count) {
     constexpr uint32_t mask = (1U << TensorMap::axis_bits) - 1;
     const int64_t distance =
@@ -33,25 +35,53 @@ class Box {
 
  private:
   REGARD_SM90 void load_panel(uint32_t destination, int column, Mbarrier& landed) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
-        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
-        : "memory");
+    if constexpr (WithHeads) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, 0, %3, %4, %5}], [%6];" ::"r"(destination),
+          "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(destination),
+          "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_), "r"(landed.address())
+          : "memory");
+    }
   }
 
   REGARD_SM90 void store_panel(uint32_t source, int column) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
-        "cp.async.bulk.commit_group;" ::"r"(source),
-        "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_)
-        : "memory");
+    if constexpr (WithHeads) {
+      asm volatile(
+          "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, 0, %3, %4, %5}], [%0];\n"
+          "cp.async.bulk.commit_group;" ::"r"(source),
+          "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_)
+          : "memory");
+    } else {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];\n"
+          "cp.async.bulk.commit_group;" ::"r"(source),
+          "l"(map_), "r"(column), "r"(skipped_), "r"(near_), "r"(far_)
+          : "memory");
+    }
   }
 
   const CUtensorMap* map_;
   int32_t skipped_;
   uint32_t near_ = 0, far_ = 0;
 };
+
+using Box = BasicBox<false>;
+using HeadsBox = BasicBox<true>;  // the map's `box_heads`, from `head` on
+
+// Starts copying 16 bytes to shared memory, or zeros in their place. See `Mbarrier::arrive_after_copies`.
+REGARD_SM90 void copy_chunk(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+REGARD_SM90 void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Starts adding floats in shared memory to floats in global memory, each atomically.
 REGARD_SM90 void start_bulk_add(float* destination, const void* source, int bytes) {

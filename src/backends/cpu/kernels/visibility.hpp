@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/rows.hpp"
+#include "semantics/drafts.hpp"
 
 namespace regard::cpu::REGARD_ISA {
 
@@ -46,18 +47,21 @@ class Visibility {
       : problem_(problem),
         entry_(entry),
         compares_segments_(problem.segmented() && !problem.segments_are_runs()),
+        tree_(problem, entry.batch, entry.sequence),
         mask_(scratch, problem.mask, max_block_keys) {}
 
   // The tile that covers all that a panel sees of a block. It has no keys where that is nothing.
   Tile trim(const BoundedPanel& bounded, Interval block) {
     const Tile tile{bounded.panel, aligned(bounded.any_sees & block)};
     partial_vectors_ = 0;
-    const bool inside = (bounded.all_see & tile.keys).size() == round_up(tile.columns(), lanes);
+    const bool inside =
+        (bounded.all_see & tree_.cache() & tile.keys).size() == round_up(tile.columns(), lanes);
     if (tile.keys.empty() || (inside && !compares_segments_ && !problem_.mask.given())) return tile;
 
     mark_intervals(tile);
     if (compares_segments_) compare_segments(tile);
     if (problem_.mask.given()) apply_mask(tile);
+    if (tile.keys.end > tree_.cache().end) hide_other_branches(tile);
     return summarise(tile);
   }
 
@@ -131,6 +135,15 @@ class Visibility {
     }
   }
 
+  void hide_other_branches(const Tile& tile) {
+    tile.panel.for_each_row([&](int row, int32_t, int32_t i) {
+      for (int32_t j = greater(tile.keys.begin, tree_.cache().end); j < tile.keys.end; ++j) {
+        const int column = j - tile.keys.begin;
+        bits_[column / 64][row] &= ~(uint64_t{tree_.hides(i, j)} << column % 64);
+      }
+    });
+  }
+
   // Drops the keys at both ends that no row sees, and notes the vectors in which some pair is hidden.
   Tile summarise(const Tile& tile) {
     const int rows = tile.rows();
@@ -159,6 +172,7 @@ class Visibility {
   const Problem& problem_;
   const Entry& entry_;
   bool compares_segments_;
+  DraftTree tree_;
   Rows mask_;
   // These count columns from `skipped_` keys before the trimmed tile.
   uint64_t bits_[max_block_keys / 64][max_panel_rows];

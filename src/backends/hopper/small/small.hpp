@@ -7,9 +7,9 @@
 
 namespace regard::hopper {
 
-// Longest first, roughly. It saves a launch by also clearing a counter.
-const RankedSequence* rank_sequences(const Side& side, int32_t batch, int32_t rows, uint32_t* counter,
-                                     Workspace& workspace, arch::Launcher& launcher);
+// It fills in `parts` where the rules allow keys to be split.
+WorkList make_work_list(const WorkRules& rules, gpu::Parts& parts, Workspace& workspace,
+                        arch::Launcher& launcher);
 
 // Scales and rounds the sums of a fused kernel that has tiles of `tile_rows` queries, in pieces
 // `piece_columns` wide.

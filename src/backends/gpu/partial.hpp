@@ -1,11 +1,12 @@
 // Results over some of the keys.
 #pragma once
 
-#include "backends/decode/params.hpp"
+#include "backends/gpu/elements.hpp"
 #include "backends/gpu/math.hpp"
+#include "backends/gpu/parts.hpp"
 #include "semantics/softmax.hpp"
 
-namespace regard::decode {
+namespace regard::gpu {
 
 // A few neighbouring columns of one row: as many as make a chunk of out.
 template <class Arch>
@@ -21,39 +22,38 @@ struct Partial {
   }
 
   REGARD_DEVICE void join(Partial other) {
-    const auto [max, sum, mine, theirs] = merge_rows<gpu::Math<Arch>>(stats, other.stats);
+    const auto [max, sum, mine, theirs] = merge_rows<Math<Arch>>(stats, other.stats);
     stats = {max, sum};
     REGARD_UNROLL
     for (int n = 0; n < columns; ++n) (*this)[n] = (*this)[n] * mine + other[n] * theirs;
   }
 
-  // `row` is from `Params::part_row`.
-  REGARD_DEVICE static Partial load(const Params& params, int64_t row, int column) {
-    Partial partial{Arch::load(params.parts.stats + row)};
+  // `row` is from `Parts::index`.
+  REGARD_DEVICE static Partial load(const Parts& parts, int64_t row, int column) {
+    Partial partial{Arch::load(parts.stats + row)};
     REGARD_UNROLL
-    for (int n = 0; n < chunks; ++n) partial.out[n] = Arch::load(place_of(params, row, column) + n);
+    for (int n = 0; n < chunks; ++n) partial.out[n] = Arch::load(place_of(parts, row, column) + n);
     return partial;
   }
 
-  REGARD_DEVICE void store(const Params& params, int64_t row, int column) const {
-    if (column == 0) Arch::store(params.parts.stats + row, stats);
+  REGARD_DEVICE void store(const Parts& parts, int64_t row, int column) const {
+    if (column == 0) Arch::store(parts.stats + row, stats);
     REGARD_UNROLL
-    for (int n = 0; n < chunks; ++n) Arch::store(place_of(params, row, column) + n, out[n]);
+    for (int n = 0; n < chunks; ++n) Arch::store(place_of(parts, row, column) + n, out[n]);
   }
 
   // Once it covers every key. `row` is numbered as q's rows are.
   template <class T>
-  REGARD_DEVICE void write_result(const Params& params, int32_t batch, int32_t head, int32_t row,
-                                  int column) {
-    const View& sinks = params.problem.sinks;
-    const float sink = sinks.given() ? gpu::load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity;
-    const FinishedRow<float> finished = finish_row<gpu::Math<Arch>>(stats, sink);
+  REGARD_DEVICE void write_result(const View& sinks, const Outputs& outputs, int32_t batch, int32_t head,
+                                  int32_t row, int column) {
+    const float sink = sinks.given() ? load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity;
+    const FinishedRow<float> finished = finish_row<Math<Arch>>(stats, sink);
     arch::Chunk result{};
     REGARD_UNROLL
     for (int n = 0; n < columns; n += 2)
       result.word[n / 2] =
           Arch::template pack<T>((*this)[n] * finished.factor, (*this)[n + 1] * finished.factor);
-    const auto& [out_view, lse, stats_view] = params.outputs;
+    const auto& [out_view, lse, stats_view] = outputs;
     Arch::store(reinterpret_cast<arch::Chunk*>(out_view.at<T>(out_view.offset(batch, head, row, column))),
                 result);
     if (column != 0) return;
@@ -67,9 +67,10 @@ struct Partial {
   }
 
  private:
-  REGARD_DEVICE static Elements<float>* place_of(const Params& params, int64_t row, int column) {
-    return reinterpret_cast<Elements<float>*>(params.parts.outs + row * params.problem.dim_v + column);
+  REGARD_DEVICE static Elements<float>* place_of(const Parts& parts, int64_t row, int column) {
+    return reinterpret_cast<Elements<float>*>(parts.outs + row * parts.chunks_per_row.value() * columns +
+                                              column);
   }
 };
 
-}  // namespace regard::decode
+}  // namespace regard::gpu

@@ -1,0 +1,66 @@
+"""What an engine may bring to a call that needs no gradient: a tensor for the result, and a work list."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regard._arguments import Options
+from regard.torch._autograd import attend, needs_backward, with_determinism
+from regard.torch._launch import Tensors, launch
+from regard.torch._private import needs_dispatcher
+
+
+class WorkList:
+    """Lets the layers of one serving step share how a GPU divides their work. Make a new one for each step.
+
+    The first call of each kind makes the list, and later ones reuse it. A call whose `cu_seqlens_q` holds
+    other values than the first's is bad input. For a graph, create it inside the capture.
+    """
+
+    def __init__(self) -> None:
+        # A list that is made in a capture does not exist until the replay.
+        self._by_capturing: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
+
+
+def infer(
+    options: Options, tensors: Tensors, return_lse: bool, work_list: WorkList | None
+) -> Sequence[Tensor]:
+    """`attend`, where `tensors` may have "out"."""
+    if not isinstance(work_list, WorkList | None):
+        raise TypeError(f"work_list has type {type(work_list).__name__}; it must be a regard.torch.WorkList")
+    if needs_backward(tensors):
+        given = "out" if "out" in tensors else "work_list"
+        name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
+        raise ValueError(
+            f"{given} is given, but {name} requires a gradient; leave it out, or use torch.no_grad()"
+        )
+    inputs = dict(tensors)
+    out = inputs.pop("out", None)
+    if needs_dispatcher(tensors.values()) or (out is not None and _shares_storage(out, inputs)):
+        result, *lse = attend(options, inputs, return_lse)
+        return result if out is None else _copy(result, out), *lse
+
+    kept = None
+    if work_list is not None and inputs["q"].is_cuda:
+        kept = work_list._by_capturing[torch.cuda.is_current_stream_capturing()]
+    results = ("lse",) if return_lse else ()
+    if out is None:
+        return launch("forward", with_determinism(options), inputs, ("out", *results), kept)
+    torch.autograd.graph.increment_version(out)
+    return out, *launch("forward", with_determinism(options), tensors, results, kept)
+
+
+def _copy(result: Tensor, out: Tensor) -> Tensor:
+    if out.dtype != result.dtype:
+        raise TypeError(f"out has type {out.dtype}, but must be {result.dtype}, as q is")
+    if out.shape != result.shape or out.device != result.device:
+        found, wanted = (f"{list(tensor.shape)} on {tensor.device}" for tensor in (out, result))
+        raise ValueError(f"out has shape {found}, but must be {wanted}")
+    return out.copy_(result)
+
+
+def _shares_storage(out: Tensor, inputs: Tensors) -> bool:
+    storage = out.untyped_storage()
+    return any(tensor.untyped_storage() is storage for tensor in inputs.values())

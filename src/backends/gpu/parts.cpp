@@ -1,0 +1,36 @@
+#include "backends/gpu/parts.hpp"
+
+#include "backends/gpu/merge_kernel.hpp"
+
+namespace regard::gpu {
+
+Parts lay_out_parts(const Problem& problem, int32_t queries_per_buffer, int wave_size) {
+  const int32_t chunks_per_row = problem.dim_v / Elements<uint16_t>::count;
+  const int32_t chunks = problem.heads * queries_per_buffer * chunks_per_row;
+  return {.kv_heads = problem.kv_heads,
+          .group = Divisor(problem.group),
+          .rows = Divisor(problem.group * queries_per_buffer),
+          .chunks_per_row = Divisor(chunks_per_row),
+          .blocks_per_join = Divisor(ceil_div(chunks, SmallKernel::waves * wave_size))};
+}
+
+void take_buffers(Parts& parts, int64_t buffers, int32_t most_joins, Workspace& workspace) {
+  const int64_t rows = parts.index(buffers, 0, 0);
+  parts.stats = workspace.take<RowStats>(rows);
+  parts.outs = workspace.take<float>(rows * parts.chunks_per_row.value() * Elements<uint16_t>::count);
+  parts.joins = workspace.take<Join>(most_joins);
+  parts.most_joins = most_joins;
+}
+
+void merge_parts(const Context& context, const Parts& parts) {
+  const Call& call = context.call;
+  // Where few of the joins may be written, a block for each would take longer than the merging.
+  const int64_t resident = int64_t{context.launcher.limits().multiprocessors} * merging_blocks;
+  const int64_t blocks = lesser(int64_t{parts.most_joins} * parts.blocks_per_join.value(),
+                                parts.join_count != nullptr ? resident : INT32_MAX);
+  context.launcher.launch(call.problem.q.dtype == DType::float16 ? "merge_float16" : "merge_bfloat16",
+                          SmallKernel::grid(blocks),
+                          MergeParams{parts, call.problem.sinks, call.outputs, blocks});
+}
+
+}  // namespace regard::gpu
