@@ -2,6 +2,7 @@
 # make test     every linter and test; each of CHECKS is a target too
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make bench    measure speed and memory, and rewrite the docs' tables and plots
+# make sweep    compare every transformers family with eager attention
 # make format   rewrite the sources in the project's style
 # make support  rewrite docs/support.md from the back ends' answers
 #
@@ -17,7 +18,7 @@ unexport PYTHONDONTWRITEBYTECODE
 unexport MAKEFLAGS
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-hopper lint-python lint-format
-RUN_PACKAGES := g++
+RUN_PACKAGES := g++ python3-dev
 AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
 TEST_PACKAGES := $(RUN_PACKAGES) $(AMD_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
 
@@ -33,7 +34,7 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-amd bench tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test test-amd bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -45,6 +46,9 @@ test: test-packages
 
 bench: installed $(TEST_TOOLS)
 	python -m bench
+
+sweep: installed $(TEST_TOOLS)
+	python tests/python/sweep.py
 
 # Leaves the candidates installed in .venv, until the next `make run`.
 tune-hopper: run-packages $(TEST_TOOLS)
@@ -84,12 +88,14 @@ $(TEST_TOOLS): requirements/test.txt $(BUILD_TOOLS)
 
 installed: run-packages $(BUILD_TOOLS)
 	@echo "Building Regard. With CUDA, the first build takes some minutes."
-	$(PIP) install $(IN_RELEASE_BUILD) --config-settings=cmake.define.REGARD_TESTS=OFF --force-reinstall .
+	$(PIP) install $(IN_RELEASE_BUILD) $(foreach switch,TESTS CUDNN,--config-settings=cmake.define.REGARD_$(switch)=OFF) \
+	  --force-reinstall .
 
 wheel: test-packages $(BUILD_TOOLS)
 	rm -rf build/wheel
 	$(PIP) wheel $(IN_RELEASE_BUILD) --wheel-dir build/wheel . \
-	  --config-settings=cmake.define.REGARD_TESTS=ON --config-settings=cmake.define.REGARD_HIP_TESTS=ON
+	  $(foreach switch,TESTS HIP_TESTS,--config-settings=cmake.define.REGARD_$(switch)=ON) \
+	  --config-settings=cmake.define.REGARD_CUDNN=AUTO
 
 arm-build: test-packages $(BUILD_TOOLS)
 	cmake -B build/arm $(CPU_ONLY) --toolchain cmake/aarch64-qemu.cmake
