@@ -73,7 +73,7 @@ def has_convolutions(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
         if isinstance(layer, nn.Conv1d) and layer.kernel_size[0] > 1:
             return True
         if not isinstance(layer, PreTrainedModel) or type(layer.config) is type(config):
-            layers += layer.children()
+            layers += list(layer.children())
     return False
 
 
