@@ -16,7 +16,9 @@ def parse_arguments() -> argparse.Namespace:
         choices=("list", "measure", "render"),
         help="name the cases, only measure them, or only render what is stored",
     )
-    parser.add_argument("--device", choices=("gpu", "cpu"), help="by default both, where there is a GPU")
+    parser.add_argument(
+        "--device", choices=("gpu", "serving", "cpu"), help="by default all that can run; serving needs a GPU"
+    )
     parser.add_argument(
         "--only", type=re.compile, default="", metavar="REGEX", help="the cases in whose names it is found"
     )
@@ -28,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
         help="time this peer on the GPU too, beside cuDNN; may be repeated",
     )
     parser.add_argument(
-        "--results", type=Path, default=STORED, metavar="FOLDER", help="of gpu.json and cpu.json"
+        "--results", type=Path, default=STORED, metavar="FOLDER", help="of a JSON file for each device"
     )
     return parser.parse_args()
 

@@ -14,7 +14,7 @@ from bench.measure import limits, memory, workloads
 from bench.measure.host_time import host_time, inference, new_shape, training
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
-from bench.measure.skewed_decode import skewed_decode
+from bench.measure.serving import STEPS, serve
 from bench.records import Record, Results
 
 Cases = dict[str, Callable[[], Record]]
@@ -24,15 +24,21 @@ def gpu_cases(peers: Sequence[str]) -> Cases:
     long_causal = partial(memory.causal, 131072, 16, 128, torch.bfloat16, "cuda")
     return {
         **{w.name: partial(race, w, ["cudnn", *peers], "cuda") for w in workloads.GPU},
-        "skewed/decode": partial(skewed_decode, [1000] * 63 + [100_000], "cuda"),
-        "limit/copy": limits.gpu_copy,
         **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
-        "host/inference": partial(host_time, inference, "cuda"),
-        "host/training": partial(host_time, training, "cuda"),
-        "host/new-shape": partial(host_time, new_shape, "cuda"),
         "memory/causal-128k": partial(memory.extra_memory, long_causal),
         "memory/triangle": partial(memory.extra_memory, partial(memory.triangle, 384, "cuda")),
         "ring/causal-256k": partial(ring_blocks, 262144, 8, "cuda"),
+    }
+
+
+def serving_cases() -> Cases:
+    """They need no recorded peer, so any GPU will do."""
+    return {
+        "limit/copy": limits.gpu_copy,
+        **{f"step/{step.name}": partial(serve, step, "cuda") for step in STEPS},
+        "host/inference": partial(host_time, inference, "cuda"),
+        "host/training": partial(host_time, training, "cuda"),
+        "host/new-shape": partial(host_time, new_shape, "cuda"),
     }
 
 
@@ -48,18 +54,18 @@ def cpu_cases() -> Cases:
 
 
 def devices_here() -> list[str]:
-    return ["gpu", "cpu"] if torch.cuda.is_available() else ["cpu"]
+    return ["gpu", "serving", "cpu"] if torch.cuda.is_available() else ["cpu"]
 
 
 def select(device: str, only: re.Pattern[str], peers: Sequence[str]) -> Cases:
-    cases = gpu_cases(peers) if device == "gpu" else cpu_cases()
+    cases = {"gpu": gpu_cases(peers), "serving": serving_cases(), "cpu": cpu_cases()}[device]
     return {name: case for name, case in cases.items() if only.search(name)}
 
 
 def describe_machine(device: str) -> tuple[str, str]:
     """Its hardware and its software."""
     software = f"PyTorch {torch.__version__}"
-    if device == "gpu":
+    if device != "cpu":
         major, minor = divmod((torch.backends.cudnn.version() or 0) // 100, 100)
         return torch.cuda.get_device_name(), f"{software}, cuDNN {major}.{minor}"
     facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))

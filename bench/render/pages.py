@@ -15,7 +15,7 @@ BLOCK = re.compile(r"^<!-- bench: (.+?) -->\n.*?^<!-- end -->$", re.MULTILINE | 
 
 
 def blocks(folder: Path, page: Path) -> dict[str, str]:
-    gpu, cpu = (Results.load(folder / f"{device}.json") for device in ("gpu", "cpu"))
+    gpu, serving, cpu = (Results.load(folder / f"{device}.json") for device in ("gpu", "serving", "cpu"))
 
     def images(device: str, results: Results) -> list[str]:
         plots = (plot for plot in PLOTS if plot.device == device and plot.has_data(results))
@@ -30,9 +30,10 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
         "dense": tables.races(gpu, ["dense"], 1e12),
         "models": tables.races(gpu, ["model", "repeatable"], 1e12),
         "options": tables.races(gpu, ["option"], 1e12),
-        "decode": paragraphs(tables.races(gpu, ["decode"], 1e9, ["forward"]), tables.gpu_bandwidth(gpu)),
+        "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
+        "serving": paragraphs(tables.machine(serving), tables.serving(serving)),
         "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
-        "host time": tables.host_time(gpu),
+        "host time": paragraphs(tables.machine(serving), tables.host_time(serving)),
         "memory": tables.memory(gpu, cpu),
         "ring": tables.ring(gpu),
         "cpu summary": paragraphs(tables.machine(cpu), cpu_summary),

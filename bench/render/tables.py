@@ -1,12 +1,15 @@
 """Markdown for each kind of measurement. Where there is none, a function gives the empty string."""
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from statistics import geometric_mean
 
-from bench.records import Race, Results
+from bench.records import Race, Record, Results
 
 PHASES = ("forward", "backward")
 LINKS = {"NVLink 4": 450e9, "400 Gb/s InfiniBand": 50e9}  # nominal bytes a second, one way
+BEST_FLOPS = 750e12  # about the best of any attention kernel on Hopper, at head dim 128
+LAUNCH_SECONDS = 3e-6
 GROUPS = {
     "dense": "plain and causal",
     "model": "grouped heads, packing, windows, odd head dims",
@@ -73,19 +76,20 @@ def races(results: Results, groups: Sequence[str], unit: float, phases: Sequence
     return table(["Workload", "Sizes", *figures], rows)
 
 
-def gpu_bandwidth(results: Results) -> str:
-    skewed = (
-        [
-            f"{name}: 63 sequences of 1,000 keys and one of 100,000, in pages",
-            rate(c["bytes"], c["seconds"], 1e9),
-        ]
-        for name, c in results.group("skewed").items()
-    )
-    copies = (
-        [f"{name}: a plain copy of 1 GiB, reads and writes together", rate(c["work"], c["seconds"], 1e9)]
-        for name, c in results.group("limit").items()
-    )
-    return table(["Case", "GB/s"], [*skewed, *copies])
+def serving(results: Results) -> str:
+    """Each step's share of its limit: the longer of moving its bytes and of its products, and one launch."""
+    if not (copy := results.group("limit").get("limit/copy")):
+        return ""
+    bandwidth = copy["work"] / copy["seconds"]
+
+    def row(name: str, case: Record) -> list[str]:
+        limit = max(case["bytes"] / bandwidth, case["flops"] / BEST_FLOPS) + LAUNCH_SECONDS
+        cells = (f"{seconds * 1e6:.1f} ({limit / seconds:.2f})" for seconds in case["seconds"].values())
+        return [name, case["what"], case["sizes"], *cells]
+
+    header = ["Step", "Requests", "Heads, dim, page", "First layer, µs", "With its work list, µs"]
+    copied = f"A plain copy of 1 GiB moves {rate(bandwidth, 1, 1e9)} GB/s, reads and writes together."
+    return paragraphs(copied, table(header, starmap(row, results.group("step").items())))
 
 
 def host_time(results: Results) -> str:

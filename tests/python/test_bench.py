@@ -10,7 +10,7 @@ import torch
 from bench.measure import contenders, host_time, limits, suite, workloads
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
-from bench.measure.skewed_decode import skewed_decode
+from bench.measure.serving import Step, serve
 from bench.records import RECORDED, STORED, Results
 from bench.render import pages, plots, tables
 
@@ -75,7 +75,11 @@ def test_a_summary_is_the_geometric_mean_and_the_range():
 
 
 def test_the_other_measurements_run():
-    assert skewed_decode([5, 16, 40], "cpu")["bytes"] == 61 * 2 * 8 * 128 * 2
+    case = serve(Step("", "", [(1, 5), (1, 40), (3, 20)], 4, 2, 16, window=8), "cpu")
+    assert (case["bytes"], case["flops"]) == ((23 * 2 + 5 * 4) * 16 * 4, 37 * 4 * 16 * 4)
+    assert "step/case" in tables.serving(
+        Results(cases={"limit/copy": {"work": 1, "seconds": 1}, "step/case": case})
+    )
     assert "The busiest of 2 ranks" in tables.ring(Results(cases={"ring/tiny": ring_blocks(64, 2, "cpu")}))
     isa = limits.instruction_set(torch.float32)
     operations = {"baseline": 96, "neon": 192, "avx2": 192, "avx512": 768}[isa]
@@ -91,9 +95,7 @@ def test_host_time_has_every_contender(monkeypatch, case):
 
 
 def test_only_selects_by_name():
-    assert list(suite.select("gpu", re.compile("^host|triangle"), [])) == [
-        "host/inference",
-        "host/training",
-        "host/new-shape",
+    assert list(suite.select("gpu", re.compile("^ring|triangle"), [])) == [
         "memory/triangle",
+        "ring/causal-256k",
     ]

@@ -78,7 +78,7 @@ def test_a_bad_out_is_refused(shares_storage):
     out = q if shares_storage else torch.empty_like(q)
     with pytest.raises(ValueError, match=r"out has shape \[2, 18, 4, 16\]"):
         attention(q, k, v, out=out[:, 1:])
-    with pytest.raises(TypeError, match="out has type"):
+    with pytest.raises(TypeError, match=r"out is .*int32"):
         attention(q, k, v, out=out.view(torch.int32))
     with pytest.raises(ValueError, match="out is given, but k requires a gradient"):
         attention(q, k.requires_grad_(), v, out=out)
