@@ -92,7 +92,9 @@ Description description_of(const Case& spec, regard_device device, Operation ope
   // Only the addresses' alignment is looked at.
   alignas(256) static std::byte memory[1];
   conformance::ByField<std::byte*> buffers;
-  buffers.items.fill(memory);
+  std::ranges::transform(
+      conformance::lay_out(spec).items, buffers.items.begin(),
+      [](const conformance::Geometry& tensor) { return tensor.given() ? memory : nullptr; });
   const conformance::Arguments arguments(spec, device, buffers);
   Description given{operation, arguments.problem, arguments.outputs};
   given.problem.backend = backend;
