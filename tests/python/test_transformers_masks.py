@@ -53,6 +53,7 @@ def test_a_mask_has_eager_attentions_elements_and_hides_the_same_keys(function, 
 
 
 def overwritten(mask):
+    mask[:, 0].select(1, 2).fill_(-3)
     mask[:, :, 4] = -1
     mask.mul_(0.5)
     return mask

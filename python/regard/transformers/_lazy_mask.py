@@ -15,13 +15,14 @@ _METADATA = frozenset((
 ))
 # fmt: on
 _WRITES = frozenset(["__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__"])
+_VIEWS = frozenset(["__getitem__", "view", "reshape", "squeeze", "select", "narrow", "transpose", "diagonal"])
 
 
 class LazyMask(Tensor):
     """Eager attention's additive mask, [batch, 1, queries, keys], with no elements behind it.
 
     It holds the `options` of `attention` that hide the same keys. A model that computes with it gets the
-    elements, which are made for that one operation.
+    elements. They are made for that one operation, unless it writes to the mask or takes a view of it.
     """
 
     options: dict[str, Any]
@@ -47,7 +48,8 @@ class LazyMask(Tensor):
                     return _converted(mask, like)
             if name == "__getitem__" and "bias" not in mask.options and _takes_last_queries(arguments[1]):
                 return _last_queries(mask, arguments[1][2])
-            if name in _WRITES or (name.endswith("_") and not name.endswith("__")):
+            # A write through a view must reach the mask too, so from here on the mask keeps its elements.
+            if name in _WRITES or name in _VIEWS or (name.endswith("_") and not name.endswith("__")):
                 mask.options = {"bias": _elements(mask)}
         return function(*_spelled_out(arguments), **{key: _spelled_out(keywords[key]) for key in keywords})
 
