@@ -44,7 +44,9 @@ Plan plan_for(Call& call) {
 
 // While this lives, no other plan can have the same address.
 PyObject* holder_of(const Plan& plan) {
-  return PyCapsule_New(new Plan(plan), nullptr, [](PyObject* holder) { delete static_cast<Plan*>(PyCapsule_GetPointer(holder, nullptr)); });
+  return PyCapsule_New(new Plan(plan), nullptr, [](PyObject* holder) {
+    delete static_cast<Plan*>(PyCapsule_GetPointer(holder, nullptr));
+  });
 }
 
 regard_plan describe(regard_plan_handle plan) {
@@ -74,16 +76,19 @@ Object run(PyObject* const* given) {
     return allocate_with(allocate, q, call.tensor(argument_of(PyTuple_GetItem(results, place))));
   });
   if (stream != Py_None) plan = plan_for(call);  // a library with no exchange table picks its own strides
-  void* queue = stream == Py_None ? current_stream(q, call.problem->device) : checked(PyLong_AsVoidPtr(stream));
+  void* queue =
+      stream == Py_None ? current_stream(q, call.problem->device) : checked(PyLong_AsVoidPtr(stream));
   const Object key = work_lists == Py_None ? nullptr : build("KK", plan.get(), queue);
   PyObject* kept = key ? checked(PyDict_GetItemWithError(work_lists, key.get())) : nullptr;
   const size_t bytes = describe(plan.get()).workspace_bytes;
   regard_tensor words{nullptr, REGARD_INT32, 1, {static_cast<int64_t>(bytes + 3) / 4}, {1}};
   const Object workspace = bytes == 0 || kept != nullptr ? nullptr : allocate_with(allocate, q, words);
   if (kept != nullptr) read_tensor("a workspace", PyTuple_GetItem(kept, 0), words);
-  const regard_execution execution{sizeof(execution), queue, words.data, bytes, PyLong_AsLong(given[5]), kept != nullptr};
+  const regard_execution execution{sizeof(execution),       queue,          words.data, bytes,
+                                   PyLong_AsLong(given[5]), kept != nullptr};
   check_without_gil(regard_plan_run, plan.get(), &call, checked(&execution));
-  if (key && workspace) checked(PyDict_SetItem(work_lists, key.get(), build("ON", workspace.get(), holder_of(plan)).get()));
+  if (key && workspace)
+    checked(PyDict_SetItem(work_lists, key.get(), build("ON", workspace.get(), holder_of(plan)).get()));
   return arrays;
 }
 

@@ -103,7 +103,8 @@ inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& 
 }
 
 // `array` has DLPack's exchange table, or is a DLPack capsule or a `Spec`. The tensor borrows its memory.
-inline regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor, bool written = false) {
+inline regard_device read_tensor(const char* name, PyObject* array, regard_tensor& tensor,
+                                 bool written = false) {
   if (PyTuple_Check(array)) return read_spec(name, array, tensor);
   const DLTensor given = borrow(name, array, written);
   void* data = static_cast<char*>(given.data) + given.byte_offset;
