@@ -33,7 +33,7 @@ class Call : public regard_call {
     for (const Argument& argument : arguments) {
       if (argument.kind != Kind::tensor || argument.holder != Holder::problem) continue;
       if (const auto [begin, end] = bytes_of(tensor(argument)); begin < out.second && out.first < end)
-        raise(PyExc_ValueError, "out overlaps %s, but must lie apart from every input", argument.name.data());
+        raise(PyExc_ValueError, "out overlaps %s, but must lie apart from every input", c_str(argument.name));
     }
   }
 

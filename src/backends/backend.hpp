@@ -42,7 +42,7 @@ struct Plan {
 
 // For kernels that run on the CPU, in memory of their own.
 template <class Kernels>
-Plan host_plan(std::string kernel, Kernels kernels) {
+Plan host_plan(std::string kernel, Kernels kernels) {  // NOLINT(performance-unnecessary-value-param)
   return {.kernel = std::move(kernel), .run = [kernels](const Call& call, const Execution& execution) {
             check_indices(call.problem);
             kernels(call, execution.threads);

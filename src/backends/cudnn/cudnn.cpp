@@ -11,7 +11,7 @@ namespace regard {
 namespace {
 
 DeviceSupport survey(int index) {
-  const DeviceSupport device = gpu::cuda_platform.survey(index);
+  DeviceSupport device = gpu::cuda_platform.survey(index);
   if (!device.usable) return device;
   const cudnn::Library& library = cudnn::library();
   if (library.handle == nullptr) return {.detail = library.detail};

@@ -54,7 +54,8 @@ TEST(EmulatedTile, FitsWideHeadsInCompactSharedMemory) {
 
 TEST(EmulatedTile, DecodesWithKeysSplitAndWhole) {
   expect_conformance(
-      within_budget(matching(standard_cases(), "^(decode/|padding/(paged-)?decode).* b?f16 "), 4e9),
+      within_budget(matching(standard_cases(), "^(decode/|step/drafts|padding/(paged-)?decode).* b?f16 "),
+                    4e9),
       find_targets({"decode:split", "decode:unsplit"}));
 }
 
