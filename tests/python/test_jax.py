@@ -148,7 +148,8 @@ def test_the_signature_shows_every_option():
         [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
         for function in (attention, regard.torch.attention)
     )
-    assert ours == [*of_torch, ("dropout_rate", inspect.Parameter.KEYWORD_ONLY, None)]
+    functional = [parameter for parameter in of_torch if parameter[0] not in ("out", "work_list")]
+    assert ours == [*functional, ("dropout_rate", inspect.Parameter.KEYWORD_ONLY, None)]
 
 
 def test_bad_indices_fail_when_the_call_runs():
