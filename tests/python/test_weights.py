@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from oracle import unfused
 from support import assert_same, qkv, with_gradients
 
+from regard._arguments import DEFAULTS, INPUTS
 from regard.torch import attention, weights
 
 
@@ -40,6 +41,11 @@ def test_they_give_attentions_result_and_gradients(device):
     inputs = *qkv(device, keys=12), torch.randn(4, device=device)
     expected = with_gradients(lambda q, k, v, sinks: attention(q, k, v, sinks=sinks, causal=True), *inputs)
     torch.testing.assert_close(with_gradients(by_weights, *inputs), expected)
+
+
+def test_no_argument_is_newer_than_the_unfused_arithmetic():
+    """It declares no features, and would ignore a new row of the table."""
+    assert (INPUTS[-1], list(DEFAULTS)[-1]) == ("draft_mask", "partial_keys")
 
 
 def test_autocast_does_not_round_them(device):
