@@ -50,7 +50,9 @@ def test_one_compiled_graph_serves_every_shape(device):
     assert counter.frame_count == 1
 
 
-def test_inductor_finds_the_strides_that_were_traced(device):
+def test_inductor_finds_the_strides_that_were_traced(device, monkeypatch):
+    monkeypatch.setenv("CI", "1")  # makes Inductor stricter about operators that it does not know
+
     def function(*inputs):
         return attention(*(tensor.transpose(0, 1) for tensor in inputs), causal=True)
 

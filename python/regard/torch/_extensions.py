@@ -6,11 +6,12 @@ from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
-from regard.torch import _onnx  # noqa: F401
+from regard.torch._private import ONNX_DECOMPOSITIONS
 
 _FOLLOWERS = {
     "torch.utils.flop_counter": "regard.torch._flops",
     "torch.distributed.tensor": "regard.torch._dtensor",
+    ONNX_DECOMPOSITIONS: "regard.torch._onnx",
 }
 
 

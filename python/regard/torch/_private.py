@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -165,10 +166,14 @@ TRACED_TYPES = (FakeTensor, FunctionalTensor)
 assert_async = torch._assert_async
 
 
+ONNX_DECOMPOSITIONS = "torch.onnx._internal.exporter._decomp"
+
+
 def register_for_onnx(operator: Any, decomposition: Callable[..., Any]) -> None:
-    """The exporter has no public registry, but uses every entry of this table."""
-    torch._decomp.decomposition_table[operator] = decomposition
-    torch._decomp.meta_table[operator] = operator  # or fake tensors would take the decomposition too
+    """The exporter has no public registry. In PyTorch's common table, Inductor would find it and object."""
+    exporter: Any = import_module(ONNX_DECOMPOSITIONS)
+    create = exporter.create_onnx_friendly_decomposition_table
+    exporter.create_onnx_friendly_decomposition_table = lambda ops: create(ops) | {operator: decomposition}
 
 
 def jagged_axis(tensor: Any) -> int:
