@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from bench.measure import limits, memory, workloads
+from bench.measure import derivatives, limits, memory, workloads
 from bench.measure.host_time import host_time, inference, new_shape, training
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
@@ -36,6 +36,13 @@ def serving_cases() -> Cases:
     return {
         "limit/copy": limits.gpu_copy,
         **{f"step/{step.name}": partial(serve, step, "cuda") for step in STEPS},
+        **{
+            f"derivative/{derive.__name__}-{name}": partial(
+                derivatives.race_derivative, derive, *call, "cuda"
+            )
+            for derive in (derivatives.jvp, derivatives.second)
+            for name, call in derivatives.SHAPES.items()
+        },
         "host/inference": partial(host_time, inference, "cuda"),
         "host/training": partial(host_time, training, "cuda"),
         "host/new-shape": partial(host_time, new_shape, "cuda"),

@@ -33,6 +33,7 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
         "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
         "serving": paragraphs(tables.machine(serving), tables.serving(serving)),
         "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
+        "derivatives": paragraphs(tables.machine(serving), tables.derivatives(serving)),
         "host time": paragraphs(tables.machine(serving), tables.host_time(serving)),
         "memory": tables.memory(gpu, cpu),
         "ring": tables.ring(gpu),

@@ -92,6 +92,14 @@ def serving(results: Results) -> str:
     return paragraphs(copied, table(header, starmap(row, results.group("step").items())))
 
 
+def derivatives(results: Results) -> str:
+    rows = (
+        [name, case["sizes"], *(f"{seconds * 1e6:,.0f}" for seconds in case["seconds"].values())]
+        for name, case in results.group("derivative").items()
+    )
+    return table(["Case", "Sizes", "Regard, µs", "PyTorch unfused, µs"], rows)
+
+
 def host_time(results: Results) -> str:
     rows = (
         [name, f"`{call}`", f"{seconds * 1e6:.1f}", f"{c['torch'] * 1e6:.1f}", f"{seconds / c['torch']:.2f}"]

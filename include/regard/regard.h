@@ -51,7 +51,8 @@ enum {
   REGARD_BFLOAT16 = 3,
   REGARD_INT32 = 4,
   REGARD_INT64 = 5,
-  REGARD_BOOL = 6 /* one byte; any value but 0 is true */
+  REGARD_BOOL = 6,       /* one byte; any value but 0 is true */
+  REGARD_FLOAT8_E4M3 = 7 /* the kind with no infinity, whose largest value is 448 */
 };
 
 enum { REGARD_MAX_RANK = 4 };
@@ -133,6 +134,10 @@ typedef struct regard_problem {
   /* bool [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last keys, it says which
    * of those keys each query sees. Forward only. */
   regard_tensor draft_mask;
+
+  /* For k and v in e4m3, which are forward only: what their values are multiplied by. Each is float32,
+   * broadcasts to [b, kv heads], and is 1 by default. */
+  regard_tensor k_descale, v_descale;
 } regard_problem;
 
 /* What forward writes and backward reads. */
@@ -143,6 +148,7 @@ typedef struct regard_outputs {
   /* Needed only for backward: float32, lse's shape and then 2. Each query has a reference m near its largest
    * score and the sum of exp(score - m), its sink included; or 0 and 0 where its lse is -inf. */
   regard_tensor stats;
+  regard_tensor max_scores; /* optional; as lse. Each query's largest visible score, without its sink */
 } regard_outputs;
 
 /* Each gradient has the shape and type of what it belongs to. Only those given are computed. */
@@ -152,6 +158,14 @@ typedef struct regard_gradients {
   regard_tensor dlse;                      /* read; optional */
   regard_tensor dq, dk, dv, dbias, dsinks; /* written; optional */
 } regard_gradients;
+
+/* A direction in which the inputs move, and how the results follow. Each tangent has the shape and type of
+ * what it belongs to. */
+typedef struct regard_tangents {
+  size_t struct_size;
+  regard_tensor tq, tk, tv, tbias, tsinks; /* read; one that is not given is 0 */
+  regard_tensor tout, tlse;                /* written by REGARD_TANGENT, and read by REGARD_SECOND */
+} regard_tangents;
 
 /* ---- Running ---- */
 
@@ -243,14 +257,20 @@ REGARD_API regard_status regard_describe_backend(int32_t backend, regard_backend
  * A plan does that once, for any number of runs on any threads and streams. */
 
 typedef int32_t regard_operation;
-enum { REGARD_FORWARD = 1, REGARD_BACKWARD = 2 };
+enum {
+  REGARD_FORWARD = 1,
+  REGARD_BACKWARD = 2,
+  REGARD_TANGENT = 3, /* the forward-mode derivative. It uses none of the outputs */
+  REGARD_SECOND = 4   /* backward, but for the gradients of dot(dout, tout) + dot(dlse, tlse) */
+};
 
 typedef struct regard_call {
   size_t struct_size;
   regard_operation operation;
   const regard_problem* problem;
   const regard_outputs* outputs;
-  const regard_gradients* gradients; /* with REGARD_BACKWARD */
+  const regard_gradients* gradients; /* with REGARD_BACKWARD and REGARD_SECOND */
+  const regard_tangents* tangents;   /* with REGARD_TANGENT and REGARD_SECOND */
 } regard_call;
 
 typedef struct regard_opaque_plan* regard_plan_handle;
@@ -271,6 +291,36 @@ REGARD_API regard_status regard_plan_run(regard_plan_handle plan, const regard_c
 
 /* Work that the plan has queued may still be running. NULL is ignored. */
 REGARD_API void regard_plan_destroy(regard_plan_handle plan);
+
+/* ---- Appending to a cache ---- */
+
+/* New keys and values, and where they go. Only k, k_cache, and seqlens_kv or slots are required. */
+typedef struct regard_append_call {
+  size_t struct_size;
+  regard_device device;
+  regard_layout layout;     /* of k, v, q and q_out, and of a dense cache; beside thd that is bshd */
+  bool interleaved;         /* rotary embedding pairs neighbouring columns, not columns n and n + pairs */
+  bool q_at_first_position; /* it turns all of a sequence's queries as it turns the first */
+
+  regard_tensor k, v;
+  /* Written. They have k's type or e4m3. With page_table or slots they are [pages, page size, heads, dim]. */
+  regard_tensor k_cache, v_cache;
+  regard_tensor k_descale, v_descale; /* as in regard_problem: e4m3 holds the value over its descale */
+
+  regard_tensor cu_seqlens; /* [b + 1], with REGARD_THD. Without it, each token is a sequence */
+  regard_tensor seqlens_kv; /* [b]: the tokens that each sequence has cached, which the new ones follow */
+  regard_tensor page_table; /* [b, pages] */
+  regard_tensor slots; /* in place of those two: [b, s], or [tokens]. page * page size + row, or -1 to skip */
+
+  regard_tensor cos, sin;  /* [positions, pairs], for rotary embedding of the first 2 * pairs columns */
+  regard_tensor positions; /* [b]: that of each sequence's first new token; by default seqlens_kv */
+  regard_tensor q, q_out;  /* q_out is written: q, turned as k is */
+
+  regard_tensor new_seqlens_kv; /* written; optional. As seqlens_kv, with the new tokens; -1 at a fault */
+} regard_append_call;
+
+/* It needs no workspace. No tensor that it writes may overlap one that it reads. */
+REGARD_API regard_status regard_append(const regard_append_call* call, const regard_execution* execution);
 
 #ifdef __cplusplus
 }

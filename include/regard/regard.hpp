@@ -49,15 +49,17 @@ Struct sized(Struct value = {}) {
   return value;
 }
 
-// The structs of one call, with their sizes set. It is backward where `gradients` is given, unless told.
+// The structs of one call, with their sizes set. Its operation follows from which of them are given.
 class Invocation {
  public:
-  Invocation(const regard_problem& problem, const regard_outputs& outputs, const regard_gradients* gradients)
-      : problem_(sized(problem)),
-        outputs_(sized(outputs)),
-        gradients_(gradients != nullptr ? sized(*gradients) : regard_gradients{}),
-        call_{sizeof call_, gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD, &problem_, &outputs_,
-              gradients != nullptr ? &gradients_ : nullptr} {}
+  Invocation(const regard_problem& problem, const regard_outputs& outputs, const regard_gradients* gradients,
+             const regard_tangents* tangents = nullptr)
+      : problem_(sized(problem)), outputs_(sized(outputs)) {
+    if (gradients != nullptr) call_.gradients = &(gradients_ = sized(*gradients));
+    if (tangents != nullptr) call_.tangents = &(tangents_ = sized(*tangents));
+    if (gradients != nullptr) call_.operation = REGARD_BACKWARD;
+    if (tangents != nullptr) call_.operation = gradients != nullptr ? REGARD_SECOND : REGARD_TANGENT;
+  }
   Invocation(const Invocation&) = delete;
   Invocation& operator=(const Invocation&) = delete;
 
@@ -66,8 +68,9 @@ class Invocation {
  private:
   regard_problem problem_;
   regard_outputs outputs_;
-  regard_gradients gradients_;
-  regard_call call_;
+  regard_gradients gradients_{};
+  regard_tangents tangents_{};
+  regard_call call_{sizeof call_, REGARD_FORWARD, &problem_, &outputs_, nullptr, nullptr};
 };
 
 }  // namespace detail
@@ -76,8 +79,8 @@ class Invocation {
 class PlanHandle {
  public:
   PlanHandle(regard_operation operation, const regard_problem& problem, const regard_outputs& outputs,
-             const regard_gradients* gradients = nullptr) {
-    detail::Invocation invocation(problem, outputs, gradients);
+             const regard_gradients* gradients = nullptr, const regard_tangents* tangents = nullptr) {
+    detail::Invocation invocation(problem, outputs, gradients, tangents);
     invocation.call().operation = operation;
     regard_plan_handle handle = nullptr;
     detail::throw_unless_ok(regard_plan_create(&invocation.call(), &handle));
@@ -92,7 +95,8 @@ class PlanHandle {
 
   // On the CPU, it allocates the workspace where `execution` has none.
   void run(const regard_problem& problem, const regard_outputs& outputs,
-           const regard_gradients* gradients = nullptr, regard_execution execution = {}) const {
+           const regard_gradients* gradients = nullptr, regard_execution execution = {},
+           const regard_tangents* tangents = nullptr) const {
     execution = detail::sized(execution);
     std::unique_ptr<std::byte[]> workspace;
     if (problem.device.type == REGARD_DEVICE_CPU && execution.workspace == nullptr) {
@@ -100,7 +104,7 @@ class PlanHandle {
       workspace.reset(new std::byte[execution.workspace_bytes]);  // NOLINT(modernize-make-unique): not zeroed
       execution.workspace = workspace.get();
     }
-    detail::Invocation invocation(problem, outputs, gradients);
+    detail::Invocation invocation(problem, outputs, gradients, tangents);
     detail::throw_unless_ok(regard_plan_run(handle_.get(), &invocation.call(), &execution));
   }
 
@@ -116,6 +120,12 @@ inline void forward(const regard_problem& problem, const regard_outputs& outputs
 inline void backward(const regard_problem& problem, const regard_outputs& outputs,
                      const regard_gradients& gradients, const regard_execution& execution = {}) {
   PlanHandle(REGARD_BACKWARD, problem, outputs, &gradients).run(problem, outputs, &gradients, execution);
+}
+
+inline void append(regard_append_call call, regard_execution execution = {}) {
+  call = detail::sized(call);
+  execution = detail::sized(execution);
+  detail::throw_unless_ok(regard_append(&call, &execution));
 }
 
 // These two describe backward where `gradients` is given.

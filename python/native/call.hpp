@@ -9,12 +9,15 @@ namespace regard::python {
 class Call : public regard_call {
  public:
   // Given are the operation, dicts of options and tensors, and the names of results, which get no data yet.
-  explicit Call(PyObject* const* given) : regard_call{sizeof(regard_call), 0, &problem_, &outputs_, nullptr} {
-    static constexpr std::string_view operations[] = {"forward", "backward"};
-    operation = REGARD_FORWARD + choice("operation", given[0], operations);
-    if (operation == REGARD_BACKWARD) gradients = &gradients_;
+  explicit Call(PyObject* const* given) : regard_call{sizeof(regard_call), 0, &problem_, &outputs_} {
+    operation = REGARD_FORWARD + choice("operation", given[0], operation_names);
+    if (has_gradients(static_cast<Operation>(operation))) gradients = &gradients_;
+    if (has_tangents(static_cast<Operation>(operation))) tangents = &tangents_;
     options_hash_ = read_options(given[1], problem_);
-    read_tensors(given[2]);
+    problem_.device = read_tensors(given[2], [&](PyObject* name) {
+      const Argument& argument = argument_of(name);
+      return std::pair(&tensor(argument), argument.holder == Holder::outputs && operation == REGARD_FORWARD);
+    });
     for (int n = 0; n < checked(PyTuple_Size(given[3])); ++n)
       lay_out(argument_of(PyTuple_GetItem(given[3], n)));
   }
@@ -22,7 +25,7 @@ class Call : public regard_call {
 
   regard_tensor& tensor(const Argument& argument) {
     if (argument.kind != Kind::tensor) raise(PyExc_TypeError, "%s is not a tensor", c_str(argument.name));
-    void* const holders[] = {&problem_, &outputs_, &gradients_};
+    void* const holders[] = {&problem_, &outputs_, &gradients_, &tangents_};
     return field_at<regard_tensor>(holders[static_cast<int>(argument.holder)], argument.field);
   }
 
@@ -50,32 +53,19 @@ class Call : public regard_call {
   }
 
  private:
-  void read_tensors(PyObject* tensors) {
-    regard_device& shared = problem_.device;
-    PyObject *name, *array, *first = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(tensors, &place, &name, &array) != 0;) {
-      const Argument& argument = argument_of(name);
-      const bool written = argument.holder == Holder::outputs && operation == REGARD_FORWARD;
-      const auto [type, index] = read_tensor(text_of(name), array, tensor(argument), written);
-      if (first == nullptr) first = name, shared = {type, index};
-      if (type == shared.type && index == shared.index) continue;
-      raise(PyExc_ValueError, "%U is on %s:%d and %U on %s:%d; all must be on one device", name,
-            c_str(device_types[type]), index, first, c_str(device_types[shared.type]), shared.index);
-    }
-  }
-
   // Where q or v has too few axes, this reads zeros, and the library then refuses that tensor.
   void lay_out(const Argument& result) {
     regard_tensor& laid = tensor(result);
-    if (!result.gradient_of.empty()) {
-      laid = tensor(primal_of(result));
-    } else if (result.form == Form::tokens) {
+    const Argument& primal = primal_of(result);
+    if (primal.holder == Holder::problem) {
+      laid = tensor(primal);
+    } else if (primal.form == Form::tokens) {
       laid = problem_.q;
       laid.shape[std::max(laid.rank - 1, 0)] = problem_.v.shape[std::max(problem_.v.rank - 1, 0)];
     } else {
       laid = {.dtype = REGARD_FLOAT32};
-      const std::string_view layout = layouts[problem_.layout];
-      for (const char role : result.axes) {
+      const std::string_view layout = layout_names[problem_.layout];
+      for (const char role : primal.axes) {
         const size_t axis = role == 'i' ? layout.find_first_of("st") : layout.find(role);
         if (role == '2') laid.shape[laid.rank++] = 2;
         if (axis != std::string_view::npos) laid.shape[laid.rank++] = problem_.q.shape[axis];
@@ -88,6 +78,7 @@ class Call : public regard_call {
   regard_problem problem_{sizeof(problem_)};
   regard_outputs outputs_{sizeof(outputs_)};
   regard_gradients gradients_{sizeof(gradients_)};
+  regard_tangents tangents_{sizeof(tangents_)};
   size_t options_hash_ = 0;
 };
 

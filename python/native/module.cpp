@@ -4,6 +4,7 @@
 
 #include "base/environment.hpp"
 #include "call.hpp"
+#include "semantics/append.hpp"
 
 namespace regard::python {
 namespace {
@@ -60,8 +61,8 @@ Object allocate_with(PyObject* allocate, PyObject* q, regard_tensor& tensor) {
     return tuple_of(tensor.rank, [&](Py_ssize_t axis) { return own(PyLong_FromLongLong(values[axis])); });
   };
   const Object shape = sizes(tensor.shape), strides = sizes(tensor.strides);
-  Object array = own(
-      PyObject_CallFunction(allocate, "OsOO", q, c_str(dtypes[tensor.dtype]), shape.get(), strides.get()));
+  Object array =
+      own(PyObject_CallFunction(allocate, "OsOO", q, dtype_names[tensor.dtype], shape.get(), strides.get()));
   read_tensor("a result", array.get(), tensor);
   return array;
 }
@@ -107,11 +108,28 @@ Object judge(PyObject* const* given) {
   });
 }
 
+Object append(PyObject* const* given) {
+  regard_append_call call{sizeof(call)};
+  call.device = read_tensors(given[0], [&](PyObject* name) {
+    const auto* row = std::ranges::find(append_tensors, std::string_view(text_of(name)), &AppendTensor::name);
+    if (row == std::end(append_tensors))
+      raise(PyExc_TypeError, "got an unexpected keyword argument %R", name);
+    return std::pair(&(call.*row->field), row->written);
+  });
+  call.layout = choice("layout", given[1], layout_names);
+  call.interleaved = checked(PyObject_IsTrue(given[2])) != 0;
+  call.q_at_first_position = checked(PyObject_IsTrue(given[3])) != 0;
+  const regard_execution execution{sizeof(execution),
+                                   current_stream(PyDict_GetItemString(given[0], "k"), call.device)};
+  check_without_gil(regard_append, &call, &execution);
+  return build("");
+}
+
 Object describe_backends(PyObject* const*) {
   return tuple_of(regard_backend_count(), [](int32_t backend) {
     regard_backend_info info{sizeof(info)};
     check(regard_describe_backend(backend, &info));
-    std::string device(device_types[info.device.type]);
+    std::string device(device_type_names[info.device.type]);
     if (info.device.type != REGARD_DEVICE_CPU) device.append(":").append(std::to_string(info.device.index));
     return build("ssssN", info.name, states[info.state], info.state == REGARD_ABLE ? device.c_str() : nullptr,
                  info.detail, PyBool_FromLong(info.experimental));
@@ -137,15 +155,16 @@ Object raise_pending_error(PyObject* const*) {
 }
 
 Object table() {
-  constexpr std::array holders{"problem", "outputs", "gradients"};
+  constexpr std::array holders{"problem", "outputs", "gradients", "tangents"};
   constexpr std::array kinds{"tensor", "flag", "real", "integer", "layout", "align", "text", "origin"};
-  constexpr std::array types{"floats", "as_q", "as_q_or_float32", "float32", "indices", "int64", "boolean"};
+  constexpr std::array types{"floats",  "as_q",    "as_q_or_e4m3", "as_k",   "as_q_or_float32",
+                             "float32", "indices", "int64",        "boolean"};
   constexpr std::array forms{"exact", "tokens", "rows", "broadcast", "optional_batch"};
   return tuple_of(std::size(arguments), [&](Py_ssize_t row) {
     const Argument &argument = arguments[row], &primal = primal_of(argument);
     return build("sssNssss", c_str(argument.name), holders[int(argument.holder)], kinds[int(argument.kind)],
                  PyBool_FromLong(argument.flag != Argument::no_flag), types[int(primal.types)],
-                 forms[int(primal.form)], std::string(primal.axes).c_str(), c_str(argument.gradient_of));
+                 forms[int(primal.form)], std::string(primal.axes).c_str(), c_str(argument.primal));
   });
 }
 
@@ -168,6 +187,7 @@ Object create_module(PyObject* const*) {
       {"run", method<run, 8>, METH_FASTCALL},
       {"plan", method<plan, 4>, METH_FASTCALL},
       {"judge", method<judge, 4>, METH_FASTCALL},
+      {"append", method<append, 4>, METH_FASTCALL},
       {"check_options", method<check_options, 1>, METH_FASTCALL},
       {"quick_environment_flag", method<quick_environment_flag, 1>, METH_FASTCALL},
       {"describe_backends", method<describe_backends, 0>, METH_FASTCALL},

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "python.hpp"
-#include "semantics/arguments.hpp"
+#include "semantics/description.hpp"
 
 namespace regard::python {
-
-// These are in the order of regard.h's constants.
-inline constexpr std::string_view layouts[] = {"bshd", "bhsd", "sbhd", "thd"};
-inline constexpr std::string_view aligns[] = {"", "top_left", "bottom_right"};
 
 template <class T>
 T& field_at(void* holder, size_t offset) {
@@ -49,9 +45,9 @@ inline void read_option(const Argument& option, PyObject* value, regard_problem&
       require(is_number(value, "Integral"), "a Python integer");
       return store(checked(PyNumber_AsSsize_t(value, nullptr)));
     case Kind::layout:
-      return store(choice(name, value, layouts));
+      return store(choice(name, value, layout_names));
     case Kind::align:
-      return store(choice(name, value, aligns));
+      return store(choice(name, value, align_names));
     case Kind::text:
       require(PyUnicode_Check(value), "a string or None");
       return store(text_of(value));

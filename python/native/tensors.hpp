@@ -4,13 +4,9 @@
 #include <dlpack/dlpack.h>
 
 #include "python.hpp"
-#include "regard/regard.h"
+#include "semantics/description.hpp"
 
 namespace regard::python {
-
-// These are in the order of regard.h's constants.
-inline constexpr std::string_view device_types[] = {"cpu", "cuda", "hip"};
-inline constexpr std::string_view dtypes[] = {"", "float32", "float16", "bfloat16", "int32", "int64", "bool"};
 
 // Closes the gaps. The last axis becomes innermost, a broadcast one stays put, and others nest as they did.
 inline void make_dense(regard_tensor& tensor) {
@@ -31,12 +27,12 @@ inline void make_dense(regard_tensor& tensor) {
 
 // The addresses of a valid tensor's first byte, and of the one after its last.
 inline std::pair<intptr_t, intptr_t> bytes_of(const regard_tensor& tensor) {
-  constexpr int64_t sizes[] = {0, 4, 2, 2, 4, 8, 1};
+  const int64_t size = size_of(static_cast<DType>(tensor.dtype));
   const auto address = reinterpret_cast<intptr_t>(tensor.data);
-  std::pair<intptr_t, intptr_t> range{address, address + sizes[tensor.dtype]};
+  std::pair<intptr_t, intptr_t> range{address, address + size};
   for (int axis = 0; axis < tensor.rank; ++axis) {
     if (tensor.shape[axis] == 0) return {};
-    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * sizes[tensor.dtype];
+    const int64_t reach = (tensor.shape[axis] - 1) * tensor.strides[axis] * size;
     (reach < 0 ? range.first : range.second) += reach;
   }
   return range;
@@ -73,6 +69,9 @@ inline DLTensor borrow(const char* name, PyObject* array, bool written) {
 
 inline std::string dtype_name(DLDataType type) {
   constexpr const char* codes[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
+  if (type.code == kDLFloat8_e4m3fn && type.lanes == 1) return name_of(DType::e4m3);
+  if (type.code == kDLFloat8_e4m3fnuz) return "float8_e4m3fnuz";
+  if (type.code == kDLFloat8_e5m2) return "float8_e5m2";
   std::string name = type.code < std::size(codes) ? codes[type.code] : "float";
   if (type.code != kDLBool || type.bits != 8) name += std::to_string(type.bits);
   return type.lanes == 1 ? name : name + "x" + std::to_string(type.lanes);
@@ -80,13 +79,14 @@ inline std::string dtype_name(DLDataType type) {
 
 // All but the shape and the strides.
 inline regard_tensor begin_tensor(const char* name, void* data, const char* dtype, int rank) {
-  const auto* found = std::ranges::find(dtypes, dtype);
+  const auto* found = std::ranges::find(dtype_names, std::string_view(dtype));
   const char* allowed =
-      "float32, float16 or bfloat16 for data, int32 or int64 for indices, and bool for a mask";
-  if (found == std::end(dtypes))
+      "float32, float16 or bfloat16 for data, float8_e4m3fn for a cache, int32 or int64 for indices, and "
+      "bool for a mask";
+  if (found == std::end(dtype_names))
     raise(PyExc_TypeError, "%s has type %s; Regard takes %s", name, dtype, allowed);
   if (rank > REGARD_MAX_RANK) raise(PyExc_ValueError, "%s has %d axes; it may have 4 at most", name, rank);
-  return {data, static_cast<regard_dtype>(found - dtypes), rank};
+  return {data, static_cast<regard_dtype>(found - dtype_names), rank};
 }
 
 inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& tensor) {
@@ -99,7 +99,7 @@ inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& 
     tensor.shape[axis] = checked(PyLong_AsLongLong(PyTuple_GetItem(shape, axis)));
     tensor.strides[axis] = checked(PyLong_AsLongLong(checked(PyTuple_GetItem(strides, axis))));
   }
-  return {choice("device", type, device_types), index};
+  return {choice("device", type, device_type_names), index};
 }
 
 // `array` has DLPack's exchange table, or is a DLPack capsule or a `Spec`. The tensor borrows its memory.
@@ -117,6 +117,22 @@ inline regard_device read_tensor(const char* name, PyObject* array, regard_tenso
   if (type == kDLCUDA || type == kDLCUDAManaged) return {REGARD_DEVICE_CUDA, index};
   if (type == kDLROCM) return {REGARD_DEVICE_HIP, index};
   raise(PyExc_ValueError, "%s is on DLPack device %d; Regard runs on the CPU, CUDA and ROCm", name, type);
+}
+
+// Reads each array of a dict into `tensor_named(name)`, which also tells whether the call writes it.
+template <class Find>
+regard_device read_tensors(PyObject* tensors, Find tensor_named) {
+  regard_device shared{};
+  PyObject *name, *array, *first = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(tensors, &place, &name, &array) != 0;) {
+    const auto [tensor, written] = tensor_named(name);
+    const auto [type, index] = read_tensor(text_of(name), array, *tensor, written);
+    if (first == nullptr) first = name, shared = {type, index};
+    if (type == shared.type && index == shared.index) continue;
+    raise(PyExc_ValueError, "%U is on %s:%d and %U on %s:%d; all must be on one device", name,
+          c_str(device_type_names[type]), index, first, c_str(device_type_names[shared.type]), shared.index);
+  }
+  return shared;
 }
 
 inline void* current_stream(PyObject* q, regard_device device) {

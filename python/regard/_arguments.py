@@ -8,7 +8,7 @@ from regard._native import check_options, table
 
 
 class Argument(NamedTuple):
-    """A gradient has the types, form and axes of what it is the gradient of."""
+    """A gradient or a tangent has the types, form and axes of its primal."""
 
     name: str
     holder: str
@@ -17,7 +17,7 @@ class Argument(NamedTuple):
     types: str
     form: str
     axes: str
-    gradient_of: str | None
+    primal: str | None
 
 
 Options = dict[str, Any]
@@ -28,13 +28,19 @@ _DEFAULT_OF_KIND = {"flag": False, "real": 0.0, "layout": "bshd", "origin": (0, 
 
 ARGUMENTS = {row[0]: Argument(*row) for row in table}
 INPUTS = tuple(a.name for a in ARGUMENTS.values() if a.holder == "problem" and a.kind == "tensor")
-OUTPUTS = tuple(a.name for a in ARGUMENTS.values() if a.holder == "outputs")
-GRADIENTS = {a.name: a.gradient_of for a in ARGUMENTS.values() if a.gradient_of and a.gradient_of in INPUTS}
+OUTPUTS = ("out", "lse", "stats")
+OUTPUT_TANGENTS = ("tout", "tlse")
+# Each of these gives an input by the name of its derivative.
+GRADIENTS, TANGENTS = (
+    {a.name: a.primal for a in ARGUMENTS.values() if a.holder == holder and a.primal and a.primal in INPUTS}
+    for holder in ("gradients", "tangents")
+)
 DEFAULTS: Options = {
     a.name: None if a.optional else _DEFAULT_OF_KIND.get(a.kind)
     for a in ARGUMENTS.values()
     if a.kind != "tensor"
 }
+FORWARD_OVER_FORWARD = "attention has no forward-mode derivative of its forward-mode one; make either reverse"
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 
 # Users give a window as a pair, and only regard.distributed runs a block of a larger problem.
@@ -54,6 +60,11 @@ def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[
     check_options(options)
     given = {name: keywords[name] for name in INPUTS if keywords.get(name) is not None}
     return options, {"q": q, "k": k, "v": v, **given}
+
+
+def results_for(return_lse: bool, return_max_scores: bool) -> tuple[str, ...]:
+    results = ("out", "lse") if return_lse else ("out",)
+    return (*results, "max_scores") if return_max_scores else results
 
 
 def window_sides(window: Any) -> Window:

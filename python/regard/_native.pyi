@@ -1,6 +1,6 @@
 """The C ABI, as python/native wraps it.
 
-A call is an operation, "forward" or "backward"; options and tensors, by the table's names; and the names of
+A call is an operation, such as "forward"; options and tensors, by the table's names; and the names of
 results, which are laid out as `result_spec` says. A tensor is a `Spec`, a DLPack capsule, or an object with
 DLPack's exchange table.
 """
@@ -27,6 +27,9 @@ def plan(*call: *_Call) -> tuple[str, str, str, int]:
 
 def judge(*call: *_Call) -> tuple[tuple[str, str, str, str], ...]:
     """Each back end's `Verdict`. It raises only for bad input."""
+
+def append(tensors: dict[str, Any], layout: str, interleaved: bool, q_at_first_position: bool, /) -> None:
+    """`regard_append` on k's stream, with its tensors by name."""
 
 def describe_backends() -> tuple[tuple[str, str, str | None, str, bool], ...]: ...
 def quick_environment_flag(name: str, /) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from regard._arguments import ARGUMENTS, GRADIENTS, Options
+from regard._arguments import ARGUMENTS, GRADIENTS, TANGENTS, Options
 
 
 class Spec(NamedTuple):
@@ -65,6 +65,8 @@ def joined_axes(
     if options["dropout_p"] or layout == "thd":  # the mask depends on the entry; packed tokens have no batch
         return None
     distinct = {*mapped, *map(GRADIENTS.get, results)}
+    # A tangent keeps its primal's shape.
+    distinct.update(*(pair for pair in TANGENTS.items() if distinct.intersection(pair)))
     batch = shapes["q"][layout.index("b")]
     axes = {}
     for name, shape in shapes.items():

@@ -11,12 +11,6 @@
 namespace regard::xla {
 namespace {
 
-// These are in the order of regard.h's constants.
-constexpr std::string_view operations[] = {"forward", "backward"};
-constexpr std::string_view device_types[] = {"cpu", "cuda", "hip"};
-constexpr std::string_view layouts[] = {"bshd", "bhsd", "sbhd", "thd"};
-constexpr std::string_view aligns[] = {"", "top_left", "bottom_right"};
-
 template <class Range, class Value, class Key = std::identity>
 int32_t place_of(const Value& value, const Range& known, Key key = {}) {
   const auto found = std::ranges::find(known, value, key);
@@ -64,6 +58,8 @@ regard_dtype dtype_of(Element element) {
       return REGARD_INT64;
     case Element::boolean:
       return REGARD_BOOL;
+    case Element::e4m3:
+      return REGARD_FLOAT8_E4M3;
     default:
       fail(REGARD_INVALID_TYPE, "this program has XLA's type ", int(element), ", which Regard does not take");
   }
@@ -91,7 +87,7 @@ regard_tensor tensor_of(const Argument& argument, const Buffer& buffer) {
 }  // namespace
 
 regard_device_type device_type(const Attributes& attributes) {
-  return place_of(text_of(find(attributes, "device")), device_types);
+  return place_of(text_of(find(attributes, "device")), device_type_names);
 }
 
 Call::Call(const Invocation& invocation) {
@@ -100,7 +96,7 @@ Call::Call(const Invocation& invocation) {
     read_frame(invocation);
   } else {
     device().type = device_type(attributes);
-    call_.operation += place_of(text_of(find(attributes, "operation")), operations);
+    call_.operation += place_of(text_of(find(attributes, "operation")), operation_names);
     read_buffers(text_of(find(attributes, "inputs")), invocation.arguments);
     read_buffers(text_of(find(attributes, "results")), invocation.results);
     for (int64_t n = 0; n < attributes.count; ++n) {
@@ -108,7 +104,8 @@ Call::Call(const Invocation& invocation) {
     }
   }
   if (!backend_.empty()) structs_.problem.backend = backend_.c_str();
-  if (call_.operation == REGARD_BACKWARD) call_.gradients = &structs_.gradients;
+  if (has_gradients(static_cast<Operation>(call_.operation))) call_.gradients = &structs_.gradients;
+  if (has_tangents(static_cast<Operation>(call_.operation))) call_.tangents = &structs_.tangents;
 }
 
 void Call::read_buffers(std::string_view names, const Buffers& buffers) {
@@ -134,9 +131,9 @@ void Call::read_option(std::string_view name, const void* value) {
     case Kind::integer:
       return store(number_of<int64_t>(value));
     case Kind::layout:
-      return store(place_of(text_of(value), layouts));
+      return store(place_of(text_of(value), layout_names));
     case Kind::align:
-      return store(place_of(text_of(value), aligns));
+      return store(place_of(text_of(value), align_names));
     case Kind::text:
       backend_ = text_of(value);
       return;

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "ffi.hpp"
-#include "semantics/arguments.hpp"
+#include "semantics/description.hpp"
 
 namespace regard::xla {
 
@@ -30,10 +30,11 @@ class Call {
     regard_problem problem{sizeof(problem)};
     regard_outputs outputs{sizeof(outputs)};
     regard_gradients gradients{sizeof(gradients)};
+    regard_tangents tangents{sizeof(tangents)};
 
     template <class T>
     T& field(Holder holder, size_t offset) {
-      void* const holders[] = {&problem, &outputs, &gradients};
+      void* const holders[] = {&problem, &outputs, &gradients, &tangents};
       return *reinterpret_cast<T*>(static_cast<std::byte*>(holders[int(holder)]) + offset);
     }
   };
@@ -44,7 +45,7 @@ class Call {
 
   Structs structs_;
   std::string backend_;
-  regard_call call_{sizeof(call_), REGARD_FORWARD, &structs_.problem, &structs_.outputs, nullptr};
+  regard_call call_{sizeof(call_), REGARD_FORWARD, &structs_.problem, &structs_.outputs};
 };
 
 }  // namespace regard::xla

@@ -24,7 +24,8 @@ enum class Element : int32_t {
   float16 = 10,
   float32 = 11,
   float64 = 12,
-  bfloat16 = 16
+  bfloat16 = 16,
+  e4m3 = 20
 };
 enum class ErrorCode : int32_t {
   invalid_argument = 3,

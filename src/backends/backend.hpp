@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/error.hpp"
+#include "semantics/append.hpp"
 #include "semantics/check_indices.hpp"
 #include "semantics/features.hpp"
 
@@ -85,6 +86,12 @@ class Backend {
 
   // For a call that it has not refused.
   virtual Plan plan(const Call& call) const = 0;
+
+  // Queues it on a usable GPU, and returns whether this back end has a kernel for that.
+  virtual bool append(const Append& /*append*/, regard_device /*device*/,
+                      const Execution& /*execution*/) const {
+    return false;
+  }
 };
 
 }  // namespace regard

@@ -14,6 +14,7 @@ enum class DType : uint8_t {
   int32 = REGARD_INT32,
   int64 = REGARD_INT64,
   boolean = REGARD_BOOL,
+  e4m3 = REGARD_FLOAT8_E4M3,
 };
 
 REGARD_INLINE constexpr int size_of(DType type) {
@@ -22,10 +23,11 @@ REGARD_INLINE constexpr int size_of(DType type) {
   return type == DType::float16 || type == DType::bfloat16 ? 2 : 1;
 }
 
-constexpr const char* name_of(DType type) {
-  constexpr const char* names[] = {"absent", "float32", "float16", "bfloat16", "int32", "int64", "bool"};
-  return names[static_cast<int>(type)];
-}
+// As the frameworks have them.
+inline constexpr const char* dtype_names[] = {"absent", "float32", "float16", "bfloat16",
+                                              "int32",  "int64",   "bool",    "float8_e4m3fn"};
+
+constexpr const char* name_of(DType type) { return dtype_names[static_cast<int>(type)]; }
 
 struct BFloat16 {
   static constexpr DType dtype = DType::bfloat16;
@@ -60,6 +62,40 @@ struct Float16 {
     const uint32_t size = bits & 0x7FFFU;
     if (size < 0x400U) return bits_as<float>(sign | bits_as<uint32_t>(static_cast<float>(size) * 0x1p-24F));
     return bits_as<float>(sign | ((size << 13) + (size >= 0x7C00U ? 0x70000000U : 0x38000000U)));
+  }
+};
+
+// e4m3. It has no infinity, so larger values saturate.
+struct Float8 {
+  static constexpr DType dtype = DType::e4m3;
+  static constexpr float float16_unit = 256;
+  uint8_t bits;
+
+  REGARD_INLINE static Float8 from(float value) {
+    const uint32_t sign = bits_as<uint32_t>(value) >> 24 & 0x80U;
+    const uint32_t size = bits_as<uint32_t>(value) & 0x7FFFFFFFU;
+    if (size >= 0x43E00000U) return {static_cast<uint8_t>(size > 0x7F800000U ? 0x7FU : sign | 0x7EU)};
+    if (size < 0x3C800000U)  // as for Float16
+      return {static_cast<uint8_t>(sign | (bits_as<uint32_t>(bits_as<float>(size) + 0x1p14F) & 0xFU))};
+    return {static_cast<uint8_t>(sign | (size - 0x3C000000U + 0x7FFFFU + (size >> 20 & 1U)) >> 20)};
+  }
+
+  // Turns the high byte of each 16 bits into the float16 that is its value in `float16_unit`s. Only NaN
+  // carries into the exponent's top bit.
+  template <class Halves, class Mask>
+  REGARD_INLINE static Halves to_float16(Halves halves, Mask ones) {
+    const Halves size = halves & Mask(0x7F00 * ones);
+    const Halves nan = (size + Mask(0x0100 * ones)) & Mask(0x8000 * ones);
+    return (halves & Mask(0x8000 * ones)) | (size | nan) >> 1;
+  }
+
+  // The same for a word's bytes `low` and `high`.
+  REGARD_INLINE static uint32_t to_float16_pair(uint32_t word, int low, int high) {
+    return to_float16((word >> 8 * low & 0xFFU) << 8 | (word >> 8 * high) << 24, 0x10001U);
+  }
+
+  REGARD_INLINE float value() const {
+    return Float16{static_cast<uint16_t>(to_float16_pair(bits, 0, 1))}.value() * float16_unit;
   }
 };
 

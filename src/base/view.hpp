@@ -58,6 +58,15 @@ struct IndexView {
     return dtype == DType::int32 ? static_cast<const int32_t*>(data)[offset]
                                  : static_cast<const int64_t*>(data)[offset];
   }
+
+  // For a tensor that the call writes.
+  REGARD_INLINE void store(int64_t outer, int64_t value) const {
+    if (dtype == DType::int32) {
+      static_cast<int32_t*>(const_cast<void*>(data))[outer * outer_stride] = static_cast<int32_t>(value);
+    } else {
+      static_cast<int64_t*>(const_cast<void*>(data))[outer * outer_stride] = value;
+    }
+  }
 };
 
 }  // namespace regard

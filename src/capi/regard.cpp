@@ -3,6 +3,7 @@
 #include <new>
 
 #include "capi/structs.hpp"
+#include "dispatch/append.hpp"
 #include "dispatch/pending_error.hpp"
 #include "dispatch/planned_call.hpp"
 #include "semantics/validate.hpp"
@@ -41,15 +42,21 @@ regard_status guarded(Action action) noexcept {
   }
 }
 
+template <class T>
+T read_if_taken(const char* name, const T* given, bool (*takes)(Operation), Operation operation) {
+  if (takes(operation)) return read_struct(name, given);
+  if (given != nullptr) reject(name, " is given, but the operation is ", name_of(operation));
+  return {};
+}
+
 Description read_call(const regard_call* given) {
   const regard_call call = read_struct("call", given);
-  if (call.operation != REGARD_FORWARD && call.operation != REGARD_BACKWARD)
+  if (call.operation < REGARD_FORWARD || call.operation > REGARD_SECOND)
     reject("operation is ", call.operation, ", but must be one of regard_operation's");
-  const bool backward = call.operation == REGARD_BACKWARD;
-  if (!backward && call.gradients != nullptr) reject("gradients is given, but the operation is forward");
-  return {static_cast<Operation>(call.operation), read_struct("problem", call.problem),
-          read_struct("outputs", call.outputs),
-          backward ? read_struct("gradients", call.gradients) : regard_gradients{}};
+  const auto operation = static_cast<Operation>(call.operation);
+  return {operation, read_struct("problem", call.problem), read_struct("outputs", call.outputs),
+          read_if_taken("gradients", call.gradients, has_gradients, operation),
+          read_if_taken("tangents", call.tangents, has_tangents, operation)};
 }
 
 Description read_call(regard_operation operation, const regard_problem* problem,
@@ -187,3 +194,8 @@ regard_status regard_plan_run(regard_plan_handle plan, const regard_call* call,
 }
 
 void regard_plan_destroy(regard_plan_handle plan) { delete plan; }
+
+regard_status regard_append(const regard_append_call* call, const regard_execution* execution) {
+  return capi::guarded(
+      [&] { regard::run_append(capi::read_struct("call", call), capi::read_execution(execution).stream); });
+}

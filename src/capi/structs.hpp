@@ -16,6 +16,8 @@ inline constexpr size_t first_size = sizeof(T);
 template <>
 inline constexpr size_t first_size<regard_problem> = offsetof(regard_problem, partial_keys);
 template <>
+inline constexpr size_t first_size<regard_outputs> = offsetof(regard_outputs, max_scores);
+template <>
 inline constexpr size_t first_size<regard_plan> = offsetof(regard_plan, copies);
 template <>
 inline constexpr size_t first_size<regard_execution> = offsetof(regard_execution, reuses_work_list);

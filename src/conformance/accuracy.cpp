@@ -3,14 +3,8 @@
 namespace regard::conformance {
 namespace {
 
-// float32's unit roundoff, and the error of one approximate operation: two units in the last place.
-constexpr double w = precision_of(DType::float32).roundoff;
-constexpr double approximation = 4 * w;
-
 // From here on, a bias rounds the score away in the exact result too, so its rounding is no error.
 constexpr double huge_bias = 0x1p14;
-
-double square(double x) { return x * x; }
 
 // Values that are not finite are checked for equality, and say nothing about the others.
 void raise_to(double& largest, double value) {
@@ -21,8 +15,8 @@ void raise_to(double& largest, double value) {
 
 Bound bound_of(Field result, DType type, const Evidence& evidence) {
   const Precision precision = precision_of(type);
-  const double relative = result == Field::lse ? approximation : 0;
-  const double roundoff = result == Field::lse ? 0 : precision.roundoff;
+  const double relative = is_score(result) ? approximation : 0;
+  const double roundoff = is_score(result) ? 0 : precision.roundoff;
   double baseline = 0;
   double floor = 0;
   for (size_t n = 0; n < evidence.exact.size(); ++n) {
@@ -30,7 +24,7 @@ Bound bound_of(Field result, DType type, const Evidence& evidence) {
     raise_to(baseline, std::abs(rounded(type, evidence.baseline[n]) - exact) - relative * std::abs(exact));
     raise_to(floor, roundoff * std::abs(exact) + evidence.carried[n]);
   }
-  return {(is_gradient(result) ? 3 : 2) * baseline + floor + precision.underflow, relative};
+  return {(is_derivative(result) ? 3 : 2) * baseline + floor + precision.underflow, relative};
 }
 
 RoundingAnalysis::RoundingAnalysis(const Case& spec, const KeyHead& keys, const Unfused<double>& exact)
@@ -45,6 +39,10 @@ RoundingAnalysis::RoundingAnalysis(const Case& spec, const KeyHead& keys, const 
     k_sizes_.push_back(size_of(keys.k[j]));
     v_sizes_.push_back(size_of(keys.v[j]));
   }
+  for (int64_t j = 0; j < keys.tk.rows(); ++j) {
+    tk_sizes_.push_back(size_of(keys.tk[j]));
+    tv_sizes_.push_back(size_of(keys.tv[j]));
+  }
 }
 
 RoundingAnalysis::Size RoundingAnalysis::size_of(std::span<const float> row) {
@@ -57,17 +55,21 @@ RoundingAnalysis::Size RoundingAnalysis::size_of(std::span<const float> row) {
   return size;
 }
 
-// Of a float32 score, averaged over the row by weight.
+// Of one float32 score. `reach` is the scale times the query's norm.
+double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row, int64_t key,
+                                     double reach) const {
+  const double bias = std::abs(block.bias[row][key]);
+  const double terms = (bias < huge_bias ? bias : 0) + std::abs(block.penalty[row][key]);
+  return w * (reach * k_sizes_[key].norm / 2 + 2 * std::abs(steps.scores[row][key]) + terms);
+}
+
+// The same, averaged over the row by weight.
 double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row) const {
   const double reach = std::abs(spec_.scale_or_default()) * size_of(block.q[row]).norm;
-  double sum = steps.sink_weight[row] == 0 ? 0 : steps.sink_weight[row] * std::abs(block.sink);
-  for (int64_t j = 0; j < block.keys(); ++j) {
-    const double bias = std::abs(block.bias[row][j]);
-    const double terms = (bias < huge_bias ? bias : 0) + std::abs(block.penalty[row][j]);
-    sum +=
-        steps.weights[row][j] * (reach * k_sizes_[j].norm / 2 + 2 * std::abs(steps.scores[row][j]) + terms);
-  }
-  return w * sum;
+  double sum = steps.sink_weight[row] == 0 ? 0 : w * steps.sink_weight[row] * std::abs(block.sink);
+  for (int64_t j = 0; j < block.keys(); ++j)
+    sum += steps.weights[row][j] * score_error(block, steps, row, j, reach);
+  return sum;
 }
 
 // Of dot(dout, v) - delta: from the rounding of out, and from two float32 sums that should cancel.
@@ -101,8 +103,13 @@ Carried RoundingAnalysis::run(const Block& block, const Steps<double>& steps) {
     }
     carried.out.push_back(std::sqrt(squares));
     carried.lse.push_back(4 * (score + common));
+    const int64_t top = std::ranges::max_element(steps.weights[row]) - steps.weights[row].begin();
+    const double reach = std::abs(spec_.scale_or_default()) * size_of(block.q[row]).norm;
+    carried.max_score.push_back(seen == 0 ? 0 : 4 * score_error(block, steps, row, top, reach));
   }
-  if (spec_.has_backward()) analyse_backward(block, steps, weight_errors, carried);
+  if (spec_.has_tangents()) analyse_tangents(block, steps, weight_errors, carried);
+  if (spec_.has_backward() && spec_.has_tangents()) analyse_second(block, steps, weight_errors, carried);
+  if (spec_.has_backward() && !spec_.has_tangents()) analyse_backward(block, steps, weight_errors, carried);
   return carried;
 }
 

@@ -27,7 +27,7 @@ Bound bound_of(Field result, DType type, const Evidence& evidence);
 
 // The errors carried into one block's results.
 struct Carried {
-  std::vector<double> out, lse;  // for each row
+  std::vector<double> out, lse, max_score, tout, tlse;  // for each row
   Matrix<float> dq;
   // Sums over rows take `shared` errors at their worst, and `independent` ones by their root sum of squares.
   Matrix<float> dx_shared, dx_independent;
@@ -51,17 +51,28 @@ class RoundingAnalysis {
   };
   static Size size_of(std::span<const float> row);
 
+  double score_error(const Block& block, const Steps<double>& steps, int64_t row, int64_t key,
+                     double reach) const;
   double score_error(const Block& block, const Steps<double>& steps, int64_t row) const;
   double delta_error(const Block& block, const Steps<double>& steps, int64_t row) const;
   double term_error(double term, double relative) const;
   void analyse_backward(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
                         Carried& carried);
 
+  // Those of the tangents and of the second pass.
+  double tangent_error(const Block& block, const Steps<double>& steps, int64_t row) const;
+  void analyse_tangents(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
+                        Carried& carried) const;
+  double tdelta_error(const Block& block, const Steps<double>& steps, const Carried& carried,
+                      int64_t row) const;
+  void analyse_second(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
+                      Carried& carried);
+
   const Case& spec_;
   const KeyHead& keys_;
   const Unfused<double>& exact_;
   Precision precision_;
-  std::vector<Size> k_sizes_, v_sizes_;
+  std::vector<Size> k_sizes_, v_sizes_, tk_sizes_, tv_sizes_;
   Matrix<float> dk_shared_;
   std::vector<double> dk_squares_, dv_squares_;
 };

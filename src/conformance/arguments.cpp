@@ -32,9 +32,13 @@ int64_t pages_per_sequence(const Case& spec) { return ceil_div(spec.skv, spec.pa
 Geometry key_rows(const Case& spec, int64_t rows, int64_t dim, Storage storage, int skew) {
   if (spec.page_size != 0) {
     const int64_t pages = spec.batch * pages_per_sequence(spec) + 1;
-    return {spec.dtype, axes_of(REGARD_BSHD), {pages, spec.kv_heads(), spec.page_size, dim}, storage, skew};
+    return {spec.cache_type(),
+            axes_of(REGARD_BSHD),
+            {pages, spec.kv_heads(), spec.page_size, dim},
+            storage,
+            skew};
   }
-  return {spec.dtype,
+  return {spec.cache_type(),
           axes_of(spec.layout),
           {spec.packed() ? 1 : spec.batch, spec.kv_heads(), rows, dim},
           storage,
@@ -86,6 +90,13 @@ void lay_out_options(const Case& spec, ByField<Geometry>& all) {
     all[slopes] = {
         DType::float32, {batch_axis, head_axis}, {spec.batch, spec.heads, 1, 1}, spec.index_storage};
   }
+  if (!spec.descales.empty()) {
+    all[k_descale] = all[v_descale] = {
+        DType::float32,
+        {batch_axis, head_axis},
+        {spec.descales[0] == '1' ? 1 : spec.batch, spec.descales[1] == '1' ? 1 : spec.kv_heads(), 1, 1},
+        spec.index_storage};
+  }
   all[lengths_q] = index_list(spec, spec.queries.lengths);
   all[lengths_kv] = index_list(spec, spec.keys.lengths);
   all[offsets_q] = index_list(spec, spec.queries.offsets);
@@ -108,6 +119,17 @@ void lay_out_backward(const Case& spec, ByField<Geometry>& all) {
   if (spec.wants('v')) all[dv] = result_like(all[v], spec.v.storage);
   if (spec.wants('b') && spec.bias.given()) all[dbias] = result_like(all[bias], spec.bias.storage);
   if (spec.wants('s') && spec.sinks) all[dsinks] = all[sinks];
+}
+
+void lay_out_tangents(const Case& spec, ByField<Geometry>& all) {
+  using enum Field;
+  if (spec.moves('q')) all[tq] = all[q];
+  if (spec.moves('k')) all[tk] = all[k];
+  if (spec.moves('v')) all[tv] = all[v];
+  if (spec.moves('b')) all[tbias] = all[bias];
+  if (spec.moves('s')) all[tsinks] = all[sinks];
+  all[tout] = all[out];
+  all[tlse] = per_query(spec, 1, writable(spec.out));
 }
 
 void set_options(const Case& spec, regard_problem& problem) {
@@ -135,19 +157,21 @@ void set_options(const Case& spec, regard_problem& problem) {
 
 // In the order of `Field`.
 std::array<regard_tensor*, field_count> fields_of(Arguments& arguments) {
-  auto& [p, o, g] = arguments;
+  auto& [p, o, g, t] = arguments;
   // clang-format off
   return {&p.q, &p.k, &p.v, &p.mask, &p.bias, &p.alibi_slopes, &p.sinks, &p.seqlens_q, &p.seqlens_kv,
           &p.cu_seqlens_q, &p.cu_seqlens_kv, &p.segment_ids_q, &p.segment_ids_kv, &p.segment_pos_q,
           &p.segment_pos_kv, &p.page_table, &p.draft_mask, &p.rng_state, &g.dout, &g.dlse,
-          &o.out, &o.lse, &o.stats, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks};
+          &p.k_descale, &p.v_descale, &t.tq, &t.tk, &t.tv, &t.tbias, &t.tsinks,
+          &o.out, &o.lse, &o.stats, &o.max_scores, &t.tout, &t.tlse, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks};
   // clang-format on
 }
 
 }  // namespace
 
 const char* name_of_result(Field field) {
-  constexpr std::array names{"out", "lse", "stats", "dq", "dk", "dv", "dbias", "dsinks"};
+  constexpr std::array names{"out", "lse", "stats", "max_scores", "tout",  "tlse",
+                             "dq",  "dk",  "dv",    "dbias",      "dsinks"};
   return names.at(static_cast<size_t>(field) - static_cast<size_t>(Field::out));
 }
 
@@ -157,9 +181,12 @@ ByField<Geometry> lay_out(const Case& spec) {
   all[Field::k] = key_rows(spec, spec.skv, spec.dim, spec.k.storage, 2);
   all[Field::v] =
       key_rows(spec, spec.skv + (spec.flaw == Flaw::extra_value ? 1 : 0), spec.dim_v, spec.v.storage, 3);
+  if (spec.v_in_k) (all[Field::v] = all[Field::k]).shape[column_axis] = spec.dim_v;
   all[Field::out] = query_rows(spec, spec.dim_v, writable(spec.out));
   if (spec.lse) all[Field::lse] = per_query(spec, 1, writable(spec.out));
+  if (spec.max_scores) all[Field::max_scores] = per_query(spec, 1, writable(spec.out));
   lay_out_options(spec, all);
+  if (spec.has_tangents()) lay_out_tangents(spec, all);
   if (spec.has_backward()) lay_out_backward(spec, all);
   return all;
 }
@@ -172,6 +199,7 @@ Arguments::Arguments(const Case& spec, regard_device device, const ByField<std::
   problem.struct_size = sizeof problem;
   outputs.struct_size = sizeof outputs;
   gradients.struct_size = sizeof gradients;
+  tangents.struct_size = sizeof tangents;
   problem.device = device;
   set_options(spec, problem);
   const ByField<Geometry> geometries = lay_out(spec);
@@ -179,6 +207,7 @@ Arguments::Arguments(const Case& spec, regard_device device, const ByField<std::
   for (size_t field = 0; field < field_count; ++field) {
     *fields[field] = geometries.items[field].describe(buffers.items[field]);
   }
+  if (spec.v_in_k) problem.v.data = problem.k.data;
 }
 
 }  // namespace regard::conformance

@@ -9,15 +9,19 @@ namespace regard::conformance {
 // clang-format off
 enum class Field : uint8_t {
   q, k, v, mask, bias, slopes, sinks, lengths_q, lengths_kv, offsets_q, offsets_kv, ids_q, ids_kv,
-  positions_q, positions_kv, page_table, draft_mask, rng_state, dout, dlse,
-  out, lse, stats, dq, dk, dv, dbias, dsinks,
+  positions_q, positions_kv, page_table, draft_mask, rng_state, dout, dlse, k_descale, v_descale,
+  tq, tk, tv, tbias, tsinks,
+  out, lse, stats, max_scores, tout, tlse, dq, dk, dv, dbias, dsinks,
 };
 // clang-format on
 inline constexpr size_t field_count = static_cast<size_t>(Field::dsinks) + 1;
-inline constexpr std::array result_fields{Field::out, Field::lse, Field::stats, Field::dq,
-                                          Field::dk,  Field::dv,  Field::dbias, Field::dsinks};
+inline constexpr std::array result_fields{Field::out,  Field::lse,   Field::stats, Field::max_scores,
+                                          Field::tout, Field::tlse,  Field::dq,    Field::dk,
+                                          Field::dv,   Field::dbias, Field::dsinks};
 
 constexpr bool is_result(Field field) { return field >= Field::out; }
+constexpr bool is_score(Field field) { return field == Field::lse || field == Field::max_scores; }
+constexpr bool is_derivative(Field field) { return field >= Field::tout; }
 constexpr bool is_gradient(Field field) { return field >= Field::dq; }
 const char* name_of_result(Field field);
 
@@ -38,6 +42,7 @@ struct Arguments {
   regard_problem problem{};
   regard_outputs outputs{};
   regard_gradients gradients{};
+  regard_tangents tangents{};
 
   Arguments() = default;
   // With no buffers, it serves only for asking.

@@ -62,6 +62,19 @@ void apply_tables(const Inputs& inputs, Block& block) {
   }
 }
 
+void read_tangents(const Inputs& inputs, Block& block) {
+  block.tq = {block.rows(), inputs.spec().dim};
+  block.tbias = {block.rows(), block.keys()};
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const int64_t i = block.queries[row];
+    if (inputs[Field::tq].given())
+      inputs[Field::tq].read(inputs.query_row(block.sequence, block.head, i), block.tq[row]);
+    if (inputs[Field::tbias].given())
+      inputs[Field::tbias].read({block.sequence, block.head, i}, block.tbias[row]);
+  }
+  if (inputs[Field::tsinks].given()) block.tsink = inputs[Field::tsinks].first_of({0, block.head});
+}
+
 void apply_drafts(const Inputs& inputs, Block& block) {
   const int64_t queries = inputs.spec().query_span(block.sequence).length;
   if (queries > inputs.spec().drafts) return;
@@ -100,11 +113,21 @@ KeyHead::KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head)
     : sequence(of_sequence),
       kv_head(of_kv_head),
       k(inputs.spec().key_span(sequence).length, inputs.spec().dim),
-      v(k.rows(), inputs.spec().dim_v) {
+      v(k.rows(), inputs.spec().dim_v),
+      tk(inputs.spec().has_tangents() ? k.rows() : 0, k.columns()),
+      tv(tk.rows(), v.columns()) {
+  const auto read = [&](Field field, Matrix<float>& to, int64_t j, const Tensor& descale = {}) {
+    if (!inputs[field].given()) return;
+    inputs[field].read(inputs.key_row(sequence, kv_head, j), to[j]);
+    if (!descale.given()) return;
+    for (float& value : to[j]) value *= descale.first_of({sequence, kv_head});
+  };
   for (int64_t j = 0; j < k.rows(); ++j) {
     if (inputs.spec().pads_key(sequence, j)) continue;
-    inputs[Field::k].read(inputs.key_row(sequence, kv_head, j), k[j]);
-    inputs[Field::v].read(inputs.key_row(sequence, kv_head, j), v[j]);
+    read(Field::k, k, j, inputs[Field::k_descale]);
+    read(Field::v, v, j, inputs[Field::v_descale]);
+    read(Field::tk, tk, j);
+    read(Field::tv, tv, j);
   }
 }
 
@@ -125,6 +148,7 @@ Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::ve
     if (inputs[Field::dlse].given()) dlse[row] = inputs[Field::dlse].first_of(at);
   }
   if (inputs[Field::sinks].given()) sink = inputs[Field::sinks].first_of({0, head});
+  if (inputs.spec().has_tangents()) read_tangents(inputs, *this);
   apply_tables(inputs, *this);
   apply_drafts(inputs, *this);
   apply_positions(inputs, *this);

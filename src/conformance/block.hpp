@@ -10,7 +10,8 @@ namespace regard::conformance {
 // One key-value head of one sequence. Keys of segment 0 are zeros.
 struct KeyHead {
   int64_t sequence, kv_head;
-  Matrix<float> k, v;
+  Matrix<float> k, v;  // times their descales
+  Matrix<float> tk, tv;
 
   KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head);
 };
@@ -25,6 +26,9 @@ struct Block {
   Matrix<float> bias;     // -inf where the key is hidden, in whatever way
   Matrix<float> penalty;  // ALiBi's
   Matrix<float> keep;     // dropout's factor: 0 or 1 / (1 - p)
+  // With no rows where the case has no tangents.
+  Matrix<float> tq, tbias;
+  float tsink = 0;
 
   Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::vector<int64_t> of_queries);
 

@@ -52,6 +52,12 @@ void write_visibility(std::ostream& text, const Case& spec) {
   if (spec.page_size != 0) text << " page=" << spec.page_size;
 }
 
+void write_cache(std::ostream& text, const Case& spec) {
+  if (spec.e4m3_cache) text << " e4m3";
+  if (!spec.descales.empty()) text << " descales=" << spec.descales;
+  if (spec.v_in_k) text << " latent";
+}
+
 void write_scores(std::ostream& text, const Case& spec) {
   if (spec.scale) text << " scale=" << *spec.scale;
   if (spec.softcap) text << " softcap=" << *spec.softcap;
@@ -82,7 +88,7 @@ void write_storage(std::ostream& text, const Case& spec) {
 bool Case::has_backward() const {
   const bool any =
       wants('q') || wants('k') || wants('v') || (wants('b') && bias.given()) || (wants('s') && sinks);
-  return any && page_size == 0 && drafts == 0;
+  return any && page_size == 0 && drafts == 0 && !e4m3_cache;
 }
 
 float Case::scale_or_default() const {
@@ -106,7 +112,10 @@ std::string name_of(const Case& spec) {
   write_sizes(text, spec);
   write_visibility(text, spec);
   write_scores(text, spec);
+  write_cache(text, spec);
   write_storage(text, spec);
+  if (spec.max_scores) text << " max-scores";
+  if (spec.has_tangents()) text << " tangents=" << spec.tangents;
   if (!spec.has_backward()) {
     text << " forward";
   } else {
@@ -123,7 +132,8 @@ double cost_of(const Case& spec) {
     pairs +=
         static_cast<double>((spec.query_span(b).length + half_tile) * (spec.key_span(b).length + half_tile));
   }
-  return pairs * static_cast<double>(spec.heads * (spec.dim + spec.dim_v + half_tile));
+  const double passes = spec.has_tangents() ? 3 : 1;
+  return passes * pairs * static_cast<double>(spec.heads * (spec.dim + spec.dim_v + half_tile));
 }
 
 }  // namespace regard::conformance

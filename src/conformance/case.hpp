@@ -104,9 +104,15 @@ struct Case {
   Storage index_storage = Storage::dense;
 
   Operand q, k, v, dout;
+  bool e4m3_cache = false;
+  std::string descales;  // "bg", with 1 for each axis that they broadcast over; empty if they are not given
+  bool v_in_k = false;   // v is a view of k's first columns
   Storage out = Storage::dense;     // lse too
   std::string gradients = "qkvbs";  // of q, k, v, and of the bias and sinks where they exist
-  bool lse = true, dlse = false;
+  // The inputs that have tangents, named as in `gradients`. With any, the second pass takes backward's place.
+  std::string tangents;
+  Pattern key_tangents;  // those of k and of the bias
+  bool lse = true, dlse = false, max_scores = false;
   bool poisoned = true;  // unused memory and what lies under segment id 0 hold NaN, or else 0
 
   Flaw flaw = Flaw::none;
@@ -122,6 +128,9 @@ struct Case {
   int64_t kv_heads() const { return heads / group; }
   bool packed() const { return layout == REGARD_THD; }
   bool wants(char gradient) const { return gradients.find(gradient) != std::string::npos; }
+  bool moves(char input) const { return tangents.find(input) != std::string::npos; }
+  bool has_tangents() const { return !tangents.empty(); }
+  DType cache_type() const { return e4m3_cache ? DType::e4m3 : dtype; }
   bool has_backward() const;
   float scale_or_default() const;
 

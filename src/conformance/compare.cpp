@@ -96,7 +96,7 @@ Comparison compare(const Case& spec, Field field, const Expected& expected, cons
     if (error > error_ratio * bound) error_ratio = error / bound;
     if (!(error <= bound) && !identical(got, wanted)) mistakes.add(at, column, got, wanted, bound);
   });
-  const float blank = field == Field::lse ? -infinity : 0;
+  const float blank = is_score(field) ? -infinity : 0;
   for_each_value(expected.blank_rows, result, [&](RowIndex at, int64_t column, float got, size_t) {
     if (got != blank) mistakes.add(at, column, got, blank, 0);
   });

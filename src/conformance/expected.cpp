@@ -138,11 +138,18 @@ class Evaluation {
       sees_any = true;
       seen_[j] = 1;
     }
-    found_[Field::lse].add(at, {&exact.lse[row], 1}, {&baseline.lse[row], 1},
-                           [&](int64_t) { return carried.lse[row]; });
+    const auto add_one = [&](Field field, double value, float unfused, double error) {
+      found_[field].add(at, {&value, 1}, {&unfused, 1}, [&](int64_t) { return error; });
+    };
+    add_one(Field::lse, exact.lse[row], baseline.lse[row], carried.lse[row]);
+    add_one(Field::max_scores, exact.max_score[row], baseline.max_score[row], carried.max_score[row]);
+    if (spec_.has_tangents()) add_one(Field::tlse, exact.tlse[row], baseline.tlse[row], carried.tlse[row]);
     if (tensors_[Field::dsinks].given()) add_to_dsinks(outcome, row);
     if (!sees_any) return;
     found_[Field::out].add(at, exact.out[row], baseline.out[row], [&](int64_t) { return carried.out[row]; });
+    if (spec_.has_tangents())
+      found_[Field::tout].add(at, exact.tout[row], baseline.tout[row],
+                              [&](int64_t) { return carried.tout[row]; });
     if (tensors_[Field::dq].given()) {
       found_[Field::dq].add(at, exact.dq[row], baseline.dq[row],
                             [&](int64_t d) { return carried.dq[row][d]; });
@@ -153,16 +160,17 @@ class Evaluation {
   void add_to_dsinks(const Outcome& outcome, int64_t row) {
     const auto& [block, exact, baseline, carried] = outcome;
     dsinks_.row({0, block.head})[0].add(
-        -exact.sink_weight[row] * exact.delta[row],
-        rounded(spec_.dtype, -baseline.sink_weight[row] * baseline.delta[row]), 0,
+        -exact.sink_weight[row] * exact.sink_delta[row],
+        rounded(spec_.dtype, -baseline.sink_weight[row] * baseline.sink_delta[row]), 0,
         carried.dsink_independent[row]);
   }
 
   void add_to_dbias(const Outcome& outcome, int64_t row) {
     const auto& [block, exact, baseline, carried] = outcome;
     const auto cells = dbias_.row({block.sequence, block.head, block.queries[row]});
+    const auto terms = [&](const auto& steps) { return (spec_.has_tangents() ? steps.tdx : steps.dx)[row]; };
     for (int64_t j = 0; j < block.keys(); ++j) {
-      cells[cells.size() == 1 ? 0 : j].add(exact.dx[row][j], baseline.dx[row][j], carried.dx_shared[row][j],
+      cells[cells.size() == 1 ? 0 : j].add(terms(exact)[j], terms(baseline)[j], carried.dx_shared[row][j],
                                            carried.dx_independent[row][j]);
     }
   }

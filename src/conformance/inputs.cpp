@@ -51,7 +51,14 @@ Inputs::Inputs(Case described) : spec_(std::move(described)) {
   }
   fill_table(Field::mask, spec_.mask);
   fill_table(Field::bias, spec_.bias);
+  fill_table(Field::tbias, {.values = spec_.key_tangents});
   fill_table(Field::draft_mask, {});
+  if (spec_.v_in_k) tensors_[Field::v].buffer = tensors_[Field::k].buffer;
+  // Few bits, so that float32 holds their products with the cache.
+  const Pattern descales = [](const Element& e) { return std::round(std::exp2(3 + e.noise / 2) + 1) / 16; };
+  fill_per_head(Field::k_descale, descales);
+  fill_per_head(Field::v_descale, descales);
+  fill_per_head(Field::tsinks, {});
   fill_per_head(Field::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
   if (spec_.sinks) fill_per_head(Field::sinks, *spec_.sinks);
 }
@@ -146,6 +153,7 @@ void Inputs::fill_queries(int64_t sequence) {
       const RowIndex at = query_row(sequence, head, i);
       const bool silent = !checks_query(sequence, i) && checks_head(sequence, head / spec_.group);
       fill_row(Field::q, spec_.q.values, at, {sequence, head, i, 0, length, spec_.dim});
+      fill_row(Field::tq, noise, at, {sequence, head, i, 0, length, spec_.dim});
       fill_row(Field::dout, silent ? zero : spec_.dout.values, at,
                {sequence, head, i, 0, length, spec_.dim_v});
       fill_row(Field::dlse, silent ? zero : noise, at, {sequence, head, i, 0, length, 1});
@@ -161,6 +169,8 @@ void Inputs::fill_keys(int64_t sequence) {
       const RowIndex at = key_row(sequence, head, j);
       fill_row(Field::k, spec_.k.values, at, {sequence, head, j, 0, length, spec_.dim});
       fill_row(Field::v, spec_.v.values, at, {sequence, head, j, 0, length, spec_.dim_v});
+      fill_row(Field::tk, spec_.key_tangents, at, {sequence, head, j, 0, length, spec_.dim});
+      fill_row(Field::tv, {}, at, {sequence, head, j, 0, length, spec_.dim_v});
     }
   });
 }
@@ -171,7 +181,7 @@ void Inputs::fill_table(Field field, const Table& table) {
   const Extents& shape = tensors_[field].shape;
   const bool shared = shape[batch_axis] != spec_.batch;
   const Pattern values = [&](const Element& e) {
-    const bool unused = field == Field::bias && !shared &&
+    const bool unused = (field == Field::bias || field == Field::tbias) && !shared &&
                         ((shape[row_axis] > 1 && spec_.pads_query(e.batch, e.row)) ||
                          (shape[column_axis] > 1 && spec_.pads_key(e.batch, e.column)));
     if (unused) return spec_.poisoned ? std::numeric_limits<float>::quiet_NaN() : 0;

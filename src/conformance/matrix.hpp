@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -37,6 +38,11 @@ class Matrix {
   }
   std::span<const Real> operator[](int64_t row) const {
     return {values_.data() + row * stride_, static_cast<size_t>(columns_)};
+  }
+
+  friend Matrix operator+(Matrix sum, const Matrix& term) {
+    std::ranges::transform(sum.values_, term.values_, sum.values_.begin(), std::plus{});
+    return sum;
   }
 
   Matrix transposed() const {

@@ -2,10 +2,12 @@
 #pragma once
 
 #include "conformance/arguments.hpp"
+#include "regard/regard.hpp"
 
 namespace regard::conformance {
 
-enum class Pass : uint8_t { forward, backward };
+// In a case with tangents, `backward` stands for the second pass.
+enum class Pass : uint8_t { forward, backward, tangent };
 
 // One way to run a case.
 struct Setting {
@@ -28,6 +30,9 @@ struct Plan {
 
 // The result points into `setting`.
 Arguments with_setting(Arguments arguments, const Setting& setting);
+
+// For the passes that only a plan can run; otherwise empty. Throws the library's error.
+std::optional<PlanHandle> plan_with_tangents(const Arguments& arguments, Pass pass);
 
 Plan plan_for(const Arguments& arguments, Pass pass, const Setting& setting);
 

@@ -16,4 +16,10 @@ constexpr Precision precision_of(DType type) {
   return {type == DType::bfloat16 ? 0x1p-8 : 0x1p-24, 0x1p-126};
 }
 
+// float32's unit roundoff, and the error of one approximate operation: two units in the last place.
+inline constexpr double w = precision_of(DType::float32).roundoff;
+inline constexpr double approximation = 4 * w;
+
+constexpr double square(double x) { return x * x; }
+
 }  // namespace regard::conformance

@@ -12,7 +12,9 @@ constexpr size_t workspace_guard = guard_bytes + REGARD_WORKSPACE_ALIGNMENT;
 
 constexpr std::array changing_inputs{Field::rng_state, Field::lengths_q, Field::offsets_q, Field::lengths_kv};
 
-bool written_by(Pass pass, Field field) { return is_gradient(field) == (pass == Pass::backward); }
+bool written_by(Pass pass, Field field) {
+  return pass == (is_gradient(field) ? Pass::backward : is_derivative(field) ? Pass::tangent : Pass::forward);
+}
 
 }  // namespace
 
@@ -62,11 +64,19 @@ void Resident::poison_outputs(Pass pass) {
 }
 
 void Resident::launch(Pass pass, const Setting& setting) {
-  const auto [problem, outputs, gradients] = with_setting(arguments_, setting);
+  const Arguments set = with_setting(arguments_, setting);
+  const auto& [problem, outputs, gradients, tangents] = set;
   const Scratch& scratch = scratch_.at(static_cast<size_t>(pass));
   const regard_execution execution{sizeof execution, device_.stream(),
                                    scratch.bytes != 0 ? scratch.memory.get() + workspace_guard : nullptr,
                                    scratch.bytes, setting.threads};
+  try {
+    if (const auto handle = plan_with_tangents(set, pass))
+      return handle->run(problem, outputs, pass == Pass::backward ? &gradients : nullptr, execution,
+                         &tangents);
+  } catch (const Error& error) {
+    fail(error.status(), error.what());
+  }
   const regard_status status = pass == Pass::forward
                                    ? regard_forward(&problem, &outputs, &execution)
                                    : regard_backward(&problem, &outputs, &gradients, &execution);

@@ -45,7 +45,9 @@ bool Target::is_named_by(const std::string& text) const {
 bool Target::must_run(const Case& spec, bool deterministic) const {
   if (is_variant() || is_foreign()) return false;
   if (name != "hopper" && name != "decode") return true;
-  const auto fits = [](int64_t dim) { return dim <= 256 && dim % 8 == 0; };
+  if (spec.has_tangents() || (name == "hopper" && spec.e4m3_cache)) return false;
+  const int64_t widest = name == "decode" && device.type != REGARD_DEVICE_HIP ? 576 : 256;
+  const auto fits = [&](int64_t dim) { return dim <= widest && dim % (spec.e4m3_cache ? 16 : 8) == 0; };
   if (spec.dtype == DType::float32 || !fits(spec.dim) || !fits(spec.dim_v) || spec.out > Storage::padded)
     return false;
   // Gradients are stored as their inputs are, and only inputs are copied.

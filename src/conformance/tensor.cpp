@@ -108,6 +108,8 @@ void Tensor::read(RowIndex at, std::span<float> values) const {
     gather<BFloat16>(from, column_step(), values, [](BFloat16 x) { return x.value(); });
   } else if (dtype == DType::float16) {
     gather<Float16>(from, column_step(), values, [](Float16 x) { return x.value(); });
+  } else if (dtype == DType::e4m3) {
+    gather<Float8>(from, column_step(), values, [](Float8 x) { return x.value(); });
   } else if (dtype == DType::boolean) {
     gather<uint8_t>(from, column_step(), values, [](uint8_t x) { return x != 0 ? 1.0F : 0.0F; });
   } else {
@@ -121,6 +123,8 @@ void Tensor::write(RowIndex at, std::span<const float> values) {
     scatter(to, column_step(), values, [](float x) { return BFloat16::from(x); });
   } else if (dtype == DType::float16) {
     scatter(to, column_step(), values, [](float x) { return Float16::from(x); });
+  } else if (dtype == DType::e4m3) {
+    scatter(to, column_step(), values, [](float x) { return Float8::from(x); });
   } else if (dtype == DType::boolean) {
     // Any byte but 0 is true, so some are not 1.
     scatter(to, column_step(), values,

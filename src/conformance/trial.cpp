@@ -73,6 +73,11 @@ class Trial {
       if (!accepted(forward, "", deterministic)) continue;
       ran = true;
       run_pass(Pass::forward, forward, setting(deterministic));
+      if (spec_.has_tangents()) {
+        const Plan tangent = resident_.plan(Pass::tangent, setting(deterministic));
+        if (!accepted(tangent, "tangent ", deterministic)) continue;
+        run_pass(Pass::tangent, tangent, setting(deterministic));
+      }
       if (spec_.has_backward() && accepted(backward, "backward ", deterministic))
         run_pass(Pass::backward, backward, setting(deterministic));
       if (spec_.twin && deterministic) compare_with_twin(forward);
@@ -106,7 +111,7 @@ class Trial {
       if (!complaint.empty()) complaints += (complaints.empty() ? "" : "; ") + complaint;
     }
     insist(complaints);
-    if (pass == Pass::forward || way.deterministic) repeat(pass, way, fields);
+    if (pass != Pass::backward || way.deterministic) repeat(pass, way, fields);
   }
 
   std::string judge(Field field, const Tensor& result) {

@@ -24,7 +24,9 @@ Unfused<Real>::Unfused(const Case& spec, const KeyHead& keys)
       cap_(static_cast<float>(spec.softcap.value_or(0))),
       k_(keys.k),
       v_(keys.v),
-      k_transposed_(k_.transposed()) {
+      k_transposed_(k_.transposed()),
+      tk_(keys.tk),
+      tv_(keys.tv) {
   if (!spec.has_backward()) return;
   v_transposed_ = v_.transposed();
   dk_ = Matrix<Real>(k_.rows(), spec.dim);
@@ -65,6 +67,7 @@ void Unfused<Real>::softmax(const Block& block, int64_t row, Steps<Real>& steps)
   if (std::is_same_v<Real, float> && too_coarse(type, largest)) {
     largest = softmax_inputs(block, row, DType::float32, steps);
   }
+  steps.max_score.push_back(largest);
   largest = std::max<Real>(largest, block.sink);
 
   const auto exponential = [&](Real x) { return x == -infinity ? 0 : std::exp(x - largest); };
@@ -97,18 +100,80 @@ void Unfused<Real>::softmax_backward(const Block& block, int64_t row, Steps<Real
   }
 }
 
+// The scores' tangents are not rounded until their mean is gone, or a large one would excuse any error.
+template <class Real>
+void Unfused<Real>::follow_tangents(const Block& block, Steps<Real>& steps) const {
+  steps.ts =
+      product(Matrix<Real>(block.tq), k_transposed_) + product(Matrix<Real>(block.q), tk_.transposed());
+  steps.centred = steps.tkept = Matrix<Real>(block.rows(), block.keys());
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    double sum = steps.sink_weight[row];
+    double moment = sum * block.tsink;
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      steps.ts[row][j] *= scale_;
+      if (!block.sees(row, j)) continue;
+      steps.centred[row][j] = steps.ts[row][j] * cap_slope(steps.scores[row][j]) + block.tbias[row][j];
+      sum += steps.weights[row][j];
+      moment += double{steps.weights[row][j]} * steps.centred[row][j];
+    }
+    const Real tlse = steps.tlse.emplace_back(sum == 0 ? 0 : moment / sum);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      steps.centred[row][j] -= tlse;
+      steps.tkept[row][j] = stored(spec_.dtype, steps.kept[row][j] * steps.centred[row][j]);
+    }
+  }
+  steps.tout = product(steps.tkept, v_) + product(steps.kept, tv_);
+}
+
+// Backward's tangent, from its dx and ds. `tdx` begins as dot(dout, tv).
+template <class Real>
+void Unfused<Real>::second_pass(const Block& block, Steps<Real>& steps) {
+  const DType type = spec_.dtype;
+  const Matrix<Real> dout(block.dout);
+  steps.tdx = product(dout, tv_.transposed());
+  steps.tds = Matrix<Real>(block.rows(), block.keys());
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const std::span<Real> tdx = steps.tdx[row];
+    const Real sink_term = (block.tsink - steps.tlse[row]) * steps.delta[row];
+    double sum = -steps.sink_weight[row] * sink_term;
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      tdx[j] = block.sees(row, j) ? stored(type, tdx[j] * block.keep[row][j]) : 0;
+      sum += steps.centred[row][j] * steps.dx[row][j] + steps.weights[row][j] * tdx[j];
+    }
+    const Real tdelta = steps.tdelta.emplace_back(sum);
+    steps.sink_delta.push_back(sink_term + tdelta);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const Real dx = steps.dx[row][j];
+      const Real bend = cap_ == 0 ? 0 : -2 * std::tanh(steps.scores[row][j] / cap_) / cap_ * steps.ts[row][j];
+      tdx[j] = stored(type, steps.centred[row][j] * dx + steps.weights[row][j] * (tdx[j] - tdelta));
+      steps.tds[row][j] = stored(type, (tdx[j] + bend * dx) * cap_slope(steps.scores[row][j]) * scale_);
+    }
+  }
+  steps.dq = product(steps.tds, k_) + product(steps.ds, tk_);
+  add_transposed_product(steps.tds, Matrix<Real>(block.q), dk_);
+  add_transposed_product(steps.ds, Matrix<Real>(block.tq), dk_);
+  add_transposed_product(steps.tkept, dout, dv_);
+}
+
 template <class Real>
 Steps<Real> Unfused<Real>::run(const Block& block) {
   const Matrix<Real> q(block.q);
   Steps<Real> steps{product(q, k_transposed_), {block.rows(), block.keys()}, {block.rows(), block.keys()}};
   for (int64_t row = 0; row < block.rows(); ++row) softmax(block, row, steps);
   steps.out = product(steps.kept, v_);
+  if (spec_.has_tangents()) follow_tangents(block, steps);
   if (!spec_.has_backward()) return steps;
 
   const Matrix<Real> dout(block.dout);
   steps.dx = product(dout, v_transposed_);
   steps.ds = Matrix<Real>(block.rows(), block.keys());
   for (int64_t row = 0; row < block.rows(); ++row) softmax_backward(block, row, steps);
+  if (spec_.has_tangents()) {
+    second_pass(block, steps);
+    return steps;
+  }
+  steps.sink_delta = steps.delta;
   steps.dq = product(steps.ds, k_);
   add_transposed_product(steps.ds, q, dk_);
   add_transposed_product(steps.kept, dout, dv_);

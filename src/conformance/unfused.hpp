@@ -13,12 +13,20 @@ struct Steps {
   Matrix<Real> weights;  // P
   Matrix<Real> kept;     // P after dropout
   Matrix<Real> out;
-  std::vector<Real> lse, sink_weight;
+  std::vector<Real> lse, max_score, sink_weight;
 
   std::vector<Real> delta;  // rowsum(dout * out) - dlse
   Matrix<Real> dx;          // of the softmax's input, and so of the bias
   Matrix<Real> ds;          // of dot(q, k)
   Matrix<Real> dq;
+  std::vector<Real> sink_delta;  // the sink's gradient is -sink_weight times this
+
+  // With tangents. The second pass then puts the tangents of dq and sink_delta in their place.
+  Matrix<Real> ts;       // of the scaled scores
+  Matrix<Real> centred;  // of the softmax's input, less that of lse
+  Matrix<Real> tkept, tout;
+  std::vector<Real> tlse, tdelta;
+  Matrix<Real> tdx, tds;
 };
 
 template <class Real>
@@ -40,10 +48,12 @@ class Unfused {
   Real softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const;
   void softmax(const Block& block, int64_t row, Steps<Real>& steps) const;
   void softmax_backward(const Block& block, int64_t row, Steps<Real>& steps) const;
+  void follow_tangents(const Block& block, Steps<Real>& steps) const;
+  void second_pass(const Block& block, Steps<Real>& steps);
 
   const Case& spec_;
   Real scale_, cap_;
-  Matrix<Real> k_, v_, k_transposed_, v_transposed_, dk_, dv_;
+  Matrix<Real> k_, v_, k_transposed_, v_transposed_, tk_, tv_, dk_, dv_;
 };
 
 }  // namespace regard::conformance

@@ -12,11 +12,6 @@ namespace {
 // Devices searched for one that a back end can use.
 constexpr int devices_searched = 16;
 
-const Implementation* implementation_for(const NamedBackend& backend, regard_device_type type) {
-  const auto found = std::ranges::find(backend.implementations, type, &Implementation::device_type);
-  return found != backend.implementations.end() ? &*found : nullptr;
-}
-
 std::string how_to_build(std::span<const Implementation> implementations) {
   return "it is not built; its switch is " + joined(implementations, " or ", &Implementation::build_switch);
 }
@@ -25,20 +20,21 @@ Verdict judge_other_device(const Call& call, const NamedBackend& backend) {
   const Availability availability = availability_of(backend);
   if (availability.state != REGARD_ABLE) return {availability.state, "", availability.support.detail};
   return {REGARD_REFUSED, "device",
-          sentence("it runs on ", device_type_name(availability.device.type), ", but the tensors are on ",
-                   device_type_name(call.device.type))};
+          sentence("it runs on ", device_type_names[availability.device.type], ", but the tensors are on ",
+                   device_type_names[call.device.type])};
 }
 
 }  // namespace
 
-const char* code_for(Feature feature) {
-  if (feature == Feature::forward || feature == Feature::backward) return "operation";
-  return Features{Feature::float32, Feature::float16, Feature::bfloat16}.has(feature) ? "dtype" : "option";
+const Implementation* implementation_for(const NamedBackend& backend, regard_device_type type) {
+  const auto found = std::ranges::find(backend.implementations, type, &Implementation::device_type);
+  return found != backend.implementations.end() ? &*found : nullptr;
 }
 
-const char* device_type_name(regard_device_type type) {
-  constexpr const char* names[] = {"cpu", "cuda", "hip"};
-  return names[type];
+const char* code_for(Feature feature) {
+  using enum Feature;
+  if (Features{forward, backward, tangent, second}.has(feature)) return "operation";
+  return Features{float32, float16, bfloat16, e4m3_cache}.has(feature) ? "dtype" : "option";
 }
 
 Candidacy::Candidacy(const Description& given) : given_(given) {
@@ -123,7 +119,7 @@ Choice Candidacy::choose() const {
     if (implementation_for(backend, call_.device.type) == nullptr) continue;
     reasons += sentence("\n  ", backend.name, ": ", explain(backend).reason);
   }
-  fail(REGARD_UNSUPPORTED, "no back end will run this call on ", device_type_name(call_.device.type),
+  fail(REGARD_UNSUPPORTED, "no back end will run this call on ", device_type_names[call_.device.type],
        reasons);
 }
 

@@ -58,7 +58,7 @@ Availability availability_of(const NamedBackend& backend);
 // The code of the refusal that a back end gets for lacking a feature.
 const char* code_for(Feature feature);
 
-// "cpu", "cuda" or "hip".
-const char* device_type_name(regard_device_type type);
+// Null where it has none for that type of device.
+const Implementation* implementation_for(const NamedBackend& backend, regard_device_type type);
 
 }  // namespace regard

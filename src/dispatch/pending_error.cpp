@@ -28,7 +28,7 @@ void throw_pending_error(regard_device device) {
   // Writing only after a read has found something leaves a report that is on its way alone.
   if (!pending.load()) return;
   if (const IndexFault fault = pending.exchange({})) {
-    fail(REGARD_INVALID_VALUE, "an earlier call on ", device_type_name(device.type), ':', device.index,
+    fail(REGARD_INVALID_VALUE, "an earlier call on ", device_type_names[device.type], ':', device.index,
          " gave NaN: ", describe(fault), ". REGARD_CHECK=1 makes such a call itself fail");
   }
 }

@@ -70,9 +70,9 @@ void PlannedCall::log() const {
   const Call& call = candidacy_.call();
   const Problem& problem = call.problem;
   const std::string line = sentence(
-      "regard: ", name_of(call.operation), " on ", device_type_name(call.device.type), ':', call.device.index,
-      ", ", name_of(problem.q.dtype), ", batch ", problem.batch, ", heads ", problem.heads, '/',
-      problem.kv_heads, ", tokens ", problem.queries.capacity, '/', problem.keys.capacity, ", dims ",
+      "regard: ", name_of(call.operation), " on ", device_type_names[call.device.type], ':',
+      call.device.index, ", ", name_of(problem.q.dtype), ", batch ", problem.batch, ", heads ", problem.heads,
+      '/', problem.kv_heads, ", tokens ", problem.queries.capacity, '/', problem.keys.capacity, ", dims ",
       problem.dim, '/', problem.dim_v, ": ", backend_, " (", plan_.kernel, ")\n");
   std::fputs(line.c_str(), stderr);
 }

@@ -13,12 +13,15 @@ namespace regard {
 // What a call can ask of a back end. Each back end declares those that it takes, and is refused the rest.
 enum class Feature : uint8_t {
   basic,  // what every back end takes
-  // The operation and q's type.
+  // The operation, q's type and the cache's.
   forward,
   backward,
+  tangent,
+  second,
   float32,
   float16,
   bfloat16,
+  e4m3_cache,
   // These follow from the values of several arguments; see features.hpp.
   scattered_segments,
   extreme_scale,
@@ -39,13 +42,14 @@ enum class Feature : uint8_t {
   shift,
   partial_keys,
   drafts,
+  max_scores,
   lse_gradient,
   bias_gradient,
   sink_gradient,
 };
 
-// The struct of regard.h that has the argument: regard_problem, regard_outputs or regard_gradients.
-enum class Holder : uint8_t { problem, outputs, gradients };
+// The struct of regard.h that has the argument: regard_problem, regard_outputs, and so on.
+enum class Holder : uint8_t { problem, outputs, gradients, tangents };
 
 enum class Kind : uint8_t {
   tensor,
@@ -58,7 +62,17 @@ enum class Kind : uint8_t {
   origin,   // int64_t[4]
 };
 
-enum class Types : uint8_t { floats, as_q, as_q_or_float32, float32, indices, int64, boolean };
+enum class Types : uint8_t {
+  floats,
+  as_q,
+  as_q_or_e4m3,
+  as_k,
+  as_q_or_float32,
+  float32,
+  indices,
+  int64,
+  boolean
+};
 
 // A tensor's axes are written with a letter for the role of each:
 //   b  batch           h  query heads    i  queries    d  head dim of q and k    o  batch + 1
@@ -85,12 +99,12 @@ struct Argument {
   // Of an option that is given where its `has_` flag is set. Any other is given where it is not 0.
   size_t flag = no_flag;
 
-  // Of a tensor. A gradient has the type and the shape of what it is the gradient of.
+  // Of a tensor. A gradient or a tangent has the type and the shape of its primal.
   size_t view = 0;  // the offset of its View, or for indices and int64 its IndexView, in `Operands`
   Types types = Types::floats;
   Form form = Form::exact;
   std::string_view axes;
-  std::string_view gradient_of;
+  std::string_view primal;
 };
 
 // clang-format off
@@ -101,6 +115,8 @@ struct Argument {
   {REGARD_ROW(holder, name, tensor, feature), Argument::no_flag, offsetof(Operands, holder.view), Types::types, Form::form, axes}
 #define REGARD_GRADIENT(of, feature) \
   {REGARD_ROW(gradients, d##of, tensor, feature), Argument::no_flag, offsetof(Operands, gradients.d##of), {}, {}, {}, #of}
+#define REGARD_TANGENT_OF(of) \
+  {REGARD_ROW(tangents, t##of, tensor, basic), Argument::no_flag, offsetof(Operands, tangents.t##of), {}, {}, {}, #of}
 #define REGARD_OPTION(name, kind, feature) {REGARD_ROW(problem, name, kind, feature)}
 #define REGARD_OPTIONAL(name, kind, feature) {REGARD_ROW(problem, name, kind, feature), offsetof(regard_problem, has_##name)}
 // NOLINTEND(bugprone-macro-parentheses)
@@ -109,8 +125,8 @@ struct Argument {
 inline constexpr Argument arguments[] = {
     //            holder   name            view                 types            form            axes    feature
     REGARD_TENSOR(problem, q,              q,                   floats,          tokens,         "bihd", basic),
-    REGARD_TENSOR(problem, k,              k,                   as_q,            tokens,         "bjgd", basic),
-    REGARD_TENSOR(problem, v,              v,                   as_q,            tokens,         "bjge", basic),
+    REGARD_TENSOR(problem, k,              k,                   as_q_or_e4m3,    tokens,         "bjgd", basic),
+    REGARD_TENSOR(problem, v,              v,                   as_k,            tokens,         "bjge", basic),
     REGARD_TENSOR(problem, mask,           mask,                boolean,         broadcast,      "bhij", mask),
     REGARD_TENSOR(problem, bias,           bias,                as_q_or_float32, broadcast,      "bhij", bias),
     REGARD_TENSOR(problem, alibi_slopes,   slopes,              floats,          optional_batch, "bh",   alibi),
@@ -141,10 +157,13 @@ inline constexpr Argument arguments[] = {
     REGARD_OPTION(dropout_origin,  origin,  basic),
     REGARD_OPTION(partial_keys,    flag,    partial_keys),
     REGARD_TENSOR(problem, draft_mask,     draft_mask,          boolean,         optional_batch, "bmn",  drafts),
+    REGARD_TENSOR(problem, k_descale,      k_descale,           float32,         broadcast,      "bg",   e4m3_cache),
+    REGARD_TENSOR(problem, v_descale,      v_descale,           float32,         broadcast,      "bg",   e4m3_cache),
 
     REGARD_TENSOR(outputs, out,            out,                 as_q,            tokens,         "bihe", basic),
     REGARD_TENSOR(outputs, lse,            lse,                 float32,         rows,           "bhi",  basic),
     REGARD_TENSOR(outputs, stats,          stats,               float32,         rows,           "bhi2", basic),
+    REGARD_TENSOR(outputs, max_scores,     max_scores,          float32,         rows,           "bhi",  max_scores),
 
     REGARD_GRADIENT(out,   basic),
     REGARD_GRADIENT(lse,   lse_gradient),
@@ -153,12 +172,21 @@ inline constexpr Argument arguments[] = {
     REGARD_GRADIENT(v,     basic),
     REGARD_GRADIENT(bias,  bias_gradient),
     REGARD_GRADIENT(sinks, sink_gradient),
+
+    REGARD_TANGENT_OF(q),
+    REGARD_TANGENT_OF(k),
+    REGARD_TANGENT_OF(v),
+    REGARD_TANGENT_OF(bias),
+    REGARD_TANGENT_OF(sinks),
+    REGARD_TANGENT_OF(out),
+    REGARD_TANGENT_OF(lse),
 };
 // clang-format on
 
 #undef REGARD_ROW
 #undef REGARD_TENSOR
 #undef REGARD_GRADIENT
+#undef REGARD_TANGENT_OF
 #undef REGARD_OPTION
 #undef REGARD_OPTIONAL
 
@@ -172,7 +200,7 @@ constexpr const Argument& argument_named(std::string_view name) {
 // The row that has a tensor's types, form and axes.
 constexpr const Argument& primal_of(const Argument& argument) {
   const Argument* primal = &argument;
-  if (!argument.gradient_of.empty()) primal = &argument_named(argument.gradient_of);
+  if (!argument.primal.empty()) primal = &argument_named(argument.primal);
   return *primal;
 }
 

@@ -131,6 +131,15 @@ std::string describe(IndexFault fault) {
                       ", but ", run_rule);
     case Rule::position:
       return sentence("segment_pos", suffix, holds, "must fit in int32");
+    case Rule::new_offset:
+      return sentence("cu_seqlens", holds, offset_rule);
+    case Rule::room:
+      return sentence("seqlens_kv", holds, "must be from 0 to the cache's capacity less the new tokens");
+    case Rule::slot:
+      return sentence("slots", holds, "must be -1 or number one of k_cache's slots");
+    case Rule::angle:
+      return sentence("positions or seqlens_kv", holds,
+                      "cos and sin must cover that position and the new tokens'");
     default:
       return sentence(
           "align is not given, and in ", sequence, " only segment_ids", suffix,

@@ -5,14 +5,35 @@
 
 namespace regard {
 
-enum class Operation : uint8_t { forward = REGARD_FORWARD, backward = REGARD_BACKWARD };
+enum class Operation : uint8_t {
+  forward = REGARD_FORWARD,
+  backward = REGARD_BACKWARD,
+  tangent = REGARD_TANGENT,
+  second = REGARD_SECOND,
+};
 
-constexpr const char* name_of(Operation operation) {
-  return operation == Operation::forward ? "forward" : "backward";
+// The bindings' words for regard.h's constants, in their order. Operations count from 1.
+inline constexpr std::string_view operation_names[] = {"forward", "backward", "tangent", "second"};
+inline constexpr std::string_view device_type_names[] = {"cpu", "cuda", "hip"};
+inline constexpr std::string_view layout_names[] = {"bshd", "bhsd", "sbhd", "thd"};
+inline constexpr std::string_view align_names[] = {"", "top_left", "bottom_right"};
+
+constexpr std::string_view name_of(Operation operation) {
+  return operation_names[static_cast<int>(operation) - REGARD_FORWARD];
+}
+
+constexpr bool has_gradients(Operation operation) {
+  return operation == Operation::backward || operation == Operation::second;
+}
+
+constexpr bool has_tangents(Operation operation) {
+  return operation == Operation::tangent || operation == Operation::second;
 }
 
 constexpr bool is_written(const Argument& argument, Operation operation) {
   if (operation == Operation::forward) return argument.holder == Holder::outputs;
+  if (operation == Operation::tangent)
+    return argument.holder == Holder::tangents && primal_of(argument).holder == Holder::outputs;
   return argument.holder == Holder::gradients && primal_of(argument).holder == Holder::problem;
 }
 
@@ -21,9 +42,10 @@ struct Description {
   regard_problem problem{};
   regard_outputs outputs{};
   regard_gradients gradients{};
+  regard_tangents tangents{};
 
   const std::byte* field(const Argument& argument) const {
-    const void* holders[] = {&problem, &outputs, &gradients};
+    const void* holders[] = {&problem, &outputs, &gradients, &tangents};
     return static_cast<const std::byte*>(holders[static_cast<int>(argument.holder)]) + argument.field;
   }
 

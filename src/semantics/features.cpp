@@ -6,7 +6,8 @@ namespace regard {
 namespace {
 
 Feature feature_of(Operation operation) {
-  return operation == Operation::forward ? Feature::forward : Feature::backward;
+  constexpr Feature features[] = {Feature::forward, Feature::backward, Feature::tangent, Feature::second};
+  return features[static_cast<int>(operation) - REGARD_FORWARD];
 }
 
 Feature feature_of(DType type) {
@@ -32,18 +33,20 @@ Features features_of(const Description& given, const Problem& problem) {
   for (const Argument& argument : arguments) {
     if (argument.feature != Feature::basic && given.gives(argument)) features.add(argument.feature);
   }
+  if (problem.has_e4m3_cache()) features.add(Feature::e4m3_cache);
   if (problem.segmented() && !problem.segments_are_runs()) features.add(Feature::scattered_segments);
   if (is_extreme(problem.scale)) features.add(Feature::extreme_scale);
   return features;
 }
 
 std::string describe(Feature feature, const Description& given) {
+  if (feature == Feature::e4m3_cache) return "k and v in e4m3";
   for (const Argument& argument : arguments) {
     if (argument.feature == feature && given.gives(argument)) return std::string(argument.name);
   }
   if (feature == Feature::scattered_segments) return "segment ids that need not be runs";
   if (feature == Feature::extreme_scale) return sentence("a scale of ", given.problem.scale);
-  if (feature == feature_of(given.operation)) return name_of(given.operation);
+  if (feature == feature_of(given.operation)) return std::string(name_of(given.operation));
   return name_of(static_cast<DType>(given.problem.q.dtype));
 }
 

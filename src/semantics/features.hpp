@@ -37,7 +37,7 @@ class Features {
 
 Features features_of(const Description& given, const Problem& problem);
 
-// For a message: the operation, q's type, or the first argument by which the call has the feature.
+// For a message: the operation, a type, or the first argument by which the call has the feature.
 std::string describe(Feature feature, const Description& given);
 
 }  // namespace regard

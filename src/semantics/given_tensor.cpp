@@ -43,7 +43,7 @@ GivenTensor::GivenTensor(std::string_view name, const regard_tensor& tensor, boo
     : name_(name), data_(tensor.data) {
   if (tensor.dtype == REGARD_ABSENT)
     fail(REGARD_INVALID_VALUE, name, " is not given, but this call needs it");
-  if (tensor.dtype < REGARD_FLOAT32 || tensor.dtype > REGARD_BOOL) {
+  if (tensor.dtype < REGARD_FLOAT32 || tensor.dtype > REGARD_FLOAT8_E4M3) {
     fail(REGARD_INVALID_TYPE, name, " has type ", tensor.dtype, ", but must have one of regard_dtype's");
   }
   dtype_ = static_cast<DType>(tensor.dtype);

@@ -15,6 +15,11 @@ enum class Rule : uint8_t {
   run,                // see Problem::segments_are_runs
   position,           // fits int32
   one_sided_padding,  // see Problem::needs_padding_on_both_sides
+  // Of an append.
+  new_offset,  // in range, and not below the one before
+  room,        // the cache holds the old tokens and the new
+  slot,        // exists, or is -1
+  angle,       // cos and sin cover the new tokens' positions
 };
 
 // One word, so that a GPU can report it with one store. The sequence and the value saturate.

@@ -7,6 +7,10 @@
 
 namespace regard {
 
+// Those of latent attention.
+inline constexpr int32_t largest_head_dim = 576;
+inline constexpr int32_t largest_head_dim_v = 512;
+
 // The queries' side of the problem, or the keys'.
 struct Side {
   // Rows that a batch entry has room for: the sequence axis, all the packed tokens, or all of its pages.
@@ -48,6 +52,7 @@ struct Problem {
 
   // A packed tensor has batch stride 0, and a sequence's rows start at its `Span::first_row`.
   View q, k, v;
+  View k_descale, v_descale;  // (batch, kv head)
   Side queries, keys;
   Paging paging;
 
@@ -68,6 +73,7 @@ struct Problem {
   Dropout dropout;
   bool deterministic = false;
 
+  REGARD_INLINE bool has_e4m3_cache() const { return k.dtype == DType::e4m3; }
   REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
   REGARD_INLINE bool has_indices() const { return queries.ragged() || keys.ragged() || segmented(); }
   // Whether a sequence may well have far more keys than queries.
@@ -80,6 +86,10 @@ struct Problem {
     return segmented() && uses_positions() && !queries.positions.given();
   }
 };
+
+REGARD_INLINE float descale_of(const View& descale, int32_t batch, int32_t kv_head) {
+  return descale.given() ? *descale.at<float>(descale.offset(batch, kv_head)) : 1;
+}
 
 enum class Role : uint8_t { query, key };
 
@@ -98,8 +108,9 @@ struct RowStats {
 // Rows are numbered as q's are.
 struct Outputs {
   View out;
-  View lse;    // optional
-  View stats;  // optional in forward; columns 0 and 1 hold a RowStats
+  View lse;         // optional
+  View stats;       // optional in forward; columns 0 and 1 hold a RowStats
+  View max_scores;  // optional
 };
 
 struct Shape {
@@ -133,11 +144,18 @@ struct Gradients {
   Shape bias_shape;                // dbias is summed over the axes of size 1, where its stride is 0
 };
 
+// Any of the inputs' may be absent, and is then 0.
+struct Tangents {
+  View tq, tk, tv, tbias, tsinks;
+  View tout, tlse;
+};
+
 // All that a call reads and writes.
 struct Operands {
   Problem problem;
   Outputs outputs;
-  Gradients gradients;  // in backward
+  Gradients gradients;
+  Tangents tangents;
 };
 
 }  // namespace regard

@@ -7,8 +7,8 @@
 //   each(change)                   calls change(x, place...) on each score, or on each vector of them
 //   each_with_bias(change)         calls change(x, bias)
 //   each_with_distance(change)     calls change(x, slope, distance from the diagonal); the slope is in `last`
-//   units defers_factors                 whether it holds its scores in units other than 1; if not, it also
-//   has keep_cap_derivative(value, place...)
+//   defers_factors                 whether it holds its scores in units other than 1. If not, it also has
+//   keep_tanh(tanh, place...)      for the cap's derivatives
 // `Math` has `tanh`, `quotient`, and three ways to multiply: `product` is rounded before it is added to
 // anything, `multiply_add` is fused where the hardware can, and `add_product` is whichever of those the back
 // end prefers.
@@ -56,7 +56,7 @@ REGARD_DEVICE void scale_and_cap(const Problem& problem, const Tile& tile, const
       x = Math::tanh(Math::product(x, units.into_tanh));
     } else {
       x = Math::tanh(Math::quotient(x, problem.softcap));
-      tile.keep_cap_derivative(cap_derivative<Math>(x), place...);
+      tile.keep_tanh(x, place...);
       x = Math::product(x, problem.softcap);
     }
   });

@@ -33,7 +33,8 @@ template <class Real>
 struct FinishedRow {
   RowStats stats;
   float lse = -infinity;
-  Real factor = 0;  // from the weighted sum of values to `out`, but for dropout's
+  Real factor = 0;              // from the weighted sum of values to `out`, but for dropout's
+  float max_score = -infinity;  // exact where the keys' maximum is
 };
 
 // `keys` is over all of the query's keys, and its maximum is at most any sink where its sum is 0. A query
@@ -46,7 +47,8 @@ REGARD_DEVICE FinishedRow<typename Math::Real> finish_row(RowStats keys, float s
   if (sum == 0) return {};
   return {{max == -infinity ? 0 : max, static_cast<float>(sum)},
           static_cast<float>(max + Math::log(sum)),
-          factor * Math::reciprocal(sum)};
+          factor * Math::reciprocal(sum),
+          keys.sum > 0 ? keys.max : keys.sum - infinity};  // which keeps a NaN
 }
 
 }  // namespace regard

@@ -12,6 +12,10 @@ template <class... Parts>
 }
 
 regard_device validate_device(regard_device device);
+void validate_layout(regard_layout layout);
+
+// For a tensor whose shape is valid.
+void require_data(std::string_view name, const regard_tensor& tensor);
 
 // The sizes, and a view of each tensor.
 void validate_tensors(const Description& given, Operands& operands);

@@ -7,8 +7,6 @@
 namespace regard {
 namespace {
 
-constexpr int32_t largest_head_dim = 512;
-
 // In place of `b` and `j`, the axes of a paged k or v.
 constexpr char total_pages = 'P';
 constexpr char page_size = 'S';
@@ -21,8 +19,7 @@ class TensorReader {
       : description_(given), given_(given.problem), operands_(operands), problem_(operands.problem) {}
 
   void read() {
-    if (given_.layout < REGARD_BSHD || given_.layout > REGARD_THD)
-      reject("layout is ", given_.layout, ", but must be one of regard_layout's");
+    validate_layout(given_.layout);
     for (const Argument& argument : arguments) {
       if (argument.kind == Kind::tensor) check_presence(argument);
     }
@@ -62,21 +59,34 @@ class TensorReader {
     if (paged() && !is_given(given_.seqlens_kv)) reject("page_table needs seqlens_kv, which is not given");
     if (paged() && is_given(given_.cu_seqlens_kv))
       reject("cu_seqlens_kv is given, but with page_table the keys' lengths come from seqlens_kv alone");
-    const bool backward = description_.operation == Operation::backward;
-    if (paged() && backward) reject("page_table is given to backward, but pages are for forward only");
-    if (is_given(given_.draft_mask) && backward)
-      reject("draft_mask is given to backward, but drafts are for forward only");
+    const Operation operation = description_.operation;
+    if (operation != Operation::forward) check_differentiable(name_of(operation));
+    if (given_.k.dtype != REGARD_FLOAT8_E4M3 && (is_given(given_.k_descale) || is_given(given_.v_descale))) {
+      const char tensor = is_given(given_.k_descale) ? 'k' : 'v';
+      reject(tensor, "_descale is given, but is only for k and v in ", name_of(DType::e4m3));
+    }
 
     const bool positions = is_given(given_.segment_pos_q) || is_given(given_.segment_pos_kv);
     const bool segments = positions || is_given(given_.segment_ids_q) || is_given(given_.segment_ids_kv);
-    require("out");
-    require("stats", backward);
-    require("dout", backward);
+    require("out", operation != Operation::tangent);
+    require("stats", has_gradients(operation));
+    require("dout", has_gradients(operation));
+    require("tout", has_tangents(operation));
+    require("tlse", has_tangents(operation));
     require("cu_seqlens_kv", packed() && !paged());
     require("segment_ids_q", segments);
     require("segment_ids_kv", segments);
     require("segment_pos_q", positions);
     require("segment_pos_kv", positions);
+  }
+
+  void check_differentiable(std::string_view operation) const {
+    if (paged()) reject("page_table is given to ", operation, ", but pages are for forward only");
+    if (is_given(given_.draft_mask))
+      reject("draft_mask is given to ", operation, ", but drafts are for forward only");
+    if (given_.k.dtype == REGARD_FLOAT8_E4M3)
+      reject("k is given to ", operation, " in ", name_of(DType::e4m3),
+             ", but such a cache is for forward only");
   }
 
   // ---- Axes ----
@@ -136,8 +146,9 @@ class TensorReader {
     int32_t size(char axis) const { return tensor.size(static_cast<int>(axes.find(axis))); }
 
     int32_t head_dim(char axis) const {
-      if (size(axis) < 1 || size(axis) > largest_head_dim)
-        tensor.reject_shape("its head dim must be from 1 to ", largest_head_dim);
+      const int32_t largest = axis == 'd' ? largest_head_dim : largest_head_dim_v;
+      if (size(axis) < 1 || size(axis) > largest)
+        tensor.reject_shape("its head dim must be from 1 to ", largest);
       return size(axis);
     }
   };
@@ -166,6 +177,7 @@ class TensorReader {
 
   void read_key_sizes() {
     const Measured k = measure("k");
+    problem_.k.dtype = k.tensor.dtype();
     const int32_t heads = k.size('g');
     if (heads == 0 ? problem_.heads != 0 : problem_.heads % heads != 0)
       k.tensor.reject_shape("its ", heads, " heads must divide q's ", problem_.heads);
@@ -196,7 +208,7 @@ class TensorReader {
     const GivenTensor tensor = tensor_of(argument);
     const std::string axes = axes_of(primal, tensor.rank());
     if (&primal != &argument && primal.holder == Holder::problem) {
-      check_like(tensor, tensor_of(primal));
+      check_like(tensor, tensor_of(primal), argument.holder == Holder::tangents ? "tangent" : "gradient");
     } else {
       check_type(primal, tensor);
       check_shape(primal, tensor, axes);
@@ -216,10 +228,12 @@ class TensorReader {
     if (argument.name == "dbias") operands_.gradients.bias_shape = tensor.shape(places);
   }
 
-  static void check_like(const GivenTensor& gradient, const GivenTensor& input) {
-    gradient.require_type({input.dtype()}, ", the type of what it is the gradient of");
-    if (gradient.shape() != input.shape())
-      gradient.reject_shape("must be ", input.shape(), ", the shape of what it is the gradient of");
+  static void check_like(const GivenTensor& derivative, const GivenTensor& input, const char* kind) {
+    if (derivative.dtype() != input.dtype())
+      derivative.require_type({input.dtype()},
+                              sentence(", the type of what it is the ", kind, " of").c_str());
+    if (derivative.shape() != input.shape())
+      derivative.reject_shape("must be ", input.shape(), ", the shape of what it is the ", kind, " of");
   }
 
   void check_type(const Argument& primal, const GivenTensor& tensor) const {
@@ -229,6 +243,11 @@ class TensorReader {
         return tensor.require_type({DType::float32, DType::float16, DType::bfloat16});
       case Types::as_q:
         return tensor.require_type({q}, ", as q is");
+      case Types::as_q_or_e4m3:
+        if (tensor.dtype() == DType::e4m3) return;
+        return tensor.require_type({q}, ", as q is, or float8_e4m3fn");
+      case Types::as_k:
+        return tensor.require_type({problem_.k.dtype}, problem_.k.dtype == q ? ", as q is" : ", as k is");
       case Types::as_q_or_float32:
         if (tensor.dtype() == DType::float32) return;
         return tensor.require_type({q}, q == DType::float32 ? ", as q is" : ", as q is, or float32");
@@ -291,14 +310,23 @@ class TensorReader {
 
 }  // namespace
 
+void validate_layout(regard_layout layout) {
+  if (layout < REGARD_BSHD || layout > REGARD_THD)
+    reject("layout is ", layout, ", but must be one of regard_layout's");
+}
+
+void require_data(std::string_view name, const regard_tensor& tensor) {
+  if (tensor.data == nullptr && std::count(tensor.shape, tensor.shape + tensor.rank, 0) == 0)
+    GivenTensor(name, tensor, false).reject_shape("its data is NULL");
+}
+
 void validate_tensors(const Description& given, Operands& operands) { TensorReader(given, operands).read(); }
 
 void bind(const Description& given, Operands& operands) {
   for (const Argument& argument : arguments) {
     if (argument.kind != Kind::tensor || !given.gives(argument)) continue;
     const regard_tensor& tensor = given.tensor(argument);
-    if (tensor.data == nullptr && std::count(tensor.shape, tensor.shape + tensor.rank, 0) == 0)
-      GivenTensor(argument.name, tensor, false).reject_shape("its data is NULL");
+    require_data(argument.name, tensor);
     if (has_index_view(argument)) {
       view_of<IndexView>(argument, operands).data = tensor.data;
     } else {

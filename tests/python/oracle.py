@@ -29,6 +29,7 @@ def unfused(q, k, v, *, dtype=torch.float64, layout="bshd", **options):
     s = SimpleNamespace(q=queries.spread(q.to(wide)), queries=queries)
     batch, heads, rows, dim = s.q.shape
     s.k, s.v = (keys.spread(t.to(wide)) for t in (k, v))
+    s.k, s.v = _descaled(s.k, given.k_descale), _descaled(s.v, given.v_descale)
     s.k, s.v = (t.repeat_interleave(heads // t.shape[1], 1) for t in (s.k, s.v))
     shape = (batch, heads, rows, s.k.shape[2])
 
@@ -138,6 +139,10 @@ def _visibility(queries, keys, given):
     if right is not None:
         visible = visible & (distance <= right)
     return visible[:, None], distance[:, None]
+
+
+def _descaled(bhsd, descale):
+    return bhsd if descale is None else bhsd * descale[..., None, None]
 
 
 def _per_score(tensor, shape):

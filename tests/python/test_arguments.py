@@ -15,24 +15,31 @@ from regard._arguments import DEFAULTS, GRADIENTS, INPUTS, KEYWORDS, OUTPUTS, re
 from regard._shapes import Spec, axes_of, joined_axes, result_spec
 from regard.torch import _attention, attention
 from regard.torch._launch import launch
+from regard.torch._operators import OPERATORS
 
 
 def test_the_signature_has_the_tables_keywords_and_defaults():
     parameters = inspect.signature(attention).parameters.values()
     defaults = {p.name: p.default for p in parameters if p.kind == p.KEYWORD_ONLY}
     expected = {name: DEFAULTS.get(name) for name in KEYWORDS}
-    assert defaults == expected | {"deterministic": None, "out": None, "work_list": None, "return_lse": False}
+    assert defaults == expected | {
+        "deterministic": None,
+        "out": None,
+        "work_list": None,
+        "return_lse": False,
+        "return_max_logit": False,
+    }
 
 
 def test_every_keyword_is_passed_on_under_its_own_name(monkeypatch):
     call = {name: torch.zeros(()) if name in INPUTS else name for name in ("q", "k", "v", *KEYWORDS)}
-    monkeypatch.setattr(_attention, "attend", lambda options, tensors, return_lse: [options | tensors])
+    monkeypatch.setattr(_attention, "attend", lambda options, tensors, *returned: [options | tensors])
     passed = attention(**call | {"window": (1, 2)})
     assert (passed.pop("window_left"), passed.pop("window_right"), call.pop("window")) == (1, 2, "window")
     assert {name: id(value) for name, value in passed.items()} == {n: id(value) for n, value in call.items()}
 
 
-@pytest.mark.parametrize("operator", ["forward", "backward"])
+@pytest.mark.parametrize("operator", OPERATORS)
 def test_the_operators_take_every_row(operator):
     schema = getattr(torch.ops.regard, operator).default._schema
     assert {argument.name for argument in schema.arguments} >= {*INPUTS, *DEFAULTS}

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from accuracy import LEARNED, assert_accurate, check_attention
-from support import Recorder, assert_same, fixed_dout, qkv, with_gradients
-from torch.autograd import forward_ad
+from support import Recorder, assert_same, qkv, with_gradients
 from torch.autograd.functional import jacobian
 
 from regard.torch import attention
@@ -67,50 +66,6 @@ def test_pages_have_no_gradient(device):
     out = attention(*qkv(device, grad=True), page_table=table, seqlens_kv=lengths)
     with pytest.raises(ValueError, match="page_table"):
         out.sum().backward()
-
-
-def test_there_is_no_second_derivative(device):
-    q, k, v = qkv(device, grad=True)
-    (dq,) = torch.autograd.grad(attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        (dq + q).sum().backward()
-    gradient = torch.func.grad(lambda q: attention(q, k, v).sum())
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.grad(lambda q: gradient(q).sum())(q)
-
-
-def test_there_is_no_forward_mode(device):
-    q, k, v = qkv(device)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
-    with forward_ad.dual_level():
-        attention(q, k, v)
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            attention(forward_ad.make_dual(q, k), k, v)
-
-
-@pytest.mark.parametrize("learning", [False, True])
-def test_an_exported_program_has_no_silent_tangent(learning):
-    class Model(torch.nn.Module):
-        def forward(self, q, k, v):
-            return attention(q, k, v)
-
-    q, k, v = qkv("cpu")
-    program = torch.export.export(Model(), (q, k, v)).module()
-    with torch.set_grad_enabled(learning):
-        with pytest.raises(NotImplementedError, match="forward-mode"):
-            torch.func.jvp(lambda q: program(q, k, v), (q,), (q,))
-        with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-            program(forward_ad.make_dual(q, k), k, v)
-    gradient = torch.func.grad(lambda q: (program(q, k, v) * fixed_dout(q)).sum())(q)
-    assert_same(gradient, with_gradients(attention, q, k, v)[1])
-
-
-def test_backward_has_no_silent_tangent(device):
-    q, k, v = qkv(device, grad=True)
-    out = attention(q, k, v)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.autograd.grad(out, q, forward_ad.make_dual(k.detach(), v.detach()))
 
 
 def test_gradients_may_be_batched(device):

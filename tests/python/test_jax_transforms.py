@@ -3,7 +3,6 @@
 from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax_support import assert_alike, normal, qkv, with_gradients
@@ -116,9 +115,5 @@ def test_derivatives_that_do_not_exist_raise():
 
     with pytest.raises(NotImplementedError, match="alibi_slopes"):
         jax.grad(lambda slopes: total(q, alibi_slopes=slopes))(normal(4))
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        jax.grad(lambda q: jnp.sum(jax.grad(total)(q)))(q)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(total, (q,), (q,))
     with pytest.raises(ValueError, match="page_table"):
         jax.grad(partial(total, page_table=np.array([[1], [0]]), seqlens_kv=np.array([3, 4])))(q)

@@ -1,5 +1,7 @@
 """Pretrained GPT-2 and BERT on real text. The models come from the Hugging Face hub."""
 
+import runpy
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
@@ -14,6 +16,7 @@ GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 TEXT = " ".join(topics["execmodel"].split())  # from Python's language reference
 SENTENCES = [TEXT[:110], TEXT[300:350]]
 LAYERS = (0, 4, 11)
+EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples/small_cache.py"))
 
 
 def load(kind, name):
@@ -63,6 +66,21 @@ def activations(gpt2):
 def test_gpt2s_activations_meet_the_accuracy_rule(device, activations, layer, dtype):
     q, k, v, dout = (tensor.to(device, dtype) for tensor in activations[layer])
     check_attention(q=q, k=k, v=v, dout=dout, causal=True, lse_gradient=False)
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("layer", LAYERS)
+def test_gpt2s_activations_meet_it_from_an_8_bit_cache(device, activations, layer, queries):
+    q, k, v, _ = (tensor.to(device, torch.bfloat16) for tensor in activations[layer])
+    check_attention(q=q[:, -queries:], **EXAMPLE["in_8_bits"](k, v), causal=True, learned=())
+
+
+def test_an_8_bit_cache_barely_moves_gpt2s_perplexity(gpt2):
+    exact, small = EXAMPLE["perplexities"](
+        gpt2.cpu(), encode(GPT2, [TEXT], truncation=True, max_length=128)["input_ids"]
+    )
+    assert small != exact
+    assert small == pytest.approx(exact, rel=0.03)
 
 
 def test_gpt2_matches_eager_on_a_padded_batch(device, gpt2):

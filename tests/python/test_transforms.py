@@ -11,7 +11,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from regard._arguments import GRADIENTS
 from regard.flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from regard.torch import attention, merge, scaled_dot_product_attention
-from regard.torch._operators import flatten
+from regard.torch._operators import OPERATORS
 
 compile_whole = partial(torch.compile, fullgraph=True, backend="aot_eager")
 
@@ -132,7 +132,7 @@ def test_a_compiled_call_refuses_what_an_eager_one_does(change, error, words):
 def test_the_operator_refuses_a_tensor_without_data():
     tensors = dict(zip("qkv", qkv("cpu"), strict=True)) | {"sinks": torch.zeros(4, device="meta")}
     with pytest.raises(ValueError, match="sinks is on meta"):
-        torch.ops.regard.forward(*flatten("forward", {}, tensors))
+        torch.ops.regard.forward(*OPERATORS["forward"].flatten({}, tensors))
 
 
 def test_functionalize(device):
@@ -168,11 +168,13 @@ def test_opcheck(device):
     tensors = dict(zip(("q", "k", "v", "bias", "sinks"), inputs_for(device), strict=True))
     options = {"causal": True, "window_left": 7, "deterministic": True}
     learning = {name: tensor.detach().requires_grad_() for name, tensor in tensors.items()}
-    torch.library.opcheck(torch.ops.regard.forward, flatten("forward", options, learning))
+    torch.library.opcheck(torch.ops.regard.forward, OPERATORS["forward"].flatten(options, learning))
 
-    out, lse, stats = torch.ops.regard.forward(*flatten("forward", options, tensors))
+    out, lse, stats = torch.ops.regard.forward(*OPERATORS["forward"].flatten(options, tensors))
     tensors |= {"out": out, "stats": stats, "dout": torch.randn_like(out), "dlse": torch.randn_like(lse)}
-    torch.library.opcheck(torch.ops.regard.backward, flatten("backward", options, tensors, GRADIENTS))
+    torch.library.opcheck(
+        torch.ops.regard.backward, OPERATORS["backward"].flatten(options, tensors, GRADIENTS)
+    )
 
 
 def test_meta_tensors_give_shapes():

@@ -26,6 +26,7 @@ SAME_VALUE(Element::float16, DataType_F16);
 SAME_VALUE(Element::float32, DataType_F32);
 SAME_VALUE(Element::float64, DataType_F64);
 SAME_VALUE(Element::bfloat16, DataType_BF16);
+SAME_VALUE(Element::e4m3, DataType_F8E4M3FN);
 SAME_VALUE(ErrorCode::invalid_argument, Error_Code_INVALID_ARGUMENT);
 SAME_VALUE(ErrorCode::resource_exhausted, Error_Code_RESOURCE_EXHAUSTED);
 SAME_VALUE(ErrorCode::unimplemented, Error_Code_UNIMPLEMENTED);

@@ -85,6 +85,16 @@ std::vector<Row> rows() {
          c.page_size = 16;
        }},
       {"`draft_mask`, which is forward only", [](Case& c) { c.drafts = 8; }},
+      {"k and v in e4m3, which is forward only", [](Case& c) { c.e4m3_cache = true; }},
+      {"latent decode: head dim 576, and 512 for v",
+       [](Case& c) {
+         c.sq = 1;
+         c.dim = 576;
+         c.dim_v = 512;
+         c.gradients = "";
+       }},
+      {"`return_max_logit`", [](Case& c) { c.max_scores = true; }},
+      {"forward-mode and second derivatives", [](Case& c) { c.tangents = "qkv"; }},
   };
 }
 
@@ -98,7 +108,10 @@ Description description_of(const Case& spec, regard_device device, Operation ope
   const conformance::Arguments arguments(spec, device, buffers);
   Description given{operation, arguments.problem, arguments.outputs};
   given.problem.backend = backend;
-  if (operation == Operation::backward) given.gradients = arguments.gradients;
+  if (spec.has_tangents())
+    given.operation = operation == Operation::forward ? Operation::tangent : Operation::second;
+  if (has_gradients(given.operation)) given.gradients = arguments.gradients;
+  given.tangents = arguments.tangents;
   return given;
 }
 

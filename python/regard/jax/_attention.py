@@ -11,26 +11,37 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from regard._arguments import KEYWORDS, Window, read_keywords
+from regard._arguments import KEYWORDS, Window, read_keywords, results_for
 from regard._native import judge
 from regard._reports import Explanation, explain_call
-from regard.jax._derivatives import differentiable
+from regard.jax import _derivatives  # noqa: F401
 from regard.jax._launch import first_device, platform_of
 from regard.jax._operation import Arrays, Operation, specs
+from regard.jax._primitive import bind
 
 
 @overload
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[False] = False, **keywords: Any
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
+    **keywords: Any,
 ) -> Array: ...
 @overload
 def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: Literal[True], **keywords: Any
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: Literal[True],
+    return_max_logit: Literal[False] = False,
+    **keywords: Any,
 ) -> tuple[Array, Array]: ...
 @overload
-def attention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool, **keywords: Any
-) -> Array | tuple[Array, Array]: ...
+def attention(q: ArrayLike, k: ArrayLike, v: ArrayLike, **keywords: Any) -> Any: ...
 def attention(  # type: ignore[misc]
     q: ArrayLike,
     k: ArrayLike,
@@ -60,12 +71,15 @@ def attention(  # type: ignore[misc]
     segment_pos_kv: ArrayLike | None = None,
     page_table: ArrayLike | None = None,
     draft_mask: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     backend: str | None = None,
     dropout_rate: float | None = None,
-) -> Array | tuple[Array, Array]:
-    """Fused attention, under `jit`, `grad`, `vmap`, `remat` and sharding. See docs/jax.md.
+) -> Array | tuple[Array, ...]:
+    """Fused attention, under `jit`, `grad`, `jvp`, `vmap`, `remat` and sharding. See docs/jax.md.
 
     The keywords are those of `regard.torch.attention`, with a JAX key as `rng_state`, which dropout needs.
     Under `jit`, those that are not arrays must be static.
@@ -74,7 +88,8 @@ def attention(  # type: ignore[misc]
     be Flax's 0/1 floats, and a layer that wants dropout is an error: `regard.flax` serves that one.
 
     Returns:
-        `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
+        `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
+        second derivatives by q, k, v, bias and sinks.
 
     Raises:
         TypeError, ValueError: for bad input.
@@ -88,12 +103,22 @@ def attention(  # type: ignore[misc]
         )
     if dropout_rate is not None and mask is not None:
         keywords["mask"] = jnp.asarray(mask, bool)
-    results = attend(*read_arguments(q, k, v, return_lse, keywords))
-    return (results["out"], results["lse"]) if return_lse else results["out"]
+    operation, arrays = read_arguments(q, k, v, return_lse, keywords, return_max_logit)
+    results = attend(operation, arrays)
+    if return_max_logit:
+        scores = results["max_scores"]
+        results["max_scores"] = scores.max((0, 2) if scores.ndim == 3 else 1, initial=-jnp.inf)
+    return tuple(results[name] for name in operation.results) if len(results) > 1 else results["out"]
 
 
 def explain(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, *, return_lse: bool = False, **keywords: Any
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    return_lse: bool = False,
+    return_max_logit: bool = False,
+    **keywords: Any,
 ) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing.
 
@@ -101,13 +126,13 @@ def explain(
     """
     placed = isinstance(q, Array) and not isinstance(q, jax.core.Tracer)
     device = next(iter(q.devices())) if placed else jax.local_devices()[0]  # type: ignore[union-attr]
-    operation, arrays = read_arguments(q, k, v, return_lse, keywords)
+    operation, arrays = read_arguments(q, k, v, return_lse, keywords, return_max_logit)
     tensors = specs(jax.eval_shape(_with_random_words, arrays), first_device(platform_of(device)))
     return explain_call(operation.options, tensors, operation.results)
 
 
 def read_arguments(
-    q: Any, k: Any, v: Any, return_lse: bool, keywords: Mapping[str, Any]
+    q: Any, k: Any, v: Any, return_lse: bool, keywords: Mapping[str, Any], return_max_logit: bool = False
 ) -> tuple[Operation, Arrays]:
     options, arrays = read_keywords(q, k, v, keywords)
     for name, array in arrays.items():
@@ -119,7 +144,7 @@ def read_arguments(
     if options["backend"] is None:
         # The workspace is sized when the call is compiled, so the back end may not change afterwards.
         options["backend"] = os.environ.get("REGARD_BACKEND") or None
-    return Operation.of("forward", options, ("out", "lse") if return_lse else ("out",)), arrays
+    return Operation.of("forward", options, results_for(return_lse, return_max_logit)), arrays
 
 
 def _require_fit(name: str, array: Any) -> None:
@@ -135,8 +160,7 @@ def attend(operation: Operation, arrays: Arrays) -> Arrays:
     arrays = _with_random_words(arrays)
     # This refuses bad input while tracing, on any platform.
     judge(operation.kind, operation.options, specs(arrays), operation.results)
-    results: Arrays = differentiable(operation, _varying_alike(arrays))
-    return results
+    return bind(operation, _varying_alike(arrays))
 
 
 def _with_random_words(arrays: Arrays) -> Arrays:

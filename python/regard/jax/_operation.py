@@ -1,6 +1,6 @@
 """What every layer of the binding passes down.
 
-From the outside in, the layers are `_derivatives`, `_primitive` with `_vmap`, `_partitioner` with
+From the outside in, the layers are `_primitive` with `_derivatives` and `_vmap`, `_partitioner` with
 `_sharding`, and `_launch`.
 """
 
@@ -32,7 +32,7 @@ class Operation(NamedTuple):
     """A call without its arrays. It is a static argument of `jit`, and can be written as JSON."""
 
     kind: str
-    """"forward" or "backward"."""
+    """The C ABI's operation, such as "forward"."""
     settings: tuple[tuple[str, Any], ...]
     """The options that differ from their defaults, as Python's own types."""
     results: tuple[str, ...]

@@ -2,24 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import batching, mlir, xla
 
 from regard.jax._launch import CAPTURABLE_TARGET, PLATFORMS, TARGET, launch
 from regard.jax._operation import Arrays, Operation
 from regard.jax._partitioner import partitionable_call
 from regard.jax._vmap import map_over
 
-_primitive = Primitive("regard")
-_primitive.multiple_results = True
+primitive = Primitive("regard")
+primitive.multiple_results = True
 
 
 def bind(operation: Operation, arrays: Arrays) -> Arrays:
-    results = _primitive.bind(*arrays.values(), operation=operation, names=tuple(arrays))
+    results = primitive.bind(*arrays.values(), operation=operation, names=tuple(arrays))
     return dict(zip(operation.results, results, strict=True))
 
 
@@ -40,10 +40,6 @@ def _map(
     return [results[name] for name in operation.results], [0] * len(results)
 
 
-def _refuse_second_order(*_: Any, **parameters: Any) -> NoReturn:
-    raise NotImplementedError("attention has no second derivative")
-
-
 def _lower(
     platform: str, context: mlir.LoweringRuleContext, *values: Any, operation: Operation, names: Sequence[str]
 ) -> Any:
@@ -58,9 +54,8 @@ def _lower(
     return mlir.lower_fun(run)(context, *values)
 
 
-_primitive.def_abstract_eval(_result_types)
-_primitive.def_impl(partial(xla.apply_primitive, _primitive))
-batching.primitive_batchers[_primitive] = _map
-ad.primitive_jvps[_primitive] = _refuse_second_order
+primitive.def_abstract_eval(_result_types)
+primitive.def_impl(partial(xla.apply_primitive, primitive))
+batching.primitive_batchers[primitive] = _map
 for _platform in PLATFORMS:
-    mlir.register_lowering(_primitive, partial(_lower, _platform), platform=_platform)
+    mlir.register_lowering(primitive, partial(_lower, _platform), platform=_platform)

@@ -5,6 +5,7 @@ from regard._frameworks import require
 require("torch", __name__)
 
 from regard.torch import _extensions  # noqa: F401
+from regard.torch._append import append
 from regard.torch._attention import attention, explain
 from regard.torch._dropout import dropout_mask
 from regard.torch._inference import WorkList
@@ -15,6 +16,7 @@ from regard.torch._weights import weights
 
 __all__ = [
     "WorkList",
+    "append",
     "attention",
     "dropout_mask",
     "explain",

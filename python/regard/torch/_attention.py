@@ -1,12 +1,13 @@
 """The public call."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from regard._arguments import Options, Window, read_keywords, window_sides
+from regard._arguments import Options, Window, read_keywords, results_for, window_sides
 from regard._reports import Explanation, explain_call
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._dropout import draw_rng_state
@@ -24,16 +25,26 @@ _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
+    **keywords: Any,
 ) -> Tensor: ...
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    return_max_logit: Literal[False] = False,
+    **keywords: Any,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **keywords: Any
-) -> Tensor | tuple[Tensor, Tensor]: ...
+def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any: ...
 def attention(  # type: ignore[misc]
     q: Tensor,
     k: Tensor,
@@ -63,16 +74,20 @@ def attention(  # type: ignore[misc]
     segment_pos_kv: Tensor | None = None,
     page_table: Tensor | None = None,
     draft_mask: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
     out: Tensor | None = None,
     work_list: WorkList | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     backend: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Fused attention. All options combine; docs/semantics.md defines them exactly.
 
     Args:
         q, k, v: float32, float16 or bfloat16, with any strides. k and v may have fewer heads than q.
+            For forward only, both may be float8_e4m3fn.
         layout: the order of their axes: "bshd", "bhsd", "sbhd", or "thd" for packed sequences.
         scale: multiplies q·k. By default 1 / sqrt(dim).
         causal: hides the keys after each query's diagonal.
@@ -93,15 +108,18 @@ def attention(  # type: ignore[misc]
         page_table: [b, pages]. k and v are then [total pages, page size, heads, dim]. Forward only.
         draft_mask: boolean [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last
             keys, it says which of those keys each query sees. Forward only.
+        k_descale, v_descale: what 8-bit k and v are multiplied by. float32; they broadcast to [b, kv heads].
         out: where to write the result. As with PyTorch's own `out`, no input may need a gradient.
         work_list: shared by the layers of one serving step, to save launches. Not with gradients either.
         deterministic: whether backward gives the same bits every time. None follows
             `torch.use_deterministic_algorithms` and REGARD_DETERMINISTIC.
         return_lse: also return the logarithm of each softmax's sum: float32 [b, h, sq], or [h, tokens].
+        return_max_logit: also return each head's largest visible score: float32 [h], with no gradient.
         backend: the back end that must run the call. By default the first that is able does.
 
     Returns:
-        `out` in q's layout, or `(out, lse)`. Gradients flow from both to q, k, v, bias and sinks.
+        `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
+        second derivatives by q, k, v, bias and sinks.
 
     Raises:
         TypeError, ValueError: for bad input.
@@ -120,24 +138,38 @@ def attention(  # type: ignore[misc]
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv, "page_table": page_table,
         "segment_ids_q": segment_ids_q, "segment_ids_kv": segment_ids_kv,
         "segment_pos_q": segment_pos_q, "segment_pos_kv": segment_pos_kv,
-        "draft_mask": draft_mask, "out": out,
+        "draft_mask": draft_mask, "k_descale": k_descale, "v_descale": v_descale, "out": out,
     }
     # fmt: on
-    outputs = attend_as_given(options, tensors, return_lse, work_list)
-    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+    outputs = attend_as_given(options, tensors, return_lse, work_list, return_max_logit)
+    if not (return_lse or return_max_logit):
+        return outputs[0]
+    return tuple(outputs[n] for n in range(1 + bool(return_lse) + bool(return_max_logit)))
 
 
 @torch.fx.wrap
 def attend_as_given(
-    options: Options, given: Mapping[str, Any], return_lse: bool, work_list: WorkList | None = None
+    options: Options,
+    given: Mapping[str, Any],
+    return_lse: bool,
+    work_list: WorkList | None = None,
+    return_max_logit: bool = False,
 ) -> Sequence[Tensor]:
     """`attend` on a caller's arguments, which may still need checking, autocast and a state for dropout."""
     tensors = _read_tensors(given)
     if options["dropout_p"] and "rng_state" not in tensors:
         tensors["rng_state"] = draw_rng_state(tensors["q"].device)
     if work_list is not None or "out" in tensors:
-        return infer(options, tensors, return_lse, work_list)
-    return attend(options, tensors, return_lse)
+        outputs = infer(options, tensors, return_lse, return_max_logit, work_list)
+    else:
+        outputs = attend(options, tensors, return_lse, return_max_logit)
+    return (*outputs[:-1], _largest_by_head(outputs[-1])) if return_max_logit else outputs
+
+
+def _largest_by_head(max_scores: Tensor) -> Tensor:
+    if max_scores.numel() == 0:
+        return max_scores.new_full(max_scores.shape[-2:-1], -math.inf)
+    return max_scores.amax((0, 2) if max_scores.dim() == 3 else 1)
 
 
 def explain(
@@ -148,14 +180,14 @@ def explain(
     out: Tensor | None = None,
     work_list: WorkList | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     **keywords: Any,
 ) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
     options, tensors = read_arguments(q, k, v, keywords)
-    results: tuple[str, ...] = ("lse",) if return_lse else ()
+    results = results_for(return_lse, return_max_logit)
     if out is not None:
-        return explain_call(options, tensors | {"out": out}, results)
-    results = ("out", *results)
+        return explain_call(options, tensors | {"out": out}, results[1:])
     return explain_call(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
 
 

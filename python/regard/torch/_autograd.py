@@ -1,31 +1,43 @@
-"""Derivatives, and the choice between the direct path to the library and the operators."""
+"""First derivatives, and the choice between the direct path to the library and the operators."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
 
-from regard._arguments import GRADIENTS, Options, environment_flag
+from regard._arguments import GRADIENTS, Options, environment_flag, results_for
 from regard._native import quick_environment_flag
+from regard.torch._higher_order import saved_for_jvp, tangents_in, tangents_of_outputs
 from regard.torch._launch import Names, Tensors, launch
-from regard.torch._operators import LIBRARY, dispatch, unflatten
-from regard.torch._private import Derivative, has_storage, needs_dispatcher, register_derivative
+from regard.torch._operators import LIBRARY, OPERATORS, Operator, dispatch
+from regard.torch._private import (
+    Derivative,
+    has_storage,
+    needs_dispatcher,
+    register_derivative,
+)
 
 _GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
 
-def attend(options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
-    """Differentiable `[out]`, or `[out, lse]`."""
-    results = ("out", "lse") if return_lse else ("out",)
+def attend(
+    options: Options, tensors: Tensors, return_lse: bool, return_max_scores: bool = False
+) -> Sequence[Tensor]:
+    """`out`, and then as asked `lse` and `max_scores`. The first two are differentiable."""
+    results = results_for(return_lse, return_max_scores)
     if needs_dispatcher(tensors.values()):
         return dispatch("forward", with_determinism(options, environment_flag), tensors, results)
     options = with_determinism(options)
     if not needs_backward(tensors):
         return launch("forward", options, tensors, results)
     computed = launch("forward", options, tensors, (*results, "stats"))
-    return RegardAttention.apply(*tensors.values(), (options, tensors, computed))
+    if not return_max_scores:
+        return RegardAttention.apply(*tensors.values(), (options, tensors, computed))
+    *others, max_scores, stats = computed
+    return *RegardAttention.apply(*tensors.values(), (options, tensors, (*others, stats))), max_scores
 
 
 def with_determinism(options: Options, is_set: Callable[[str], bool] = quick_environment_flag) -> Options:
@@ -84,32 +96,29 @@ class RegardAttention(Derivative):
         gradients = iter(run("backward", ctx.options, tensors, gradients_of(compress(ctx.names, needed))))
         return tuple([next(gradients) if wanted else None for wanted in needed])
 
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> Any:
-        raise NotImplementedError("attention has no forward-mode derivative")
 
-
-class RegardGradients(RegardAttention):
-    """Inside a graph, a derivative of the gradients must fail, and not count as zero."""
+class RegardOperator(RegardAttention):
+    """The same for the operator, which alone meets forward mode."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        return tuple(arguments[-1])
+        _, tensors, results = arguments[-1]
+        ctx.save_for_forward(*tensors.values(), results[0], results[-1])
+        return RegardAttention.forward(ctx, *arguments)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        raise NotImplementedError("attention has no second derivative")
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        with saved_for_jvp(ctx) as tensors:
+            return tuple(
+                tangents_of_outputs(ctx.options, tensors | tangents_in(ctx.names, tangents)).values()
+            )
 
 
-def _forward_history(results: tuple[Tensor, ...], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    options, tensors, _ = unflatten("forward", arguments)
-    return *RegardAttention.apply(*tensors.values(), (options, tensors, results)), results[-1]
-
-
-def _backward_history(results: list[Tensor], arguments: Sequence[Any]) -> list[Tensor]:
-    return list(RegardGradients.apply(*unflatten("backward", arguments)[1].values(), results))
+def _attach(operator: Operator, results: tuple[Tensor, ...], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    options, tensors, _ = operator.unflatten(arguments)
+    return *RegardOperator.apply(*tensors.values(), (options, tensors, results[:3])), *results[2:]
 
 
 RegardAttention.fix_backward()
-register_derivative(LIBRARY, "forward", _forward_history)
-register_derivative(LIBRARY, "backward", _backward_history)
+for _name in ("forward", "forward_with_max"):
+    register_derivative(LIBRARY, _name, partial(_attach, OPERATORS[_name]))

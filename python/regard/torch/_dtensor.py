@@ -11,14 +11,16 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from regard._arguments import ARGUMENTS, GRADIENTS
 from regard._shapes import axes_of
-from regard.torch._operators import flatten, unflatten
+from regard.torch._operators import OPERATORS, Operator
 
 Roles = list[str | None]
 """What each dimension of the mesh splits: "b", "h" or nothing."""
 
 
-def _run(operation: str, _: type, operator: Any, types: Any, arguments: Any, keywords: Any) -> list[Tensor]:
-    options, tensors, results = unflatten(operation, arguments)
+def _run(
+    operator: Operator, _: type, function: Any, types: Any, arguments: Any, keywords: Any
+) -> list[Tensor]:
+    options, tensors, results = operator.unflatten(arguments)
     mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
     axes = {name: _axes(name, t, options["layout"], "page_table" in tensors) for name, t in tensors.items()}
     roles = _choose_roles(mesh, tensors, axes)
@@ -36,7 +38,7 @@ def _run(operation: str, _: type, operator: Any, types: Any, arguments: Any, key
         gradient = DTensor.from_local(part, mesh, _placements(axes[GRADIENTS[name]], roles, Partial()))
         return gradient if isinstance(tensors[GRADIENTS[name]], DTensor) else gradient.full_tensor()
 
-    return list(map(whole, results, operator(*flatten(operation, options, local, results))))
+    return list(map(whole, results, function(*operator.flatten(options, local, results))))
 
 
 def _axes(name: str, tensor: Tensor, layout: str, paged: bool) -> str:
@@ -102,5 +104,5 @@ def _origin(origin: list[int], mesh: DeviceMesh, roles: Roles, q: Tensor, axes: 
     return [origin[0] + starts["b"], origin[1] + starts["h"], *origin[2:]]
 
 
-for _operation in ("forward", "backward"):
-    torch.library.register_torch_dispatch(f"regard::{_operation}", DTensor, partial(_run, _operation))
+for _name, _operator in OPERATORS.items():
+    torch.library.register_torch_dispatch(f"regard::{_name}", DTensor, partial(_run, _operator))

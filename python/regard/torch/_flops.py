@@ -7,11 +7,16 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from regard.torch._operators import unflatten
+from regard.torch._operators import OPERATORS, Operator
+
+# The products with k's head dim, and those with v's. Backward computes the scores again, then dq and dk; and
+# the weights' gradient and dv. A product's tangent is two more, or one where dout is a factor.
+_PRODUCTS = {"forward": (1, 1), "backward": (3, 2), "tangent": (3, 3), "second": (7, 3)}
 
 
-def _count(operation: str, key_products: int, value_products: int, *arguments: Any, out_val: Any) -> Any:
-    options, tensors, _ = unflatten(operation, arguments)
+def _count(operator: Operator, *arguments: Any, out_val: Any) -> Any:
+    key_products, value_products = _PRODUCTS[operator.operation]
+    options, tensors, _ = operator.unflatten(arguments)
     call: dict[str, Any] = options | tensors
     q, v, layout = call["q"], call["v"], call["layout"]
     batch = call["cu_seqlens_q"].shape[0] - 1 if layout == "thd" else q.shape[layout.index("b")]
@@ -41,6 +46,5 @@ def _has_data(tensor: Tensor | None) -> TypeGuard[Tensor]:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
-register_flop_formula(torch.ops.regard.forward, get_raw=True)(partial(_count, "forward", 1, 1))
-# Backward computes the scores again, then dq and dk; and with v's head dim, the weights' gradient and dv.
-register_flop_formula(torch.ops.regard.backward, get_raw=True)(partial(_count, "backward", 3, 2))
+for _name, _operator in OPERATORS.items():
+    register_flop_formula(getattr(torch.ops.regard, _name), get_raw=True)(partial(_count, _operator))

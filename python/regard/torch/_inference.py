@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard._arguments import Options
+from regard._arguments import Options, results_for
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._launch import Tensors, launch
 from regard.torch._private import needs_dispatcher
@@ -25,7 +25,7 @@ class WorkList:
 
 
 def infer(
-    options: Options, tensors: Tensors, return_lse: bool, work_list: WorkList | None
+    options: Options, tensors: Tensors, return_lse: bool, return_max_scores: bool, work_list: WorkList | None
 ) -> Sequence[Tensor]:
     """`attend`, where `tensors` may have "out"."""
     if not isinstance(work_list, WorkList | None):
@@ -39,17 +39,17 @@ def infer(
     inputs = dict(tensors)
     out = inputs.pop("out", None)
     if needs_dispatcher(tensors.values()) or (out is not None and _shares_storage(out, inputs)):
-        result, *lse = attend(options, inputs, return_lse)
-        return result if out is None else _copy(result, out), *lse
+        result, *others = attend(options, inputs, return_lse, return_max_scores)
+        return result if out is None else _copy(result, out), *others
 
     kept = None
     if work_list is not None and inputs["q"].is_cuda:
         kept = work_list._by_capturing[torch.cuda.is_current_stream_capturing()]
-    results = ("lse",) if return_lse else ()
+    results = results_for(return_lse, return_max_scores)
     if out is None:
-        return launch("forward", with_determinism(options), inputs, ("out", *results), kept)
+        return launch("forward", with_determinism(options), inputs, results, kept)
     torch.autograd.graph.increment_version(out)
-    return out, *launch("forward", with_determinism(options), tensors, results, kept)
+    return out, *launch("forward", with_determinism(options), tensors, results[1:], kept)
 
 
 def _copy(result: Tensor, out: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ Tensors = dict[str, Tensor]
 Names = tuple[str, ...]
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
-_EVENTS = {"forward": "regard::attention", "backward": "regard::attention_backward"}
+_EVENTS = {name: f"regard::attention_{name}" for name in ("backward", "tangent", "second")}
+_EVENTS["forward"] = "regard::attention"
 
 
 def launch(

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from regard.torch import _private, _unfused
-from regard.torch._operators import unflatten
+from regard.torch._operators import OPERATORS
 
 
 def _decompose(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    options, tensors, _ = unflatten("forward", arguments)
+    options, tensors, _ = OPERATORS["forward"].unflatten(arguments)
     call = options | tensors
     if call["dropout_p"]:
         raise ValueError(f"dropout_p is {call['dropout_p']}; it must be 0 for ONNX, so export in eval mode")

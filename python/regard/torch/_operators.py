@@ -1,17 +1,28 @@
-"""Forward and backward as `torch.library` operators, for compilers, transforms and dispatch modes.
+"""The operations as `torch.library` operators, for compilers, transforms and dispatch modes.
 
 Their arguments are those of the table. Plain eager calls go around them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, INPUTS, LAYOUTS, OUTPUTS, Options, choice
+from regard._arguments import (
+    ARGUMENTS,
+    DEFAULTS,
+    GRADIENTS,
+    INPUTS,
+    LAYOUTS,
+    OUTPUT_TANGENTS,
+    OUTPUTS,
+    TANGENTS,
+    Options,
+    choice,
+)
 from regard._native import check_options
 from regard._shapes import Spec, result_spec
 from regard.torch._launch import Names, Tensors, launch
@@ -33,33 +44,51 @@ _ROWS = [name for name, argument in ARGUMENTS.items() if argument.holder == "pro
 _FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
 _TENSORS, _OPTIONS = ([name for name in _FIRST if name in kind] for kind in (INPUTS, DEFAULTS))
 _LATER = _ROWS[len(_FIRST) :]
-PARAMETERS = {
-    "forward": (*_TENSORS, *_OPTIONS, *_LATER),
-    "backward": (*_TENSORS, "out", "stats", "dout", "dlse", *_OPTIONS, "wanted", *_LATER),
+_SAVED = ("out", "stats")
+_COTANGENTS = ("dout", "dlse")
+
+
+class Operator(NamedTuple):
+    operation: str
+    parameters: Names
+    results: Names = ()
+    """Without these, it returns a list of the gradients that are `wanted`."""
+
+    def flatten(self, options: Options, tensors: Tensors, results: Names = ()) -> list[Any]:
+        call = {**DEFAULTS, **options, **tensors, "wanted": [name in results for name in GRADIENTS]}
+        return [call.get(name) for name in self.parameters]
+
+    def unflatten(self, arguments: Sequence[Any]) -> tuple[Options, Tensors, Names]:
+        """The dispatcher leaves out the last arguments where they have their defaults."""
+        call = dict(zip(self.parameters, arguments, strict=False))
+        options = {name: call.pop(name, default) for name, default in DEFAULTS.items()}
+        options["dropout_origin"] = tuple(options["dropout_origin"])
+        gradients = tuple(compress(GRADIENTS, call.pop("wanted", ())))
+        tensors = {name: tensor for name, tensor in call.items() if tensor is not None}
+        return options, tensors, self.results or gradients
+
+
+OPERATORS = {
+    "forward": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), OUTPUTS),
+    # Saved programs fix forward's results too.
+    "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
+    "backward": Operator("backward", (*_TENSORS, *_SAVED, *_COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
+    # It takes forward's results only for its own derivative.
+    "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
+    "second": Operator(
+        "second",
+        (*_TENSORS, *_SAVED, *_COTANGENTS, *TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
+    ),
 }
-
-
-def flatten(operation: str, options: Options, tensors: Tensors, results: Names = OUTPUTS) -> list[Any]:
-    call = {**DEFAULTS, **options, **tensors, "wanted": [name in results for name in GRADIENTS]}
-    return [call.get(name) for name in PARAMETERS[operation]]
-
-
-def unflatten(operation: str, arguments: Sequence[Any]) -> tuple[Options, Tensors, Names]:
-    """The dispatcher leaves out the last arguments where they have their defaults."""
-    call = dict(zip(PARAMETERS[operation], arguments, strict=False))
-    options = {name: call.pop(name, default) for name, default in DEFAULTS.items()}
-    options["dropout_origin"] = tuple(options["dropout_origin"])
-    gradients = tuple(compress(GRADIENTS, call.pop("wanted", ())))
-    tensors = {name: tensor for name, tensor in call.items() if tensor is not None}
-    return options, tensors, OUTPUTS if operation == "forward" else gradients
 
 
 def dispatch(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
     """Like `launch`, but differentiable."""
     check(options, tensors)
-    computed = getattr(torch.ops.regard, operation)(*flatten(operation, options, tensors, results))
-    order = OUTPUTS if operation == "forward" else [name for name in GRADIENTS if name in results]
-    return [computed[order.index(name)] for name in results]
+    name = "forward_with_max" if "max_scores" in results else operation
+    computed = getattr(torch.ops.regard, name)(*OPERATORS[name].flatten(options, tensors, results))
+    order = OPERATORS[name].results or [gradient for gradient in GRADIENTS if gradient in results]
+    return [computed[order.index(result)] for result in results]
 
 
 def check(options: Options, tensors: Tensors) -> None:
@@ -93,39 +122,47 @@ def _declare(name: str) -> str:
     return f"{kind}{'?' if default is None else ''} {name}{f'={default}' if name in _LATER else ''}"
 
 
-def _define(operation: str, returned: type, returns: str) -> None:
+def _define(name: str, operator: Operator) -> None:
+    returned = tuple if operator.results else list
+    parameters = ", ".join(map(_declare, operator.parameters))
+
     def compute(kernel: Any, *arguments: Any) -> Any:
-        return returned(kernel(operation, *unflatten(operation, arguments)))
+        return returned(kernel(operator.operation, *operator.unflatten(arguments)))
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
-        mapped = {n: dim for n, dim in zip(PARAMETERS[operation], dims, strict=False) if type(dim) is int}
-        call = unflatten(operation, arguments)
-        results = map_over(partial(dispatch, operation), info.batch_size, mapped, *call)
+        mapped = {n: dim for n, dim in zip(operator.parameters, dims, strict=False) if type(dim) is int}
+        call = operator.unflatten(arguments)
+        results = map_over(partial(dispatch, operator.operation), info.batch_size, mapped, *call)
         return returned(results), returned([0] * len(results))
 
     # The results' strides follow the inputs', so a compiler must not change those.
     tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)
-    LIBRARY.define(f"{operation}({', '.join(map(_declare, PARAMETERS[operation]))}) -> {returns}", tags=tags)
-    LIBRARY.impl(operation, partial(compute, launch), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"regard::{operation}", partial(compute, _fake), lib=LIBRARY)
-    torch.library.register_vmap(f"regard::{operation}", batched, lib=LIBRARY)
+    LIBRARY.define(f"{name}({parameters}) -> {_tuple_of(operator.results) or 'Tensor[]'}", tags=tags)
+    LIBRARY.impl(name, partial(compute, launch), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"regard::{name}", partial(compute, _fake), lib=LIBRARY)
+    torch.library.register_vmap(f"regard::{name}", batched, lib=LIBRARY)
+    if not operator.results:
+        _define_looped(name, parameters)
 
 
-def _define_looped_backward() -> None:
+def _tuple_of(results: Collection[str]) -> str:
+    return f"({', '.join(['Tensor'] * len(results))})" if results else ""
+
+
+def _define_looped(name: str, parameters: str) -> None:
     """`is_grads_batched` uses PyTorch's older `vmap`, which loops only over operators that return no list."""
 
     def padded(*arguments: Any) -> tuple[Tensor | None, ...]:
-        return (*torch.ops.regard.backward(*arguments), *[None] * len(GRADIENTS))[: len(GRADIENTS)]
+        return (*getattr(torch.ops.regard, name)(*arguments), *[None] * len(GRADIENTS))[: len(GRADIENTS)]
 
     def looped(*arguments: Any) -> list[Tensor]:
-        return [gradient for gradient in torch.ops.regard.padded_backward(*arguments) if gradient is not None]
+        gradients = getattr(torch.ops.regard, f"padded_{name}")(*arguments)
+        return [gradient for gradient in gradients if gradient is not None]
 
-    parameters, returns = map(_declare, PARAMETERS["backward"]), ["Tensor"] * len(GRADIENTS)
-    LIBRARY.define(f"padded_backward({', '.join(parameters)}) -> ({', '.join(returns)})")
-    LIBRARY.impl("padded_backward", padded, "CompositeImplicitAutograd")
-    LIBRARY.impl("backward", looped, "Batched")
+    LIBRARY.define(f"padded_{name}({parameters}) -> {_tuple_of(GRADIENTS)}")
+    LIBRARY.impl(f"padded_{name}", padded, "CompositeImplicitAutograd")
+    LIBRARY.impl(name, looped, "Batched")
 
 
-_define("forward", tuple, "(Tensor, Tensor, Tensor)")
-_define("backward", list, "Tensor[]")
-_define_looped_backward()
+for _name, _operator in OPERATORS.items():
+    _define(_name, _operator)

@@ -14,6 +14,7 @@ from torch._C import _is_tracing, _len_torch_dispatch_stack
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import _disable_current_modes
@@ -56,6 +57,23 @@ class Derivative(torch.autograd.function._SingleLevelFunction):
     def fix_backward(cls) -> None:
         """Otherwise autograd searches for `backward` each time, in Python."""
         cls._backward_cls.apply = cls.backward  # type: ignore[attr-defined]
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return (
+        forward_ad._current_level >= 0
+        and tensor.is_floating_point()
+        and forward_ad.unpack_dual(tensor).tangent is not None
+    )
+
+
+def primal_of(tensor: Tensor) -> Tensor:
+    """Without its tangent in the innermost transform. A compiled graph leaves the current level unset."""
+    return forward_ad.unpack_dual(tensor, level=0).primal if tensor.is_floating_point() else tensor
+
+
+# Autograd turns forward mode off around a `jvp`, for every level of `torch.func`.
+with_outer_forward_mode = partial(forward_ad._set_fwd_grad_enabled, True)
 
 
 def register_derivative(library: torch.library.Library, name: str, attach: Callable[..., Any]) -> None:
@@ -156,7 +174,7 @@ def may_be_recomputed() -> bool:
 
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 TRACED_TYPES = (FakeTensor, FunctionalTensor)

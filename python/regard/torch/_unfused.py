@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
 def spread(call: Call, name: str, room: int) -> Tokens:
     """q, k or v. With `thd`, each sequence gets `room` tokens."""
     side = "q" if name == "q" else "kv"
-    values, lengths, table = call[name], call.get(f"seqlens_{side}"), call.get("page_table")
+    values, lengths, table = call[name].float(), call.get(f"seqlens_{side}"), call.get("page_table")
     if side == "kv" and table is not None:
         values = values[table.clamp(0, values.shape[0] - 1)].flatten(1, 2)
     elif call["layout"] == "thd":
@@ -38,12 +38,14 @@ def spread(call: Call, name: str, room: int) -> Tokens:
     else:
         values = values.permute([call["layout"].index(axis) for axis in "bshd"])
 
+    if (descale := call.get(f"{name}_descale")) is not None:
+        values = values * descale[(None,) * (2 - descale.dim())][:, None, :, None]
     ids = call.get(f"segment_ids_{side}")
     batch, tokens = values.shape[:2]
     ids = values.new_ones(batch, tokens, dtype=torch.int32) if ids is None else _fit(ids, 1, tokens)
     lengths = ids.new_full((batch,), tokens) if lengths is None else lengths
     ids = ids * (torch.arange(tokens, device=ids.device) < lengths[:, None])
-    return Tokens(values.float().masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids, lengths)
+    return Tokens(values.masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids, lengths)
 
 
 def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:

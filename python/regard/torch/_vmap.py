@@ -1,4 +1,4 @@
-"""`torch.vmap` for both operators: one launch where the mapped axis can join the batch, or else a loop."""
+"""`torch.vmap` for the operators: one launch where the mapped axis can join the batch, or else a loop."""
 
 from collections.abc import Callable, Mapping, Sequence
 

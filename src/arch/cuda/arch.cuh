@@ -124,6 +124,13 @@ struct Arch {
              pack<T>(at[1][2], at[1][3])}};
   }
 
+  // Where each 16-bit element was loaded as two of e4m3: the first or the second of each, in Float16.
+  REGARD_DEVICE static Right widen_bytes(Right pairs, int byte) {
+    REGARD_UNROLL
+    for (uint32_t& word : pairs.word) word = widen_pair(__byte_perm(word, 0, 0x3120), byte);
+    return pairs;
+  }
+
   template <class T>
   REGARD_DEVICE static void store_fragment(arch::SharedFragment to, const Sums& sums) {
     const Left packed = to_left<T>(sums);
@@ -168,6 +175,18 @@ struct Arch {
     float wide = 0;
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
     return wide;
+  }
+
+  // The two e4m3 in one half of a word, as two Float16.
+  REGARD_DEVICE static uint32_t widen_pair(uint32_t word, int half) {
+#if __CUDA_ARCH__ >= 890
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * half)));
+#else
+    constexpr uint32_t units = 0x5C005C00;  // Float8::float16_unit, twice
+    word = Float8::to_float16(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424), 0x10001U);
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(units));
+#endif
+    return word;
   }
 
   // Rounded, and never fused with an addition.

@@ -93,6 +93,11 @@ struct Arch {
     return left;
   }
 
+  __attribute__((noinline)) static Right widen_bytes(Right pairs, int byte) {
+    for (uint16_t& pair : pairs.elements) pair = static_cast<uint16_t>(widen_pair(pair, 0) >> 16 * byte);
+    return pairs;
+  }
+
   template <class T>
   __attribute__((noinline)) static void store_fragment(arch::SharedFragment to, const Sums& sums) {
     const Left mine = to_left<T>(sums);
@@ -120,6 +125,10 @@ struct Arch {
   template <class T>
   static float widen(T value) {
     return value.value();
+  }
+  __attribute__((noinline)) static uint32_t widen_pair(uint32_t word, int half) {
+    const auto value = [&](int byte) { return Float8{static_cast<uint8_t>(word >> 8 * byte)}.value(); };
+    return pack<Float16>(value(2 * half), value(2 * half + 1));
   }
 
   static float product(float a, float b) { return a * b; }

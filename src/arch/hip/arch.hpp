@@ -115,6 +115,10 @@ struct Lanes {
 
   REGARD_DEVICE static float widen(BFloat16 value) { return value.value(); }
   REGARD_DEVICE static float widen(Float16 value) { return bits_as<_Float16>(value); }
+  REGARD_DEVICE static uint32_t widen_pair(uint32_t word, int half) {
+    const auto pair = bits_as<Vector<_Float16, 2>>(Float8::to_float16_pair(word, 2 * half, 2 * half + 1));
+    return bits_as<uint32_t>(pair * static_cast<_Float16>(Float8::float16_unit));
+  }
 
   REGARD_DEVICE static float product(float a, float b) {
 #pragma clang fp contract(off)

@@ -79,6 +79,13 @@ struct WithFragments : Lanes {
     return to_operand(rounded<T>(sums));
   }
 
+  REGARD_DEVICE static Right widen_bytes(Right pairs, int byte) {
+    REGARD_UNROLL
+    for (uint32_t& word : pairs.word)
+      word = Lanes::widen_pair((word >> 8 * byte & 0xFFU) | (word >> (8 * byte + 8) & 0xFF00U), 0);
+    return pairs;
+  }
+
   template <class T>
   REGARD_DEVICE static void store_fragment(arch::SharedFragment to, const Sums& sums) {
     Lanes::store_shared(to.at(own_row(), own_column()), rounded<T>(sums));

@@ -57,6 +57,17 @@ REGARD_INLINE void store_floats(T* to, Floats x, int count) {
   }
 }
 
+// Widens a row of e4m3. `to` has room up to a whole vector.
+REGARD_INLINE void widen_row(const Float8* from, int count, float* to) {
+  using Bytes = uint8_t __attribute__((vector_size(lanes)));
+  for (int n = 0; n < count; n += lanes) {
+    const Bits part = count - n >= lanes ? Bits{} : load_bytes(from + n, count - n);
+    const auto bytes = count - n >= lanes ? load<Bytes>(from + n) : load<Bytes>(&part);
+    const Halves halves = Float8::to_float16(__builtin_convertvector(bytes, Halves) << 8, uint16_t{1});
+    store(to + n, from_float16(halves) * Float8::float16_unit);
+  }
+}
+
 // Calls `action` with a value of the floating-point type that `dtype` names.
 template <class Action>
 REGARD_INLINE void with_type(DType dtype, Action action) {

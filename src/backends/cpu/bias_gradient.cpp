@@ -112,8 +112,10 @@ void write_gradients_from_deltas(const Call& call, const Entries& entries, const
         if (stats.sum == 0) continue;
         const double dsink =
             -std::exp(sink - stats.max) / stats.sum * deltas[entry.row_number(problem.heads, head, i)];
-        const double dlse =
-            gradients.dlse.given() ? gradients.dlse.load(entry.query_offset(gradients.dlse, head, i)) : 0;
+        // A query's dx and dsink add up to dlse, which has no tangent.
+        const double dlse = gradients.dlse.given() && call.operation == Operation::backward
+                                ? gradients.dlse.load(entry.query_offset(gradients.dlse, head, i))
+                                : 0;
         dsinks.add(0, head, 0, 0, dsink);
         dbias.add(entry.batch, head, i, 0, dlse - dsink);
       }

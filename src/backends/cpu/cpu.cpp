@@ -59,12 +59,12 @@ class CpuBackend final : public Backend {
             extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
             packing,       segments,    pages,   causal,       window,        softcap,
             dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
-            partial_keys,  drafts};
+            partial_keys,  drafts,      tangent, second,       e4m3_cache,    max_scores};
   }
 
   Plan plan(const Call& planned) const override {
     const Isa isa = isa_for(planned);
-    const auto run = planned.operation == Operation::forward ? cpu::run_forward : cpu::run_backward;
+    const auto run = has_gradients(planned.operation) ? cpu::run_backward : cpu::run_forward;
     return host_plan(sentence(simd::name_of(isa), ' ', name_of(planned.operation)),
                      [=](const Call& call, int threads) { run(call, kernels_of(isa), threads); });
   }
@@ -74,7 +74,7 @@ class CpuBackend final : public Backend {
     const std::vector<std::string>& allowed = support(0).variants;
     if (allowed.empty()) return Isa::baseline;
     const Isa isa = *find_isa(call.variant.empty() ? allowed.back() : call.variant);
-    return isa == Isa::avx512_bf16 && call.problem.q.dtype != DType::bfloat16 ? Isa::avx512 : isa;
+    return isa == Isa::avx512_bf16 && call.problem.k.dtype != DType::bfloat16 ? Isa::avx512 : isa;
   }
 
   std::vector<DeviceSupport> support_by_cap_;  // as `all_isas`, and then for a name that is not one of them

@@ -19,12 +19,14 @@ struct KeySplit {
   int32_t part_keys;
   Interval parts;
 
-  KeySplit(const Problem& problem, const Entry& entry) {
+  KeySplit(const Call& call, const Entry& entry) {
+    const Problem& problem = call.problem;
     // With 32 keys to a row or more, the partial results are small beside the values.
     const int64_t rows = lesser<int64_t>(int64_t{entry.queries()} * problem.group, INT32_MAX / 64);
     part_keys =
         static_cast<int32_t>(round_up<int64_t>(32 * rows, std::lcm(prefill_block_keys, max_block_keys)));
-    parts = keys_seen(problem, entry, {0, entry.queries()}).tiles_touched(part_keys);
+    if (call.operation == Operation::forward)
+      parts = keys_seen(problem, entry, {0, entry.queries()}).tiles_touched(part_keys);
   }
 
   int32_t count() const { return greater(parts.size(), 1); }
@@ -40,13 +42,10 @@ class ForwardPass {
         threads_(threads, entries_.work()) {}
 
   void run() {
-    fill_query_padding(call_.outputs.out, problem_.dim_v, 0);
-    fill_query_padding(call_.outputs.lse, 1, -infinity);
-    fill_query_padding(call_.outputs.stats, 2, 0);
-
+    write_padding();
     Scratch scratch;
     int64_t floats = 0;
-    for (const Entry& entry : entries_.all()) floats += partials_needed(entry, KeySplit(problem_, entry));
+    for (const Entry& entry : entries_.all()) floats += partials_needed(entry, KeySplit(call_, entry));
     partials_ = scratch.take<float>(floats);
     for (const Entry& entry : entries_.all()) plan(entry);
 
@@ -63,6 +62,18 @@ class ForwardPass {
     double work;
   };
 
+  void write_padding() const {
+    fill_query_padding(result(), problem_.dim_v, 0);
+    if (call_.operation == Operation::tangent) return fill_query_padding(call_.tangents.tlse, 1, 0);
+    fill_query_padding(call_.outputs.lse, 1, -infinity);
+    fill_query_padding(call_.outputs.stats, 2, 0);
+    fill_query_padding(call_.outputs.max_scores, 1, -infinity);
+  }
+
+  const View& result() const {
+    return call_.operation == Operation::forward ? call_.outputs.out : call_.tangents.tout;
+  }
+
   void run_task(ForwardTask task, const ForwardTask* next) const {
     Prefetcher ahead;
     if (next != nullptr && !task.entry->decodes(problem_)) {
@@ -72,9 +83,9 @@ class ForwardPass {
       expect_queries(ahead, *next->entry, problem_.q, problem_.dim, bounds_of(*next));
     }
     if (task.partials == nullptr)
-      expect_queries(ahead, *task.entry, call_.outputs.out, problem_.dim_v, bounds_of(task));
+      expect_queries(ahead, *task.entry, result(), problem_.dim_v, bounds_of(task));
     std::vector<Interval> blocks;
-    if (!task.entry->decodes(problem_))
+    if (!task.entry->decodes(problem_) || call_.operation == Operation::tangent)
       blocks = entries_.index_of(*task.entry).blocks_seen(bounds_of(task), task.keys, prefill_block_keys);
     task.blocks = {blocks.data(), static_cast<int32_t>(blocks.size())};
     kernels_.forward(call_, task, ahead);
@@ -99,7 +110,7 @@ class ForwardPass {
   void plan(const Entry& entry) {
     if (entry.queries() == 0) return;
     const PanelGrid grid = panels_of(entry);
-    const KeySplit split(problem_, entry);
+    const KeySplit split(call_, entry);
     const int64_t most = panels_per_task(entry, grid, split);
     if (split.count() == 1) {
       add_tasks({.entry = &entry, .keys = {0, entry.keys()}}, grid, most);
@@ -116,7 +127,8 @@ class ForwardPass {
 
   // As many as the cache holds, since they share the packing of the keys, unless threads would go idle.
   int64_t panels_per_task(const Entry& entry, const PanelGrid& grid, const KeySplit& split) const {
-    const int row_bytes = problem_.dim * kernels_.operand_bytes + (problem_.dim_v + line_floats) * 4;
+    const int row_bytes = (problem_.dim * kernels_.operand_bytes + (problem_.dim_v + line_floats) * 4) *
+                          (has_tangents(call_.operation) ? 2 : 1);
     // In decode a panel is a head, and a page of memory for each key is as good as more.
     const int64_t fitting = entry.decodes(problem_)
                                 ? ceil_div(4096, problem_.dim * size_of(problem_.k.dtype))

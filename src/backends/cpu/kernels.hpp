@@ -10,7 +10,8 @@ struct Kernels {
   int operand_bytes;  // of a packed element of q, k or v
   void (*forward)(const Call& call, const ForwardTask& task, Prefetcher& ahead);
   void (*merge)(const Call& call, const MergeTask& task);
-  // delta = dot(dout, out) - dlse, for each row of the panel, by `Entry::row_number`.
+  // delta = dot(dout, out) - dlse, for each row of the panel, by `Entry::row_number`. For the second
+  // pass it is `second_sink_delta`.
   void (*compute_deltas)(const Call& call, const Entry& entry, const Panel& panel, float* deltas);
   void (*backward)(const Call& call, const BackwardTask& task, Prefetcher& ahead);
   // Rounds `factor * sums` into the row at `offset`. The sums have room up to a whole vector.

@@ -1,5 +1,5 @@
-// The two passes. Each cuts a call into tasks for the kernels, in a way that no thread count changes a bit
-// of.
+// The two passes, each of which also runs its own tangent. They cut a call into tasks for the kernels, in a
+// way that no thread count changes a bit of.
 #pragma once
 
 #include "backends/cpu/kernels.hpp"

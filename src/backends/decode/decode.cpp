@@ -1,7 +1,9 @@
 #include "backends/decode/decode.hpp"
 
+#include "backends/decode/append_kernel.hpp"
 #include "backends/decode/kernels.hpp"
 #include "backends/gpu/support_by_device.hpp"
+#include "base/environment.hpp"
 
 namespace regard::decode {
 namespace {
@@ -40,16 +42,16 @@ bool is_short_prefill(const Problem& problem) {
   if (problem.deterministic || problem.queries.packed() || problem.mask.given() || problem.bias.given())
     return false;
   const int64_t queries = problem.queries.capacity;
-  const double head_tiles = 1.0 * problem.batch * problem.kv_heads *
-                            static_cast<double>(ceil_div<int64_t>(problem.group * queries, tile_rows));
+  const double head_tiles =
+      1.0 * problem.batch * problem.kv_heads *
+      static_cast<double>(ceil_div<int64_t>(problem.group * queries, tiling_for(problem).rows()));
   return queries <= longest && head_tiles <= most_head_tiles &&
          lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right) >= least_keys;
 }
 
 int32_t queries_per_sweep(const Problem& problem) {
   const int32_t longest = longest_queries(problem);
-  return longest <= most_queries || is_short_prefill(problem) ? longest
-                                                              : greater(tile_rows / problem.group, 1);
+  return longest <= most_queries || is_short_prefill(problem) ? longest : queries_in_a_tile(problem);
 }
 
 class Decode final : public Backend {
@@ -64,12 +66,13 @@ class Decode final : public Backend {
   std::optional<Refusal> check(const Call& call) const override {
     const Problem& problem = call.problem;
     const int32_t queries = longest_queries(problem);
-    // Where it is named, any packed queries will do, at a cost.
-    const bool takes_more =
-        is_short_prefill(problem) || is_short_window(problem) || (call.named && problem.queries.packed());
+    // No other kernel widens e4m3 as cheaply. Where it is named, any packed queries will do, at a cost.
+    const bool takes_more = is_short_prefill(problem) || is_short_window(problem) ||
+                            (problem.has_e4m3_cache() && !problem.deterministic) ||
+                            (call.named && problem.queries.packed());
     if (queries < 1 || (queries > most_queries && !takes_more))
       return refuse("size", "it is for 1 to ", most_queries, " queries a sequence, not ", queries);
-    if (auto refusal = check_sizes(problem)) return refusal;
+    if (auto refusal = check_sizes(problem, platform_.limits(call.device.index))) return refusal;
     if (problem.deterministic && problem.queries.ragged()) {
       return refuse(
           "option",
@@ -84,6 +87,20 @@ class Decode final : public Backend {
                           gpu::choose_copies(call, is_addressable),
                           plan_kernels(call.problem, queries_per_sweep(call.problem),
                                        platform_.limits(call.device.index), splitting_of(call)));
+  }
+
+  bool append(const Append& append, regard_device device, const Execution& execution) const override {
+    Call on_device;
+    on_device.device = device;
+    const std::unique_ptr<arch::Launcher> launcher = platform_.launcher(on_device, execution, 0);
+    const AppendParams params{append, launcher->map_host_memory(execution.pending)};
+    launcher->launch("append_tokens", gpu::SmallKernel::grid_of_waves(params.waves()), params);
+    if (!environment_flag("REGARD_CHECK") || launcher->is_capturing()) return true;
+    IndexFault fault;
+    launcher->copy_to_host(params.pending, &fault, sizeof fault);
+    if (!fault) return true;
+    *execution.pending = {};
+    fail(REGARD_INVALID_VALUE, describe(fault));
   }
 
  private:

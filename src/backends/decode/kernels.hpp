@@ -8,15 +8,15 @@ namespace regard::decode {
 
 inline constexpr Features features = [] {
   using enum Feature;
-  return Features{forward, float16, bfloat16,    extreme_scale, mask,         bias,
-                  alibi,   sinks,   lengths,     packing,       pages,        causal,
-                  window,  softcap, determinism, shift,         partial_keys, drafts};
+  return Features{forward,     float16, bfloat16,     extreme_scale, mask,       bias,      alibi,
+                  sinks,       lengths, packing,      pages,         causal,     window,    softcap,
+                  determinism, shift,   partial_keys, drafts,        e4m3_cache, max_scores};
 }();
 
 bool is_addressable(const View& view, const Shape& shape);
 
 // Of the heads and their dims.
-std::optional<Refusal> check_sizes(const Problem& problem);
+std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLimits& limits);
 
 std::string kernel_name(const Problem& problem);
 

@@ -5,31 +5,36 @@
 
 namespace regard::decode {
 
-template <int Dim>
+template <Tiling tiling>
 struct Stage {
-  static constexpr int keys = Tiling{Dim}.tile_keys();
-  static constexpr uint32_t bytes = Tiling{Dim}.stage_bytes();
-  using Matrix = arch::SharedMatrix<keys, Dim>;
-  Matrix k, v;
+  static constexpr int keys = tiling.tile_keys();
+  static constexpr uint32_t bytes = tiling.stage_bytes();
+  using Matrix = arch::SharedMatrix<keys, tiling.k_width() + tiling.v_width()>;
+  Matrix matrix;
 
-  REGARD_DEVICE explicit Stage(int index) : k{index * bytes}, v{index * bytes + Matrix::bytes} {}
+  REGARD_DEVICE explicit Stage(int index) : matrix{static_cast<uint32_t>(tiling.shared_bytes(index))} {}
+
+  // The values are its columns from `k_width` on.
+  REGARD_DEVICE Matrix values(const Params& params) const {
+    const bool are_keys = tiling.wide() && params.v_is_in_k;
+    return {matrix.start - (are_keys ? arch::shared_matrix_bytes(keys, tiling.k_width()) : 0)};
+  }
+
+  // Takes the first tile off `left`.
+  REGARD_DEVICE static Interval take_tile(Interval& left) {
+    const int32_t first = left.begin;
+    left.begin += lesser(left.size(), int32_t{keys});
+    return {first, left.begin};
+  }
 };
 
-// Takes the first tile off `keys`.
-template <int Dim>
-REGARD_DEVICE Interval take_tile(Interval& keys) {
-  const int32_t first = keys.begin;
-  keys.begin += lesser(keys.size(), int32_t{Stage<Dim>::keys});
-  return {first, keys.begin};
-}
-
 // Each wave copies its own keys of a tile. A lane finds where one key lies, and tells the others.
-template <class Arch, int Dim>
+template <class Arch, Tiling tiling>
 class Loader {
  public:
   REGARD_DEVICE Loader(const Params& params, const WorkItem& item, int32_t kv_head)
-      : problem_(params.problem),
-        page_size_(params.page_size),
+      : params_(params),
+        problem_(params.problem),
         batch_(item.batch),
         first_row_(item.sequence.keys.first_row),
         kv_head_(kv_head),
@@ -38,9 +43,9 @@ class Loader {
   }
 
   // Commits one group of copies, which is empty once no key is left. Rows past the last key become zeros.
-  REGARD_DEVICE void copy_next(Stage<Dim> stage) {
+  REGARD_DEVICE void copy_next(Stage<tiling> stage) {
     if (!left_.empty()) {
-      const int keys = take_tile<Dim>(left_).size();
+      const int keys = Stage<tiling>::take_tile(left_).size();
       Slot slot = slot_;
       if (problem_.paging.given()) slot.batch = clamped(slot.batch, 0, problem_.paging.total_pages - 1);
       if (Arch::any(slot.row < Arch::lane() % keys_per_wave)) {
@@ -54,10 +59,11 @@ class Loader {
   }
 
  private:
-  static constexpr int chunk_columns = arch::Chunk::bytes / sizeof(uint16_t);
-  static constexpr int lanes_per_key = Dim / chunk_columns;
+  using Element = std::conditional_t<tiling.e4m3, uint8_t, uint16_t>;
+  static constexpr int chunk_width = arch::Chunk::bytes / sizeof(uint16_t);
+  static constexpr int lanes_per_key = (tiling.wide() ? arch::panel_columns : tiling.k_width()) / chunk_width;
   static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
-  static constexpr int keys_per_wave = Stage<Dim>::keys / block_waves;
+  static constexpr int keys_per_wave = Stage<tiling>::keys / block_waves;
 
   // This is `slot_of` a tile ahead. Any use of the page number would wait for its load, so it is clamped
   // only later, and of an int64 only the low word is read.
@@ -70,37 +76,43 @@ class Loader {
       return;
     }
     const IndexView& table = problem_.paging.table;
-    const int64_t entry = batch_ * table.outer_stride + key / page_size_ * table.inner_stride;
+    const int64_t entry = batch_ * table.outer_stride + key / params_.page_size * table.inner_stride;
     const int words = table.dtype == DType::int64 ? 2 : 1;
-    slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % page_size_};
+    slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % params_.page_size};
   }
 
   template <bool OnePage>
-  REGARD_DEVICE void copy_tile(Stage<Dim> stage, Slot slot, int keys) const {
-    copy_rows<OnePage>(stage.k, problem_.k, problem_.dim, slot, keys);
-    copy_rows<OnePage>(stage.v, problem_.v, problem_.dim_v, slot, keys);
+  REGARD_DEVICE void copy_tile(Stage<tiling> stage, Slot slot, int keys) const {
+    copy_rows<OnePage, 0, tiling.k_width()>(stage, problem_.k, problem_.dim, slot, keys);
+    if (tiling.wide() && params_.v_is_in_k) return;
+    copy_rows<OnePage, tiling.k_width(), tiling.v_width()>(stage, problem_.v, problem_.dim_v, slot, keys);
   }
 
   // Where the wave's keys lie in one page, each address follows from the one before.
-  template <bool OnePage>
-  REGARD_DEVICE void copy_rows(typename Stage<Dim>::Matrix to, const View& from, int32_t columns, Slot slot,
-                               int keys) const {
-    const int column = Arch::lane() % lanes_per_key * chunk_columns;
+  template <bool OnePage, int FirstColumn, int Width>
+  REGARD_DEVICE void copy_rows(Stage<tiling> to, const View& from, int32_t dim, Slot slot, int keys) const {
+    constexpr int packing = tiling.packing();
+    const int column = Arch::lane() % lanes_per_key * chunk_width;
     const int64_t offset = from.offset(slot.batch, kv_head_, slot.row);
-    const int present = column < columns ? keys : 0;
-    const uint16_t* chunk = nullptr;
+    const Element* chunk = nullptr;
     REGARD_UNROLL
     for (int first = 0; first < keys_per_wave; first += keys_at_once) {
       const int in_wave = first + Arch::lane() / lanes_per_key;
       const int in_tile = Arch::wave() * keys_per_wave + in_wave;
-      chunk = OnePage && first > 0 ? chunk + keys_at_once * from.row_stride
-                                   : from.at<uint16_t>(arch::shuffle_wide<Arch>(offset, in_wave) + column);
-      Arch::copy_async(to.at(in_tile, column), chunk, in_tile < present);
+      chunk = OnePage && first > 0
+                  ? chunk + keys_at_once * from.row_stride
+                  : from.at<Element>(arch::shuffle_wide<Arch>(offset, in_wave) + column * packing);
+      REGARD_UNROLL
+      for (int across = 0; across < Width; across += lanes_per_key * chunk_width) {
+        const int present = (across + column) * packing < dim ? keys : 0;
+        Arch::copy_async(to.matrix.at(in_tile, FirstColumn + across + column), chunk + across * packing,
+                         in_tile < present);
+      }
     }
   }
 
+  const Params& params_;
   const Problem& problem_;
-  const Divisor& page_size_;
   int32_t batch_;
   int32_t first_row_;
   int32_t kv_head_;

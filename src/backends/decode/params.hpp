@@ -17,16 +17,41 @@ using gpu::Join;
 using gpu::Row;
 
 inline constexpr int block_waves = 4;
-inline constexpr int tile_rows = block_waves * arch::side;
 
-// For head dims up to `dim`. A stage of shared memory holds one tile of keys and values.
+// For head dims up to `dim`. A stage of shared memory holds one tile of keys, each beside its value.
 struct Tiling {
   int dim = 0;
+  bool e4m3 = false;
 
-  constexpr int tile_keys() const { return dim <= 128 ? 64 : 32; }
-  constexpr int step_keys() const { return tile_keys() / 2; }  // that a wave takes at once
-  constexpr int stage_bytes() const { return 2 * tile_keys() * dim * static_cast<int>(sizeof(uint16_t)); }
-  constexpr int resident_blocks() const { return dim <= 64 ? 3 : 2; }
+  // A wide row is more than a wave can hold, so the waves share one fragment of rows and divide its columns.
+  REGARD_INLINE constexpr bool wide() const { return dim > 256; }
+  REGARD_INLINE constexpr int column_waves() const { return wide() ? block_waves : 1; }
+  REGARD_INLINE constexpr int rows() const { return block_waves / column_waves() * arch::side; }
+  REGARD_INLINE constexpr int dim_v() const { return lesser(dim, int{largest_head_dim_v}); }
+
+  // Shared memory and fragments count in 16 bits, which hold this many of the cache's elements.
+  REGARD_INLINE constexpr int packing() const { return e4m3 ? 2 : 1; }
+  REGARD_INLINE constexpr int k_width() const {
+    return round_up(dim / packing(), column_waves() * arch::side);
+  }
+  REGARD_INLINE constexpr int v_width() const { return dim_v() / packing(); }
+
+  // A wave takes a step of keys at once.
+  REGARD_INLINE constexpr int step_keys() const { return wide() ? 16 * packing() : dim <= 128 ? 32 : 16; }
+  REGARD_INLINE constexpr int steps() const { return wide() ? 1 : 2 * packing(); }
+  REGARD_INLINE constexpr int tile_keys() const { return steps() * step_keys(); }
+
+  // Before the stages, a wide block has room for each wave's part of the dot products.
+  REGARD_INLINE constexpr int exchange_bytes() const {
+    return wide() ? block_waves * arch::side * step_keys() * 4 : 0;
+  }
+  REGARD_INLINE constexpr int stage_bytes() const {
+    return static_cast<int>(arch::shared_matrix_bytes(tile_keys(), k_width() + v_width()));
+  }
+  REGARD_INLINE constexpr int shared_bytes(int stages) const {
+    return exchange_bytes() + stages * stage_bytes();
+  }
+  REGARD_INLINE constexpr int resident_blocks() const { return dim <= 64 ? 3 : 2; }
 };
 
 // How the keys of the whole batch are divided; see schedule.hpp.
@@ -67,6 +92,7 @@ struct Params {
   int32_t stages = 2;                // 2 or 3
   int32_t steady_stages = 2;         // those that a long item uses
   int32_t buffers_per_sequence = 0;  // where splits are not free
+  bool v_is_in_k = false;            // as in latent attention. A wide kernel then reads the cache once
   Divisor page_size, head_tiles;
   Divisor row_tiles;  // under one key-value head
 };

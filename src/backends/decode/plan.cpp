@@ -22,21 +22,22 @@ constexpr int32_t most_fixed_parts = 64;
 constexpr int32_t least_forced_partitions = 7;
 
 int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
-  return clamped(limits.shared_bytes / (2 * tiling.stage_bytes()), 1, tiling.resident_blocks());
+  return clamped(limits.shared_bytes / tiling.shared_bytes(2), 1, tiling.resident_blocks());
 }
 
 void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limits) {
   const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
   const int64_t resident =
       lesser<int64_t>(ceil_div<int64_t>(blocks, limits.multiprocessors), resident_blocks(tiling, limits));
-  const int64_t bytes_per_stage = resident * tiling.stage_bytes();
-  params.stages = 3 * bytes_per_stage <= limits.shared_bytes ? 3 : 2;
-  params.steady_stages = bytes_per_stage >= enough_bytes_in_flight ? 2 : params.stages;
+  params.stages = resident * tiling.shared_bytes(3) <= limits.shared_bytes ? 3 : 2;
+  // A latent cache fills only half of a stage.
+  const bool is_enough = !tiling.wide() && resident * tiling.stage_bytes() >= enough_bytes_in_flight;
+  params.steady_stages = is_enough ? 2 : params.stages;
 }
 
 void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_size) {
   const Problem& problem = params.problem;
-  const int32_t row_tiles = ceil_div(problem.group * queries, tile_rows);
+  const int32_t row_tiles = ceil_div(problem.group * queries, tiling.rows());
   params.schedule.tile_keys = Divisor(tiling.tile_keys());
   params.schedule.queries_per_sweep = Divisor(queries);
   params.page_size = Divisor(greater(problem.paging.page_size, 1));
@@ -58,11 +59,18 @@ int32_t partitions_of_whole_sequences(int32_t batch, int32_t partitions) {
   return ceil_div(batch, ceil_div(batch, partitions));
 }
 
+// Whether each sequence is one sweep, and all are alike.
+bool is_even(const Params& params) {
+  const Problem& problem = params.problem;
+  return !problem.keys.ragged() && !problem.queries.ragged() &&
+         problem.queries.capacity <= params.schedule.queries_per_sweep.value();
+}
+
 bool splitting_pays(const Params& params) {
   const Problem& problem = params.problem;
   const int32_t tiles = most_tiles(params);
   if (tiles <= merge_tiles) return false;
-  if (problem.keys.ragged() || problem.queries.ragged()) return true;
+  if (!is_even(params)) return true;
   const double even = static_cast<double>(problem.batch) / params.schedule.partitions;
   return (ceil_div(problem.batch, params.schedule.partitions) - slack * even) * tiles > merge_tiles;
 }
@@ -111,7 +119,11 @@ void measure_line(Params& params) {
 
 Tiling tiling_for(const Problem& problem) {
   const int32_t dim = greater(problem.dim, problem.dim_v);
-  return {dim <= 64 ? 64 : (dim <= 128 ? 128 : 256)};
+  return {dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= 256 ? 256 : largest_head_dim, problem.has_e4m3_cache()};
+}
+
+int32_t queries_in_a_tile(const Problem& problem) {
+  return greater(tiling_for(problem).rows() / problem.group, 1);
 }
 
 Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
@@ -125,7 +137,7 @@ Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const 
   choose_splits(params, blocks, splitting);
   if (splitting != Splitting::always && problem.queries.length_hint <= queries_per_sweep)
     align_partitions(params);
-  if (!problem.queries.ragged() && !problem.keys.ragged()) measure_line(params);
+  if (is_even(params)) measure_line(params);
   choose_stages(params, tiling, limits);
   return params;
 }

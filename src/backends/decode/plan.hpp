@@ -15,6 +15,9 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 Tiling tiling_for(const Problem& problem);
 
+// At least 1.
+int32_t queries_in_a_tile(const Problem& problem);
+
 // For a call with at least one row. It fills in all but the outputs and the buffers. A longer sequence takes
 // several sweeps.
 Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,

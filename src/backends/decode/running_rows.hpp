@@ -1,32 +1,38 @@
 // One wave's fragment of rows, as the keys go by: the queries, the online softmax and the output.
 #pragma once
 
-#include "backends/decode/loader.hpp"
+#include "backends/decode/queries.hpp"
 #include "backends/decode/scores.hpp"
 #include "backends/gpu/partial.hpp"
 
 namespace regard::decode {
 
-template <class Arch, class T, int Dim>
+// `T` is the type of the products.
+template <class Arch, class T, Tiling tiling>
 class RunningRows {
  public:
   using Layout = typename Arch::Layout;
   using Sums = typename Arch::Sums;
-  using Matrix = typename Stage<Dim>::Matrix;
-  using Step = Scores<Arch, Tiling{Dim}.step_keys()>;
+  using Matrix = typename Stage<tiling>::Matrix;
+  using Step = Scores<Arch, tiling.step_keys()>;
+  using Mine = Columns<Arch, tiling>;
 
-  REGARD_DEVICE RunningRows(arch::SharedMatrix<tile_rows, Dim> queries, int first_row) {
-    REGARD_UNROLL
-    for (int n = 0; n < fragments; ++n) q_[n] = Arch::load_left(queries.fragment(first_row, n * arch::side));
+  // `out` is this many times too large. A bfloat16 query's weights must not underflow in float16.
+  static constexpr float weight_scale = tiling.e4m3 ? 0x1p15F : 1;
+
+  REGARD_DEVICE explicit RunningRows(const Queries<Arch, tiling>& queries) : q_(queries) {
     REGARD_UNROLL
     for (RowStats& stats : stats_) stats = {-infinity, 0};
   }
 
+  // With a wide tiling, all of a block's waves call it together, and a barrier parts it from the next call.
   REGARD_DEVICE Step dot_products(Matrix k, int first_key) const {
     Step step;
-    each_fragment(k, first_key, [&](int keys, int columns, arch::SharedFragment from) {
-      Arch::template multiply<T>(step.fragment[keys], q_[columns], Arch::load_right(from));
+    each_operand<Arch::load_right, 0, Mine::of_k>(k, first_key, [&](int keys, int n, const auto& operand) {
+      Arch::template multiply<T>(step.fragment[keys], q_.fragment[n], operand);
     });
+    if constexpr (tiling.e4m3) step.each([&](float& x, int r, int) { x *= q_.factor[r]; });
+    if constexpr (tiling.wide()) sum_over_waves(step);
     return step;
   }
 
@@ -35,13 +41,15 @@ class RunningRows {
     scores.each([&](float& x, int r, int) {
       x = weight_of<gpu::Math<Arch>>(x, stats_[r].max);
       stats_[r].sum += x;
+      if constexpr (tiling.e4m3) x *= weight_scale;
     });
     typename Arch::Left weights[Step::fragments];
     REGARD_UNROLL
     for (int n = 0; n < Step::fragments; ++n) weights[n] = Arch::template to_left<T>(scores.fragment[n]);
-    each_fragment(v, first_key, [&](int keys, int columns, arch::SharedFragment from) {
-      Arch::template multiply<T>(out_[columns], weights[keys], Arch::load_right_transposed(from));
-    });
+    each_operand<Arch::load_right_transposed, tiling.k_width(), Mine::of_v>(
+        v, first_key, [&](int keys, int n, const auto& operand) {
+          Arch::template multiply<T>(out_[n], weights[keys], operand);
+        });
   }
 
   // Of this lane's row `r`. All of a wave's lanes must call it together.
@@ -51,17 +59,53 @@ class RunningRows {
 
   REGARD_DEVICE const Sums& out(int fragment) const { return out_[fragment]; }
 
- private:
-  static constexpr int fragments = Dim / arch::side;
+  // The column of v that this lane's column `c` of that fragment is for.
+  REGARD_DEVICE static int column_of(int fragment, int c) {
+    constexpr int packing = tiling.packing();
+    const int unit =
+        Mine::first(fragment / packing) + Layout::first_column(Arch::lane()) + Layout::column_step(c);
+    return unit * packing + fragment % packing;
+  }
 
-  template <class Action>
-  REGARD_DEVICE static void each_fragment(Matrix matrix, int first_key, Action action) {
+ private:
+  // A fragment of e4m3 gives two operands: its even columns, and its odd ones.
+  template <auto load, int FirstColumn, int Fragments, class Action>
+  REGARD_DEVICE static void each_operand(Matrix matrix, int first_key, Action action) {
     REGARD_UNROLL
-    for (int columns = 0; columns < fragments; ++columns) {
+    for (int n = 0; n < Fragments; ++n) {
       REGARD_UNROLL
       for (int keys = 0; keys < Step::fragments; ++keys) {
-        action(keys, columns, matrix.fragment(first_key + keys * arch::side, columns * arch::side));
+        const auto operand =
+            load(matrix.fragment(first_key + keys * arch::side, FirstColumn + Mine::first(n)));
+        if constexpr (tiling.e4m3) {
+          action(keys, 2 * n, Arch::widen_bytes(operand, 0));
+          action(keys, 2 * n + 1, Arch::widen_bytes(operand, 1));
+        } else {
+          action(keys, n, operand);
+        }
       }
+    }
+  }
+
+  // Every wave adds the parts in the same order, and so gets the same bits.
+  REGARD_DEVICE static void sum_over_waves(Step& step) {
+    using Quad = Elements<float>;
+    static_assert(Layout::columns == Quad::count);
+    constexpr int quads = Step::fragments * Layout::rows;
+    const auto place = [](int wave, int n) {
+      return ((wave * quads + n) * Arch::wave_size + Arch::lane()) * sizeof(Quad);
+    };
+    const auto row = [&](int n) { return step.fragment[n / Layout::rows].at[n % Layout::rows]; };
+    REGARD_UNROLL
+    for (int n = 0; n < quads; ++n)
+      Arch::store_shared(place(Arch::wave(), n), Quad{{row(n)[0], row(n)[1], row(n)[2], row(n)[3]}});
+    Arch::barrier();
+    step = {};
+    REGARD_UNROLL
+    for (int n = 0; n < block_waves * quads; ++n) {
+      const auto part = Arch::template load_shared<Quad>(place(n / quads, n % quads));
+      REGARD_UNROLL
+      for (int c = 0; c < Quad::count; ++c) row(n % quads)[c] += part.at[c];
     }
   }
 
@@ -91,8 +135,8 @@ class RunningRows {
     }
   }
 
-  typename Arch::Left q_[fragments];
-  Sums out_[fragments] = {};
+  Queries<Arch, tiling> q_;
+  Sums out_[Mine::of_v * tiling.packing()] = {};
   RowStats stats_[Layout::rows];  // each sum is over this lane's columns alone
 };
 

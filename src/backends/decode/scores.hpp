@@ -31,6 +31,7 @@ struct Scores {
   }
 };
 
+// `T` is the cache's type.
 template <class Arch, class T, int Keys>
 class Scorer {
  public:
@@ -106,7 +107,7 @@ class Scorer {
     Place place;
 
     REGARD_DEVICE bool has(Term term) const { return has_term(scorer.problem_, term); }
-    REGARD_DEVICE void keep_cap_derivative(float /*value*/, int /*r*/, int /*column*/) const {}
+    REGARD_DEVICE void keep_tanh(float /*tanh*/, int /*r*/, int /*column*/) const {}
 
     template <class Change>
     REGARD_DEVICE void each(Change change) const {
@@ -121,7 +122,11 @@ class Scorer {
           change(x, gpu::to_float<Arch>(element_of<Element>(bias, place, r, column)));
         });
       };
-      bias.dtype == DType::float32 ? add(float{}) : add(T{});
+      if constexpr (std::is_same_v<T, Float8>) {
+        gpu::with_type(bias.dtype, add);
+      } else {
+        bias.dtype == DType::float32 ? add(float{}) : add(T{});
+      }
     }
 
     template <class Change>

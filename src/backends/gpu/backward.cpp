@@ -21,17 +21,21 @@ View take_rows(const Context& context, int64_t columns) {
           DType::float32};
 }
 
-void launch_deltas(const Context& context, const View& result, bool as_terms, Workspace::Range to_clear) {
+enum class Wanted : uint8_t { deltas, terms, tangent_terms };
+
+void launch_deltas(const Context& context, const View& result, Wanted kind, Workspace::Range to_clear) {
   const Call& call = context.call;
-  const View& out = call.outputs.out;
+  const bool of_tangents = kind == Wanted::tangent_terms;
+  const View& out = of_tangents ? call.tangents.tout : call.outputs.out;
   const Gradients& gradients = call.gradients;
   const int32_t columns = call.problem.dim_v;
   Shape tasks = rows_of(call.problem);
   tasks.rows = ceil_div(tasks.rows, DeltaParams::rows_per_wave(context.launcher.limits().wave_size));
   const DeltaParams params{out,
                            gradients.dout,
-                           gradients.dlse,
-                           as_terms ? call.outputs.stats : View{},
+                           of_tangents ? View{} : gradients.dlse,
+                           of_tangents ? call.tangents.tlse : View{},
+                           kind != Wanted::deltas ? call.outputs.stats : View{},
                            result,
                            call.problem.heads,
                            call.problem.queries.capacity,
@@ -45,21 +49,25 @@ void launch_deltas(const Context& context, const View& result, bool as_terms, Wo
   context.launcher.launch(kernel, SmallKernel::grid(params.clearing.blocks), params);
 }
 
+View take_terms(const Context& context, Wanted kind) {
+  const View terms = take_rows(context, sizeof(QueryTerms) / sizeof(float));
+  launch_deltas(context, terms, kind, {});
+  return terms;
+}
+
 }  // namespace
 
 View take_deltas(const Context& context) { return take_rows(context, 1); }
 
 void compute_deltas(const Context& context, const View& deltas, Workspace::Range to_clear) {
-  launch_deltas(context, deltas, false, to_clear);
+  launch_deltas(context, deltas, Wanted::deltas, to_clear);
 }
 
-View compute_query_terms(const Context& context) {
-  const View terms = take_rows(context, sizeof(QueryTerms) / sizeof(float));
-  launch_deltas(context, terms, true, {});
-  return terms;
-}
+View compute_query_terms(const Context& context) { return take_terms(context, Wanted::terms); }
 
-void sum_sink_gradients(const Context& context, const View& deltas) {
+View compute_tangent_terms(const Context& context) { return take_terms(context, Wanted::tangent_terms); }
+
+void sum_sink_gradients(const Context& context, const View& deltas, const View& tangent_terms) {
   constexpr int64_t queries_per_part = 128;
   constexpr int64_t most_parts = 512;
   const Call& call = context.call;
@@ -72,6 +80,8 @@ void sum_sink_gradients(const Context& context, const View& deltas) {
                           call.outputs.stats,
                           deltas,
                           call.gradients.dsinks,
+                          call.tangents.tsinks,
+                          tangent_terms,
                           queries,
                           problem.queries.capacity,
                           problem.heads,

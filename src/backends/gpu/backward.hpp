@@ -16,6 +16,9 @@ void compute_deltas(const Context& context, const View& deltas, Workspace::Range
 // In place of those two. It has the same axes, and a QueryTerms is four columns.
 View compute_query_terms(const Context& context);
 
+// For the second pass: the same, with delta's tangent in its place, and with tlse.
+View compute_tangent_terms(const Context& context);
+
 inline View deltas_in(View query_terms) {
   if (query_terms.data != nullptr) query_terms.data = query_terms.at<std::byte>(offsetof(QueryTerms, delta));
   return query_terms;
@@ -23,6 +26,6 @@ inline View deltas_in(View query_terms) {
 
 // Writes dsinks, if it is asked for, with the same bits every time. It reads `deltas` only where the stats
 // are not {0, 0}.
-void sum_sink_gradients(const Context& context, const View& deltas);
+void sum_sink_gradients(const Context& context, const View& deltas, const View& tangent_terms = {});
 
 }  // namespace regard::gpu

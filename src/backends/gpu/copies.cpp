@@ -31,7 +31,7 @@ Copies choose_copies(const Call& call, Addressable addressable, bool with_bias) 
 }
 
 std::optional<Refusal> check_head_dims(const Problem& problem, int32_t largest) {
-  const int32_t unit = arch::Chunk::bytes / size_of(problem.q.dtype);
+  const int32_t unit = arch::Chunk::bytes / size_of(problem.k.dtype);
   for (const int32_t dim : {problem.dim, problem.dim_v}) {
     if (dim > largest || dim % unit != 0)
       return refuse("head_dim", "head dims must be multiples of ", unit, " up to ", largest, ", not ", dim);

@@ -27,6 +27,8 @@ struct CopyRows : SmallKernel {
     const Shape at = in_lane_order(coordinates_in(in_lane_order(params.chunks), chunk));
     if (params.from.dtype == DType::float32) {
       copy<uint32_t>(params, at);
+    } else if (params.from.dtype == DType::e4m3) {
+      copy<uint8_t>(params, at);
     } else {
       copy<uint16_t>(params, at);
     }

@@ -8,12 +8,17 @@
 
 namespace regard::gpu {
 
-// All that backward needs of one query: a key's weight is exp2((x - max) * log2(e) - log2_sum).
-// A query with no weights, padding included, has {0, inf, 0}.
+// All that backward needs of one query. A query with no weights, padding included, has these defaults.
 struct alignas(16) QueryTerms {
   float max = 0;
   float log2_sum = infinity;
   float delta = 0;
+  float tlse = 0;
+
+  template <class Arch>
+  REGARD_DEVICE float weight_of(float score) const {
+    return Arch::exp2(__builtin_fmaf(score - max, log2_e, -log2_sum));
+  }
 };
 
 struct DeltaParams {
@@ -24,7 +29,7 @@ struct DeltaParams {
     return rows_at_once * wave_size / lanes_per_row;
   }
 
-  View out, dout, dlse;
+  View out, dout, dlse, tlse;
   View stats;  // where given, `result` takes QueryTerms, and otherwise the deltas alone
   View result;
   int32_t heads = 0;
@@ -39,6 +44,16 @@ template <class Arch>
 REGARD_DEVICE RowStats load_stats(const View& stats, int64_t batch, int64_t head, int64_t row) {
   return {Arch::load(stats.at<float>(stats.offset(batch, head, row, 0))),
           Arch::load(stats.at<float>(stats.offset(batch, head, row, 1)))};
+}
+
+template <class Arch>
+REGARD_DEVICE QueryTerms load_terms(const View& terms, int64_t batch, int64_t head, int64_t row) {
+  return Arch::load(reinterpret_cast<const QueryTerms*>(terms.at<float>(terms.offset(batch, head, row))));
+}
+
+template <class Arch>
+REGARD_DEVICE float tsink_of(const View& tsinks, int64_t head) {
+  return tsinks.given() ? load_float<Arch>(tsinks, tsinks.offset(0, head)) : 0;
 }
 
 template <class Arch, class T>
@@ -122,8 +137,10 @@ struct ComputeDeltas : SmallKernel {
     if (params.dlse.given()) delta -= Arch::load(at(params.dlse));
     if (!params.stats.given()) return Arch::store(at(params.result), delta);
     const RowStats stats = load_stats<Arch>(params.stats, rows.batch, rows.head, row);
-    Arch::store(reinterpret_cast<QueryTerms*>(at(params.result)),
-                stats.sum == 0 ? QueryTerms{} : QueryTerms{stats.max, Arch::log(stats.sum) * log2_e, delta});
+    const float tlse = params.tlse.given() ? Arch::load(at(params.tlse)) : 0;
+    Arch::store(
+        reinterpret_cast<QueryTerms*>(at(params.result)),
+        stats.sum == 0 ? QueryTerms{} : QueryTerms{stats.max, Arch::log(stats.sum) * log2_e, delta, tlse});
   }
 };
 

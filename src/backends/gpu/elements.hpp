@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "arch/kernel.hpp"
-#include "base/view.hpp"
+#include "semantics/index_faults.hpp"
 
 namespace regard::gpu {
 
@@ -48,6 +48,11 @@ REGARD_DEVICE float load_float(const View& view, int64_t offset) {
 template <class Arch>
 REGARD_DEVICE void store_float(const View& view, int64_t offset, float value) {
   with_type(view.dtype, [&]<class T>(T) { Arch::store(view.at<T>(offset), from_float<Arch, T>(value)); });
+}
+
+template <class Arch>
+REGARD_DEVICE void store_fault(IndexFault* to, IndexFault fault) {
+  Arch::store(reinterpret_cast<uint64_t*>(to), bits_as<uint64_t>(fault));
 }
 
 // A chunk's worth of neighbouring elements of a row.

@@ -28,6 +28,11 @@ struct Partial {
     for (int n = 0; n < columns; ++n) (*this)[n] = (*this)[n] * mine + other[n] * theirs;
   }
 
+  REGARD_DEVICE void scale(float factor) {
+    REGARD_UNROLL
+    for (int n = 0; n < columns; ++n) (*this)[n] *= factor;
+  }
+
   // `row` is from `Parts::index`.
   REGARD_DEVICE static Partial load(const Parts& parts, int64_t row, int column) {
     Partial partial{Arch::load(parts.stats + row)};
@@ -42,7 +47,8 @@ struct Partial {
     for (int n = 0; n < chunks; ++n) Arch::store(place_of(parts, row, column) + n, out[n]);
   }
 
-  // Once it covers every key. `row` is numbered as q's rows are.
+  // Once it covers every key. `row` is numbered as q's rows are. `T` is out's type, or void where that is
+  // known only at run time.
   template <class T>
   REGARD_DEVICE void write_result(const View& sinks, const Outputs& outputs, int32_t batch, int32_t head,
                                   int32_t row, int column) {
@@ -50,18 +56,25 @@ struct Partial {
     const FinishedRow<float> finished = finish_row<Math<Arch>>(stats, sink);
     arch::Chunk result{};
     REGARD_UNROLL
-    for (int n = 0; n < columns; n += 2)
+    for (int n = 0; n < columns; n += 2) {
+      const float low = (*this)[n] * finished.factor;
+      const float high = (*this)[n + 1] * finished.factor;
+      const bool is_float16 =
+          std::is_void_v<T> ? outputs.out.dtype == DType::float16 : std::is_same_v<T, Float16>;
       result.word[n / 2] =
-          Arch::template pack<T>((*this)[n] * finished.factor, (*this)[n + 1] * finished.factor);
-    const auto& [out_view, lse, stats_view] = outputs;
-    Arch::store(reinterpret_cast<arch::Chunk*>(out_view.at<T>(out_view.offset(batch, head, row, column))),
-                result);
+          is_float16 ? Arch::template pack<Float16>(low, high) : Arch::template pack<BFloat16>(low, high);
+    }
+    const auto& [out_view, lse, stats_view, max_scores] = outputs;
+    Arch::store(
+        reinterpret_cast<arch::Chunk*>(out_view.at<uint16_t>(out_view.offset(batch, head, row, column))),
+        result);
     if (column != 0) return;
 
     const auto write = [&](const View& view, int index, float value) {
       if (view.given()) Arch::store(view.at<float>(view.offset(batch, head, row, index)), value);
     };
     write(lse, 0, finished.lse);
+    write(max_scores, 0, finished.max_score);
     write(stats_view, 0, finished.stats.max);
     write(stats_view, 1, finished.stats.sum);
   }

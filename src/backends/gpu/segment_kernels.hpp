@@ -3,6 +3,7 @@
 #pragma once
 
 #include "arch/kernel.hpp"
+#include "backends/gpu/elements.hpp"
 #include "backends/gpu/small_kernel.hpp"
 #include "semantics/index_faults.hpp"
 #include "semantics/segments.hpp"
@@ -27,11 +28,6 @@ struct alignas(16) SegmentFindings {
 };
 
 // In one store, so that two lanes' faults cannot mix.
-template <class Arch>
-REGARD_DEVICE void store_fault(IndexFault* to, IndexFault fault) {
-  Arch::store(reinterpret_cast<uint64_t*>(to), bits_as<uint64_t>(fault));
-}
-
 struct SegmentParams {
   Problem problem;
   SegmentBucket* table = nullptr;  // [batch][buckets]

@@ -62,7 +62,7 @@ Result result_of(const Argument& argument, const Call& call) {
           .has_tokens = primal.form == Form::tokens || primal.form == Form::rows,
           .role = RowAndColumn(primal.axes).row == 'i' ? Role::query : Role::key,
           .chunked = is_chunked(view, shape.columns),
-          .padding = argument.name == "lse" ? -infinity : 0};
+          .padding = argument.name == "lse" || argument.name == "max_scores" ? -infinity : 0};
 }
 
 }  // namespace

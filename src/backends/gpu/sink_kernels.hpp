@@ -2,13 +2,15 @@
 #pragma once
 
 #include "backends/gpu/delta_kernel.hpp"
+#include "semantics/tangents.hpp"
 
 namespace regard::gpu {
 
 struct SinkParams {
   View sinks, stats, deltas, dsinks;
-  int64_t queries = 0;  // of one head, over all batch entries
-  int32_t rows = 0;     // of one batch entry
+  View tsinks, tangent_terms;  // in the second pass
+  int64_t queries = 0;         // of one head, over all batch entries
+  int32_t rows = 0;            // of one batch entry
   int32_t heads = 0;
   int32_t parts = 0;
   float* sums = nullptr;  // [heads][parts]
@@ -23,6 +25,7 @@ struct SumSinkParts : SmallKernel {
     const int64_t head = task / params.parts;
     if (head >= params.heads) return;
     const float sink = load_float<Arch>(params.sinks, params.sinks.offset(0, head));
+    const float tsink = tsink_of<Arch>(params.tsinks, head);
     float sum = 0;
     for (int64_t query = task % params.parts * Arch::wave_size + Arch::lane(); query < params.queries;
          query += int64_t{params.parts} * Arch::wave_size) {
@@ -31,7 +34,12 @@ struct SumSinkParts : SmallKernel {
       const RowStats stats = load_stats<Arch>(params.stats, batch, head, row);
       if (stats.sum == 0) continue;
       const float weight = Arch::exp2((sink - stats.max) * log2_e) / stats.sum;
-      sum -= weight * Arch::load(params.deltas.at<float>(params.deltas.offset(batch, head, row)));
+      float delta = Arch::load(params.deltas.at<float>(params.deltas.offset(batch, head, row)));
+      if (params.tangent_terms.given()) {
+        const QueryTerms moved = load_terms<Arch>(params.tangent_terms, batch, head, row);
+        delta = second_sink_delta(tsink, moved.tlse, delta, moved.delta);
+      }
+      sum -= weight * delta;
     }
     sum = arch::reduce<Arch>(sum, arch::Sum{});
     if (Arch::lane() == 0) Arch::store(params.sums + task, sum);

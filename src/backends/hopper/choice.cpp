@@ -112,9 +112,9 @@ std::vector<std::string> variant_names() {
 
 Features features_of(Family family) {
   using enum Feature;
-  constexpr Features plain{forward, backward,     float16,      bfloat16,     sinks,  lengths,
-                           packing, segments,     pages,        causal,       window, determinism,
-                           shift,   partial_keys, lse_gradient, sink_gradient};
+  constexpr Features plain{forward, backward,     float16,      bfloat16,      sinks,     lengths,
+                           packing, segments,     pages,        causal,        window,    determinism,
+                           shift,   partial_keys, lse_gradient, sink_gradient, max_scores};
   if (family == Family::plain) return plain;
   return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, drafts,
                           bias_gradient};

@@ -112,7 +112,7 @@ class Forward {
     if (flags.masked(consumer_.group)) [[unlikely]] {
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
-    softmax_.admit(scores, params_.units.last, out_, flags.first());
+    softmax_.admit(scores, params_.units.last, params_.slack, out_, flags.first());
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
@@ -217,8 +217,10 @@ class Forward {
 
   REGARD_SM90 void store_stats(FinishedRow<float> finished, const Step& step, OwnRow row) const {
     const View& lse = params_.outputs.lse;
+    const View& max_scores = params_.outputs.max_scores;
     const View& saved = params_.outputs.stats;
     if (lse.given()) *lse.at<float>(offset_in(lse, step, row)) = finished.lse;
+    if (max_scores.given()) *max_scores.at<float>(offset_in(max_scores, step, row)) = finished.max_score;
     if (saved.given()) {
       float* pair = saved.at<float>(offset_in(saved, step, row));
       pair[0] = finished.stats.max;

@@ -73,6 +73,7 @@ void KernelLaunch::choose_extras() {
   extras.set(Extras::dropout_off_grid,
              (problem.dropout.origin_query | problem.dropout.origin_key) % 16 != 0 && problem.dropout.active);
   params_.units = ScoreUnits::deferred(problem, extras.has(Extras::scale));
+  params_.slack = params_.outputs.max_scores.given() ? 0 : 8 * ln_2;
 }
 
 void KernelLaunch::schedule(int32_t parts) {

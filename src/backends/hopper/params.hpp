@@ -75,6 +75,7 @@ struct Params {
   gpu::VisibilitySummary visibility;
   Extras extras;
   ScoreUnits units;
+  float slack = 0;   // how far forward's reference may trail a row's largest score; see softmax.cuh
   gpu::Parts parts;  // of forward's split keys
   Divisor page_size;
   bool gathers_pages = false;

@@ -2,6 +2,7 @@
 //
 // Weights are taken against a reference that is allowed to trail the true maximum by a factor of 2^8. So
 // most tiles need no maximum, no shuffle and no rescaling, only the knowledge that no score is too large.
+// A call that wants the maximum itself allows no such slack.
 #pragma once
 
 #include "backends/hopper/weights.cuh"
@@ -13,12 +14,13 @@ class RunningSoftmax {
   // Readies a tile of scores in `unit`s to become weights. Where a reference moves, `out` is rescaled with
   // the sum.
   template <int Columns, int Dim>
-  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, Fragment<Dim>& out, bool out_is_zero) {
+  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, float slack, Fragment<Dim>& out,
+                         bool out_is_zero) {
     if (!any_lane(near_a_limit(scores))) [[likely]] {
       return;
     }
-    const float rescale[2] = {move_reference(0, largest(scores, 0), unit),
-                              move_reference(1, largest(scores, 1), unit)};
+    const float rescale[2] = {move_reference(0, largest(scores, 0), unit, slack),
+                              move_reference(1, largest(scores, 1), unit, slack)};
     if (any_lane(huge(0) || huge(1))) subtract_huge(scores, unit);
     if (!out_is_zero) out.each([&](float& x, int i) { x *= rescale[half_of(i)]; });
   }
@@ -45,13 +47,12 @@ class RunningSoftmax {
   REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half])}; }
 
  private:
-  static constexpr float slack = 8 * ln_2;
   static constexpr int32_t always = INT32_MIN;
 
   REGARD_SM90 bool huge(int half) const { return is_huge(max_[half]) && max_[half] != -infinity; }
 
   // The bits of the least score that might move this reference.
-  REGARD_SM90 static int32_t limit_for(float reference, float unit) {
+  REGARD_SM90 static int32_t limit_for(float reference, float unit, float slack) {
     const float limit = (reference + slack) * fast_reciprocal(unit);
     return is_huge(reference) || limit <= 0 ? always : __float_as_int(limit);
   }
@@ -77,7 +78,7 @@ class RunningSoftmax {
   }
 
   // Each row decides for itself, so that its bits do not depend on its neighbours.
-  REGARD_SM90 float move_reference(int half, float top, float unit) {
+  REGARD_SM90 float move_reference(int half, float top, float unit, float slack) {
     const float candidate = __fmul_rn(top, unit);
     if (!(candidate - max_[half] > slack)) return 1;
     const float factor = fast_exp2((max_[half] - candidate) * log2_e);
@@ -85,7 +86,7 @@ class RunningSoftmax {
     sum_[half] *= factor;
     max_[half] = candidate;
     offset_[half] = is_huge(candidate) ? 0 : candidate * log2_e;
-    limit_[half] = limit_for(candidate, unit);
+    limit_[half] = limit_for(candidate, unit, slack);
     return factor;
   }
 

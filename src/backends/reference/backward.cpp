@@ -4,6 +4,7 @@
 #include "backends/reference/head.hpp"
 #include "backends/reference/parallel.hpp"
 #include "backends/reference/passes.hpp"
+#include "semantics/tangents.hpp"
 
 namespace regard::reference {
 namespace {
@@ -16,14 +17,14 @@ class BiasGradient {
         shape_(gradients.bias_shape),
         sums_(int64_t{shape_.batch} * shape_.heads * shape_.rows, shape_.columns) {}
 
-  void add(const Head& head, int32_t i, std::span<const Pair> pairs) {
+  void add(const Head& head, int32_t i, std::span<const Pair> pairs, double Pair::* term) {
     if (!view_.given() || pairs.empty()) return;
     // On an axis of size 1 the remainder is 0, and on any other it is the index.
     const int64_t plane =
         int64_t{head.entry().batch % shape_.batch} * shape_.heads + head.index() % shape_.heads;
     const std::span<double> row = sums_[plane * shape_.rows + i % shape_.rows];
     for (int32_t j = 0; j < head.keys(); ++j) {
-      if (pairs[j].visible) row[j % shape_.columns] += pairs[j].dx;
+      if (pairs[j].visible) row[j % shape_.columns] += pairs[j].*term;
     }
   }
 
@@ -44,9 +45,10 @@ struct KeyGradients {
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Gradients& gradients, int threads)
+  Backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads)
       : problem_(problem),
         gradients_(gradients),
+        tangents_(tangents),
         threads_(threads),
         dbias_(gradients),
         dsinks_(gradients.dsinks.given() ? problem.heads : 0, 1) {}
@@ -69,12 +71,14 @@ class Backward {
   }
 
  private:
+  bool is_second() const { return tangents_.tout.given(); }
+
   void run_group(const Entry& entry, int32_t kv_head) {
     const Span keys = entry.sequence.keys;
-    const KeysAndValues kv(problem_, entry, kv_head);
+    const KeysAndValues kv(problem_, tangents_, entry, kv_head);
     KeyGradients sums{{keys.length, problem_.dim}, {keys.length, problem_.dim_v}};
     for (int32_t member = 0; member < problem_.group; ++member) {
-      run_head(Head(problem_, entry, kv, kv_head * problem_.group + member), sums);
+      run_head(Head(problem_, tangents_, entry, kv, kv_head * problem_.group + member), sums);
     }
     for (int32_t j = 0; j < keys.length; ++j) {
       store_row(gradients_.dk, gradients_.dk.offset(entry.batch, kv_head, keys.first_row + j), sums.dk[j]);
@@ -99,11 +103,12 @@ class Backward {
         for (int32_t i = block.begin; i < block.end; ++i) {
           const Pair& pair = pairs[i - block.begin][j];
           if (!pair.visible) continue;
-          add_scaled(sums.dk[j], pair.dx * pair.x_per_dot, head.q(i));
-          add_scaled(sums.dv[j], pair.probability * pair.kept, dout[i]);
+          add_term(sums.dk[j], pair, head.q(i), head.tq(i));
+          add_scaled(sums.dv[j], (is_second() ? pair.tprobability : pair.probability) * pair.kept, dout[i]);
         }
       });
-      for (int32_t i = block.begin; i < block.end; ++i) dbias_.add(head, i, pairs[i - block.begin]);
+      for (int32_t i = block.begin; i < block.end; ++i)
+        dbias_.add(head, i, pairs[i - block.begin], is_second() ? &Pair::tdx : &Pair::dx);
     });
     if (gradients_.dsinks.given())
       dsinks_[head.index()][0] += std::accumulate(dsink.begin(), dsink.end(), 0.0);
@@ -115,24 +120,41 @@ class Backward {
     const Softmax softmax = head.attend(i, pairs);
     if (softmax.sum == 0) return 0;
 
-    double mean_dp = 0;
+    const double tlse = is_second() ? head.follow_tangents(i, softmax, pairs) : 0;
+    double delta = -load_element(gradients_.dlse, head.offset_in(gradients_.dlse, i));
+    double tdelta = 0;
     for (int32_t j = 0; j < head.keys(); ++j) {
-      if (!pairs[j].visible) continue;
-      pairs[j].dx = pairs[j].kept * dot(dout, head.v(j));  // dP, until the mean is known
-      mean_dp += pairs[j].probability * pairs[j].dx;
+      Pair& pair = pairs[j];
+      if (!pair.visible) continue;
+      // dP and its tangent, until the deltas are known.
+      pair.dx = pair.kept * dot(dout, head.v(j));
+      pair.tdx = is_second() ? pair.kept * dot(dout, head.tv(j)) : 0;
+      delta += pair.probability * pair.dx;
+      tdelta += pair.tprobability * pair.dx + pair.probability * pair.tdx;
     }
-    const double dlse =
-        gradients_.dlse.given() ? gradients_.dlse.load(head.offset_in(gradients_.dlse, i)) : 0;
     for (int32_t j = 0; j < head.keys(); ++j) {
-      if (!pairs[j].visible) continue;
-      pairs[j].dx = pairs[j].probability * (pairs[j].dx - mean_dp + dlse);
-      add_scaled(dq, pairs[j].dx * pairs[j].x_per_dot, head.k(j));
+      Pair& pair = pairs[j];
+      if (!pair.visible) continue;
+      pair.tds = pair.tdx = pair.tprobability * (pair.dx - delta) + pair.probability * (pair.tdx - tdelta);
+      pair.ds = pair.dx = pair.probability * (pair.dx - delta);
+      if (problem_.softcap != 0)
+        back_through_cap<ScalarMath>(pair.tanh, problem_.softcap, pair.ts, pair.ds, pair.tds);
+      add_term(dq, pair, head.k(j), is_second() ? head.tk(j) : head.k(j));
     }
-    return softmax.sink_probability * (dlse - mean_dp);
+    return -softmax.sink_probability *
+           (is_second() ? second_sink_delta(head.tsink(), tlse, delta, tdelta) : delta);
+  }
+
+  // Adds a pair's share of dq or dk, from the other side's row and that row's tangent.
+  void add_term(std::span<double> sum, const Pair& pair, std::span<const double> row,
+                std::span<const double> trow) const {
+    add_scaled(sum, problem_.scale * pair.ds, is_second() ? trow : row);
+    if (is_second()) add_scaled(sum, problem_.scale * pair.tds, row);
   }
 
   const Problem& problem_;
   const Gradients& gradients_;
+  const Tangents& tangents_;
   int threads_;
   BiasGradient dbias_;
   Matrix<double> dsinks_;
@@ -140,8 +162,8 @@ class Backward {
 
 }  // namespace
 
-void backward(const Problem& problem, const Gradients& gradients, int threads) {
-  Backward(problem, gradients, threads).run();
+void backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads) {
+  Backward(problem, gradients, tangents, threads).run();
 }
 
 }  // namespace regard::reference

@@ -10,17 +10,6 @@
 namespace regard::reference {
 namespace {
 
-struct ScalarMath {
-  static double product(double a, double b) { return a * b; }
-  static double quotient(double a, double b) { return a / b; }
-  static double multiply_add(double a, double b, double c) { return a * b + c; }
-  static double tanh(double x) { return std::tanh(x); }
-  // In float32 by contract: a bias of -1e9 rounds the scores away here as it does everywhere else.
-  static double add_product(double sum, double a, float b) {
-    return static_cast<float>(sum) + static_cast<float>(a) * b;
-  }
-};
-
 // One pair, as semantics/scores.hpp takes a tile.
 struct PairTerms {
   static constexpr bool defers_factors = false;
@@ -29,7 +18,7 @@ struct PairTerms {
   float bias, slope, distance;
 
   bool has(Term term) const { return has_term(problem, term); }
-  void keep_cap_derivative(double value) const { pair.x_per_dot *= value; }
+  void keep_tanh(double tanh) const { pair.tanh = tanh; }
   void each(auto change) const { change(pair.x); }
   void each_with_bias(auto change) const { change(pair.x, bias); }
   void each_with_distance(auto change) const { change(pair.x, slope, distance); }
@@ -45,23 +34,40 @@ Entry::Entry(const Problem& problem, int32_t batch)
   if (problem.segmented()) resolve_segments(problem, batch, queries, keys);
 }
 
-KeysAndValues::KeysAndValues(const Problem& problem, const Entry& entry, int32_t kv_head)
-    : k(entry.sequence.keys.length, problem.dim), v(entry.sequence.keys.length, problem.dim_v) {
+KeysAndValues::KeysAndValues(const Problem& problem, const Tangents& tangents, const Entry& entry,
+                             int32_t kv_head)
+    : k(entry.sequence.keys.length, problem.dim),
+      v(entry.sequence.keys.length, problem.dim_v),
+      tk(tangents.tout.given() ? entry.sequence.keys.length : 0, problem.dim),
+      tv(tangents.tout.given() ? entry.sequence.keys.length : 0, problem.dim_v) {
   for (int32_t j = 0; j < entry.sequence.keys.length; ++j) {
     const Slot slot = slot_of(problem.paging, entry.batch, entry.sequence.keys, j);
-    load_row(problem.k, problem.k.offset(slot.batch, kv_head, slot.row), k[j]);
-    load_row(problem.v, problem.v.offset(slot.batch, kv_head, slot.row), v[j]);
+    const auto load = [&](const View& view, const View& descale, Matrix<double>& to) {
+      if (view.given())
+        load_row(view, view.offset(slot.batch, kv_head, slot.row), to[j],
+                 descale_of(descale, entry.batch, kv_head));
+    };
+    load(problem.k, problem.k_descale, k);
+    load(problem.v, problem.v_descale, v);
+    load(tangents.tk, {}, tk);
+    load(tangents.tv, {}, tv);
   }
 }
 
-Head::Head(const Problem& problem, const Entry& entry, const KeysAndValues& kv, int32_t index)
+Head::Head(const Problem& problem, const Tangents& tangents, const Entry& entry, const KeysAndValues& kv,
+           int32_t index)
     : problem_(problem),
+      tangents_(tangents),
       entry_(entry),
       kv_(kv),
       index_(index),
       dropout_key_(problem.dropout.key()),
-      q_(queries(), problem.dim) {
-  for (int32_t i = 0; i < queries(); ++i) load_row(problem.q, offset_in(problem.q, i), q_[i]);
+      q_(queries(), problem.dim),
+      tq_(queries(), problem.dim) {
+  for (int32_t i = 0; i < queries(); ++i) {
+    load_row(problem.q, offset_in(problem.q, i), q_[i]);
+    load_row(tangents.tq, offset_in(tangents.tq, i), tq_[i]);
+  }
 }
 
 Pair Head::score(int32_t i, int32_t j) const {
@@ -78,7 +84,7 @@ Pair Head::score(int32_t i, int32_t j) const {
   const float bias = problem_.bias.given() ? problem_.bias.load(element(problem_.bias)) : 0;
   if (bias == -infinity) return {};
 
-  Pair pair{.x = dot(q(i), k(j)), .x_per_dot = problem_.scale};
+  Pair pair{.x = dot(q(i), k(j))};
   const float slope = problem_.slopes.given() ? problem_.slopes.load(element(problem_.slopes)) : 0;
   apply_score_terms<ScalarMath>(
       problem_, PairTerms{problem_, pair, bias, slope, static_cast<float>(std::abs(distance))});
@@ -99,11 +105,12 @@ Softmax Head::attend(int32_t i, std::span<Pair> pairs) const {
   }
   const double sink =
       problem_.sinks.given() ? problem_.sinks.load(problem_.sinks.offset(0, index_)) : -infinity;
-  double max = sink;
+  double max_score = -infinity;
   for (int32_t j = 0; j < keys(); ++j) {
     pairs[j] = score(i, j);
-    if (pairs[j].visible && (pairs[j].x > max || std::isnan(pairs[j].x))) max = pairs[j].x;
+    if (pairs[j].visible && (pairs[j].x > max_score || std::isnan(pairs[j].x))) max_score = pairs[j].x;
   }
+  const double max = std::isnan(sink) ? sink : std::max(max_score, sink);
   if (max == -infinity) return {};
 
   double sum = std::exp(sink - max);
@@ -117,7 +124,23 @@ Softmax Head::attend(int32_t i, std::span<Pair> pairs) const {
     pairs[j].probability /= sum;
     pairs[j].kept = kept(i, j);
   }
-  return {max, sum, std::exp(sink - max) / sum};
+  return {max, sum, std::exp(sink - max) / sum, max_score};
+}
+
+double Head::follow_tangents(int32_t i, const Softmax& softmax, std::span<Pair> pairs) const {
+  const View& tbias = tangents_.tbias;
+  double tlse = softmax.sink_probability == 0 ? 0 : softmax.sink_probability * tsink();
+  for (int32_t j = 0; j < keys(); ++j) {
+    Pair& pair = pairs[j];
+    if (!pair.visible) continue;
+    pair.ts = problem_.scale * (dot(tq(i), k(j)) + dot(q(i), tk(j)));
+    const double tx = cap_derivative<ScalarMath>(pair.tanh) * pair.ts +
+                      load_element(tbias, tbias.offset(entry_.batch, index_, i, j));
+    pair.tprobability = pair.probability * tx;
+    tlse += pair.tprobability;
+  }
+  for (Pair& pair : pairs) pair.tprobability -= pair.probability * tlse;
+  return tlse;
 }
 
 }  // namespace regard::reference

@@ -1,6 +1,7 @@
 // One head of one sequence, and the softmax of each of its queries.
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -19,19 +20,24 @@ struct Entry {
 };
 
 struct KeysAndValues {
-  KeysAndValues(const Problem& problem, const Entry& entry, int32_t kv_head);
+  KeysAndValues(const Problem& problem, const Tangents& tangents, const Entry& entry, int32_t kv_head);
 
   Matrix<double> k, v;
+  Matrix<double> tk, tv;  // with no rows where the call has no tangents
 };
 
 // One query with one key. Where it is not visible, the rest means nothing.
 struct Pair {
   bool visible = false;
   double x = 0;
-  double x_per_dot = 0;  // the derivative of x by dot(q, k)
+  double tanh = 0;  // of the soft cap
   double probability = 0;
   double kept = 0;  // keep / (1 - p)
-  double dx = 0;    // for backward to fill in
+  double ts = 0;    // the tangent of the scaled dot product
+  double tprobability = 0;
+  // For backward to fill in: the gradient of x and of the scaled dot product, and their tangents.
+  double dx = 0, tdx = 0;
+  double ds = 0, tds = 0;
 };
 
 // lse is max + log(sum). Where it is -inf, both are 0.
@@ -39,11 +45,24 @@ struct Softmax {
   double max = 0;
   double sum = 0;
   double sink_probability = 0;
+  double max_score = -infinity;
+};
+
+struct ScalarMath {
+  static double product(double a, double b) { return a * b; }
+  static double quotient(double a, double b) { return a / b; }
+  static double multiply_add(double a, double b, double c) { return a * b + c; }
+  static double tanh(double x) { return std::tanh(x); }
+  // In float32 by contract: a bias of -1e9 rounds the scores away here as it does everywhere else.
+  static double add_product(double sum, double a, float b) {
+    return static_cast<float>(sum) + static_cast<float>(a) * b;
+  }
 };
 
 class Head {
  public:
-  Head(const Problem& problem, const Entry& entry, const KeysAndValues& kv, int32_t index);
+  Head(const Problem& problem, const Tangents& tangents, const Entry& entry, const KeysAndValues& kv,
+       int32_t index);
 
   int32_t index() const { return index_; }
   int32_t queries() const { return entry_.sequence.queries.length; }
@@ -52,6 +71,10 @@ class Head {
   std::span<const double> q(int32_t i) const { return q_[i]; }
   std::span<const double> k(int32_t j) const { return kv_.k[j]; }
   std::span<const double> v(int32_t j) const { return kv_.v[j]; }
+  std::span<const double> tq(int32_t i) const { return tq_[i]; }
+  std::span<const double> tk(int32_t j) const { return kv_.tk[j]; }
+  std::span<const double> tv(int32_t j) const { return kv_.tv[j]; }
+  double tsink() const { return load_element(tangents_.tsinks, tangents_.tsinks.offset(0, index_)); }
 
   // Of query i's row in q, or in any tensor like it.
   int64_t offset_in(const View& view, int32_t i) const {
@@ -61,6 +84,9 @@ class Head {
   // Fills in query i's pair with each key.
   Softmax attend(int32_t i, std::span<Pair> pairs) const;
 
+  // After that, fills in their tangents, and returns that of lse.
+  double follow_tangents(int32_t i, const Softmax& softmax, std::span<Pair> pairs) const;
+
   // How many queries to work on together, so that their pairs take bounded memory.
   int32_t block_size() const { return lesser(queries(), clamped((1 << 21) / greater(keys(), 1), 1, 256)); }
 
@@ -69,11 +95,12 @@ class Head {
   double kept(int32_t i, int32_t j) const;
 
   const Problem& problem_;
+  const Tangents& tangents_;
   const Entry& entry_;
   const KeysAndValues& kv_;
   int32_t index_;
   PhiloxKey dropout_key_;
-  Matrix<double> q_;
+  Matrix<double> q_, tq_;
 };
 
 // Calls `visit(tokens)` for each block of a head's queries, in order.

@@ -31,10 +31,16 @@ inline void add_scaled(std::span<double> sum, double factor, std::span<const dou
   for (size_t n = 0; n < sum.size(); ++n) sum[n] += factor * term[n];
 }
 
-// `first` is the offset of the row's first element.
-inline void load_row(const View& view, int64_t first, std::span<double> row) {
-  for (int64_t n = 0; n < std::ssize(row); ++n) row[n] = view.load(first + n * view.column_stride);
+// `first` is the offset of the row's first element. A view that is not given leaves the row as it is.
+inline void load_row(const View& view, int64_t first, std::span<double> row, double descale = 1) {
+  for (int64_t n = 0; view.given() && n < std::ssize(row); ++n) {
+    const int64_t offset = first + n * view.column_stride;
+    row[n] = descale * (view.dtype == DType::e4m3 ? view.at<Float8>(offset)->value() : view.load(offset));
+  }
 }
+
+// 0 where the view is not given.
+inline double load_element(const View& view, int64_t offset) { return view.given() ? view.load(offset) : 0; }
 
 inline void store_row(const View& view, int64_t first, std::span<const double> row) {
   if (!view.given()) return;

@@ -5,8 +5,10 @@
 namespace regard::reference {
 
 void forward(const Problem& problem, const Outputs& outputs, int threads);
+void tangent(const Problem& problem, const Tangents& tangents, int threads);
 
-// It takes no outputs: those are rounded, so it computes the softmax again.
-void backward(const Problem& problem, const Gradients& gradients, int threads);
+// With tangents, it is the second pass. It computes the softmax and its tangent again, since earlier results
+// are rounded.
+void backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads);
 
 }  // namespace regard::reference

@@ -16,7 +16,7 @@ class ReferenceBackend final : public Backend {
             extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
             packing,       segments,    pages,   causal,       window,        softcap,
             dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
-            drafts};
+            drafts,        tangent,     second,  e4m3_cache,   max_scores};
   }
 
   Plan plan(const Call& planned) const override {
@@ -24,8 +24,10 @@ class ReferenceBackend final : public Backend {
                      [](const Call& call, int threads) {
                        if (call.operation == Operation::forward) {
                          reference::forward(call.problem, call.outputs, threads);
+                       } else if (call.operation == Operation::tangent) {
+                         reference::tangent(call.problem, call.tangents, threads);
                        } else {
-                         reference::backward(call.problem, call.gradients, threads);
+                         reference::backward(call.problem, call.gradients, call.tangents, threads);
                        }
                      });
   }

@@ -25,7 +25,7 @@ class Backward {
       walk();
     }
     block_.arrive();
-    write_results();
+    block_.write_gradients(dqk_, dvo_);
   }
 
  private:
@@ -95,19 +95,6 @@ class Backward {
       if constexpr (config.writes_vo()) Weights(qk).add_to(dvo_, block_.other_vo());
       if constexpr (config.writes_qk()) Weights(vo).add_to(dqk_, block_.other_qk());
       Arch::barrier();
-    }
-  }
-
-  // A gradient that is not asked for has no columns.
-  REGARD_DEVICE void write_results() {
-    const Problem& problem = block_.problem();
-    if constexpr (config.writes_qk()) {
-      dqk_.for_each([&](float& x, int, int) { x *= problem.scale; });
-      block_.write_qk(dqk_);
-    }
-    if constexpr (config.writes_vo()) {
-      if (block_.drops()) dvo_.for_each([&](float& x, int, int) { x *= problem.dropout.keep_scale; });
-      block_.write_vo(dvo_);
     }
   }
 

@@ -20,7 +20,7 @@ class BackwardBlock : public Block<Arch, config> {
     if constexpr (!config.owns_keys()) {
       REGARD_UNROLL
       for (int r = 0; r < Scores::lane_rows; ++r) {
-        const int row = lesser(Arch::wave() * config.wave_rows() + Scores::row(r), this->rows() - 1);
+        const int row = lesser(this->block_row(r), this->rows() - 1);
         row_terms_[r] = Arch::load(terms_of({}, this->own()) + this->first_token() + row);
       }
     }
@@ -50,16 +50,24 @@ class BackwardBlock : public Block<Arch, config> {
         dp = __builtin_fmaf(dp, keep_scale, -terms.delta);
       });
     }
-    Scorer<Arch, config>(*this, step).score(qk, [&](float cap_derivative, int r, int c) {
-      if constexpr (config.job != Job::dbias) vo(r, c) *= cap_derivative;
+    Scorer<Arch, config>(*this, step).score(qk, [&](float tanh, int r, int c) {
+      if constexpr (config.job != Job::dbias) vo(r, c) *= cap_derivative<gpu::Math<Arch>>(tanh);
     });
     for_each_with_terms(qk, [&](float& x, const gpu::QueryTerms& terms, int r, int c) {
       // Rounded as forward rounded its max: beside a huge score, no other value would do.
       const float score = config.general() ? x : Arch::product(x, problem.scale);
-      x = Arch::exp2(__builtin_fmaf(score - terms.max, log2_e, -terms.log2_sum));
+      x = terms.weight_of<Arch>(score);
       vo(r, c) = x * (config.general() ? vo(r, c) : vo(r, c) - terms.delta);
     });
     if (config.writes_vo() && this->drops()) keep.apply(qk);
+  }
+
+  // One step's dx, for a kernel that is pieced.
+  REGARD_DEVICE Scores score_gradients(Step step) const {
+    Scores dx = this->pieced_vo_products(step);
+    Scores qk = this->pieced_qk_products(step);
+    differentiate(qk, dx, step);
+    return dx;
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include "backends/gpu/small_kernel.hpp"
 #include "backends/tile/backward_block.hpp"
+#include "backends/tile/tangent_block.hpp"
 
 namespace regard::tile {
 
@@ -29,6 +30,7 @@ class BiasGradient {
                     {0, schedule.sums.rows},
                     owned_.rows * config.rows,
                     owned_.columns * config.columns};
+    if constexpr (config.has_tangents()) Arch::barrier();  // the staging lies over the operands
     constexpr arch::SharedAddress staging = Block<Arch, config>::shared().result_qk;
     if (config.type == DType::float32 || to.tensor.view.dtype == DType::float32) {
       write_tile<float, config.waves, config.family>(sum_, to, staging);
@@ -41,16 +43,15 @@ class BiasGradient {
   using Scores = typename Block<Arch, config>::Scores;
 
   REGARD_DEVICE void add(const Assignment& queries, int32_t key_tile) {
-    BackwardBlock<Arch, config> block(params_, queries);
+    std::conditional_t<config.has_tangents(), TangentBlock<Arch, config>, BackwardBlock<Arch, config>> block(
+        params_, queries);
     if (block.empty()) return;
     Arch::wave_barrier();  // the last repeat's tokens are overwritten
     block.survey();
     const Step step = block.step_at(key_tile);
     if (!step.exists) return;
     block.prepare();
-    Scores dx = block.pieced_vo_products(step);
-    Scores qk = block.pieced_qk_products(step);
-    block.differentiate(qk, dx, step);
+    Scores dx = block.score_gradients(step);
     sum_.for_each([&](float& sum, int r, int c) { sum += dx(r, c); });
   }
 

@@ -26,7 +26,8 @@ class Block : public Strip<Arch, config> {
       : Strip<Arch, config>(params, assignment), params_(params), slice_(assignment.slice) {}
 
   REGARD_DEVICE const Params& params() const { return params_; }
-  REGARD_DEVICE bool has_first_slice() const { return slice_ == 0; }
+  REGARD_DEVICE int32_t slice() const { return slice_; }
+  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
   REGARD_DEVICE bool drops() const { return config.general() && params_.problem.dropout.active; }
 
   // A buffer may be fetched into once a barrier has followed its last use.
@@ -75,7 +76,41 @@ class Block : public Strip<Arch, config> {
         tile, this->own_region(params_.results.vo, slice_ * config.dim_v), shared().result_vo);
   }
 
- private:
+  // With the factors that their sums lack. A gradient that is not asked for has no columns.
+  REGARD_DEVICE void write_gradients(Tile<Arch, config.wave_rows(), config.dim>& dqk,
+                                     Tile<Arch, config.wave_rows(), config.dim_v>& dvo) const {
+    const Problem& problem = params_.problem;
+    if constexpr (config.writes_qk()) {
+      dqk.for_each([&](float& x, int, int) { x *= problem.scale; });
+      write_qk(dqk);
+    }
+    if constexpr (config.writes_vo()) {
+      if (drops()) dvo.for_each([&](float& x, int, int) { x *= problem.dropout.keep_scale; });
+      write_vo(dvo);
+    }
+  }
+
+  // Calls write(address, r) for each of the lane's rows in a view that has a row for each query. Of the lanes
+  // and slices that share a row, one does.
+  template <class Write>
+  REGARD_DEVICE void write_rows(const View& view, Write write) const {
+    if (!view.given() || (Arch::lane() & Arch::Layout::row_lanes) != 0 || slice_ != 0) return;
+    const int64_t token = int64_t{this->own().first_row} + this->first_token() + block_row(0);
+    float* first = view.at<float>(view.offset(this->batch(), this->query_head({}), token));
+    REGARD_UNROLL
+    for (int r = 0; r < Scores::lane_rows; ++r) {
+      if (block_row(r) < this->rows()) write(first + Scores::row_step(r) * view.row_stride, r);
+    }
+  }
+
+  // Of one of the lane's queries. It is -inf for padding.
+  REGARD_DEVICE float sink_of(int r) const {
+    const View& sinks = params_.problem.sinks;
+    if (!sinks.given() || this->row_token(block_row(r)).segment == SegmentToken::padding) return -infinity;
+    return gpu::load_float<Arch>(sinks, sinks.offset(0, this->query_head({})));
+  }
+
+ protected:
   using Lanes = LaneGrid<Arch, config.waves>;
 
   template <int Rows, int Columns>
@@ -96,7 +131,12 @@ class Block : public Strip<Arch, config> {
     if (!step.exists) return {};
     const Region from = this->other_region(tensor, step, first_column);
     if constexpr (config.general() && config.job == Job::out) {
-      if (const Paging& paging = params_.problem.paging; paging.given()) {
+      const Paging& paging = params_.problem.paging;
+      if (tensor.view.dtype == DType::e4m3) {
+        widen_e4m3<Arch, config.waves>(to, from, paging);
+        return {};
+      }
+      if (paging.given()) {
         FetchOf<Rows, Columns> fetch;
         fetch.start(to, from, tensor.chunked, [&](int down, bool /*chunked*/) {
           return from.in_page<const T>(paging, Lanes::row() + down, Lanes::column());
@@ -107,6 +147,7 @@ class Block : public Strip<Arch, config> {
     return start_fetch(to, from);
   }
 
+ private:
   template <class Own, class Other>
   REGARD_DEVICE static Scores products(Own own, Other other) {
     Scores sums{};

@@ -18,6 +18,12 @@ enum class Job : uint8_t {
   dkv = dk | dv,
   dqk = dq | dk,
   dqkv = dq | dk | dv,
+  // With this bit, it computes the tangents of those results.
+  tangent = 32,
+  tout = out | tangent,
+  tdq = dq | tangent,
+  tdkv = dkv | tangent,
+  tdbias = dbias | tangent,
 };
 
 enum class Family : uint8_t {
@@ -28,6 +34,9 @@ enum class Family : uint8_t {
 
 // A float32 is the sum of three bfloat16s, each in a plane of its own.
 REGARD_INLINE constexpr int planes_of(DType type) { return type == DType::float32 ? 3 : 1; }
+
+// What a kernel with tangents multiplies, of either side: q or k, its tangent, dout or v, and v's tangent.
+enum class Operand : uint8_t { qk, tqk, vo, tvo };
 
 struct Config {
   DType type;
@@ -50,6 +59,9 @@ struct Config {
   REGARD_INLINE constexpr bool writes_vo() const { return does(Job::out) || does(Job::dv); }
   // Whether a call may also have it add to the other side's gradient, in no fixed order.
   REGARD_INLINE constexpr bool can_share_dq() const { return owns_keys() && does(Job::dq); }
+  REGARD_INLINE constexpr bool has_tangents() const { return does(Job::tangent); }
+  // With tangents, how many of a side's `Operand`s it takes.
+  REGARD_INLINE constexpr int operands(bool of_keys) const { return of_keys ? 4 : does(Job::out) ? 2 : 3; }
   REGARD_INLINE constexpr int wave_rows() const { return rows / waves; }
 };
 
@@ -67,18 +79,23 @@ struct SharedPlan {
     tokens = take(config.rows * sizeof(SegmentToken));
     query_terms = take(config.owns_keys() ? config.columns * sizeof(gpu::QueryTerms) : 0);
     const uint32_t operands = bytes;
+    // A kernel with tangents has a piece of each operand, and nothing else.
+    const bool tangents = config.has_tangents();
+    const auto pieces = [&](bool of_keys) { return tangents ? config.operands(of_keys) : 1; };
     own_qk = take_matrix(resident, planes * config.rows, config.dim);
     own_vo = take_matrix(resident && config.writes_qk(), planes * config.rows, config.dim_v);
-    other_qk = take_matrix(resident || config.writes_qk(), planes * config.columns, config.dim);
-    other_vo = take_matrix(resident || config.writes_vo(), planes * config.columns, config.dim_v);
-    own_piece = take_matrix(!resident, planes * config.rows, config.piece);
-    other_piece = take_matrix(!resident, planes * config.columns, config.piece);
+    other_qk =
+        take_matrix(!tangents && (resident || config.writes_qk()), planes * config.columns, config.dim);
+    other_vo =
+        take_matrix(!tangents && (resident || config.writes_vo()), planes * config.columns, config.dim_v);
+    own_piece = take_matrix(!resident, pieces(config.owns_keys()) * planes * config.rows, config.piece);
+    other_piece = take_matrix(!resident, pieces(!config.owns_keys()) * planes * config.columns, config.piece);
     ds = take_matrix(config.can_share_dq(), planes * config.rows, config.columns);
 
     const uint32_t while_walking = bytes;
     bytes = operands;
-    result_qk = take_matrix(planes == 1 && config.job != Job::out && config.job != Job::dv, config.rows,
-                            config.job == Job::dbias ? config.columns : config.dim);
+    result_qk = take_matrix(planes == 1 && !config.does(Job::out) && config.job != Job::dv, config.rows,
+                            config.does(Job::dbias) ? config.columns : config.dim);
     result_vo = take_matrix(planes == 1 && config.writes_vo(), config.rows, config.dim_v);
     bytes = greater(bytes, while_walking);
   }

@@ -46,6 +46,40 @@ struct LaneGrid {
   }
 };
 
+// In place of a `Fetch`, for k or v in e4m3. Any other type holds that exactly, and a float in its first
+// plane.
+template <class Arch, int Waves, class T, int Rows, int Columns>
+REGARD_DEVICE void widen_e4m3(Staged<T, Rows, Columns> to, const Region& from, const Paging& paging) {
+  using Lanes = LaneGrid<Arch, Waves>;
+  constexpr int panels = ceil_div(Columns, arch::panel_columns);
+  const int64_t stride = from.tensor.view.column_stride;
+  const uint32_t padding = Lanes::template padding_in<Rows>(from);
+  REGARD_NO_UNROLL
+  for (int n = 0; n < Rows / Lanes::rows * panels; ++n) {
+    const int down = n / panels * Lanes::rows;
+    const int across = n % panels * arch::panel_columns;
+    const int present = lesser(Lanes::present(from, down, across, padding), int{lane_elements});
+    const auto* first = from.in_page<const uint8_t>(paging, Lanes::row() + down, Lanes::column() + across);
+    uint64_t bytes =
+        from.tensor.chunked && present > 0 ? Arch::load(reinterpret_cast<const uint64_t*>(first)) : 0;
+    REGARD_NO_UNROLL
+    for (int k = 0; !from.tensor.chunked && k < present; ++k)
+      bytes |= uint64_t{Arch::load(first + k * stride)} << 8 * k;
+
+    arch::Chunk chunk;
+    REGARD_UNROLL
+    for (int k = 0; k < lane_elements / 2; ++k) {
+      const uint32_t pair = Arch::widen_pair(static_cast<uint32_t>(bytes >> k / 2 * 32), k % 2);
+      const auto half = [&](int shift) { return Arch::widen(Float16{static_cast<uint16_t>(pair >> shift)}); };
+      chunk.word[k] = std::is_same_v<T, Float16> ? pair : Arch::template pack<BFloat16>(half(0), half(16));
+    }
+    REGARD_UNROLL
+    for (int plane = 0; plane < planes<T>; ++plane)
+      Arch::store_shared(to.plane(plane).fragment(down, across).at(Lanes::row(), Lanes::column()),
+                         plane == 0 ? chunk : arch::Chunk{});
+  }
+}
+
 // A region on its way to shared memory, with zeros beyond its ends. It is there once `finish`, a wait for
 // copies and a barrier have followed. `locate(down, chunked)` gives the lane's first element in a row.
 template <class Arch, int Waves, class T, int Rows, int Columns>
@@ -94,6 +128,7 @@ class Fetch<Arch, Waves, float, Rows, Columns> {
   template <class Locate>
   REGARD_DEVICE void start(Staged<float, Rows, Columns> to, const Region& from, bool chunked, Locate locate) {
     to_ = to;
+    started_ = true;
     if (chunked) {
       load(from, true, locate);
     } else {
@@ -103,6 +138,7 @@ class Fetch<Arch, Waves, float, Rows, Columns> {
 
   REGARD_DEVICE void finish() {
     constexpr float largest_bfloat16 = 0x1.FEp127F;  // larger floats would round to infinity
+    if (!started_) return;
     Lanes::template cover<Rows, Columns>([&](int down, int across) {
       REGARD_UNROLL
       for (int plane = 0; plane < planes<float>; ++plane) {
@@ -139,6 +175,7 @@ class Fetch<Arch, Waves, float, Rows, Columns> {
   }
 
   Staged<float, Rows, Columns> to_{};
+  bool started_ = false;
   gpu::Elements<float> held_[Rows / Lanes::rows][ceil_div(Columns, arch::panel_columns)]
                             [lane_elements / quad] = {};
 };

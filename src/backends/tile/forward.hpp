@@ -61,6 +61,8 @@ class Forward {
   }
 
   REGARD_DEVICE Weights weigh(Scores& scores, Step step) {
+    if (const View& k_descale = block_.problem().k_descale; config.general() && k_descale.given())
+      scores.for_each([factor = descale(k_descale)](float& x, int, int) { x *= factor; });
     Scorer<Arch, config>(block_, step).score(scores);
     softmax_.template weigh<!config.general() && config.type != DType::float32>(scores, out_);
     if (block_.drops()) {
@@ -71,39 +73,25 @@ class Forward {
     return Weights(scores);
   }
 
-  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
+  REGARD_DEVICE float descale(const View& view) const {
+    return descale_of(view, block_.batch(), block_.query_head({}) / block_.problem().group);
+  }
 
   REGARD_DEVICE void write_results() {
     const Params& params = block_.params();
-    const View& sinks = params.problem.sinks;
-    const float sink =
-        sinks.given() ? gpu::load_float<Arch>(sinks, sinks.offset(0, block_.query_head({}))) : -infinity;
     FinishedRow<float> rows[Scores::lane_rows];
     REGARD_UNROLL
-    for (int r = 0; r < Scores::lane_rows; ++r) {
-      const bool is_padding = block_.row_token(block_row(r)).segment == SegmentToken::padding;
-      rows[r] = softmax_.finish(r, is_padding ? -infinity : sink);
-    }
-    const float keep_scale = config.general() ? params.problem.dropout.keep_scale : 1;
-    out_.for_each([&](float& x, int r, int) { x *= rows[r].factor * keep_scale; });
+    for (int r = 0; r < Scores::lane_rows; ++r) rows[r] = softmax_.finish(r, block_.sink_of(r));
+    const float factor =
+        config.general() ? params.problem.dropout.keep_scale * descale(params.problem.v_descale) : 1;
+    out_.for_each([&](float& x, int r, int) { x *= rows[r].factor * factor; });
     block_.write_vo(out_);
-    if ((Arch::lane() & Arch::Layout::row_lanes) != 0 || !block_.has_first_slice()) return;
-    write_rows(params.lse, [&](float* to, int r) { Arch::store(to, rows[r].lse); });
-    write_rows(params.stats, [&](float* to, int r) {
+    block_.write_rows(params.lse, [&](float* to, int r) { Arch::store(to, rows[r].lse); });
+    block_.write_rows(params.max_scores, [&](float* to, int r) { Arch::store(to, rows[r].max_score); });
+    block_.write_rows(params.stats, [&](float* to, int r) {
       Arch::store(to, rows[r].stats.max);
       Arch::store(to + params.stats.column_stride, rows[r].stats.sum);
     });
-  }
-
-  template <class Write>
-  REGARD_DEVICE void write_rows(const View& view, Write write) const {
-    if (!view.given()) return;
-    const int64_t token = int64_t{block_.own().first_row} + block_.first_token() + block_row(0);
-    float* first = view.at<float>(view.offset(block_.batch(), block_.query_head({}), token));
-    REGARD_UNROLL
-    for (int r = 0; r < Scores::lane_rows; ++r) {
-      if (block_row(r) < block_.rows()) write(first + Scores::row_step(r) * view.row_stride, r);
-    }
   }
 
   Block<Arch, config> block_;

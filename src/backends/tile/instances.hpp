@@ -1,5 +1,6 @@
 // The kernels that are compiled. These lists drive both the build (kernels/) and the choice (selection.cpp):
-// a call takes the first one for its job that covers it and fits in the device's shared memory.
+// a call takes the first one for its job that covers it and fits in the device's shared memory, or else the
+// last that is pieced.
 #pragma once
 
 #include <string_view>
@@ -49,7 +50,25 @@
   X(type, dkv,   general,  64,  64,   64,  64,  32,     4,    2) \
   X(type, dbias, general,  64,  64,   64,  64,  32,     4,    2)
 
+#define REGARD_TILE_TANGENTS_16(X, type)                        \
+  X(type, tout,   general,  64,  64,  64,  64,  64,     4,    2) \
+  X(type, tout,   general, 128, 128, 128,  64,  32,     4,    2) \
+  X(type, tdq,    general,  64,  64,  64,  64,  32,     4,    2) \
+  X(type, tdq,    general, 128, 128, 128,  64,  32,     4,    2) \
+  X(type, tdkv,   general,  64,  64,  64,  64,  32,     4,    2) \
+  X(type, tdkv,   general, 128, 128, 128,  64,  32,     4,    2) \
+  X(type, tdbias, general,  64,  64,  64,  64,  32,     4,    2)
+
+#define REGARD_TILE_TANGENTS_32(X, type)                        \
+  X(type, tout,   general,  64,  64,  64,  64,  16,     4,    2) \
+  X(type, tdq,    general,  64,  64,  64,  64,  16,     4,    2) \
+  X(type, tdkv,   general,  64,  64,  64,  32,  16,     2,    2) \
+  X(type, tdbias, general,  64,  64,  64,  64,  16,     4,    2)
+
 #define REGARD_TILE_INSTANCES(X)         \
+  REGARD_TILE_TANGENTS_16(X, float16)    \
+  REGARD_TILE_TANGENTS_16(X, bfloat16)   \
+  REGARD_TILE_TANGENTS_32(X, float32)    \
   REGARD_TILE_FORWARD_16(X, float16)     \
   REGARD_TILE_FORWARD_16(X, bfloat16)    \
   REGARD_TILE_BACKWARD_16(X, float16)    \

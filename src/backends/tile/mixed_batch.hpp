@@ -6,7 +6,7 @@
 
 namespace regard::tile {
 
-bool is_mixed_batch(const Call& call);
+bool is_mixed_batch(const Call& call, const arch::DeviceLimits& limits);
 
 // `for_long` gets the other sequences.
 gpu::Kernels plan_mixed_batch(const Problem& problem, const arch::DeviceLimits& limits,

@@ -46,8 +46,11 @@ struct DqSums {
 struct Params {
   Problem problem;
   TensorPair own, other, results;
-  View lse, stats;
+  View lse, stats, max_scores;  // with tangents, `lse` takes its tangent
   View query_terms;
+  // For kernels with tangents. A tangent that is not given has no columns.
+  Tensor own_operands[4], other_operands[4];  // by `Operand`
+  View tbias, tsinks, tangent_terms;
   gpu::VisibilitySummary visibility;
   Schedule schedule;
   BiasSchedule bias;

@@ -1,5 +1,8 @@
 #include "backends/tile/passes.hpp"
 
+#include <algorithm>
+#include <array>
+
 #include "backends/gpu/backward.hpp"
 #include "backends/gpu/summary.hpp"
 #include "backends/tile/bias_gradient.hpp"
@@ -10,7 +13,7 @@ namespace regard::tile {
 namespace {
 
 Tensor tensor_of(const View& view, int32_t columns) {
-  return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{};
+  return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{.chunked = true};
 }
 
 class Launches {
@@ -21,10 +24,18 @@ class Launches {
         problem_(call_.problem),
         workspace_(context.workspace),
         launcher_(context.launcher),
-        params_{.problem = problem_, .visibility = gpu::summarise_visibility(context)} {}
+        params_{.problem = problem_,
+                .tbias = call_.tangents.tbias,
+                .tsinks = call_.tangents.tsinks,
+                .visibility = gpu::summarise_visibility(context)} {}
 
   void forward(const Instance& instance) {
+    if (call_.operation == Operation::tangent) {
+      params_.lse = call_.tangents.tlse;
+      return launch_strips(instance, {}, call_.tangents.tout);
+    }
     params_.lse = call_.outputs.lse;
+    params_.max_scores = call_.outputs.max_scores;
     params_.stats = call_.outputs.stats;
     launch_strips(instance, {}, call_.outputs.out);
   }
@@ -32,7 +43,8 @@ class Launches {
   void backward(const Selection& selection) {
     const Gradients& gradients = call_.gradients;
     params_.query_terms = gpu::compute_query_terms(context_);
-    gpu::sum_sink_gradients(context_, gpu::deltas_in(params_.query_terms));
+    if (call_.operation == Operation::second) params_.tangent_terms = gpu::compute_tangent_terms(context_);
+    gpu::sum_sink_gradients(context_, gpu::deltas_in(params_.query_terms), params_.tangent_terms);
     if (selection.queries != nullptr) launch_strips(*selection.queries, gradients.dq, {});
     if (selection.shares_dq) clear_dq_sums(selection.keys->config);
     if (selection.keys != nullptr) launch_strips(*selection.keys, gradients.dk, gradients.dv);
@@ -50,7 +62,17 @@ class Launches {
     params_.own = pair_of(problem_.q, call_.gradients.dout);
     params_.other = pair_of(problem_.k, problem_.v);
     if (instance.config.owns_keys()) std::swap(params_.own, params_.other);
+    if (instance.config.has_tangents()) list_operands(instance.config);
     launcher_.launch(instance.name, {blocks, instance.config.waves, instance.shared_bytes}, params_);
+  }
+
+  void list_operands(const Config& config) {
+    TensorPair own = pair_of(call_.tangents.tq, {});
+    TensorPair other = pair_of(call_.tangents.tk, call_.tangents.tv);
+    if (config.owns_keys()) std::swap(own, other);
+    std::ranges::copy(std::array{params_.own.qk, own.qk, params_.own.vo, own.vo}, params_.own_operands);
+    std::ranges::copy(std::array{params_.other.qk, other.qk, params_.other.vo, other.vo},
+                      params_.other_operands);
   }
 
   void launch_strips(const Instance& instance, const View& result_qk, const View& result_vo) {
@@ -157,10 +179,10 @@ class Launches {
 
 void launch_kernels(const gpu::Context& context, const Selection& selection) {
   Launches launches(context);
-  if (context.call.operation == Operation::forward) {
-    launches.forward(*selection.out);
-  } else {
+  if (has_gradients(context.call.operation)) {
     launches.backward(selection);
+  } else {
+    launches.forward(*selection.out);
   }
 }
 

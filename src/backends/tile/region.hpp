@@ -30,6 +30,7 @@ struct Region {
     return in_sequence + first_token * view.row_stride;
   }
 
+  // Of k or v, with pages or without.
   template <class T>
   REGARD_DEVICE T* in_page(const Paging& paging, int row, int column) const {
     const Slot slot = slot_of(paging, batch, span, first_token + lesser(row, rows() - 1));

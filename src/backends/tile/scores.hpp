@@ -16,7 +16,7 @@ class Scorer {
   REGARD_DEVICE Scorer(const Strip<Arch, config>& strip, Step step)
       : strip_(strip), problem_(strip.problem()), step_(step) {}
 
-  // A plain kernel's scores are left unscaled. Under a soft cap, it calls on_cap(derivative, r, c).
+  // A plain kernel's scores are left unscaled. Under a soft cap, it calls on_cap(tanh, r, c).
   template <class OnCap>
   REGARD_DEVICE void score(Scores& scores, OnCap on_cap) const {
     if constexpr (config.general()) {
@@ -38,9 +38,15 @@ class Scorer {
     score(scores, [](float, int, int) {});
   }
 
- private:
-  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
-  REGARD_DEVICE int32_t first_column() const { return step_.tile * config.columns; }
+  // Calls change(score, element) with the elements of the bias, or of its tangent.
+  template <class Change>
+  REGARD_DEVICE void for_each_with(const View& bias, Scores& scores, Change change) const {
+    const auto add = [&]<class T>(T) {
+      for_each_in<T>(bias, scores, [&](float& x, T value) { change(x, gpu::to_float<Arch>(value)); });
+    };
+    config.type == DType::float32 || bias.dtype == DType::float32 ? add(float{})
+                                                                  : add(ElementOf<config.type>{});
+  }
 
   // Beyond its side's length, a row or a column stands for the last token.
   REGARD_DEVICE int32_t row_index(int r) const {
@@ -50,13 +56,17 @@ class Scorer {
     return first_column() + lesser(Scores::column(c), strip_.other().length - 1 - first_column());
   }
 
+ private:
+  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
+  REGARD_DEVICE int32_t first_column() const { return step_.tile * config.columns; }
+
   // A tile, as semantics/scores.hpp takes it.
   template <class OnCap>
   struct Terms {
     static constexpr bool defers_factors = false;
     const Scorer& scorer;
     Scores& scores;
-    OnCap keep_cap_derivative;
+    OnCap keep_tanh;
 
     REGARD_DEVICE bool has(Term term) const { return has_term(scorer.problem_, term); }
 
@@ -67,13 +77,7 @@ class Scorer {
 
     template <class Change>
     REGARD_DEVICE void each_with_bias(Change change) const {
-      const View& bias = scorer.problem_.bias;
-      const auto add = [&]<class T>(T) {
-        scorer.template for_each_in<T>(bias, scores,
-                                       [&](float& x, T value) { change(x, gpu::to_float<Arch>(value)); });
-      };
-      config.type == DType::float32 || bias.dtype == DType::float32 ? add(float{})
-                                                                    : add(ElementOf<config.type>{});
+      scorer.for_each_with(scorer.problem_.bias, scores, change);
     }
 
     template <class Change>

@@ -32,10 +32,11 @@ bool may_share_dq(const Call& call) {
 
 std::string describe(const Config& config) {
   const auto part = [&](Job job, const char* name) { return config.does(job) ? name : ""; };
-  return sentence(config.does(Job::out) ? "out" : "d", part(Job::dq, "q"), part(Job::dk, "k"),
-                  part(Job::dv, "v"), part(Job::dbias, "bias"), config.general() ? " general " : " plain ",
-                  config.pieced() ? "pieced" : sentence("d", config.dim), " ", config.rows, "x",
-                  config.columns);
+  return sentence(part(Job::tangent, "t"), config.does(Job::out) ? "out" : "d", part(Job::dq, "q"),
+                  part(Job::dk, "k"), part(Job::dv, "v"), part(Job::dbias, "bias"),
+                  config.general() ? " general " : " plain ",
+                  config.pieced() && !config.has_tangents() ? "pieced" : sentence("d", config.dim), " ",
+                  config.rows, "x", config.columns);
 }
 
 std::string Selection::description() const {
@@ -51,13 +52,13 @@ std::string Selection::description() const {
 
 Features features_of(Family family) {
   using enum Feature;
-  constexpr Features plain{forward, backward,     float32,      float16,      bfloat16, sinks,
-                           lengths, packing,      segments,     causal,       window,   determinism,
-                           shift,   partial_keys, lse_gradient, sink_gradient};
+  constexpr Features plain{forward, backward,     float32,      float16,       bfloat16,  sinks,
+                           lengths, packing,      segments,     causal,        window,    determinism,
+                           shift,   partial_keys, lse_gradient, sink_gradient, max_scores};
   if (family == Family::plain) return plain;
   return plain |
-         Features{scattered_segments, extreme_scale, mask, bias, alibi, pages, softcap, dropout, drafts,
-                  bias_gradient};
+         Features{scattered_segments, extreme_scale, mask,    bias,  alibi, pages, softcap, dropout, drafts,
+                  bias_gradient,      e4m3_cache,    tangent, second};
 }
 
 bool is_plain(const Call& call) {
@@ -67,18 +68,23 @@ bool is_plain(const Call& call) {
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes) {
   const Problem& problem = call.problem;
+  // Where none covers the head dims, the last that fits will do: it is pieced.
   const auto first_for = [&](Job job) {
+    const Instance* found = nullptr;
     for (const Instance& instance : instances) {
       const Config& config = instance.config;
-      if (config.does(job) && (job != Job::dq || !config.owns_keys()) && config.type == problem.q.dtype &&
-          config.family >= needed && instance.shared_bytes <= shared_bytes &&
-          (config.pieced() || (problem.dim <= config.dim && problem.dim_v <= config.dim_v))) {
-        return &instance;
-      }
+      if (!config.does(job) || (job == Job::dq && config.owns_keys()) || config.type != problem.q.dtype ||
+          config.has_tangents() != has_tangents(call.operation) || config.family < needed ||
+          instance.shared_bytes > shared_bytes)
+        continue;
+      if (problem.dim <= config.dim && problem.dim_v <= config.dim_v) return &instance;
+      if (config.pieced()) found = &instance;
     }
-    fail(REGARD_INTERNAL_ERROR, "no tile kernel fits in ", shared_bytes, " bytes of shared memory");
+    if (found == nullptr)
+      fail(REGARD_INTERNAL_ERROR, "no tile kernel fits in ", shared_bytes, " bytes of shared memory");
+    return found;
   };
-  if (call.operation == Operation::forward) return {.out = first_for(Job::out)};
+  if (!has_gradients(call.operation)) return {.out = first_for(Job::out)};
 
   const Gradients& gradients = call.gradients;
   Selection selection;

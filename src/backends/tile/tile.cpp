@@ -33,7 +33,7 @@ class TileBackend final : public Backend {
     const auto any_strides = [](const View& /*view*/, const Shape& /*shape*/) { return true; };
     std::string name = sentence(name_of(call.problem.q.dtype), ", ", selection.description());
     gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
-    if (call.variant.empty() && is_mixed_batch(call)) {
+    if (call.variant.empty() && is_mixed_batch(call, limits)) {
       name += " + " + decode::kernel_name(call.problem);
       kernels = plan_mixed_batch(call.problem, limits, std::move(kernels));
     }

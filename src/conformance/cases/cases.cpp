@@ -16,6 +16,8 @@ std::vector<Case> standard_cases(uint64_t seed) {
   add_option_cases(catalogue);
   add_decode_cases(catalogue);
   add_step_cases(catalogue);
+  add_cache_cases(catalogue);
+  add_tangent_cases(catalogue);
   add_hard_cases(catalogue);
   add_padding_cases(catalogue);
   add_sweep(catalogue);

@@ -62,6 +62,15 @@ void pack(Case& spec, const std::vector<int64_t>& queries, const std::vector<int
   }
 }
 
+void serve(Case& spec, const std::vector<int64_t>& queries, const std::vector<int64_t>& keys,
+           int64_t page_size) {
+  spec.causal = true;
+  spec.gradients = "";
+  spec.page_size = page_size;
+  spec.skv = std::ranges::max(keys);
+  pack(spec, queries, keys, 0, 3);
+}
+
 void append_runs(std::vector<int64_t>& ids, int64_t length, int64_t count, Random& random) {
   const int64_t used = random.one_in(2) ? length : length - random.between(0, length / 4);
   std::vector<int64_t> ends{used};

@@ -56,12 +56,22 @@ void append_runs(std::vector<int64_t>& ids, int64_t length, int64_t count, Rando
 // Gives each token one of a few ids in no order, and a position.
 void scatter_segments(Tokens& tokens, int64_t count, Random& random);
 
+// Makes it one step of an engine, from each request's new queries and its keys with the new ones. The last
+// tokens belong to no request, as in a graph with room to spare.
+void serve(Case& spec, const std::vector<int64_t>& queries, const std::vector<int64_t>& keys,
+           int64_t page_size);
+
+// Draws the shape and every option but those of caches and tangents.
+void draw_options(Case& spec, Random& random, bool may_have_pages = true);
+
 void add_plain_cases(Catalogue& catalogue);
 void add_option_cases(Catalogue& catalogue);
 void add_hard_cases(Catalogue& catalogue);
 void add_padding_cases(Catalogue& catalogue);
 void add_decode_cases(Catalogue& catalogue);
 void add_step_cases(Catalogue& catalogue);
+void add_cache_cases(Catalogue& catalogue);
+void add_tangent_cases(Catalogue& catalogue);
 void add_sweep(Catalogue& catalogue);
 void add_large_cases(Catalogue& catalogue);
 

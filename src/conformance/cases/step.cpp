@@ -1,6 +1,4 @@
 // One step of a serving engine: packed queries of very different lengths, against a paged cache.
-#include <algorithm>
-
 #include "conformance/cases/catalogue.hpp"
 
 namespace regard::conformance {
@@ -16,13 +14,8 @@ struct Requests {
   }
 };
 
-// The last tokens belong to no request, as in a graph with room to spare.
 void serve(Case& spec, const Requests& requests, int64_t page_size) {
-  spec.causal = true;
-  spec.gradients = "";
-  spec.page_size = page_size;
-  spec.skv = std::ranges::max(requests.keys);
-  pack(spec, requests.queries, requests.keys, 0, 3);
+  serve(spec, requests.queries, requests.keys, page_size);
 }
 
 void add_mixes(Catalogue& all) {

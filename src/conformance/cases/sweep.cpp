@@ -13,7 +13,7 @@ std::vector<int64_t> draw_lengths(Random& random, int64_t batch, int64_t most) {
   return lengths;
 }
 
-void draw_shape(Case& spec, Random& random) {
+void draw_shape(Case& spec, Random& random, bool may_have_pages) {
   spec.batch = random.between(1, 3);
   spec.group = random.pick({1, 1, 2, 3});
   spec.heads = spec.group == 1 ? 2 : spec.group * random.between(1, 2);
@@ -22,7 +22,7 @@ void draw_shape(Case& spec, Random& random) {
   spec.index_type = random.pick({DType::int32, DType::int64});
   spec.index_storage = random.pick({Storage::dense, Storage::dense, Storage::spaced, Storage::reversed});
 
-  if (random.one_in(8)) spec.page_size = random.pick({1, 5, 16, 128});
+  if (may_have_pages && random.one_in(8)) spec.page_size = random.pick({1, 5, 16, 128});
   const auto queries = draw_lengths(random, spec.batch, spec.sq);
   const auto keys = draw_lengths(random, spec.batch, spec.skv);
   if (spec.page_size != 0) spec.skv = round_up(spec.skv, spec.page_size);
@@ -99,6 +99,13 @@ void draw_tensors(Case& spec, Random& random) {
 
 }  // namespace
 
+void draw_options(Case& spec, Random& random, bool may_have_pages) {
+  draw_shape(spec, random, may_have_pages);
+  draw_visibility(spec, random);
+  draw_scores(spec, random);
+  draw_tensors(spec, random);
+}
+
 void add_sweep(Catalogue& catalogue) {
   catalogue.family("sweep");
   Random& random = catalogue.random();
@@ -108,10 +115,8 @@ void add_sweep(Catalogue& catalogue) {
     const Sizes sizes{random.one_in(8) ? random.between(1, 8) : length(), length(),
                       random.pick({19, 32, 40, 64, 64, 96, 128, 128, 192, 256})};
     catalogue.add(std::to_string(index), type, sizes, [&](Case& spec) {
-      draw_shape(spec, random);
-      draw_visibility(spec, random);
-      draw_scores(spec, random);
-      draw_tensors(spec, random);
+      draw_options(spec, random);
+      spec.max_scores = index % 3 == 0;
     });
   }
 }

@@ -21,10 +21,12 @@ Case case_for(const Config& config) {
             .heads = 1,
             .sq = 131,
             .skv = 140,
-            .dim = config.pieced() && config.job != Job::dbias ? beyond_whole_dims : config.dim};
-  if (config.job == Job::out) spec.gradients = "";
-  if (config.job == Job::dq) spec.gradients = "q";
-  if (config.job == Job::dbias) spec.bias = {"11qk"};
+            .dim = config.pieced() && config.job != Job::dbias && !config.has_tangents() ? beyond_whole_dims
+                                                                                         : config.dim};
+  if (config.does(Job::out)) spec.gradients = "";
+  if (config.does(Job::dq) && !config.owns_keys()) spec.gradients = "q";
+  if (config.does(Job::dbias)) spec.bias = {"11qk"};
+  if (config.has_tangents()) spec.tangents = "qkvb";
   return spec;
 }
 
@@ -57,6 +59,11 @@ TEST(EmulatedTile, DecodesWithKeysSplitAndWhole) {
       within_budget(matching(standard_cases(), "^(decode/|step/drafts|padding/(paged-)?decode).* b?f16 "),
                     4e9),
       find_targets({"decode:split", "decode:unsplit"}));
+}
+
+TEST(EmulatedTile, DecodesSmallerCaches) {
+  expect_conformance(within_budget(matching(standard_cases(), "^cache/.* b?f16 "), 3e9),
+                     find_targets({"decode:split", "decode:unsplit"}));
 }
 
 TEST(EmulatedTile, DecodesShortPrefills) {

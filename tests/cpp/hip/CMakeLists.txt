@@ -35,7 +35,8 @@ foreach(generation CDNA RDNA3 RDNA4)
 endforeach()
 
 regard_test(hip_host SOURCES host_test.cpp LIBRARIES ${library} hip_stand_in)
-regard_test(hip_conformance SOURCES conformance_test.cpp LIBRARIES regard_conformance ${library} hip_stand_in)
+regard_test(hip_conformance SOURCES append_test.cpp conformance_test.cpp
+  LIBRARIES regard_conformance ${library} hip_stand_in)
 target_compile_definitions(hip_conformance_test PRIVATE "REGARD_WITH_TILE_HIP=$<BOOL:${REGARD_WITH_TILE_HIP}>")
 target_link_options(hip_conformance_test PRIVATE LINKER:--no-as-needed)
 

@@ -11,11 +11,20 @@ namespace {
 constexpr double budget = REGARD_WITH_TILE_HIP ? 2e9 : 4e8;
 
 // What the budget would leave out. Only on a GPU do bad indices, streams and graphs get as far as a kernel.
-constexpr std::array also_needed{"^option/bad-lengths b?f16 ", "^option/bad-offsets b?f16 ",
-                                 "^option/bad-pages b?f16 ",   "^option/bad-segments b?f16 ",
-                                 "^hard/other-stream b?f16 ",  "^hard/dropout-replayed b?f16 ",
-                                 "^decode/paged b?f16 ",       "^plain/\\S* b?f16 d256 ",
-                                 "^option/bias-hides f32 ",    "^option/dropout f32 "};
+constexpr std::array also_needed{"^option/bad-lengths b?f16 ",
+                                 "^option/bad-offsets b?f16 ",
+                                 "^option/bad-pages b?f16 ",
+                                 "^option/bad-segments b?f16 ",
+                                 "^hard/other-stream b?f16 ",
+                                 "^hard/dropout-replayed b?f16 ",
+                                 "^decode/paged b?f16 ",
+                                 "^plain/\\S* b?f16 d256 ",
+                                 "^option/bias-hides f32 ",
+                                 "^option/dropout f32 ",
+                                 "^cache/e4m3-decode bf16 ",
+                                 "^cache/e4m3-every-value bf16 ",
+                                 "^tangent/one-input b?f16 .*tangents=k",
+                                 "^tangent/one-key f32 "};
 
 void expect_conformance_of(int device) {
   const std::vector<Case> all = standard_cases(device);  // as a seed, so each has its own sizes and data

@@ -40,6 +40,17 @@ TYPED_TEST(HalfWidth, KeepsANanWhosePayloadIsInTheLowBits) {
   EXPECT_TRUE(std::isnan(TypeParam::from(bits_as<float>(0x7F800001U)).value()));
 }
 
+TEST(Float8, HasTheValuesOfE4m3) {
+  for (int code = 0; code < 0x7F; ++code) {
+    const float value = code < 8 ? std::ldexp(code, -9) : std::ldexp(8 + code % 8, code / 8 - 10);
+    ASSERT_EQ(Float8{static_cast<uint8_t>(code)}.value(), value);
+    ASSERT_EQ(Float8{static_cast<uint8_t>(code + 0x80)}.value(), -value);
+    ASSERT_EQ(Float8::from(value).bits, code);
+  }
+  EXPECT_TRUE(std::isnan(Float8{0x7F}.value()) && std::isnan(Float8{0xFF}.value()));
+  EXPECT_EQ(Float8::from(-infinity).value(), -448);
+}
+
 TEST(Float16, HasIeeeValues) {
   EXPECT_EQ(Float16{0x0001}.value(), 0x1p-24F);
   EXPECT_EQ(Float16{0x3C00}.value(), 1);

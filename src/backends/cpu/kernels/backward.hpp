@@ -9,36 +9,6 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-// The dot products run in the order of dP's, so that where one key has all the weight, dx is exactly 0.
-inline void compute_deltas(const Call& call, const Entry& entry, const Panel& panel, float* deltas) {
-  const int dim_v = call.problem.dim_v;
-  Scratch scratch;
-  const auto transposed = [&](const View& view) {
-    Rows rows(scratch, view, dim_v);
-    rows.list_queries(entry, panel);
-    const Matrix<Word> packed = take_transposed(scratch, max_panel_rows, dim_v);
-    pack_transposed(rows, packed);
-    return packed;
-  };
-  const Matrix<Word> dout = transposed(call.gradients.dout);
-  const Matrix<Word> out = transposed(call.outputs.out);
-
-  float dots[max_panel_rows];
-  for (int row = 0; row < panel.rows(); row += lanes) {
-    Floats dot{};
-    for (int word = 0; word < words_for(dim_v); ++word) {
-      dot = multiply_add(load<Words>(dout[word] + row), load<Words>(out[word] + row), dot);
-    }
-    store(dots + row, dot);
-  }
-  const View& dlse = call.gradients.dlse;
-  panel.for_each_row([&](int row, int32_t head, int32_t i) {
-    const float delta = dlse.given() ? dots[row] - dlse.load(entry.query_offset(dlse, head, i)) : dots[row];
-    deltas[entry.row_number(call.problem.heads, head, i)] =
-        entry.stats(call.outputs.stats, head, i).sum == 0 ? 0 : delta;
-  });
-}
-
 // The rows of q or dout in both forms that backward needs. Unpaired, the two are one.
 struct PackedTwice {
   Matrix<Word> rows, stacked;
@@ -78,6 +48,9 @@ class Backward {
         x_(take_matrix<float>(scratch_, grid_.rows(), block_keys)),
         dx_(take_matrix<float>(scratch_, grid_.rows(), block_keys)),
         restacked_(take_matrix<Word>(scratch_, paired ? words_for(grid_.rows()) : 0, block_keys)) {}
+  Backward(const Backward&) = delete;
+  Backward& operator=(const Backward&) = delete;
+  virtual ~Backward() = default;
 
   // Blocks go up and panels go down, as the scheduler's tasks do.
   void run() {
@@ -90,7 +63,8 @@ class Backward {
     }
   }
 
- private:
+  // The second pass takes the same walk, and overrides what is packed and what is done with a tile.
+ protected:
   static constexpr int block_keys = backward_block_keys;
 
   struct RowTerms {
@@ -104,9 +78,11 @@ class Backward {
     int64_t first_dq_row;
   };
 
+  int panel_rows() const { return round_up(grid_.rows(), 2); }
+
   void start() {
     const int count = task_.panels.count;
-    const int rows = round_up(grid_.rows(), 2);
+    const int rows = panel_rows();
     const auto q = PackedTwice::take(scratch_, count * rows, problem_.dim);
     const auto dout = PackedTwice::take(scratch_, count * rows, problem_.dim_v);
     auto* terms = scratch_.take<RowTerms>(count * rows);
@@ -126,7 +102,7 @@ class Backward {
     }
   }
 
-  void pack_panel(const PanelState& state, Rows& q_rows, Rows& dout_rows) const {
+  virtual void pack_panel(const PanelState& state, Rows& q_rows, Rows& dout_rows) {
     const Panel& panel = state.bounded.panel;
     q_rows.list_queries(entry_, panel);
     dout_rows.list_queries(entry_, panel);
@@ -156,46 +132,53 @@ class Backward {
     }
   }
 
-  void pack_block(Interval block) {
+  virtual void pack_block(Interval block) {
     k_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
-    if (!entry_.decodes(problem_)) pack_transposed(k_rows_, k_transposed_);
+    if (!entry_.decodes(problem_) || call_.operation == Operation::second)
+      pack_transposed(k_rows_, k_transposed_);
     if (sums_.dq != nullptr) pack_stacked(k_rows_, k_stacked_);
-    if (!needs_dx_) return;
+    if (!needs_dx_ && call_.operation == Operation::backward) return;
     v_rows_.list_keys(problem_.paging, entry_, sums_.kv_head, block);
     pack_transposed(v_rows_, v_transposed_);
   }
 
   // The tile starts at key `first` of the packed block.
-  void differentiate_tile(const Tile& tile, int first, const PanelState& state) {
+  virtual void differentiate_tile(const Tile& tile, int first, const PanelState& state) {
     recompute_scores(tile, first, state);
     kept_.draw(tile);
-    if (needs_dx_) {
-      multiply({.a = state.dout.rows,
-                .b = v_transposed_.from(0, first),
-                .c = dx_,
-                .rows = tile.rows(),
-                .columns = tile.columns(),
-                .depth = words_for(problem_.dim_v),
-                .scale = problem_.dropout.keep_scale},
-               ahead_);
-    }
+    if (needs_dx_) dot_values(tile, state, v_transposed_.from(0, first), dx_);
     differentiate_softmax(tile, x_, state.terms);
     if (sums_.dv != nullptr) add_to_keys(tile, x_, state.dout.stacked, sums_.dv, problem_.dim_v);
-    if (task_.dbias.data != nullptr) add_to_bias(tile);
+    if (task_.dbias.data != nullptr) add_to_bias(tile, dx_);
     if (sums_.dq == nullptr && sums_.dk == nullptr) return;
 
     if (delays_rounding()) round_dx(tile);
     if (sums_.dk != nullptr) add_to_keys(tile, dx_, state.q.stacked, sums_.dk, problem_.dim);
-    if (sums_.dq != nullptr) {
-      multiply({.a = as_words(dx_),
-                .b = k_stacked_.from(words_for(first)),
-                .c = Matrix<float>{sums_.dq, pitch_for(problem_.dim)}.from(state.first_dq_row),
-                .rows = tile.rows(),
-                .columns = problem_.dim,
-                .depth = words_for(tile.columns()),
-                .accumulates = true},
-               ahead_);
-    }
+    if (sums_.dq != nullptr) add_to_dq(tile, state, dx_, k_stacked_.from(words_for(first)));
+  }
+
+  void dot_values(const Tile& tile, const PanelState& state, Matrix<Word> transposed,
+                  Matrix<float> dp) const {
+    multiply({.a = state.dout.rows,
+              .b = transposed,
+              .c = dp,
+              .rows = tile.rows(),
+              .columns = tile.columns(),
+              .depth = words_for(problem_.dim_v),
+              .scale = problem_.dropout.keep_scale},
+             ahead_);
+  }
+
+  void add_to_dq(const Tile& tile, const PanelState& state, Matrix<float> weights,
+                 Matrix<Word> stacked) const {
+    multiply({.a = as_words(weights),
+              .b = stacked,
+              .c = Matrix<float>{sums_.dq, pitch_for(problem_.dim)}.from(state.first_dq_row),
+              .rows = tile.rows(),
+              .columns = problem_.dim,
+              .depth = words_for(tile.columns()),
+              .accumulates = true},
+             ahead_);
   }
 
   // By the product that forward used.
@@ -239,26 +222,27 @@ class Backward {
   }
 
   void round_dx(const Tile& tile) const {
-    const Matrix<float> slopes = scores_.softcap_slopes();
+    const Matrix<float> tanhs = scores_.tanhs();
     const int columns = tile.columns();
     for (int row = 0; row < tile.rows(); ++row) {
       float* gradients = dx_[row];
       for (int column = 0; column < columns; column += lanes) {
         auto dx = load<Floats>(gradients + column);
-        if (slopes.data != nullptr) dx = dx != 0 ? dx * load<Floats>(slopes[row] + column) : dx;
+        if (tanhs.data != nullptr)
+          dx = dx != 0 ? dx * cap_derivative<VectorMath>(load<Floats>(tanhs[row] + column)) : dx;
         store_operands(as_operands(gradients) + column, dx);
       }
     }
   }
 
-  void add_to_bias(const Tile& tile) const {
+  void add_to_bias(const Tile& tile, Matrix<float> gradients) const {
     const BiasSums& dbias = task_.dbias;
     const int queries = tile.panel.queries.size();
     // Rows that share a sum are added up first, which keeps the chain of roundings short.
     const int together = dbias.row_stride == 0 ? queries : 1;
     tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
       if (together > 1 && i != tile.panel.queries.begin) return;
-      const Matrix<float> dx = dx_.from(row);
+      const Matrix<float> dx = gradients.from(row);
       update_row(dbias.at(head, i, tile.keys.begin), tile.columns(), [&](Floats sum, int column) {
         auto part = load<Floats>(dx[0] + column);
         for (int n = 1; n < together; ++n) part += load<Floats>(dx[n] + column);
@@ -313,9 +297,5 @@ class Backward {
   PanelState* panels_ = nullptr;
   Interval keys_;  // all that the task's panels see
 };
-
-inline void backward(const Call& call, const BackwardTask& task, Prefetcher& ahead) {
-  Backward(call, task, ahead).run();
-}
 
 }  // namespace regard::cpu::REGARD_ISA

@@ -45,7 +45,8 @@ class Decode {
       keys = hull(keys, seen_[n]);
     }
     for_each_strip(problem_.k, k_rows_, keys, [&](int n, int column, const Strip& k) {
-      dot_keys(softmax_[n].q, rows_, k, problem_.scale, scores_of(n).from(0, column), ahead_);
+      dot_keys(softmax_[n].q, rows_, k, scores_.scale(softmax_[n].bounded.panel),
+               scores_of(n).from(0, column), ahead_);
     });
     for (int n = 0; n < softmax_.panels(); ++n) weigh(n, block);
     for_each_strip(problem_.v, v_rows_, keys, [&](int n, int column, const Strip& v) {
@@ -73,7 +74,7 @@ class Decode {
         const int64_t shift = shifts ? n * view.head_stride * size_of(view.dtype) : 0;
         step(n, seen.begin - seen_[n].begin,
              Strip{rows.addresses() + (seen.begin - strip.begin), shift, seen.size(), rows.columns(),
-                   view.dtype});
+                   rows.dtype()});
       }
     }
   }

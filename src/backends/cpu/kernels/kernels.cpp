@@ -2,9 +2,10 @@
 //
 // Nothing here may use an inline function from outside that set's namespace unless it is always inlined, and
 // so no container of the standard library: the linker could hand this copy to a processor that lacks the set.
-#include "backends/cpu/kernels/backward.hpp"
 #include "backends/cpu/kernels/decode.hpp"
 #include "backends/cpu/kernels/prefill.hpp"
+#include "backends/cpu/kernels/second.hpp"
+#include "backends/cpu/kernels/tangent.hpp"
 
 namespace regard::cpu {
 
@@ -12,10 +13,20 @@ namespace REGARD_ISA {
 namespace {
 
 void forward(const Call& call, const ForwardTask& task, Prefetcher& ahead) {
-  if (task.entry->decodes(call.problem)) {
+  if (call.operation == Operation::tangent) {
+    Tangent(call, task, ahead).run();
+  } else if (task.entry->decodes(call.problem)) {
     Decode(call, task, ahead).run();
   } else {
     Prefill(call, task, ahead).run();
+  }
+}
+
+void backward(const Call& call, const BackwardTask& task, Prefetcher& ahead) {
+  if (call.operation == Operation::second) {
+    Second(call, task, ahead).run();
+  } else {
+    Backward(call, task, ahead).run();
   }
 }
 

@@ -27,18 +27,21 @@ REGARD_INLINE void for_each_key(const Paging& paging, const Entry& entry, const 
   }
 }
 
-// A list of rows, each with its elements side by side. Rows that are not so in the tensor are copied.
+// A list of rows, each with its elements side by side. Rows that are not so in the tensor are copied, and
+// those in e4m3 are widened to float32.
 class Rows {
  public:
   Rows(Scratch& scratch, const View& view, int most_columns)
       : view_(view), element_bytes_(size_of(view.dtype)), columns_(most_columns) {
-    if (view.given() && view.column_stride != 1) {
-      const int row_bytes = most_columns * element_bytes_;
+    if (view.given() && (view.column_stride != 1 || widens())) {
+      const int row_bytes =
+          widens() ? pitch_for(most_columns) * size_of(dtype()) : most_columns * element_bytes_;
       copies_ = {scratch.take<std::byte>(max_block_keys * row_bytes), row_bytes};
     }
   }
 
-  DType dtype() const { return view_.dtype; }
+  bool given() const { return view_.given(); }
+  DType dtype() const { return widens() ? DType::float32 : view_.dtype; }
   int count() const { return count_; }
   int columns() const { return columns_; }
 
@@ -82,7 +85,9 @@ class Rows {
   }
 
  private:
-  alignas(64) static constexpr float zeros[512] = {};
+  alignas(64) static constexpr float zeros[largest_head_dim] = {};
+
+  bool widens() const { return view_.dtype == DType::e4m3; }
 
   const std::byte* address(int64_t offset) const {
     return view_.at<const std::byte>(offset * element_bytes_);
@@ -115,10 +120,23 @@ class Rows {
         rows_[number] = copy;
       }
     };
-    if (view_.dtype == DType::boolean) {
+    if (widens()) {
+      widen();
+    } else if (view_.dtype == DType::boolean) {
       gather_as(uint8_t{});
     } else {
       with_type(view_.dtype, gather_as);
+    }
+  }
+
+  void widen() {
+    const int64_t step = view_.column_stride;
+    Float8 gathered[largest_head_dim];
+    for (int number = 0; number < count_; ++number) {
+      const auto* source = row<Float8>(number);
+      for (int n = 0; step != 1 && n < columns_; ++n) gathered[n] = source[n * step];
+      widen_row(step == 1 ? source : gathered, columns_, reinterpret_cast<float*>(copies_[number]));
+      rows_[number] = copies_[number];
     }
   }
 

@@ -17,6 +17,22 @@ REGARD_INLINE void update_row(float* row, int columns, Change change) {
   }
 }
 
+// Calls `change(x, elements)` on each vector of a tile, with those of a tensor that has one for each pair.
+template <class Change>
+void update_with_pairs(Matrix<float> x, const Tile& tile, const Entry& entry, Rows& rows, Change change) {
+  rows.list_pairs(entry, tile.panel, tile.keys);
+  const int columns = tile.columns();
+  with_type(rows.dtype(), [&]<class T>(T) {
+    for (int row = 0; row < rows.count(); ++row) {
+      const T* elements = rows.row<T>(row);
+      update_row(x[row], columns, [&](Floats value, int column) {
+        change(value, load_floats(elements + column, columns - column));
+        return value;
+      });
+    }
+  });
+}
+
 // Scores become operands where they lie.
 REGARD_INLINE Operand* as_operands(float* row) { return reinterpret_cast<Operand*>(row); }
 REGARD_INLINE Matrix<Word> as_words(Matrix<float> x) { return {reinterpret_cast<Word*>(x.data), x.pitch}; }
@@ -38,7 +54,7 @@ class Scores {
         entry_(entry),
         visibility_(scratch, problem, entry),
         bias_(scratch, problem.bias, columns) {
-    if (problem.softcap > 0) softcap_slopes_ = take_matrix<float>(scratch, rows, columns);
+    if (problem.softcap > 0) tanhs_ = take_matrix<float>(scratch, rows, columns);
   }
 
   Tile trim(const BoundedPanel& panel, Interval block) { return visibility_.trim(panel, block); }
@@ -50,6 +66,10 @@ class Scores {
     if (problem_.mask.given()) expect_pairs(ahead, entry_, problem_.mask, bounded.panel, keys);
   }
 
+  float scale(const Panel& panel) const {
+    return problem_.scale * descale_of(problem_.k_descale, entry_.batch, panel.heads.begin / problem_.group);
+  }
+
   // What makes a tile's scaled dot products, from its queries as rows and its keys transposed.
   Product product(const Tile& tile, Matrix<Word> q, Matrix<Word> k, Matrix<float> x) const {
     return {.a = q,
@@ -58,7 +78,7 @@ class Scores {
             .rows = tile.rows(),
             .columns = tile.columns(),
             .depth = words_for(problem_.dim),
-            .scale = problem_.scale};
+            .scale = scale(tile.panel)};
   }
 
   // Turns those of the tile last trimmed into scores. Hidden pairs get -inf.
@@ -67,8 +87,8 @@ class Scores {
     visibility_.hide(tile, x);
   }
 
-  // The derivative of the soft cap at each score last completed.
-  Matrix<float> softcap_slopes() const { return softcap_slopes_; }
+  // The soft cap's tanh of each score last completed. It has no data without a cap.
+  Matrix<float> tanhs() const { return tanhs_; }
 
  private:
   // A tile, as semantics/scores.hpp takes it.
@@ -81,9 +101,7 @@ class Scores {
     // The product has applied the scale.
     bool has(Term term) const { return term != Term::scale && has_term(owner.problem_, term); }
 
-    void keep_cap_derivative(Floats value, int row, int column) const {
-      store(owner.softcap_slopes_[row] + column, value);
-    }
+    void keep_tanh(Floats tanh, int row, int column) const { store(owner.tanhs_[row] + column, tanh); }
 
     template <class Change>
     REGARD_INLINE void each_in_row(int row, Change change) const {
@@ -98,16 +116,7 @@ class Scores {
 
     template <class Change>
     void each_with_bias(Change change) const {
-      Rows& rows = owner.bias_;
-      rows.list_pairs(owner.entry_, tile.panel, tile.keys);
-      const int columns = tile.columns();
-      with_type(rows.dtype(), [&]<class T>(T) {
-        for (int row = 0; row < rows.count(); ++row) {
-          const T* bias = rows.row<T>(row);
-          each_in_row(
-              row, [&](Floats& x, int column) { change(x, load_floats(bias + column, columns - column)); });
-        }
-      });
+      update_with_pairs(scores, tile, owner.entry_, owner.bias_, change);
     }
 
     template <class Change>
@@ -134,7 +143,7 @@ class Scores {
   Visibility visibility_;
   Rows bias_;
 
-  Matrix<float> softcap_slopes_;
+  Matrix<float> tanhs_;
 };
 
 }  // namespace regard::cpu::REGARD_ISA

@@ -17,19 +17,25 @@ struct RowMath {
   static double reciprocal(double x) { return 1 / x; }
 };
 
+inline float sink_of(const Problem& problem, const Entry& entry, int32_t head, int32_t i) {
+  const bool has_sink =
+      problem.sinks.given() && entry.query(problem.band, i).segment != SegmentToken::padding;
+  return has_sink ? problem.sinks.load(problem.sinks.offset(0, head)) : -infinity;
+}
+
 // Of one query, from its softmax over all keys.
 inline void write_results(const Call& call, const Entry& entry, int32_t head, int32_t i, RowStats keys,
                           const float* values) {
   const Problem& problem = call.problem;
-  const bool has_sink =
-      problem.sinks.given() && entry.query(problem.band, i).segment != SegmentToken::padding;
-  const auto [stats, row_lse, factor] =
-      finish_row<RowMath>(keys, has_sink ? problem.sinks.load(problem.sinks.offset(0, head)) : -infinity);
+  const auto [stats, row_lse, factor, max_score] =
+      finish_row<RowMath>(keys, sink_of(problem, entry, head, i));
+  const float descale = descale_of(problem.v_descale, entry.batch, head / problem.group);
 
-  const auto& [out, lse, kept_stats] = call.outputs;
+  const auto& [out, lse, kept_stats, max_scores] = call.outputs;
   write_row(out, entry.query_offset(out, head, i), values, problem.dim_v,
-            static_cast<float>(factor * problem.dropout.keep_scale));
+            static_cast<float>(factor * problem.dropout.keep_scale * descale));
   if (lse.given()) *lse.at<float>(entry.query_offset(lse, head, i)) = row_lse;
+  if (max_scores.given()) *max_scores.at<float>(entry.query_offset(max_scores, head, i)) = max_score;
   if (kept_stats.given()) {
     float* columns = kept_stats.at<float>(entry.query_offset(kept_stats, head, i));
     columns[0] = stats.max;

@@ -32,7 +32,19 @@
   X(type, dkv,   general,  64,  64,   64,  32,  16,     2,    1) \
   X(type, dbias, general,  64,  64,   64,  64,  32,     4,    1)
 
+#define REGARD_AMD_TANGENTS_OF(X, type, rows, columns, waves)       \
+  X(type, tout,   general, 64,  64,   64, rows, columns, waves, 1) \
+  X(type, tdq,    general, 64,  64,   64, rows, columns, waves, 1) \
+  X(type, tdkv,   general, 64,  64,   64, rows, columns, waves, 1) \
+  X(type, tdbias, general, 64,  64,   64, rows, columns, waves, 1)
+
+#define REGARD_AMD_TANGENTS(X)                   \
+  REGARD_AMD_TANGENTS_OF(X, float16, 64, 32, 4)  \
+  REGARD_AMD_TANGENTS_OF(X, bfloat16, 64, 32, 4) \
+  REGARD_AMD_TANGENTS_OF(X, float32, 16, 16, 1)
+
 #define REGARD_AMD_INSTANCES(X)  \
+  REGARD_AMD_TANGENTS(X)         \
   REGARD_AMD_NARROW(X, float16)  \
   REGARD_AMD_NARROW(X, bfloat16) \
   REGARD_AMD_WIDE(X, float16)    \

@@ -6,15 +6,22 @@
 #include "backends/tile/bias_gradient.hpp"
 #include "backends/tile/forward.hpp"
 #include "backends/tile/instances.hpp"
+#include "backends/tile/second.hpp"
+#include "backends/tile/tangent.hpp"
 
 namespace regard::tile {
 
 template <Config config>
-using KernelFor = BlockKernel<
-    std::conditional_t<config.job == Job::out, Forward<arch::Target, config>,
-                       std::conditional_t<config.job == Job::dbias, BiasGradient<arch::Target, config>,
-                                          Backward<arch::Target, config>>>,
-    config>;
+using WorkFor = std::conditional_t<
+    config.does(Job::dbias), BiasGradient<arch::Target, config>,
+    std::conditional_t<config.does(Job::out),
+                       std::conditional_t<config.has_tangents(), Tangent<arch::Target, config>,
+                                          Forward<arch::Target, config>>,
+                       std::conditional_t<config.has_tangents(), Second<arch::Target, config>,
+                                          Backward<arch::Target, config>>>>;
+
+template <Config config>
+using KernelFor = BlockKernel<WorkFor<config>, config>;
 
 }  // namespace regard::tile
 

@@ -1,0 +1,54 @@
+// How a block's waves divide one work item.
+#pragma once
+
+#include "backends/decode/schedule.hpp"
+
+namespace regard::decode {
+
+// By fragments of rows as far as there are any, and then by steps of a tile of keys. The waves of a wide
+// block are one *team*, and otherwise each wave is.
+template <Tiling tiling>
+struct WaveRoles {
+  int32_t kv_head;
+  int32_t first_row;
+  int32_t rows;
+  int row_bits;  // there are 2^row_bits teams side by side on the same keys
+  int key_teams;
+
+  REGARD_INLINE WaveRoles(const Params& params, const WorkItem& item, int32_t head_tile)
+      : kv_head(head_tile / params.row_tiles),
+        first_row(head_tile % params.row_tiles * tiling.rows()),
+        rows(lesser(item.queries.size() * params.problem.group - first_row, tiling.rows())),
+        row_bits(rows > 2 * arch::side ? 2 : (rows > arch::side ? 1 : 0)),
+        key_teams(lesser(block_waves >> row_bits, tiling.steps())) {}
+
+  REGARD_INLINE int padded_rows() const { return arch::side << row_bits; }
+
+  // Within the tiles.
+  REGARD_INLINE int first_row_of(int team) const { return team * arch::side & (padded_rows() - 1); }
+  REGARD_INLINE int first_step_of(int team) const { return team >> row_bits; }
+  REGARD_INLINE bool employs(int team) const {
+    return first_row_of(team) < rows && first_step_of(team) < key_teams;
+  }
+
+  // In q. A row past the last stands for it.
+  REGARD_INLINE int64_t query_offset(const Params& params, const WorkItem& item, int n) const {
+    const Row row = params.parts.row_of(kv_head, first_row + lesser(n, rows - 1));
+    return params.problem.q.offset(item.batch, row.head,
+                                   item.sequence.queries.first_row + item.queries.begin + row.query);
+  }
+};
+
+// A team's waves take fragments of columns in turn. These count in 16 bits.
+template <class Arch, Tiling tiling>
+struct Columns {
+  static constexpr int of_k = tiling.k_width() / arch::side / tiling.column_waves();
+  static constexpr int of_v = tiling.v_width() / arch::side / tiling.column_waves();
+
+  REGARD_DEVICE static int team() { return tiling.wide() ? 0 : Arch::wave(); }
+  REGARD_DEVICE static int member() { return tiling.wide() ? Arch::wave() & (block_waves - 1) : 0; }
+  // Of this wave's nth fragment.
+  REGARD_DEVICE static int first(int n) { return (n * tiling.column_waves() + member()) * arch::side; }
+};
+
+}  // namespace regard::decode
