@@ -126,4 +126,14 @@ REGARD_DEVICE int64_t shuffle_wide(int64_t value, int lane) {
   return static_cast<int64_t>(high << 32 | low);
 }
 
+template <class Arch>
+REGARD_DEVICE int64_t sum_up_to_lane(int64_t value) {
+  REGARD_UNROLL
+  for (int distance = 1; distance < Arch::wave_size; distance *= 2) {
+    const int64_t earlier = shuffle_wide<Arch>(value, greater(Arch::lane() - distance, 0));
+    if (Arch::lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
 }  // namespace regard::arch

@@ -2,6 +2,7 @@
 
 #include "backends/decode/append_kernel.hpp"
 #include "backends/decode/kernels.hpp"
+#include "backends/decode/widening.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "base/environment.hpp"
 
@@ -23,14 +24,6 @@ bool is_short_window(const Problem& problem) {
   constexpr int64_t widest = 256;
   return problem.queries.ragged() && problem.may_have_cache() && !problem.deterministic &&
          problem.band.left + problem.band.right <= widest;
-}
-
-// By the hint, for packed queries. A sequence that it understates takes several sweeps.
-int32_t longest_queries(const Problem& problem) {
-  const Side& queries = problem.queries;
-  if (!queries.packed()) return queries.capacity;
-  return lesser(greater(ceil_div(queries.capacity, greater(problem.batch, 1)), queries.length_hint),
-                queries.max_length);
 }
 
 // More queries come here only where an ordinary kernel would walk a long way with a few blocks. Each head
@@ -67,9 +60,10 @@ class Decode final : public Backend {
     const Problem& problem = call.problem;
     const int32_t queries = longest_queries(problem);
     // No other kernel widens e4m3 as cheaply. Where it is named, any packed queries will do, at a cost.
-    const bool takes_more = is_short_prefill(problem) || is_short_window(problem) ||
-                            (problem.has_e4m3_cache() && !problem.deterministic) ||
-                            (call.named && problem.queries.packed());
+    const bool takes_more =
+        is_short_prefill(problem) || is_short_window(problem) ||
+        (problem.has_e4m3_cache() && !problem.deterministic && (call.named || !expects_prompts(problem))) ||
+        (call.named && problem.queries.packed());
     if (queries < 1 || (queries > most_queries && !takes_more))
       return refuse("size", "it is for 1 to ", most_queries, " queries a sequence, not ", queries);
     if (auto refusal = check_sizes(problem, platform_.limits(call.device.index))) return refusal;

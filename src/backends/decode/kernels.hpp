@@ -1,4 +1,4 @@
-// The decode kernels, for this back end and for `tile`, which hands them the short sequences of a batch.
+// The decode kernels, for this back end and for those that hand them the short sequences of a batch.
 #pragma once
 
 #include "backends/decode/plan.hpp"

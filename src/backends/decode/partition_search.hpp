@@ -29,7 +29,7 @@ class PartitionSearch {
     do {
       const Interval mine = part_of(candidates, Arch::lane());
       const int64_t length = measure(params, mine);
-      const int64_t end = start + sum_up_to_lane(length);
+      const int64_t end = start + arch::sum_up_to_lane<Arch>(length);
       if (line_length == 0) {
         line_length = arch::shuffle_wide<Arch>(end, Arch::wave_size - 1);
         partition_length = ceil_div<int64_t>(line_length, schedule.partitions);
@@ -68,15 +68,6 @@ class PartitionSearch {
     for (int wave = 0; wave < block_waves; ++wave) sum += Arch::template load_shared<int64_t>(place(wave));
     Arch::barrier();
     return sum;
-  }
-
-  REGARD_DEVICE static int64_t sum_up_to_lane(int64_t value) {
-    REGARD_UNROLL
-    for (int distance = 1; distance < Arch::wave_size; distance *= 2) {
-      const int64_t earlier = arch::shuffle_wide<Arch>(value, greater(Arch::lane() - distance, 0));
-      if (Arch::lane() >= distance) value += earlier;
-    }
-    return value;
   }
 };
 

@@ -122,6 +122,13 @@ Tiling tiling_for(const Problem& problem) {
   return {dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= 256 ? 256 : largest_head_dim, problem.has_e4m3_cache()};
 }
 
+int32_t longest_queries(const Problem& problem) {
+  const Side& queries = problem.queries;
+  if (!queries.packed()) return queries.capacity;
+  return lesser(greater(ceil_div(queries.capacity, greater(problem.batch, 1)), queries.length_hint),
+                queries.max_length);
+}
+
 int32_t queries_in_a_tile(const Problem& problem) {
   return greater(tiling_for(problem).rows() / problem.group, 1);
 }

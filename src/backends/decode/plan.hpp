@@ -15,6 +15,9 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 Tiling tiling_for(const Problem& problem);
 
+// By the hint, for packed queries. A sequence that it understates takes several sweeps.
+int32_t longest_queries(const Problem& problem);
+
 // At least 1.
 int32_t queries_in_a_tile(const Problem& problem);
 

@@ -50,6 +50,19 @@ REGARD_DEVICE void store_float(const View& view, int64_t offset, float value) {
   with_type(view.dtype, [&]<class T>(T) { Arch::store(view.at<T>(offset), from_float<Arch, T>(value)); });
 }
 
+// Eight elements in e4m3, in a 16-bit type. Either holds them exactly.
+template <class Arch, class T>
+REGARD_DEVICE arch::Chunk widen_chunk(uint64_t bytes) {
+  arch::Chunk chunk;
+  REGARD_UNROLL
+  for (int n = 0; n < 4; ++n) {
+    const uint32_t pair = Arch::widen_pair(static_cast<uint32_t>(bytes >> n / 2 * 32), n % 2);
+    const auto half = [&](int shift) { return Arch::widen(Float16{static_cast<uint16_t>(pair >> shift)}); };
+    chunk.word[n] = std::is_same_v<T, Float16> ? pair : Arch::template pack<BFloat16>(half(0), half(16));
+  }
+  return chunk;
+}
+
 template <class Arch>
 REGARD_DEVICE void store_fault(IndexFault* to, IndexFault fault) {
   Arch::store(reinterpret_cast<uint64_t*>(to), bits_as<uint64_t>(fault));

@@ -117,7 +117,7 @@ Features features_of(Family family) {
                            shift,   partial_keys, lse_gradient, sink_gradient, max_scores};
   if (family == Family::plain) return plain;
   return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, drafts,
-                          bias_gradient};
+                          bias_gradient,      e4m3_cache};
 }
 
 std::optional<Refusal> check_variant(const Call& call) {

@@ -106,13 +106,17 @@ class Forward {
 
   REGARD_SM90 void change(Scores& scores, uint32_t n, StepFlags flags) {
     if (extras_.has(~Extras::dropout)) {
+      if (extras_.has(Extras::k_descale)) {
+        const float descale = descale_in(params_.problem.k_descale, shared_.steps[n]);
+        scores.each([&](float& x, int) { x *= descale; });
+      }
       changes_.cap(scores, extras_);
       changes_.add_terms(scores, n, extras_);
     }
     if (flags.masked(consumer_.group)) [[unlikely]] {
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
-    softmax_.admit(scores, params_.units.last, params_.slack, out_, flags.first());
+    softmax_.admit(scores, params_.units.last, wants_max(), out_, flags.first());
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
@@ -159,18 +163,25 @@ class Forward {
     cursor_.look_for_next_tile();
   }
 
-  REGARD_SM90 float keep_scale() const { return T.general() ? params_.problem.dropout.keep_scale : 1; }
+  REGARD_SM90 bool wants_max() const { return params_.outputs.max_scores.given(); }
+
+  REGARD_SM90 static float descale_in(const View& descale, const Step& step) {
+    return descale_of(descale, step.batch, step.kv_head);
+  }
 
   REGARD_SM90 void finish(const Step& step) {
+    const Problem& problem = params_.problem;
+    const float common = T.general() ? problem.dropout.keep_scale * descale_in(problem.v_descale, step) : 1;
+    float scale[2] = {common, common};
+    if (wants_max()) unrolled<2>([&](int half) { scale[half] *= softmax_.settle(half, params_.units.last); });
     if (step.buffer >= 0) [[unlikely]] {
-      return store_part(step);
+      return store_part(step, scale);
     }
     FinishedRow<float> rows[2];
-    float scale[2];
     unrolled<2>([&](int half) {
       rows[half] =
           finish_row<FastMath>(softmax_.total(half), sink_of(step, own_row<T>(params_, consumer_, half)));
-      scale[half] = rows[half].factor * keep_scale();
+      scale[half] *= rows[half].factor;
     });
     if constexpr (T.stages_results()) {
       shared_.own_qk[own_].template write<Element>(consumer_.warp * warp_rows, out_, scale);
@@ -186,14 +197,14 @@ class Forward {
     if (lane() % 4 < 2 && row.token < step.own.count) store_stats(half == 0 ? rows[0] : rows[1], step, row);
   }
 
-  REGARD_SM90 void store_part(const Step& step) {
+  REGARD_SM90 void store_part(const Step& step, const float (&scale)[2]) {
     if constexpr (T.stages_results()) shared_.own_ring.release(own_);
     const gpu::Parts& parts = params_.parts;
     const auto index_of = [&](OwnRow row) {
       return parts.index(step.buffer + row.token, 0, step.head + row.head);
     };
     const int dim = params_.problem.dim_v;
-    store_rows<T>(params_, out_, {keep_scale(), keep_scale()}, dim, step, consumer_,
+    store_rows<T>(params_, out_, scale, dim, step, consumer_,
                   [&](OwnRow row) { return parts.outs + index_of(row) * dim; });
     unrolled<2>([&](int half) {
       const RowStats stats = softmax_.total(half);

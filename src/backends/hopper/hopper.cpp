@@ -1,5 +1,7 @@
 #include "backends/hopper/hopper.hpp"
 
+#include "backends/decode/kernels.hpp"
+#include "backends/decode/widening.hpp"
 #include "backends/gpu/plan.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "backends/hopper/passes.hpp"
@@ -22,7 +24,9 @@ DeviceSupport survey(int index) {
   return gpu::cuda_platform.survey(index);  // for the small kernels that all GPU back ends share
 }
 
-bool is_addressable(const View& view, const Shape& /*shape*/) { return sm90::is_mappable(view); }
+bool is_addressable(const View& view, const Shape& shape) {
+  return view.dtype == DType::e4m3 ? decode::is_addressable(view, shape) : sm90::is_mappable(view);
+}
 
 // TMA fetches a bias only in aligned rows. Where batch entries or heads share one, a copy costs little beside
 // reading it an element at a time for each of them.
@@ -55,15 +59,25 @@ class Hopper final : public Backend {
     if (auto refusal = gpu::check_head_dims(call.problem, largest_dim)) return refusal;
     if (auto refusal = gpu::check_alignment(call, is_addressable)) return refusal;
     if (auto refusal = check_size(call.problem)) return refusal;
+    if (call.problem.has_e4m3_cache()) {
+      if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;
+    }
     return check_variant(call);
   }
 
   Plan plan(const Call& call) const override {
-    const Choice choice = choose_kernels(call, cuda::limits_of(call.device.index).multiprocessors);
+    const arch::DeviceLimits limits = cuda::limits_of(call.device.index);
+    const Choice choice = choose_kernels(call, limits.multiprocessors);
     const auto queue = call.operation == Operation::forward ? launch_forward : launch_backward;
-    return gpu::make_plan(gpu::cuda_platform, call, describe(choice),
+    std::string name = describe(choice);
+    gpu::Kernels kernels = [=](const gpu::Context& context) { queue(context, choice); };
+    if (call.problem.has_e4m3_cache()) {
+      name += " + " + decode::kernel_name(call.problem);
+      kernels = decode::plan_widening(call.problem, limits, std::move(kernels));
+    }
+    return gpu::make_plan(gpu::cuda_platform, call, std::move(name),
                           gpu::choose_copies(call, is_addressable, gains_by_aligned_bias(call)),
-                          [=](const gpu::Context& context) { queue(context, choice); });
+                          std::move(kernels));
   }
 
  private:

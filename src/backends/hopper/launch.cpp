@@ -69,11 +69,11 @@ void KernelLaunch::choose_extras() {
   extras.set(floats ? Extras::mapped_float_bias : Extras::mapped_bias, mapped);
   extras.set(Extras::strided_bias, problem.bias.given() && !mapped);
   extras.set(problem.segmented() ? Extras::alibi_in_segments : Extras::alibi, problem.slopes.given());
+  extras.set(Extras::k_descale, problem.k_descale.given());
   extras.set(Extras::dropout, problem.dropout.active);
   extras.set(Extras::dropout_off_grid,
              (problem.dropout.origin_query | problem.dropout.origin_key) % 16 != 0 && problem.dropout.active);
   params_.units = ScoreUnits::deferred(problem, extras.has(Extras::scale));
-  params_.slack = params_.outputs.max_scores.given() ? 0 : 8 * ln_2;
 }
 
 void KernelLaunch::schedule(int32_t parts) {

@@ -58,6 +58,7 @@ struct Extras {
   static constexpr uint32_t mapped_float_bias =
       1024;                                      // arrives in two halves, each the size of a 16-bit tile
   static constexpr uint32_t precise_cap = 2048;  // the hardware's tanh will not do
+  static constexpr uint32_t k_descale = 4096;
 
   uint32_t bits = 0;
 
@@ -75,7 +76,6 @@ struct Params {
   gpu::VisibilitySummary visibility;
   Extras extras;
   ScoreUnits units;
-  float slack = 0;   // how far forward's reference may trail a row's largest score; see softmax.cuh
   gpu::Parts parts;  // of forward's split keys
   Divisor page_size;
   bool gathers_pages = false;

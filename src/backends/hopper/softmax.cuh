@@ -2,7 +2,9 @@
 //
 // Weights are taken against a reference that is allowed to trail the true maximum by a factor of 2^8. So
 // most tiles need no maximum, no shuffle and no rescaling, only the knowledge that no score is too large.
-// A call that wants the maximum itself allows no such slack.
+//
+// For a call that wants the maximum itself, each lane's limit is the largest score that it has met. Passing
+// that only raises the limit, as long as the reference may stay. A row that has no limit gets no slack.
 #pragma once
 
 #include "backends/hopper/weights.cuh"
@@ -14,13 +16,18 @@ class RunningSoftmax {
   // Readies a tile of scores in `unit`s to become weights. Where a reference moves, `out` is rescaled with
   // the sum.
   template <int Columns, int Dim>
-  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, float slack, Fragment<Dim>& out,
+  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, bool wants_max, Fragment<Dim>& out,
                          bool out_is_zero) {
-    if (!any_lane(near_a_limit(scores))) [[likely]] {
+    const int32_t top[2] = {top_bits(scores, 0), top_bits(scores, 1)};
+    if (!any_lane(top[0] >= limit_[0] || top[1] >= limit_[1])) [[likely]] {
       return;
     }
-    const float rescale[2] = {move_reference(0, largest(scores, 0), unit, slack),
-                              move_reference(1, largest(scores, 1), unit, slack)};
+    if (wants_max) {
+      const bool stays[2] = {raise_limit(0, top[0], unit), raise_limit(1, top[1], unit)};
+      if (!any_lane(!stays[0] || !stays[1])) return;
+    }
+    const float rescale[2] = {move_reference(0, largest(scores, 0), unit, wants_max),
+                              move_reference(1, largest(scores, 1), unit, wants_max)};
     if (any_lane(huge(0) || huge(1))) subtract_huge(scores, unit);
     if (!out_is_zero) out.each([&](float& x, int i) { x *= rescale[half_of(i)]; });
   }
@@ -44,28 +51,30 @@ class RunningSoftmax {
     unrolled<2>([&](int half) { pin_value(sum_[half]); });
   }
 
+  // At the end, moves the reference to the maximum. It returns the factor for the row's `out`.
+  REGARD_SM90 float settle(int half, float unit) {
+    const float top = row_max(limit_[half] == always ? -infinity : __int_as_float(limit_[half]));
+    const float max = __fmul_rn(top, unit);
+    return max > max_[half] ? rescale_to(half, max) : 1;
+  }
+
   REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half])}; }
 
  private:
   static constexpr int32_t always = INT32_MIN;
+  static constexpr float slack = 8 * ln_2;
 
   REGARD_SM90 bool huge(int half) const { return is_huge(max_[half]) && max_[half] != -infinity; }
 
-  // The bits of the least score that might move this reference.
-  REGARD_SM90 static int32_t limit_for(float reference, float unit, float slack) {
-    const float limit = (reference + slack) * fast_reciprocal(unit);
-    return is_huge(reference) || limit <= 0 ? always : __float_as_int(limit);
-  }
-
   // Against a positive limit, floats compare as their bits do, and one instruction takes three integers.
   template <int Columns>
-  REGARD_SM90 bool near_a_limit(const Fragment<Columns>& scores) const {
-    int32_t top[2][2] = {{INT32_MIN, INT32_MIN}, {INT32_MIN, INT32_MIN}};
-    unrolled<Columns / 4>([&](int pair) {
-      int32_t& so_far = top[pair % 2][pair / 2 % 2];
-      so_far = __vimax3_s32(so_far, __float_as_int(scores[2 * pair]), __float_as_int(scores[2 * pair + 1]));
+  REGARD_SM90 static int32_t top_bits(const Fragment<Columns>& scores, int half) {
+    int32_t top[2] = {INT32_MIN, INT32_MIN};
+    unrolled<Columns / 8>([&](int block) {
+      const int i = 4 * block + 2 * half;
+      top[block % 2] = __vimax3_s32(top[block % 2], __float_as_int(scores[i]), __float_as_int(scores[i + 1]));
     });
-    return max(top[0][0], top[0][1]) >= limit_[0] || max(top[1][0], top[1][1]) >= limit_[1];
+    return max(top[0], top[1]);
   }
 
   template <int Columns>
@@ -77,16 +86,31 @@ class RunningSoftmax {
     return row_max(fmaxf(top[0], top[1]));
   }
 
-  // Each row decides for itself, so that its bits do not depend on its neighbours.
-  REGARD_SM90 float move_reference(int half, float top, float unit, float slack) {
-    const float candidate = __fmul_rn(top, unit);
-    if (!(candidate - max_[half] > slack)) return 1;
-    const float factor = fast_exp2((max_[half] - candidate) * log2_e);
+  // Whether the reference may stay.
+  REGARD_SM90 bool raise_limit(int half, int32_t top, float unit) {
+    if (limit_[half] == always) return false;
+    limit_[half] = max(limit_[half], top);
+    return !moves(half, __fmul_rn(__int_as_float(limit_[half]), unit), slack);
+  }
 
-    sum_[half] *= factor;
-    max_[half] = candidate;
+  REGARD_SM90 bool moves(int half, float candidate, float allowed) const {
+    return candidate - max_[half] > allowed;
+  }
+
+  // Each row decides for itself, so that its bits do not depend on its neighbours.
+  REGARD_SM90 float move_reference(int half, float top, float unit, bool wants_max) {
+    const float candidate = __fmul_rn(top, unit);
+    if (!moves(half, candidate, wants_max && limit_[half] == always ? 0 : slack)) return 1;
+    const float limit = wants_max ? top : (candidate + slack) * fast_reciprocal(unit);
+    limit_[half] = is_huge(candidate) || limit <= 0 ? always : __float_as_int(limit);
     offset_[half] = is_huge(candidate) ? 0 : candidate * log2_e;
-    limit_[half] = limit_for(candidate, unit, slack);
+    return rescale_to(half, candidate);
+  }
+
+  REGARD_SM90 float rescale_to(int half, float max) {
+    const float factor = fast_exp2((max_[half] - max) * log2_e);
+    sum_[half] *= factor;
+    max_[half] = max;
     return factor;
   }
 
@@ -104,7 +128,7 @@ class RunningSoftmax {
   float max_[2] = {-infinity, -infinity};
   float sum_[2] = {0, 0};
   float offset_[2] = {0, 0};
-  int32_t limit_[2] = {always, always};
+  int32_t limit_[2] = {always, always};  // the bits of the least score that needs a closer look
 };
 
 }  // namespace regard::hopper

@@ -13,6 +13,13 @@ struct LaneGrid {
   REGARD_DEVICE static int row() { return Arch::thread() / row_lanes; }
   REGARD_DEVICE static int column() { return Arch::thread() % row_lanes * lane_elements; }
 
+  // Of the lane's chunk, that far from its first. One wave alone may cover fewer rows than a fragment skips.
+  template <class Matrix>
+  REGARD_DEVICE static arch::SharedAddress place(Matrix matrix, int down, int across) {
+    const int within = rows % 8 == 0 ? 0 : down % 8;
+    return matrix.fragment(down - within, across).at(row() + within, column());
+  }
+
   // Calls visit(rows, columns) with each distance from the lane's first elements to others of its own.
   template <int Rows, int Columns, class Visit>
   REGARD_DEVICE static void cover(Visit visit) {
@@ -66,17 +73,10 @@ REGARD_DEVICE void widen_e4m3(Staged<T, Rows, Columns> to, const Region& from, c
     for (int k = 0; !from.tensor.chunked && k < present; ++k)
       bytes |= uint64_t{Arch::load(first + k * stride)} << 8 * k;
 
-    arch::Chunk chunk;
-    REGARD_UNROLL
-    for (int k = 0; k < lane_elements / 2; ++k) {
-      const uint32_t pair = Arch::widen_pair(static_cast<uint32_t>(bytes >> k / 2 * 32), k % 2);
-      const auto half = [&](int shift) { return Arch::widen(Float16{static_cast<uint16_t>(pair >> shift)}); };
-      chunk.word[k] = std::is_same_v<T, Float16> ? pair : Arch::template pack<BFloat16>(half(0), half(16));
-    }
+    const arch::Chunk chunk = gpu::widen_chunk<Arch, T>(bytes);
     REGARD_UNROLL
     for (int plane = 0; plane < planes<T>; ++plane)
-      Arch::store_shared(to.plane(plane).fragment(down, across).at(Lanes::row(), Lanes::column()),
-                         plane == 0 ? chunk : arch::Chunk{});
+      Arch::store_shared(Lanes::place(to.plane(plane), down, across), plane == 0 ? chunk : arch::Chunk{});
   }
 }
 
@@ -87,9 +87,7 @@ class Fetch {
  public:
   template <class Locate>
   REGARD_DEVICE void start(Staged<T, Rows, Columns> to, const Region& from, bool chunked, Locate locate) {
-    const auto place = [&](int down, int across) {
-      return to.plane(0).fragment(down, across).at(Lanes::row(), Lanes::column());
-    };
+    const auto place = [&](int down, int across) { return Lanes::place(to.plane(0), down, across); };
     if (chunked && from.tokens == nullptr) {
       Lanes::template cover<Rows, Columns>([&](int down, int across) {
         Arch::copy_async(place(down, across), locate(down, true) + across,
@@ -121,6 +119,51 @@ class Fetch {
   using Lanes = LaneGrid<Arch, Waves>;
 };
 
+struct LaneFloats {
+  static constexpr int quad = gpu::Elements<float>::count;
+  gpu::Elements<float> quads[lane_elements / quad];
+};
+
+template <class Arch>
+REGARD_DEVICE LaneFloats load_floats(const float* first, int64_t stride, int present, bool chunked) {
+  LaneFloats floats;
+  REGARD_UNROLL
+  for (int n = 0; n < lane_elements; n += LaneFloats::quad)
+    floats.quads[n / LaneFloats::quad] =
+        gpu::load_elements<Arch>(first + n * stride, stride, present - n, chunked);
+  return floats;
+}
+
+template <class Arch, int Waves, int Rows, int Columns>
+REGARD_DEVICE void store_planes(Staged<float, Rows, Columns> to, int down, int across, LaneFloats floats) {
+  constexpr float largest_bfloat16 = 0x1.FEp127F;  // larger floats would round to infinity
+  REGARD_UNROLL
+  for (int plane = 0; plane < planes<float>; ++plane) {
+    arch::Chunk chunk;
+    REGARD_UNROLL
+    for (int n = 0; n < lane_elements; n += 2) {
+      float* pair = &floats.quads[n / LaneFloats::quad].at[n % LaneFloats::quad];
+      chunk.word[n / 2] = peel<Arch>(pair[0], pair[1], plane == 0 ? largest_bfloat16 : infinity);
+    }
+    Arch::store_shared(LaneGrid<Arch, Waves>::place(to.plane(plane), down, across), chunk);
+  }
+}
+
+// In place of a `Fetch` of one panel, for a kernel that has no registers to spare.
+template <class Arch, int Waves, int Rows>
+REGARD_DEVICE void fetch_floats_now(Staged<float, Rows, arch::panel_columns> to, const Region& from) {
+  using Lanes = LaneGrid<Arch, Waves>;
+  const uint32_t padding = Lanes::template padding_in<Rows>(from);
+  REGARD_NO_UNROLL
+  for (int down = 0; down < Rows; down += Lanes::rows) {
+    store_planes<Arch, Waves>(
+        to, down, 0,
+        load_floats<Arch>(from.at<const float>(Lanes::row() + down, Lanes::column(), false),
+                          from.tensor.view.column_stride, Lanes::present(from, down, 0, padding),
+                          from.tensor.chunked));
+  }
+}
+
 // Floats wait in registers, and are split into planes only at the end. So their loads overlap products too.
 template <class Arch, int Waves, int Rows, int Columns>
 class Fetch<Arch, Waves, float, Rows, Columns> {
@@ -137,47 +180,29 @@ class Fetch<Arch, Waves, float, Rows, Columns> {
   }
 
   REGARD_DEVICE void finish() {
-    constexpr float largest_bfloat16 = 0x1.FEp127F;  // larger floats would round to infinity
     if (!started_) return;
     Lanes::template cover<Rows, Columns>([&](int down, int across) {
-      REGARD_UNROLL
-      for (int plane = 0; plane < planes<float>; ++plane) {
-        arch::Chunk chunk;
-        REGARD_UNROLL
-        for (int n = 0; n < lane_elements; n += 2) {
-          float* pair = &held(down, across + n).at[n % quad];
-          chunk.word[n / 2] = peel<Arch>(pair[0], pair[1], plane == 0 ? largest_bfloat16 : infinity);
-        }
-        Arch::store_shared(to_.plane(plane).fragment(down, across).at(Lanes::row(), Lanes::column()), chunk);
-      }
+      store_planes<Arch, Waves>(to_, down, across, held_[down / Lanes::rows][across / arch::panel_columns]);
     });
   }
 
  private:
   using Lanes = LaneGrid<Arch, Waves>;
-  static constexpr int quad = gpu::Elements<float>::count;
-
-  REGARD_DEVICE gpu::Elements<float>& held(int down, int across) {
-    return held_[down / Lanes::rows][across / arch::panel_columns][across % lane_elements / quad];
-  }
 
   template <class Locate>
   REGARD_DEVICE void load(const Region& from, bool chunked, Locate locate) {
     const int64_t stride = chunked ? 1 : from.tensor.view.column_stride;
     const uint32_t padding = Lanes::template padding_in<Rows>(from);
     Lanes::template cover<Rows, Columns>([&](int down, int across) {
-      REGARD_UNROLL
-      for (int n = across; n < across + lane_elements; n += quad) {
-        held(down, n) = gpu::load_elements<Arch>(locate(down, chunked) + n * stride, stride,
-                                                 Lanes::present(from, down, n, padding), chunked);
-      }
+      held_[down / Lanes::rows][across / arch::panel_columns] =
+          load_floats<Arch>(locate(down, chunked) + across * stride, stride,
+                            Lanes::present(from, down, across, padding), chunked);
     });
   }
 
   Staged<float, Rows, Columns> to_{};
   bool started_ = false;
-  gpu::Elements<float> held_[Rows / Lanes::rows][ceil_div(Columns, arch::panel_columns)]
-                            [lane_elements / quad] = {};
+  LaneFloats held_[Rows / Lanes::rows][ceil_div(Columns, arch::panel_columns)] = {};
 };
 
 }  // namespace regard::tile

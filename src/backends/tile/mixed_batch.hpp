@@ -6,6 +6,9 @@
 
 namespace regard::tile {
 
+// Then decode/widening.hpp divides the batch.
+bool widens(const Call& call, const arch::DeviceLimits& limits);
+
 bool is_mixed_batch(const Call& call, const arch::DeviceLimits& limits);
 
 // `for_long` gets the other sequences.

@@ -45,7 +45,9 @@ class TangentBlock : public Block<Arch, config> {
       if (piece < pieces && (pieces > 1 || !has_own_)) fetch_own(column);
       fetch_other(step, column);
       this->arrive();
-      if (piece < pieces) add_products(tiles);
+      REGARD_NO_UNROLL
+      for (int first = 0; piece < pieces && first < config.piece; first += depth_at_once)
+        add_products(tiles, first);
     }
     has_own_ = true;
     return tiles;
@@ -118,25 +120,39 @@ class TangentBlock : public Block<Arch, config> {
     return staged<config.rows>(Block<Arch, config>::shared().own_piece, operand);
   }
 
+  template <int Rows>
+  REGARD_DEVICE static void fetch(Staged<T, Rows, config.piece> to, const Region& from) {
+    if constexpr (std::is_same_v<T, float>) {
+      fetch_floats_now<Arch, config.waves>(to, from);
+    } else {
+      Block<Arch, config>::start_fetch(to, from);
+    }
+  }
+
   REGARD_DEVICE void fetch_own(int32_t column) const {
     REGARD_NO_UNROLL
     for (int n = 0; n < config.operands(config.owns_keys()); ++n)
-      this->start_fetch(own_operand(static_cast<Operand>(n)),
-                        this->own_region(this->params().own_operands[n], column))
-          .finish();
+      fetch(own_operand(static_cast<Operand>(n)), this->own_region(this->params().own_operands[n], column));
   }
 
   REGARD_DEVICE void fetch_other(Step step, int32_t column) const {
     REGARD_NO_UNROLL
     for (int n = 0; n < config.operands(!config.owns_keys()); ++n)
-      this->start_fetch(other_operand(static_cast<Operand>(n)),
-                        this->other_region(this->params().other_operands[n], step, column))
-          .finish();
+      fetch(other_operand(static_cast<Operand>(n)),
+            this->other_region(this->params().other_operands[n], step, column));
   }
 
-  REGARD_DEVICE static void add_products(Tiles& tiles) {
-    const auto add = [](Scores& sums, Operand own, Operand other) {
-      add_dot_products<config.owns_keys()>(sums, own_operand(own), other_operand(other));
+  // With three planes to an operand, the loads of a whole piece would not fit in AMD's registers.
+  static constexpr int depth_at_once = planes<T> > 1 ? arch::side : config.piece;
+
+  REGARD_DEVICE static void add_products(Tiles& tiles, int first) {
+    const auto add = [first](Scores& sums, Operand own, Operand other) {
+      const auto mine = own_operand(own).from_row(Arch::wave() * config.wave_rows());
+      add_product<T, depth_at_once, config.owns_keys()>(
+          sums, [&](int row, int depth) { return load_planes<Arch::load_left>(mine, row, first + depth); },
+          [&](int column, int depth) {
+            return load_planes<Arch::load_right>(other_operand(other), column, first + depth);
+          });
     };
     add(tiles.x, Operand::qk, Operand::qk);
     add(tiles.tx, Operand::tqk, Operand::qk);

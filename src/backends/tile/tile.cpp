@@ -1,6 +1,7 @@
 #include "backends/tile/tile.hpp"
 
 #include "backends/decode/kernels.hpp"
+#include "backends/decode/widening.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "backends/tile/mixed_batch.hpp"
 #include "backends/tile/passes.hpp"
@@ -35,7 +36,8 @@ class TileBackend final : public Backend {
     gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
     if (call.variant.empty() && is_mixed_batch(call, limits)) {
       name += " + " + decode::kernel_name(call.problem);
-      kernels = plan_mixed_batch(call.problem, limits, std::move(kernels));
+      kernels = widens(call, limits) ? decode::plan_widening(call.problem, limits, std::move(kernels))
+                                     : plan_mixed_batch(call.problem, limits, std::move(kernels));
     }
     return gpu::make_plan(platform_, call, std::move(name), gpu::choose_copies(call, any_strides),
                           std::move(kernels));

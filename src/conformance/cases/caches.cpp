@@ -49,6 +49,38 @@ void add_e4m3(Catalogue& all) {
   });
 }
 
+// A GPU widens the keys that these see.
+void add_e4m3_prompts(Catalogue& all) {
+  const auto add = [&](const char* name, const Shaper& shape) {
+    all.in_each_type(name, {70, 600, 64}, [&](Case& c) {
+      in_e4m3(c);
+      c.heads = 8;
+      c.group = 4;
+      shape(c);
+    });
+  };
+  add("e4m3-prompts", [](Case& c) { c.batch = 2; });
+  add("e4m3-prompts-window", [](Case& c) {
+    serve(c, {66, 1, 64, 0, 20}, {1100, 900, 64, 5, 300}, 16);
+    c.left = 300;
+    c.max_scores = true;
+    c.launch = Launch::replayed;
+  });
+  add("e4m3-prompts-terms", [](Case& c) {
+    serve(c, {2, 70}, {40, 513}, 1);
+    c.softcap = 20;
+    c.slopes = Slopes::by_head;
+  });
+  // More than the workspace has room for, under emulation.
+  all.add("e4m3-prompts-many", DType::bfloat16, {1, 1, 256}, [](Case& c) {
+    in_e4m3(c);
+    c.heads = 64;
+    c.group = 16;
+    serve(c, {16, 16, 16, 1, 16}, {1030, 260, 260, 9, 20}, 64);
+    c.left = 1020;
+  });
+}
+
 void add_e4m3_extremes(Catalogue& all) {
   const auto add = [&](const char* name, const Shaper& shape) {
     for (const int64_t queries : {2, 40}) {
@@ -150,6 +182,7 @@ void add_combinations(Catalogue& all) {
 void add_cache_cases(Catalogue& catalogue) {
   catalogue.family("cache");
   add_e4m3(catalogue);
+  add_e4m3_prompts(catalogue);
   add_e4m3_extremes(catalogue);
   add_latent(catalogue);
   add_longest(catalogue);

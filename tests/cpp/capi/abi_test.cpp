@@ -45,7 +45,7 @@ TEST_F(Abi, ANewerCallerReadsZeroInNewFields) {
 }
 
 TEST_F(Abi, ASizeThatWasNeverSetIsRefused) {
-  for (const size_t size : {size_t{0}, sizeof(outputs) - 8, SIZE_MAX}) {
+  for (const size_t size : {size_t{0}, offsetof(regard_outputs, stats), SIZE_MAX}) {
     outputs.struct_size = size;
     EXPECT_EQ(forward(), REGARD_INVALID_VALUE);
     EXPECT_TRUE(last_error_has("outputs->struct_size"));

@@ -76,7 +76,9 @@ TEST_F(Validation, Shapes) {
   refuses("q has shape [3, 4, 8], but must be [batch, sequence, heads, dim]");
   problem.q.shape[1] = -1;
   refuses("each size must be from 0 to 2^31 - 1");
-  problem.q = input({2, 3, 4, 513});
+  problem.q = input({2, 3, 4, 577});
+  refuses("head dim must be from 1 to 576");
+  problem.v = input({2, 5, 2, 513});
   refuses("head dim must be from 1 to 512");
   problem.v = input({2, 6, 2, 6});
   refuses("v has shape [2, 6, 2, 6], but must be [2, 5, 2, 6]");

@@ -30,8 +30,8 @@ class Model {
       const Geometry& result = geometries_[field];
       if (result.given()) sums_[field] = Tensor({DType::float32, result.axes, result.shape}, std::byte{0});
     }
-    Tensor& lse = sums_[Field::lse];
-    lse.for_each_row([&](RowIndex at) { lse.write(at, Row{-infinity}); });
+    for (Tensor* rows : {&sums_[Field::lse], &sums_[Field::max_scores]})
+      rows->for_each_row([&](RowIndex at) { rows->write(at, Row{-infinity}); });
   }
 
   void add_head(const KeyHead& keys) {
@@ -66,6 +66,8 @@ class Model {
   struct Query {
     Row x, cap_slope, out;
     float max = -infinity, sum = 0;
+    Row ts, centred, tout;  // the tangents of the scaled scores, of x less tlse, and of out
+    float tlse = 0;
   };
 
   float narrow(float value) const { return rounded(spec_.dtype, value); }
@@ -130,16 +132,27 @@ class Model {
     add(Field::out, at, query.out);
     if (spec_.lse) sums_[Field::lse].write(at, Row{lse});
 
-    const auto weight_of = [&](float x) {
-      return shortcut_ == Shortcut::lse_for_backward ? exponential(x, lse)
-                                                     : exponential(x, query.max) / query.sum;
-    };
+    if (spec_.max_scores && block.keys() > 0)
+      sums_[Field::max_scores].write(at, Row{std::ranges::max(query.x)});
+    if (!spec_.has_tangents()) return backward(keys, block, row, at, query);
+    follow_tangents(keys, block, row, query);
+    add(Field::tout, at, query.tout);
+    add(Field::tlse, at, Row{query.tlse});
+    second_pass(keys, block, row, at, query);
+  }
+
+  float weight_of(const Query& query, float x) const {
+    return shortcut_ == Shortcut::lse_for_backward ? exponential(x, query.max + std::log(query.sum))
+                                                   : exponential(x, query.max) / query.sum;
+  }
+
+  void backward(const KeyHead& keys, const Block& block, int64_t row, RowIndex at, const Query& query) {
     const float delta = dot(block.dout[row], query.out) - block.dlse[row];
     Row dq(spec_.dim);
     Row dx(block.keys());
     for (int64_t j = 0; j < block.keys(); ++j) {
       if (!block.sees(row, j)) continue;
-      const float weight = weight_of(query.x[j]);
+      const float weight = weight_of(query, query.x[j]);
       const float unrounded = weight * (dot(block.dout[row], keys.v[j]) * block.keep[row][j] - delta);
       const float ds = narrow(unrounded * query.cap_slope[j]) * spec_.scale_or_default();
       dx[j] = narrow(unrounded);
@@ -147,10 +160,64 @@ class Model {
       add_scaled(dk_[j], ds, block.q[row]);
       add_scaled(dv_[j], narrow(weight) * block.keep[row][j], block.dout[row]);
     }
-    if (sums_[Field::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
     add(Field::dq, at, dq);
+    add_to_terms(block, row, dx, -weight_of(query, block.sink) * delta);
+  }
+
+  void follow_tangents(const KeyHead& keys, const Block& block, int64_t row, Query& query) const {
+    query.ts = query.centred = Row(block.keys());
+    query.tlse = weight_of(query, block.sink) * block.tsink;
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      query.ts[j] =
+          (dot(block.tq[row], keys.k[j]) + dot(block.q[row], keys.tk[j])) * spec_.scale_or_default();
+      query.centred[j] = query.ts[j] * query.cap_slope[j] + block.tbias[row][j];
+      query.tlse += weight_of(query, query.x[j]) * query.centred[j];
+    }
+    query.tout = Row(spec_.dim_v);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const float weight = weight_of(query, query.x[j]);
+      query.centred[j] -= query.tlse;
+      add_scaled(query.tout, narrow(weight * query.centred[j]) * block.keep[row][j], keys.v[j]);
+      add_scaled(query.tout, narrow(weight) * block.keep[row][j], keys.tv[j]);
+    }
+    for (float& value : query.tout) value = narrow(value);
+  }
+
+  void second_pass(const KeyHead& keys, const Block& block, int64_t row, RowIndex at, const Query& query) {
+    const Values dout = block.dout[row];
+    const float delta = dot(dout, query.out) - block.dlse[row];
+    const float tdelta = dot(dout, query.tout);
+    const auto cap = static_cast<float>(spec_.softcap.value_or(0));
+    Row dq(spec_.dim);
+    Row tdx(block.keys());
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const float weight = weight_of(query, query.x[j]);
+      const float keep = block.keep[row][j];
+      const float dx = weight * (dot(dout, keys.v[j]) * keep - delta);
+      const float unrounded = query.centred[j] * dx + weight * (dot(dout, keys.tv[j]) * keep - tdelta);
+      const float score = dot(block.q[row], keys.k[j]) * spec_.scale_or_default();
+      const float bend = cap == 0 ? 0 : -2 * std::tanh(score / cap) / cap * query.ts[j];
+      const float ds = narrow(dx * query.cap_slope[j]) * spec_.scale_or_default();
+      const float tds = narrow((unrounded + bend * dx) * query.cap_slope[j]) * spec_.scale_or_default();
+      tdx[j] = narrow(unrounded);
+      add_scaled(dq, tds, keys.k[j]);
+      add_scaled(dq, ds, keys.tk[j]);
+      add_scaled(dk_[j], tds, block.q[row]);
+      add_scaled(dk_[j], ds, block.tq[row]);
+      add_scaled(dv_[j], narrow(weight * query.centred[j]) * keep, dout);
+    }
+    add(Field::dq, at, dq);
+    add_to_terms(block, row, tdx,
+                 -weight_of(query, block.sink) * ((block.tsink - query.tlse) * delta + tdelta));
+  }
+
+  void add_to_terms(const Block& block, int64_t row, Row dx, float dsink) {
+    if (sums_[Field::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
     add(Field::dbias, {block.sequence, block.head, block.queries[row]}, dx);
-    add(Field::dsinks, {0, block.head}, Row{-weight_of(block.sink) * delta});
+    add(Field::dsinks, {0, block.head}, Row{dsink});
   }
 
   void add(Field field, RowIndex at, Values values) {
