@@ -1,10 +1,12 @@
 """Documents packed into a transformers model's rows give what each gives alone, or are refused."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from families import candidate_inputs, eager_models
-from models import small, tokens
+from models import padded, small, tokens
 from support import fixed_dout
 
 LENGTHS = [9, 2, 7]
@@ -85,6 +87,66 @@ def test_a_static_cache_may_take_packed_documents(device):
     assert_close(model(**batch, past_key_values=cache)[0], alone(model, batch))
 
 
+CONTINUED = f"{REFUSAL}: new tokens would see every document"
+
+
+@pytest.mark.parametrize("offsets", [False, True])
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_no_pass_continues_from_packed_documents(device, static, offsets):
+    model = small("mistral").to(device)
+    batch, new = collated(model, offsets=offsets), tokens(model, 1, 2)
+    cache = transformers.StaticCache(model.config, 30) if static else None
+    cache = model(**batch, past_key_values=cache).past_key_values
+    for continued in (
+        lambda: model(new[:, :1], past_key_values=cache),
+        lambda: model(new[:, :1], position_ids=batch["position_ids"][:, -1:] + 1, past_key_values=cache),
+        lambda: model.model(new, None, None, copy.deepcopy(cache)),
+        lambda: model.generate(torch.cat([batch["input_ids"], new], 1), past_key_values=cache, max_new_tokens=1),
+    ):
+        with pytest.raises(ValueError, match=CONTINUED):
+            continued()
+    if static:
+        cache.reset()
+        model(new[:, :1], past_key_values=cache)
+        assert_close(model(new[:, 1:], past_key_values=cache).logits, model(new).logits[:, 1:])
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_takes_no_packed_prompt(cache):
+    model = small("llama")
+    batch, settings = collated(model), {"cache_implementation": cache, "max_new_tokens": 2}
+    with pytest.raises(ValueError, match=CONTINUED):
+        model.generate(**batch, **settings)
+    ids, real = tokens(model, 2, 6), padded([6, 3], "left")
+    given = model.generate(ids, attention_mask=real, position_ids=(real.cumsum(1) - 1) * real, **settings)
+    assert given.tolist() == model.generate(ids, attention_mask=real, **settings).tolist()
+
+
+def test_a_mask_of_the_callers_own_may_continue_one_of_them():
+    model = small("llama")
+    batch, new = collated(model), tokens(model, 1, 1)
+    visible = torch.tensor([True] * 9 + [False] * 9 + [True])[None, None, None]
+    step = model(new, visible, torch.tensor([[9]]), model(**batch).past_key_values)
+    assert_close(step.logits, model(torch.cat([batch["input_ids"][:, :9], new], 1)).logits[:, 9:])
+
+
+@torch.no_grad()
+def test_nor_does_a_compiled_pass_continue_from_them():
+    model = small("llama", num_hidden_layers=1)
+    compiled, new = torch.compile(model, fullgraph=True, backend="eager"), tokens(model, 1, 1)
+    whole, packed = collated(model, [sum(LENGTHS)]), collated(model)
+    expected = model(torch.cat([whole["input_ids"], new], 1)).logits[:, -1:]
+    assert_close(compiled(new, past_key_values=compiled(**whole).past_key_values).logits, expected)
+    cache = compiled(**packed).past_key_values
+    with pytest.raises(ValueError, match=CONTINUED):
+        model(new, past_key_values=cache)
+    with pytest.raises(RuntimeError, match=CONTINUED):
+        compiled(new, past_key_values=cache)
+    with pytest.raises(RuntimeError, match=CONTINUED):
+        compiled(**packed, past_key_values=transformers.StaticCache(model.config, 30))
+
+
 def test_forward_may_be_called_directly_on_a_model_that_changed_its_attention():
     model = small("modernbert")
     batch = collated(model)
@@ -160,6 +222,8 @@ def test_other_refusals_name_their_cause():
         bert(**batch | {"position_ids": None})
     with pytest.raises(ValueError, match="MobileBertModel's trigram layers"):
         small("mobilebert")(**batch)
+    with pytest.raises(ValueError, match="scales queries by their place in so long a row"):
+        small("llama4_text", floor_scale=18)(**batch)
     plain = tokens(llama, 1, 18)
     assert_close(
         llama(plain)[0], alone(llama, {"input_ids": plain, "position_ids": torch.arange(18)[None]}, [18])

@@ -8,6 +8,7 @@ require("transformers", __name__)
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from regard.transformers._attention import attention_forward
+from regard.transformers._caches import check_prompts
 from regard.transformers._masks import create_mask
 from regard.transformers._models import NAME, check_models
 from regard.transformers._passes import watch_passes
@@ -20,5 +21,6 @@ def register() -> None:
     if NAME not in AttentionInterface():
         check_models()
         watch_passes()
+        check_prompts()
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, create_mask)

@@ -15,13 +15,17 @@ class Documents:
         self.kept_apart = False
 
     def refuse(self, reason: str, where: Tensor | bool = True) -> None:
-        """Raises if there are several. A graph cannot tell yet, so it checks when it runs."""
-        message = f'attn_implementation="regard" cannot keep these packed documents apart: {reason}'
-        faulty = self.several & where
-        if isinstance(faulty, Tensor) and is_tracing(faulty):
-            assert_async(~faulty, message)
-        elif faulty:
-            raise ValueError(message)
+        """Raises if there are several."""
+        refuse_where(self.several & where, reason)
+
+
+def refuse_where(faulty: Tensor | bool, reason: str) -> None:
+    """A graph cannot tell yet, so it checks when it runs."""
+    message = f'attn_implementation="regard" cannot keep these packed documents apart: {reason}'
+    if isinstance(faulty, Tensor) and is_tracing(faulty):
+        assert_async(~faulty, message)
+    elif faulty:
+        raise ValueError(message)
 
 
 def from_positions(positions: Tensor, real: Tensor | None, batch: int) -> Documents:

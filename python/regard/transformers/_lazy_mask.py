@@ -65,6 +65,17 @@ def lazy_mask(shape: tuple[int, ...], dtype: torch.dtype, device: Any, options: 
     return mask
 
 
+def is_finished(mask: Any) -> bool:
+    """Then it says all that is visible, whatever the positions."""
+    return mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
+
+
+def is_callers_own(mask: Any) -> bool:
+    """Finished, and not by transformers' functions, as `generate` does for a static cache."""
+    masks = mask.values() if isinstance(mask, dict) else [mask]
+    return is_finished(mask) and not any(isinstance(one, LazyMask) for one in masks)
+
+
 def _converted(mask: LazyMask, like: Tensor) -> LazyMask:
     """A model that is spread over devices moves its mask for each layer."""
     options = {

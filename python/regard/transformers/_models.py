@@ -82,6 +82,11 @@ def has_relative_positions(config: PreTrainedConfig) -> bool:
     return any(getattr(config, name, None) for name in ("rope_parameters", "relative_attention_num_buckets"))
 
 
+def scaled_from(config: PreTrainedConfig) -> int:
+    """The length from which a model such as Llama 4 scales queries by their index in the row."""
+    return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else sys.maxsize
+
+
 def _globals(cls: type) -> dict[str, Any]:
     """Of the file that defines a class."""
     return dict(getattr(sys.modules.get(cls.__module__), "__dict__", {}))

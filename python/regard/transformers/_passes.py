@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from regard.transformers._caches import check_cache, mark_cache
 from regard.transformers._documents import Documents, from_offsets, from_positions
+from regard.transformers._lazy_mask import is_finished
 from regard.transformers._models import unmaskable_layers, uses_regard
 
 # Models hand their keywords on to every layer, a vision tower's too. This one goes with the offsets, and says
@@ -64,6 +66,7 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     def watched(model: PreTrainedModel, /, *arguments: Any, **keywords: Any) -> Any:
         given = dict(zip(names, arguments, strict=False)) | keywords
+        check_cache(model, given)
         outer = current_pass()
         documents = _find_documents(model, given, outer)
         if documents is None and outer is None:
@@ -80,8 +83,10 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             result = forward(model, *arguments, **keywords)
         finally:
             _thread.current = outer
-        if new is not None and not new.kept_apart:
-            new.refuse(_why_no_mask(model, given))
+        if new is not None:
+            if not new.kept_apart:
+                new.refuse(_why_no_mask(model, given))
+            mark_cache(new, given, result)
         return result
 
     watched.__code__ = watched.__code__.replace()  # the compiler limits the graphs of each code object
@@ -107,18 +112,13 @@ def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass |
     if offsets is not None:
         return from_offsets(offsets, batch, length, tokens.device)
     padding = given.get("attention_mask")
-    if not isinstance(positions, Tensor) or positions.shape[-1] != length or _is_finished(padding):
+    if not isinstance(positions, Tensor) or positions.shape[-1] != length or is_finished(padding):
         return None
     real = None if padding is None else padding[:, -length:].to(positions.device, bool)
     return from_positions(positions, real, batch)
 
 
-def _is_finished(mask: Any) -> bool:
-    """A caller's own mask says all that is visible, whatever the positions."""
-    return mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
-
-
 def _why_no_mask(model: PreTrainedModel, given: dict[str, Any]) -> str:
-    if _is_finished(given.get("attention_mask")):
+    if is_finished(given.get("attention_mask")):
         return "both cu_seq_lens_q and a finished attention_mask say what is visible; give only one"
     return f"{type(model).__name__} does not ask transformers for a mask of these tokens; pad them instead"
