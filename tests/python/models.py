@@ -59,6 +59,20 @@ def padded(lengths, side):
     return mask.flip(1) if side == "left" else mask
 
 
+def batching(**settings):
+    """So small that prompts come in chunks, beside other requests' decoding."""
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    sizes = {page: 4, "num_blocks": 128, "max_batch_tokens": 16}
+    return transformers.ContinuousBatchingConfig(**sizes | settings, return_logprobs=True)
+
+
+def generated_in_batches(model, prompts, count, **settings):
+    greedy = transformers.GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    results = list(model.generate_batch(prompts, greedy, batching(**settings), progress_bar=False).values())
+    assert [result.error for result in results] == [None] * len(prompts)
+    return results
+
+
 def both_ways(model, function):
     """The function's result with Regard, and with eager attention."""
     results = []

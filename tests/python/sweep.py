@@ -21,6 +21,7 @@ from unittest import mock
 import torch
 import transformers
 from families import FAMILIES, build, candidate_inputs, eager_models
+from models import generated_in_batches
 
 import regard.transformers
 from regard.transformers import _attention
@@ -101,6 +102,22 @@ def generated(cache, model, inputs, _):
     return torch.stack(model.generate(**inputs, **settings, **cache).logits)
 
 
+def batched(model, inputs, alone):
+    """The log-probability of each new token, for prompts of two lengths."""
+    assert inputs.keys() == {"input_ids"}
+    assert model.can_generate()
+    prompts = [inputs["input_ids"][0].tolist() * 2, inputs["input_ids"][1, :3].tolist()]
+    if not alone:
+        return torch.tensor([result.logprobs for result in generated_in_batches(model, prompts, 3)])
+    found = []
+    for prompt in prompts:
+        for _ in range(3):
+            best = model(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(0).max(0)
+            found.append(best.values)
+            prompt.append(int(best.indices))
+    return torch.stack(found).view(2, 3)
+
+
 def compiled(trial, model, inputs, is_reference):
     torch.compiler.reset()
     return trial(model if is_reference else torch.compile(model, backend="aot_eager"), inputs, is_reference)
@@ -112,6 +129,7 @@ TRIALS = {
     **{f"packed by {by}": partial(packed, by) for by in ("positions", "positions, no cache", "offsets")},
     "generate": partial(generated, {}),
     "generate, static cache": partial(generated, {"cache_implementation": "static"}),
+    "generate_batch": batched,
 }
 COMPILED_TRIALS = {
     f"compiled, {name}": partial(compiled, TRIALS[name])

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from accuracy import check_attention
-from models import assert_matches_eager, both_ways
+from models import assert_matches_eager, both_ways, generated_in_batches
 from support import FLOATS
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -73,6 +73,20 @@ def test_gpt2_generates_the_same_tokens(device, gpt2):
     model, inputs = gpt2.to(device), encode(GPT2, SENTENCES, device, padding_side="left")
     ours, eager = both_ways(model, lambda: model.generate(**inputs, max_new_tokens=12, do_sample=False))
     assert ours.tolist() == eager.tolist()
+
+
+def test_gpt2_generates_the_same_tokens_in_continuous_batches(device, gpt2):
+    model, inputs = gpt2.to(device), encode(GPT2, SENTENCES, device, padding_side="left")
+    model.set_attn_implementation("eager")
+    expected = model.generate(**inputs, max_new_tokens=12, do_sample=False)[:, -12:]
+    model.set_attn_implementation("regard")
+    prompts = [
+        ids[real.bool()].tolist()
+        for ids, real in zip(inputs["input_ids"], inputs["attention_mask"], strict=True)
+    ]
+    assert [
+        result.generated_tokens for result in generated_in_batches(model, prompts, 12)
+    ] == expected.tolist()
 
 
 def test_bert_matches_eager_on_a_padded_batch(device):

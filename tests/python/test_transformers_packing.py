@@ -102,7 +102,9 @@ def test_no_pass_continues_from_packed_documents(device, static, offsets):
         lambda: model(new[:, :1], past_key_values=cache),
         lambda: model(new[:, :1], position_ids=batch["position_ids"][:, -1:] + 1, past_key_values=cache),
         lambda: model.model(new, None, None, copy.deepcopy(cache)),
-        lambda: model.generate(torch.cat([batch["input_ids"], new], 1), past_key_values=cache, max_new_tokens=1),
+        lambda: model.generate(
+            torch.cat([batch["input_ids"], new], 1), past_key_values=cache, max_new_tokens=1
+        ),
     ):
         with pytest.raises(ValueError, match=CONTINUED):
             continued()

@@ -9,13 +9,16 @@ from regard.torch import attention, weights
 from regard.transformers._documents import from_offsets
 from regard.transformers._lazy_mask import LazyMask
 from regard.transformers._models import knows_only_eager
-from regard.transformers._passes import OFFSETS_ARE_READ
+
+# A keyword of a pass: `attend(module, q, k, v, **options)` runs in place of `attention` in each layer.
+ATTEND = "regard_attend"
 
 # Models also pass keywords that are not meant for attention. These are, and most layers pass none of them.
 _REFUSED = ("head_mask", "block_indices")
 _RARE = frozenset(
     (*_REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "position_bias", "sinks", "deterministic")
 )
+_PLACELESS = ("causal", "window", "sinks", "deterministic")
 
 
 def attention_forward(
@@ -23,7 +26,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -54,6 +57,11 @@ def attention_forward(
         "softcap": softcap,
     }
     given |= options
+    if ATTEND in others:
+        return others[ATTEND](module, query, key, value, **given).transpose(1, 2).contiguous(), None
+    if "cu_seqlens_q" in given:
+        packed = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        return attention(*packed, **given | {"layout": "thd"})[None], None
     probabilities = None
     if others.get("output_attentions"):
         if dropout:  # both calls must drop the same weights
@@ -93,13 +101,19 @@ def _with_rare(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, A
         options["bias"] = options["bias"] + bias if "bias" in options else bias
     if (indices := given.get("indices")) is not None:
         options["mask"] = _selected(indices, k.shape[2]) & options.get("mask", True)
-    if given.get("cu_seq_lens_q") is not None and OFFSETS_ARE_READ not in given:
-        for name, offsets, x in (
-            ("segment_ids_q", "cu_seq_lens_q", q),
-            ("segment_ids_kv", "cu_seq_lens_k", k),
-        ):
-            options[name] = from_offsets(given[offsets], x.shape[0], x.shape[2], x.device).ids
-    return options
+    return options if given.get("cu_seq_lens_q") is None else options | _own_offsets(options, q, k, given)
+
+
+def _own_offsets(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    """A layer's, such as those of a vision tower's windows. Segments keep the tokens' places in the row."""
+    starts_q, starts_kv = given["cu_seq_lens_q"].to(q.device), given["cu_seq_lens_k"].to(k.device)
+    placed = given.get("output_attentions") or any(name not in _PLACELESS for name in options)
+    if q.shape[0] == k.shape[0] == 1 and not placed:
+        return {"cu_seqlens_q": starts_q, "cu_seqlens_kv": starts_kv}
+    return {
+        "segment_ids_q": from_offsets(starts_q, q.shape[0], q.shape[2], q.device).ids,
+        "segment_ids_kv": from_offsets(starts_kv, k.shape[0], k.shape[2], k.device).ids,
+    }
 
 
 def _selected(indices: Tensor, keys: int) -> Tensor:

@@ -10,7 +10,7 @@ from transformers.utils.import_utils import is_tracing
 
 from regard.transformers._documents import Documents, chunks
 from regard.transformers._lazy_mask import LazyMask, lazy_mask
-from regard.transformers._models import has_convolutions, has_relative_positions, scaled_from
+from regard.transformers._models import has_convolutions, has_relative_positions, is_scaled_by_place
 from regard.transformers._passes import Pass, current_pass
 from regard.transformers._rule import Rule, read_rule
 
@@ -110,8 +110,8 @@ def _take_documents(running: Pass, config: PreTrainedConfig, cached: int | Tenso
         reason = f"nothing says which keys of {name}'s cross-attention are whose; pad them instead"
     elif has_convolutions(running.model, config):
         reason = f"{name}'s convolutions would mix them; pad them instead"
-    elif documents.ids.shape[1] >= scaled_from(config):
-        reason = f"{name} scales queries by their place in so long a row, not by position_ids; pad them instead"
+    elif is_scaled_by_place(config, documents.ids.shape[1]):
+        reason = f"{name} scales queries by their place in so long a row; pad them instead"
     elif not running.takes_positions and not has_relative_positions(config):
         reason = f"{name} takes no position_ids, so its positions would run on; pad them instead"
     elif arguments.get("position_ids") is None and not has_relative_positions(config):

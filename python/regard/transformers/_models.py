@@ -31,7 +31,7 @@ def check_models() -> None:
     def init_and_check(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
         init(model, *arguments, **keywords)
         for cls in type(model).__mro__:
-            for name, value in _globals(cls).items():
+            for name, value in globals_of(cls).items():
                 if name.endswith("_ATTENTION_CLASSES") and isinstance(value, dict):
                     value.setdefault(NAME, partial(_refuse_own_classes, name))
 
@@ -82,12 +82,18 @@ def has_relative_positions(config: PreTrainedConfig) -> bool:
     return any(getattr(config, name, None) for name in ("rope_parameters", "relative_attention_num_buckets"))
 
 
-def scaled_from(config: PreTrainedConfig) -> int:
-    """The length from which a model such as Llama 4 scales queries by their index in the row."""
-    return config.floor_scale if getattr(config, "attn_temperature_tuning", False) else sys.maxsize
+def has_dynamic_frequencies(config: PreTrainedConfig) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    kinds = [part.get("rope_type", "") for part in (rope, *rope.values()) if isinstance(part, dict)]
+    return any("dynamic" in kind or kind == "longrope" for kind in kinds)
 
 
-def _globals(cls: type) -> dict[str, Any]:
+def is_scaled_by_place(config: PreTrainedConfig, length: int = sys.maxsize) -> bool:
+    """In a long row, Llama 4 scales queries by their index and not by their `position_ids`."""
+    return bool(getattr(config, "attn_temperature_tuning", False) and length >= config.floor_scale)
+
+
+def globals_of(cls: type) -> dict[str, Any]:
     """Of the file that defines a class."""
     return dict(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
 
@@ -99,7 +105,7 @@ def _calls_interface(model: PreTrainedModel) -> bool:
 
 def _has_interface(cls: type) -> bool:
     """transformers' layers call it in their own methods. Others may do so anywhere in their file."""
-    names = {name for name, value in _globals(cls).items() if isinstance(value, AttentionInterface)}
+    names = {name for name, value in globals_of(cls).items() if isinstance(value, AttentionInterface)}
     if not names or not cls.__module__.startswith("transformers."):
         return bool(names)
     methods = (inspect.unwrap(value) for value in vars(cls).values() if inspect.isfunction(value))

@@ -17,10 +17,9 @@ from regard.transformers._caches import check_cache, mark_cache
 from regard.transformers._documents import Documents, from_offsets, from_positions
 from regard.transformers._lazy_mask import is_finished
 from regard.transformers._models import unmaskable_layers, uses_regard
+from regard.transformers._windows import pack_windows
 
-# Models hand their keywords on to every layer, a vision tower's too. This one goes with the offsets, and says
-# that they are the text's, and are in its masks already.
-OFFSETS_ARE_READ = "offsets_are_read"
+OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Pass(NamedTuple):
@@ -57,6 +56,7 @@ def _descendants(cls: Any) -> set[type]:
 
 
 def _watch(cls: Any) -> None:
+    pack_windows(cls)
     if "forward" in vars(cls):
         cls.forward = _watched(cls.forward)
 
@@ -75,7 +75,8 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
         if new is not None and (kind := unmaskable_layers(model.config)):
             new.refuse(f"{type(model).__name__}'s {kind} layers would mix them; pad them instead")
         if documents is not None and keywords.get("cu_seq_lens_q") is not None:
-            keywords[OFFSETS_ARE_READ] = True
+            # The masks will hold them. As keywords they would reach every layer, a vision tower's too.
+            keywords = {name: value for name, value in keywords.items() if name not in OFFSETS}
         _thread.current = (
             None if documents is None else Pass(model, given, "position_ids" in names, documents)
         )
@@ -95,7 +96,7 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
 
 def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass | None) -> Documents | None:
     positions = given.get("position_ids")
-    offsets = None if OFFSETS_ARE_READ in given else given.get("cu_seq_lens_q")
+    offsets = given.get("cu_seq_lens_q")
     if outer is None and offsets is None and (not isinstance(positions, Tensor) or positions.shape[-1] == 1):
         return None
     if (ids := given.get("input_ids")) is not None and isinstance(ids, Tensor) and ids.ndim == 2:

@@ -1,0 +1,160 @@
+"""transformers' continuous batching, which has no interface for an attention implementation.
+
+Its scheduler, its allocation and its sampling stay. Where it would list every cached token for the layers to
+copy, these subclasses hand them a page table.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.generation.continuous_batching import cache, initialization
+from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
+from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+from transformers.utils.generic import is_flash_attention_requested
+
+from regard.transformers._attention import ATTEND
+from regard.transformers._models import NAME
+from regard.transformers._pages import PURPOSE, Step, page_tables, window_of, with_longer_ring
+from regard.transformers._probe import attending, read_layers, refuse, require_regard
+
+_BATCH_TOKENS = 8192  # transformers' default
+_PREPARE = inspect.signature(ContinuousBatchingIOs.prepare_batch_tensors)
+
+
+def serve_batches() -> None:
+    _substitute(_Manager, lambda given: given["model"].config.get_text_config())
+    _substitute(_Cache, lambda given: given["config"])
+    _substitute(_Inputs, lambda given: given["config"])
+    _substitute(_Runner, lambda given: given["cache"].config)
+    for module in (initialization, cache):
+        vars(module)["is_flash_attention_requested"] = _needs_no_mask
+
+
+def _substitute(ours: Any, config_of: Callable[[dict[str, Any]], PreTrainedConfig]) -> None:
+    """Makes the base class build `ours` for a model that is on Regard."""
+    theirs = ours.__base__
+    init = theirs.__init__
+
+    @wraps(init)
+    def choose_and_init(self: Any, *arguments: Any, **keywords: Any) -> None:
+        given = inspect.signature(init).bind(self, *arguments, **keywords).arguments
+        if type(self) is theirs and config_of(given)._attn_implementation == NAME:
+            self.__class__ = ours
+            del given["self"]
+            ours.__init__(self, **given)
+        else:
+            init(self, *arguments, **keywords)
+
+    theirs.__init__ = choose_and_init
+
+
+def _needs_no_mask(config: PreTrainedConfig, **version: Any) -> bool:
+    """Which decides on memory, graphs and overlap. With a version, the question is about the library."""
+    is_regard = config._attn_implementation == NAME
+    return (is_regard and not version) or is_flash_attention_requested(config, **version)
+
+
+def _check(model: PreTrainedModel) -> None:
+    """Here, since an error in the generating thread is only logged."""
+    config, name = model.config.get_text_config(), type(model).__name__
+    if getattr(config, "kv_lora_rank", None):
+        refuse(PURPOSE, f"{name}'s latent attention does not attend to what it caches")
+    layers = read_layers(model, PURPOSE)
+    indices: list[Any] = [getattr(module, "layer_idx", None) for module, _ in layers]
+    if indices != list(range(config.num_hidden_layers)):
+        refuse(PURPOSE, f"{name} does not call attention once for each layer_idx")
+    for index, (_, rule) in enumerate(layers):
+        if not rule.get("causal") or rule.get("window") != window_of(config, index):
+            refuse(PURPOSE, f"layer {index} of {name} is not causal with the window that its config gives")
+
+
+class _Manager(ContinuousBatchingManager):
+    def __init__(self, **given: Any) -> None:
+        _check(given["model"])
+        super().__init__(**given)
+        asked, settings = given["continuous_batching_config"], self.continuous_batching_config
+        if asked.use_cuda_graph is None:  # steps with prompts have too many sizes to repay a capture
+            settings.use_cuda_graph = (
+                False,
+                settings.cuda_graph_booleans[1] and self.model.device.type == "cuda",
+            )
+        if asked.use_async_batching is None:
+            settings.use_async_batching = any(settings.cuda_graph_booleans)
+        if getattr(self.model.config.get_text_config(), "sliding_window", None):
+            settings.max_batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS  # the ring depends on it
+
+    def switch_to_cb_friendly_attn(self, model: Any, *_: Any, **__: Any) -> None:
+        require_regard(model, PURPOSE)  # a persistent manager may outlive the setting
+
+
+class _Cache(PagedAttentionCache):
+    def __init__(self, config: PreTrainedConfig, **given: Any) -> None:
+        super().__init__(with_longer_ring(config, given["continuous_batching_config"]), **given)
+
+
+class _Inputs(ContinuousBatchingIOs):
+    """With asynchronous batching, one prepares a step on the host, and transfers it to one on the device."""
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(**given)
+        self._static: dict[torch.Size, Tensor] = {}
+
+    def prepare_batch_tensors(self, *arguments: Any, **keywords: Any) -> None:
+        call = _PREPARE.bind(self, *arguments, **keywords)
+        call.arguments["max_kv_read"] = 0
+        super().prepare_batch_tensors(*call.args[1:])
+        rows = self._get_num_sequences(call.arguments["use_padding"])
+        lengths, tables = page_tables(self.cache, [future.state for future in self.requests_in_batch], rows)
+        self._load(lengths, tables, all(future.query_length == 1 for future in self.requests_in_batch))
+
+    def _transfer_inputs(self, other: Any, *arguments: Any, **keywords: Any) -> None:
+        super()._transfer_inputs(other, *arguments, **keywords)
+        other._load(self._lengths, self._tables, self._decoding)
+
+    def _load(self, lengths: Tensor, tables: Tensor, decoding: bool) -> None:
+        self._lengths, self._tables, self._decoding = self._placed(lengths), self._placed(tables), decoding
+
+    def _placed(self, values: Tensor) -> Tensor:
+        """A graph needs them where they were. No running step reads these, so the copy waits for none."""
+        if values.shape not in self._static:
+            with torch.inference_mode(False):
+                self._static[values.shape] = torch.empty_like(values, device=self.device)
+        return self._static[values.shape].copy_(values)
+
+    def get_model_kwargs(self, use_padding: bool = False) -> Any:
+        inputs = dict(super().get_model_kwargs(use_padding))
+        step = Step(self.config, inputs, self._lengths, self._tables, self._decoding)
+        for name in ("cache", "cu_seq_lens_q", "cu_seq_lens_k", "is_causal"):  # the model would act on these
+            inputs.pop(name, None)
+        return inputs | attending(step, self.input_ids[None, : self.num_q_tokens], self.model_dtype)
+
+    def _get_graph_key(self) -> tuple[int, ...]:
+        return self.num_q_tokens, self._decoding, *self._tables.shape
+
+
+class _Runner(ModelRunner):
+    def compute_batch(self, model: Any, batch_data: Any) -> None:
+        self._decoding = batch_data[ATTEND].decoding
+        super().compute_batch(model, batch_data)
+
+    def _get_forward_fn(self, *arguments: Any, **which: Any) -> Any:
+        if "use_block_table" in which:  # how transformers 5.17 says that a step only decodes
+            which["use_block_table"] = self._decoding
+        return super()._get_forward_fn(*arguments, **which)
+
+    def run_one_warmup(self, model: Any, num_q_tokens: int, max_kv_read: int | None) -> float:
+        """transformers 5.17 would attend to the whole cache, at positions that the model may not have."""
+        if max_kv_read is not None:
+            positions = getattr(self.cache.config, "max_position_embeddings", None)
+            num_q_tokens, max_kv_read = min(num_q_tokens, positions or num_q_tokens), 0
+        seconds = super().run_one_warmup(model, num_q_tokens, max_kv_read)
+        if (stream := self.inputs_and_outputs.compute_stream) is not None:
+            stream.synchronize()  # the next step overwrites this one's inputs
+        return seconds
