@@ -137,7 +137,7 @@ COMPILED_TRIALS = {
 }
 
 
-def _working_model(family):
+def working_model(family):
     """With the richest inputs that it takes, and with text alone if that works too."""
     for model, config in eager_models(family):
         found = {}
@@ -180,7 +180,7 @@ def _copy(eager, config, implementation):
 def sweep(family, trials=TRIALS):
     """Each trial's verdict and its reason, or None if no model of the family can be built and run."""
     regard.transformers.register()
-    if (working := _working_model(family)) is None:
+    if (working := working_model(family)) is None:
         return None
     eager, config, found = working
     try:

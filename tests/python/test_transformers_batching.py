@@ -4,10 +4,9 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from models import batching, generated_in_batches, small, tokens
 
-from regard.transformers import _pages
+from regard.transformers import _batching, _pages
 
 # With pages of 4, steps of 16 and a window of 5, the longest goes round its ring more than once.
 LENGTHS, NEW = [50, 1, 9, 23, 4], 7
@@ -59,13 +58,26 @@ def test_graphs_and_overlap_in_half_precision(gpu, settings):
 
 
 @torch.no_grad()
-def test_compiled_steps_are_padded():
-    model = small("mistral", num_hidden_layers=1)
+def test_a_graph_may_replay_the_arguments_of_an_earlier_step(monkeypatch):
+    """As a CUDA graph does: later steps are padded to the same sizes, and change only tensors in place."""
+    init, replays = _batching._Runner.__init__, []
+
+    def init_with_graphs(runner, **given):
+        init(runner, **given)
+        runner.pad_inputs = runner.use_cuda_graph_varlen = runner.use_cuda_graph_decode = True
+
+    def capture(runner, forward, _, *arguments):
+        forward(*arguments)
+        graph = mock.Mock(replay=lambda: replays.append(forward(*arguments)))
+        runner.inputs_and_outputs.set_graph(graph)
+
+    monkeypatch.setattr(_batching._Runner, "__init__", init_with_graphs)
+    monkeypatch.setattr(_batching._Runner, "_capture_graph", capture)
+    monkeypatch.setattr(_pages, "_LEAST_ROOM", 16)  # so that the table has several widths
+    model = small("gemma2")
     prompts = prompts_for(model)
-    compiling = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
-    assert_as_alone(
-        model, prompts, generated_in_batches(model, prompts, NEW, varlen_compile_config=compiling)
-    )
+    assert_as_alone(model, prompts, generated_in_batches(model, prompts, NEW))
+    assert replays
 
 
 @torch.no_grad()

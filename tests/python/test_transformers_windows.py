@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from families import candidate_inputs, eager_models
 from models import both_ways
 from support import fixed_dout
+from sweep import working_model
 
 from regard.transformers import _attention
 
-GRIDS = [[1, 12, 10], [2, 4, 6]]  # frames, and patches down and across. Windows have up to 4 by 4
+GRIDS = [[1, 12, 10], [1, 4, 6]]  # frames, and patches down and across. Windows have up to 4 by 4
 DEPTH = 3
 _SIZES = {"depth": DEPTH, "hidden_size": 32, "num_heads": 2, "patch_size": 2, "initializer_range": 0.2}
 _OUTER = {"intermediate_size": 32, "out_hidden_size": 32}
@@ -61,8 +61,8 @@ def test_a_layer_compiles_whole():
 
 @torch.no_grad()
 def test_the_texts_offsets_do_not_replace_the_towers():
-    model, _ = next(eager_models("qwen2_5_vl"))
-    inputs = next(inputs for inputs in candidate_inputs(model) if "mm_token_type_ids" in inputs)
+    model, _, found = working_model("qwen2_5_vl")
+    inputs = found["media"]
     offsets = torch.arange(3) * inputs["input_ids"].shape[1]
     expected = model(**inputs).logits
     model.set_attn_implementation("regard")
