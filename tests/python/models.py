@@ -1,5 +1,7 @@
 """Comparing a transformers model on Regard with the same model on its eager attention."""
 
+import gc
+
 import torch
 import transformers
 from support import fixed_dout
@@ -67,9 +69,14 @@ def batching(**settings):
 
 
 def generated_in_batches(model, prompts, count, **settings):
+    if model.device.type == "cuda":
+        gc.collect()  # an earlier test's graphs must not be freed during a capture
     greedy = transformers.GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
     results = list(model.generate_batch(prompts, greedy, batching(**settings), progress_bar=False).values())
-    assert [result.error for result in results] == [None] * len(prompts)
+    for result in results:
+        if result.error is not None:  # transformers only logs it
+            raise RuntimeError(result.error)
+    assert len(results) == len(prompts)
     return results
 
 

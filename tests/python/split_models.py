@@ -29,15 +29,16 @@ def _batches(model):
         {"position_ids": positions, "attention_mask": right},
         {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
     ):
-        yield {"input_ids": ids} | extras, extras.get("attention_mask", torch.ones_like(ids)).bool()
+        batch = {name: x.to(ids.device) for name, x in extras.items()} | {"input_ids": ids}
+        yield batch, batch.get("attention_mask", torch.ones_like(ids)).bool()
 
 
 def _assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
 
 
-def _pair(group, kind, **options):
-    whole = small(kind, **_NO_DROPOUT.get(kind, {}))
+def _pair(group, kind, device="cpu", **options):
+    whole = small(kind, **_NO_DROPOUT.get(kind, {})).to(device)
     split = copy.deepcopy(whole)
     context_parallel(split, group=group, **options)
     return split, whole
@@ -47,9 +48,9 @@ def _gradients(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def equals_one_device(group, kind, strategy):
+def equals_one_device(group, kind, strategy, device="cpu"):
     """Gradients add up over the batches, as they do over a step's."""
-    split, whole = _pair(group, kind, strategy=strategy)
+    split, whole = _pair(group, kind, device, strategy=strategy)
     for batch, real in _batches(whole):
         with torch.no_grad():
             _assert_close(split(**batch).logits[real], whole(**batch).logits[real])

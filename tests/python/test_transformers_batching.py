@@ -31,7 +31,7 @@ def assert_as_alone(model, prompts, results, tolerance=1e-4):
         torch.testing.assert_close(chosen.new_tensor(result.logprobs), chosen, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "gpt_oss", "gemma4_text"])
 @torch.no_grad()
 def test_it_gives_the_tokens_of_generate(device, kind):
     model = small(kind).to(device)
@@ -46,15 +46,11 @@ def test_it_gives_the_tokens_of_generate(device, kind):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"use_cuda_graph": True}, {"use_async_batching": False}, {"use_cuda_graph": False}],
-    ids=["default", "all graphs", "no overlap", "no graphs"],
+    [{"use_cuda_graph": True}, {"use_async_batching": False}, {"use_cuda_graph": False}],
+    ids=["all graphs", "no overlap", "no graphs"],
 )
-@torch.no_grad()
-def test_graphs_and_overlap_in_half_precision(gpu, settings):
-    model = small("gemma2", head_dim=64).to(gpu, torch.float16)
-    prompts = prompts_for(model)
-    results = generated_in_batches(model, prompts, NEW, **settings)
-    assert_as_alone(model.float(), prompts, results, tolerance=0.03)
+def test_graphs_and_overlap(gpu, settings):
+    test_half_precision(gpu, **settings)
 
 
 @torch.no_grad()
@@ -78,6 +74,14 @@ def test_a_graph_may_replay_the_arguments_of_an_earlier_step(monkeypatch):
     prompts = prompts_for(model)
     assert_as_alone(model, prompts, generated_in_batches(model, prompts, NEW))
     assert replays
+
+
+@torch.no_grad()
+def test_half_precision(device, **settings):
+    model = small("gemma2", head_dim=64).to(device, torch.float16)
+    prompts = prompts_for(model)
+    results = generated_in_batches(model, prompts, NEW, **settings)
+    assert_as_alone(model.float(), prompts, results, tolerance=0.03)
 
 
 @torch.no_grad()

@@ -24,6 +24,10 @@ def test_logits_loss_and_gradients_are_those_of_one_device(ranks, kind, strategy
     ranks.run(2, split_models.equals_one_device, kind, strategy)
 
 
+def test_ranks_that_share_a_gpu(ranks, gpu):
+    ranks.run(2, split_models.equals_one_device, "mistral", "ring", gpu)
+
+
 @pytest.mark.parametrize("kind", ["mistral", "modernbert"])
 def test_a_loss_of_the_callers_own(ranks, kind):
     ranks.run(2, split_models.takes_a_loss_of_the_callers_own, kind)

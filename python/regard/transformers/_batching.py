@@ -6,13 +6,13 @@ copy, these subclasses hand them a page table.
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.generation.continuous_batching import cache, initialization
+from transformers.generation.continuous_batching import cache, continuous_api, initialization
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
 from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
@@ -35,6 +35,8 @@ def serve_batches() -> None:
     _substitute(_Runner, lambda given: given["cache"].config)
     for module in (initialization, cache):
         vars(module)["is_flash_attention_requested"] = _needs_no_mask
+    if hook := vars(continuous_api).get("hook_cached_tensor_meta"):
+        vars(continuous_api)["hook_cached_tensor_meta"] = partial(_cached_tensors, hook)
 
 
 def _substitute(ours: Any, config_of: Callable[[dict[str, Any]], PreTrainedConfig]) -> None:
@@ -61,17 +63,23 @@ def _needs_no_mask(config: PreTrainedConfig, **version: Any) -> bool:
     return (is_regard and not version) or is_flash_attention_requested(config, **version)
 
 
+def _cached_tensors(hook: Callable[..., Any], model: PreTrainedModel, /, **keywords: Any) -> Any:
+    """After 5.17, transformers sizes its cache by what layers store. Here that is what they attend to."""
+    if model.config.get_text_config()._attn_implementation != NAME:
+        return hook(model, **keywords)
+    pairs = enumerate((layer.k, layer.v) for layer in read_layers(model, PURPOSE))
+    return {index: [(x.shape, x.dtype, x.device) for x in pair] for index, pair in pairs}
+
+
 def _check(model: PreTrainedModel) -> None:
     """Here, since an error in the generating thread is only logged."""
-    config, name = model.config.get_text_config(), type(model).__name__
-    if getattr(config, "kv_lora_rank", None):
-        refuse(PURPOSE, f"{name}'s latent attention does not attend to what it caches")
-    layers = read_layers(model, PURPOSE)
-    indices: list[Any] = [getattr(module, "layer_idx", None) for module, _ in layers]
-    if indices != list(range(config.num_hidden_layers)):
+    config, name, layers = model.config.get_text_config(), type(model).__name__, read_layers(model, PURPOSE)
+    if any(layer.k.shape != layer.v.shape for layer in layers) or getattr(config, "kv_lora_rank", None):
+        refuse(PURPOSE, f"{name} has latent attention, or keys and values of two sizes")
+    if [getattr(layer.module, "layer_idx", None) for layer in layers] != [*range(config.num_hidden_layers)]:
         refuse(PURPOSE, f"{name} does not call attention once for each layer_idx")
-    for index, (_, rule) in enumerate(layers):
-        if not rule.get("causal") or rule.get("window") != window_of(config, index):
+    for index, layer in enumerate(layers):
+        if not layer.rule.get("causal") or layer.rule.get("window") != window_of(config, index):
             refuse(PURPOSE, f"layer {index} of {name} is not causal with the window that its config gives")
 
 

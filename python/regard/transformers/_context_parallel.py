@@ -70,8 +70,8 @@ class _SplitForward:
         self._model, self._forward, self._group, self._strategy = model, model.forward, group, strategy
         self._average_gradients = average_gradients
         layers = read_layers(model, _PURPOSE)
-        self._rules = dict(layers)
-        if any(rule != self._rules[module] for module, rule in layers):
+        self._rules = {layer.module: layer.rule for layer in layers}
+        if any(layer.rule != self._rules[layer.module] for layer in layers):
             refuse(_PURPOSE, f"{type(model).__name__} calls one layer with several masks")
         self._predicts_next_token = _has_next_token_loss(model)
 

@@ -5,7 +5,7 @@ passes show that. Attention lets each token see only itself, and the second pass
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,14 @@ _SHAPE = (2, 4)
 _SHUFFLE = [6, 3, 0, 5, 2, 7, 1, 4]  # changes each token's place, and its neighbours
 _RULE = ("causal", "window")
 
-Layers = list[tuple[nn.Module, dict[str, Any]]]
+
+class Layer(NamedTuple):
+    """One call of attention."""
+
+    module: nn.Module
+    rule: dict[str, Any]  # the options that its mask stands for
+    k: Tensor
+    v: Tensor
 
 
 def refuse(purpose: str, reason: str) -> NoReturn:
@@ -59,8 +66,8 @@ def are_close(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
     return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
 
 
-def read_layers(model: PreTrainedModel, purpose: str) -> Layers:
-    """Each call of attention, with the options that its mask stands for. Refuses any other model."""
+def read_layers(model: PreTrainedModel, purpose: str) -> list[Layer]:
+    """Refuses a model whose tokens may not be rearranged."""
     require_regard(model, purpose)
     name = type(model).__name__
     if reason := _known_obstacle(model):
@@ -106,7 +113,7 @@ class _Recorder:
 
     def __init__(self, purpose: str) -> None:
         self.purpose = purpose
-        self.layers: Layers = []
+        self.layers: list[Layer] = []
         self.tensors: dict[str, Tensor] = {}
 
     def __call__(self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
@@ -115,7 +122,7 @@ class _Recorder:
             refuse(self.purpose, f"{name} has a bias, or a mask that is more than causal or a window")
         inputs = {"query": q, "key": k, "value": v}
         self.add({f"{name} in layer {len(self.layers)}": x.transpose(1, 2) for name, x in inputs.items()})
-        self.layers.append((module, {name: options[name] for name in _RULE if options.get(name)}))
+        self.layers.append(Layer(module, {name: options[name] for name in _RULE if options.get(name)}, k, v))
         return v.repeat_interleave(q.shape[1] // v.shape[1], 1)
 
     def add(self, values: Mapping[str, Any]) -> None:
