@@ -60,8 +60,9 @@ def attention_forward(
     if ATTEND in others:
         return others[ATTEND](module, query, key, value, **given).transpose(1, 2).contiguous(), None
     if "cu_seqlens_q" in given:
-        packed = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        return attention(*packed, **given | {"layout": "thd"})[None], None
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+        given["layout"] = "thd"
+        return attention(query, key, value, **given)[None], None
     probabilities = None
     if others.get("output_attentions"):
         if dropout:  # both calls must drop the same weights

@@ -47,7 +47,7 @@ def attending(attend: Callable[..., Tensor], tokens: Tensor, dtype: torch.dtype)
 
 def probe_tokens(model: PreTrainedModel) -> Tensor:
     """From the middle of the vocabulary, where none is special."""
-    words = model.config.get_text_config().vocab_size
+    words: int = model.config.get_text_config().vocab_size
     return ((torch.arange(len(_SHUFFLE), device=model.device) + words * 2 // 3) % words).view(_SHAPE)
 
 
@@ -105,7 +105,7 @@ def _known_obstacle(model: PreTrainedModel) -> str | None:
 
 
 def _shuffled(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, 1)[_SHUFFLE].unflatten(0, _SHAPE)
+    return tensor.flatten(0, 1)[_SHUFFLE].reshape(tensor.shape)
 
 
 class _Recorder:
