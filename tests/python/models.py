@@ -1,5 +1,7 @@
 """Comparing a transformers model on Regard with the same model on its eager attention."""
 
+import gc
+
 import torch
 import transformers
 from support import fixed_dout
@@ -57,6 +59,25 @@ def tokens(model, *shape):
 def padded(lengths, side):
     mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
     return mask.flip(1) if side == "left" else mask
+
+
+def batching(**settings):
+    """So small that prompts come in chunks, beside other requests' decoding."""
+    page = "page_size" if hasattr(transformers.ContinuousBatchingConfig, "page_size") else "block_size"
+    sizes = {page: 4, "num_blocks": 128, "max_batch_tokens": 16}
+    return transformers.ContinuousBatchingConfig(**sizes | settings, return_logprobs=True)
+
+
+def generated_in_batches(model, prompts, count, **settings):
+    if model.device.type == "cuda":
+        gc.collect()  # an earlier test's graphs must not be freed during a capture
+    greedy = transformers.GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+    results = list(model.generate_batch(prompts, greedy, batching(**settings), progress_bar=False).values())
+    for result in results:
+        if result.error is not None:  # transformers only logs it
+            raise RuntimeError(result.error)
+    assert len(results) == len(prompts)
+    return results
 
 
 def both_ways(model, function):
