@@ -1,7 +1,7 @@
 // The decode kernel: a block attends to one partition of the keys, for one head tile.
 #pragma once
 
-#include "backends/decode/partition_search.hpp"
+#include "backends/decode/items.hpp"
 #include "backends/decode/running_rows.hpp"
 #include "backends/decode/scores.hpp"
 
@@ -16,17 +16,9 @@ struct Attend {
   static constexpr int resident_blocks = tiling.resident_blocks();
 
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
-    const int32_t partition = static_cast<int32_t>(block) / params.head_tiles;
-    const int32_t head_tile = static_cast<int32_t>(block) % params.head_tiles;
-    const bool writes_joins = params.parts.joins != nullptr && head_tile == 0 && Arch::thread() == 0;
-    if (writes_joins && params.schedule.splits_freely()) Arch::store(params.parts.joins + partition, Join{});
-
-    Walk walk = PartitionSearch<Arch>::start_walk(params, partition);
-    for (WorkItem item; walk.next(params, item);) {
-      if (writes_joins) ask_to_join(params, item, partition);
-      const Roles roles(params, item, head_tile);
-      if (roles.rows > 0) finish(params, item, roles, attend(params, item, roles));
-    }
+    for_each_item<Arch, tiling>(params, block, [&](const WorkItem& item, const Roles& roles) {
+      finish(params, item, roles, attend(params, item, roles));
+    });
   }
 
  private:
@@ -40,20 +32,6 @@ struct Attend {
   static constexpr int step_keys = tiling.step_keys();
   static constexpr int threads = waves * Arch::wave_size;
   static constexpr int chunk_columns = gpu::Partial<Arch>::columns;
-
-  // With free splits, each partition that continues a sweep also helps to join it.
-  REGARD_DEVICE static void ask_to_join(const Params& params, const WorkItem& item, int32_t partition) {
-    Join join{
-        item.first_buffer,  1, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,
-        item.queries.size()};
-    if (!params.schedule.splits_freely()) {
-      if (item.part == 0) Arch::store(params.parts.joins + item.batch, join);
-    } else if (item.part > 0) {
-      join.workers = item.parts - 1;
-      join.worker = item.part - 1;
-      Arch::store(params.parts.joins + partition, join);
-    }
-  }
 
   // The stages form a ring. Staged queries pass through the one that is filled last.
   REGARD_DEVICE static Rows attend(const Params& params, const WorkItem& item, const Roles& roles) {

@@ -42,9 +42,9 @@ bool is_short_prefill(const Problem& problem) {
          lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right) >= least_keys;
 }
 
-int32_t queries_per_sweep(const Problem& problem) {
+int32_t queries_per_sweep(const Problem& problem, Tiling tiling) {
   const int32_t longest = longest_queries(problem);
-  return longest <= most_queries || is_short_prefill(problem) ? longest : queries_in_a_tile(problem);
+  return longest <= most_queries || is_short_prefill(problem) ? longest : queries_in_a_tile(problem, tiling);
 }
 
 class Decode final : public Backend {
@@ -63,7 +63,7 @@ class Decode final : public Backend {
     const bool takes_more =
         is_short_prefill(problem) || is_short_window(problem) ||
         (problem.has_e4m3_cache() && !problem.deterministic && (call.named || !expects_prompts(problem))) ||
-        (call.named && problem.queries.packed());
+        (is_latent(call) && !problem.deterministic) || (call.named && problem.queries.packed());
     if (queries < 1 || (queries > most_queries && !takes_more))
       return refuse("size", "it is for 1 to ", most_queries, " queries a sequence, not ", queries);
     if (auto refusal = check_sizes(problem, platform_.limits(call.device.index))) return refusal;
@@ -77,10 +77,13 @@ class Decode final : public Backend {
   }
 
   Plan plan(const Call& call) const override {
-    return gpu::make_plan(platform_, call, kernel_name(call.problem),
+    const Problem& problem = call.problem;
+    const Tiling tiling = is_latent(call) ? latent_tiling : tiling_for(problem);
+    const auto plan = tiling.latent ? plan_latent_kernel : plan_kernels;
+    return gpu::make_plan(platform_, call, kernel_name(problem, tiling),
                           gpu::choose_copies(call, is_addressable),
-                          plan_kernels(call.problem, queries_per_sweep(call.problem),
-                                       platform_.limits(call.device.index), splitting_of(call)));
+                          plan(problem, queries_per_sweep(problem, tiling),
+                               platform_.limits(call.device.index), splitting_of(call)));
   }
 
   bool append(const Append& append, regard_device device, const Execution& execution) const override {
@@ -98,6 +101,10 @@ class Decode final : public Backend {
   }
 
  private:
+  bool is_latent(const Call& call) const {
+    return platform_.has_warpgroups(call.device.index) && suits_latent_kernel(call.problem);
+  }
+
   const gpu::Platform& platform_;
   gpu::SupportByDevice support_;
 };

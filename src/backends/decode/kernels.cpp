@@ -3,13 +3,43 @@
 namespace regard::decode {
 namespace {
 
-// A plan serves any addresses, so this is asked at each run.
+// A plan serves any addresses, so this is asked at each run too.
 bool is_start_of_k(const Problem& problem) {
   const View& k = problem.k;
   const View& v = problem.v;
   return v.data == k.data && v.batch_stride == k.batch_stride && v.head_stride == k.head_stride &&
          v.row_stride == k.row_stride && problem.dim_v <= problem.dim;
 }
+
+// One kernel, with its schedule.
+class Launch {
+ public:
+  Launch(const Problem& problem, Tiling tiling, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
+         Splitting splitting)
+      : planned_(choose_schedule(problem, tiling, queries_per_sweep, limits, splitting)),
+        name_(kernel_name(problem, tiling)),
+        tiling_(tiling) {}
+
+  Params bind(const gpu::Context& context) const {
+    Params params = planned_;
+    params.problem = context.call.problem;
+    params.outputs = context.call.outputs;
+    params.v_is_in_k = is_start_of_k(params.problem);
+    take_parts(params, context.workspace);
+    return params;
+  }
+
+  void queue(const gpu::Context& context, const Params& params) const {
+    const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
+    context.launcher.launch(name_, {blocks, tiling_.waves(), tiling_.shared_bytes(params.stages)}, params);
+    gpu::merge_parts(context, params.parts);
+  }
+
+ private:
+  Params planned_;
+  std::string name_;
+  Tiling tiling_;
+};
 
 }  // namespace
 
@@ -25,23 +55,31 @@ std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLim
   return gpu::check_head_dims(problem, fits_wide ? largest_head_dim : 256);
 }
 
-std::string kernel_name(const Problem& problem) {
-  return sentence("decode_", problem.has_e4m3_cache() ? "e4m3" : name_of(problem.q.dtype), '_',
-                  tiling_for(problem).dim);
+std::string kernel_name(const Problem& problem, Tiling tiling) {
+  return sentence("decode_", tiling.e4m3 ? "e4m3" : name_of(problem.q.dtype), '_',
+                  tiling.latent ? "latent" : sentence(tiling.dim));
 }
 
 gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
                           Splitting splitting) {
-  return [planned = choose_schedule(problem, queries_per_sweep, limits, splitting),
-          name = kernel_name(problem), tiling = tiling_for(problem)](const gpu::Context& context) {
-    Params params = planned;
-    params.problem = context.call.problem;
-    params.outputs = context.call.outputs;
-    params.v_is_in_k = is_start_of_k(params.problem);
-    take_parts(params, context.workspace);
-    const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
-    context.launcher.launch(name, {blocks, block_waves, tiling.shared_bytes(params.stages)}, params);
-    gpu::merge_parts(context, params.parts);
+  return [launch = Launch(problem, tiling_for(problem), queries_per_sweep, limits, splitting)](
+             const gpu::Context& context) { launch.queue(context, launch.bind(context)); };
+}
+
+bool suits_latent_kernel(const Problem& problem) {
+  const Tiling usual = tiling_for(problem);
+  return usual.wide() && !usual.e4m3 && is_start_of_k(problem) &&
+         int64_t{problem.group} * longest_queries(problem) > usual.rows();
+}
+
+gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
+                                const arch::DeviceLimits& limits, Splitting splitting) {
+  return [latent = Launch(problem, latent_tiling, queries_per_sweep, limits, splitting),
+          usual = Launch(problem, tiling_for(problem), queries_per_sweep, limits, splitting)](
+             const gpu::Context& context) {
+    const Params for_latent = latent.bind(context);
+    const Params for_usual = usual.bind(context);
+    for_latent.v_is_in_k ? latent.queue(context, for_latent) : usual.queue(context, for_usual);
   };
 }
 

@@ -18,9 +18,17 @@ bool is_addressable(const View& view, const Shape& shape);
 // Of the heads and their dims.
 std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLimits& limits);
 
-std::string kernel_name(const Problem& problem);
+std::string kernel_name(const Problem& problem, Tiling tiling);
+inline std::string kernel_name(const Problem& problem) { return kernel_name(problem, tiling_for(problem)); }
 
 gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
                           Splitting splitting = Splitting::automatic);
+
+// Whether v is a view of a wide k, under more rows than the usual kernel takes at once.
+bool suits_latent_kernel(const Problem& problem);
+
+// For a device that has warpgroups. A run whose v lies elsewhere gets the usual kernel.
+gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
+                                const arch::DeviceLimits& limits, Splitting splitting);
 
 }  // namespace regard::decode

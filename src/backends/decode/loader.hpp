@@ -46,8 +46,7 @@ class Loader {
   REGARD_DEVICE void copy_next(Stage<tiling> stage) {
     if (!left_.empty()) {
       const int keys = Stage<tiling>::take_tile(left_).size();
-      Slot slot = slot_;
-      if (problem_.paging.given()) slot.batch = clamped(slot.batch, 0, problem_.paging.total_pages - 1);
+      const Slot slot = safe_slot();
       if (Arch::any(slot.row < Arch::lane() % keys_per_wave)) {
         copy_tile<false>(stage, slot, keys);
       } else {
@@ -58,12 +57,25 @@ class Loader {
     Arch::commit_copies();
   }
 
+  // Each key of the next tile, from one lane. Other lanes give null.
+  REGARD_DEVICE const void* next_key() const {
+    if (Arch::lane() >= lesser(left_.size() - Arch::wave() * keys_per_wave, int{keys_per_wave}))
+      return nullptr;
+    const Slot slot = safe_slot();
+    return problem_.k.at<Element>(problem_.k.offset(slot.batch, kv_head_, slot.row));
+  }
+
  private:
   using Element = std::conditional_t<tiling.e4m3, uint8_t, uint16_t>;
   static constexpr int chunk_width = arch::Chunk::bytes / sizeof(uint16_t);
   static constexpr int lanes_per_key = (tiling.wide() ? arch::panel_columns : tiling.k_width()) / chunk_width;
   static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
   static constexpr int keys_per_wave = Stage<tiling>::keys / block_waves;
+
+  REGARD_DEVICE Slot safe_slot() const {
+    const Paging& paging = problem_.paging;
+    return {paging.given() ? clamped(slot_.batch, 0, paging.total_pages - 1) : slot_.batch, slot_.row};
+  }
 
   // This is `slot_of` a tile ahead. Any use of the page number would wait for its load, so it is clamped
   // only later, and of an int64 only the low word is read.
@@ -84,7 +96,7 @@ class Loader {
   template <bool OnePage>
   REGARD_DEVICE void copy_tile(Stage<tiling> stage, Slot slot, int keys) const {
     copy_rows<OnePage, 0, tiling.k_width()>(stage, problem_.k, problem_.dim, slot, keys);
-    if (tiling.wide() && params_.v_is_in_k) return;
+    if (tiling.latent || (tiling.wide() && params_.v_is_in_k)) return;
     copy_rows<OnePage, tiling.k_width(), tiling.v_width()>(stage, problem_.v, problem_.dim_v, slot, keys);
   }
 

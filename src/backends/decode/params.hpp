@@ -22,11 +22,15 @@ inline constexpr int block_waves = 4;
 struct Tiling {
   int dim = 0;
   bool e4m3 = false;
+  bool latent = false;  // for latent_kernel.cuh, which is wide too
 
   // A wide row is more than a wave can hold, so the waves share one fragment of rows and divide its columns.
   REGARD_INLINE constexpr bool wide() const { return dim > 256; }
   REGARD_INLINE constexpr int column_waves() const { return wide() ? block_waves : 1; }
-  REGARD_INLINE constexpr int rows() const { return block_waves / column_waves() * arch::side; }
+  REGARD_INLINE constexpr int rows() const {
+    return (latent ? block_waves : block_waves / column_waves()) * arch::side;
+  }
+  REGARD_INLINE constexpr int waves() const { return latent ? 2 * block_waves : block_waves; }
   REGARD_INLINE constexpr int dim_v() const { return lesser(dim, int{largest_head_dim_v}); }
 
   // Shared memory and fragments count in 16 bits, which hold this many of the cache's elements.
@@ -34,15 +38,20 @@ struct Tiling {
   REGARD_INLINE constexpr int k_width() const {
     return round_up(dim / packing(), column_waves() * arch::side);
   }
-  REGARD_INLINE constexpr int v_width() const { return dim_v() / packing(); }
+  REGARD_INLINE constexpr int v_width() const { return latent ? 0 : dim_v() / packing(); }
 
   // A wave takes a step of keys at once.
-  REGARD_INLINE constexpr int step_keys() const { return wide() ? 16 * packing() : dim <= 128 ? 32 : 16; }
+  REGARD_INLINE constexpr int step_keys() const {
+    if (latent) return 64;
+    return wide() ? 16 * packing() : dim <= 128 ? 32 : 16;
+  }
   REGARD_INLINE constexpr int steps() const { return wide() ? 1 : 2 * packing(); }
   REGARD_INLINE constexpr int tile_keys() const { return steps() * step_keys(); }
 
-  // Before the stages, a wide block has room for each wave's part of the dot products.
+  // Before the stages, a wide block has room for each wave's part of the dot products, and a latent one
+  // for its queries and weights.
   REGARD_INLINE constexpr int exchange_bytes() const {
+    if (latent) return stage_bytes() + 10 * 1024;
     return wide() ? block_waves * arch::side * step_keys() * 4 : 0;
   }
   REGARD_INLINE constexpr int stage_bytes() const {
@@ -53,6 +62,8 @@ struct Tiling {
   }
   REGARD_INLINE constexpr int resident_blocks() const { return dim <= 64 ? 3 : 2; }
 };
+
+inline constexpr Tiling latent_tiling{.dim = largest_head_dim, .latent = true};
 
 // How the keys of the whole batch are divided; see schedule.hpp.
 struct Schedule {

@@ -129,13 +129,12 @@ int32_t longest_queries(const Problem& problem) {
                 queries.max_length);
 }
 
-int32_t queries_in_a_tile(const Problem& problem) {
-  return greater(tiling_for(problem).rows() / problem.group, 1);
+int32_t queries_in_a_tile(const Problem& problem, Tiling tiling) {
+  return greater(tiling.rows() / problem.group, 1);
 }
 
-Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
-                       Splitting splitting) {
-  const Tiling tiling = tiling_for(problem);
+Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_per_sweep,
+                       const arch::DeviceLimits& limits, Splitting splitting) {
   Params params{.problem = problem};
   prepare_divisors(params, tiling, queries_per_sweep, limits.wave_size);
   const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);

@@ -19,12 +19,15 @@ Tiling tiling_for(const Problem& problem);
 int32_t longest_queries(const Problem& problem);
 
 // At least 1.
-int32_t queries_in_a_tile(const Problem& problem);
+int32_t queries_in_a_tile(const Problem& problem, Tiling tiling);
+inline int32_t queries_in_a_tile(const Problem& problem) {
+  return queries_in_a_tile(problem, tiling_for(problem));
+}
 
 // For a call with at least one row. It fills in all but the outputs and the buffers. A longer sequence takes
 // several sweeps.
-Params choose_schedule(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
-                       Splitting splitting);
+Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_per_sweep,
+                       const arch::DeviceLimits& limits, Splitting splitting);
 
 void take_parts(Params& params, Workspace& workspace);
 

@@ -6,5 +6,6 @@ if(REGARD_WITH_CUDA)
   regard_library_part(regard_cuda_platform cuda_platform.cpp)
   target_link_libraries(regard_cuda_platform PUBLIC regard_cuda_runtime)
   list(JOIN REGARD_CUDA_ARCHITECTURES "," architectures)
-  target_compile_definitions(regard_cuda_platform PRIVATE "REGARD_CUDA_ARCHITECTURES=${architectures}")
+  target_compile_definitions(regard_cuda_platform PRIVATE "REGARD_CUDA_ARCHITECTURES=${architectures}"
+    "REGARD_WITH_HOPPER=$<BOOL:${REGARD_WITH_HOPPER}>")
 endif()

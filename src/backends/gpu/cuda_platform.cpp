@@ -22,8 +22,12 @@ std::unique_ptr<arch::Launcher> launcher(const Call& call, const Execution& exec
   return std::make_unique<cuda::Launcher>(call.device.index, execution.stream);
 }
 
+bool has_warpgroups(int index) {
+  return REGARD_WITH_HOPPER != 0 && cuda::devices()[index].architecture == 90;
+}
+
 }  // namespace
 
-const Platform cuda_platform{survey, cuda::limits_of, launcher};
+const Platform cuda_platform{survey, cuda::limits_of, launcher, has_warpgroups};
 
 }  // namespace regard::gpu

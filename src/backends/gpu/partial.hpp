@@ -8,6 +8,25 @@
 
 namespace regard::gpu {
 
+template <class Arch>
+REGARD_DEVICE FinishedRow<float> finish_with_sink(RowStats stats, const View& sinks, int32_t head) {
+  return finish_row<Math<Arch>>(stats,
+                                sinks.given() ? load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity);
+}
+
+// All but `out`.
+template <class Arch>
+REGARD_DEVICE void write_row_results(const Outputs& outputs, const FinishedRow<float>& finished,
+                                     int32_t batch, int32_t head, int32_t row) {
+  const auto write = [&](const View& view, int index, float value) {
+    if (view.given()) Arch::store(view.at<float>(view.offset(batch, head, row, index)), value);
+  };
+  write(outputs.lse, 0, finished.lse);
+  write(outputs.max_scores, 0, finished.max_score);
+  write(outputs.stats, 0, finished.stats.max);
+  write(outputs.stats, 1, finished.stats.sum);
+}
+
 // A few neighbouring columns of one row: as many as make a chunk of out.
 template <class Arch>
 struct Partial {
@@ -52,8 +71,7 @@ struct Partial {
   template <class T>
   REGARD_DEVICE void write_result(const View& sinks, const Outputs& outputs, int32_t batch, int32_t head,
                                   int32_t row, int column) {
-    const float sink = sinks.given() ? load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity;
-    const FinishedRow<float> finished = finish_row<Math<Arch>>(stats, sink);
+    const FinishedRow<float> finished = finish_with_sink<Arch>(stats, sinks, head);
     arch::Chunk result{};
     REGARD_UNROLL
     for (int n = 0; n < columns; n += 2) {
@@ -64,19 +82,9 @@ struct Partial {
       result.word[n / 2] =
           is_float16 ? Arch::template pack<Float16>(low, high) : Arch::template pack<BFloat16>(low, high);
     }
-    const auto& [out_view, lse, stats_view, max_scores] = outputs;
-    Arch::store(
-        reinterpret_cast<arch::Chunk*>(out_view.at<uint16_t>(out_view.offset(batch, head, row, column))),
-        result);
-    if (column != 0) return;
-
-    const auto write = [&](const View& view, int index, float value) {
-      if (view.given()) Arch::store(view.at<float>(view.offset(batch, head, row, index)), value);
-    };
-    write(lse, 0, finished.lse);
-    write(max_scores, 0, finished.max_score);
-    write(stats_view, 0, finished.stats.max);
-    write(stats_view, 1, finished.stats.sum);
+    const View& to = outputs.out;
+    Arch::store(reinterpret_cast<arch::Chunk*>(to.at<uint16_t>(to.offset(batch, head, row, column))), result);
+    if (column == 0) write_row_results<Arch>(outputs, finished, batch, head, row);
   }
 
  private:

@@ -19,6 +19,9 @@ regard_hopper_part(regard_hopper
   small/finish.cu small/work_list.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
+# One of `decode`'s kernels needs the same instructions.
+regard_hopper_part(regard_decode_latent "${PROJECT_SOURCE_DIR}/src/backends/decode/latent.cu")
+
 set(elements BFloat16)
 if(NOT REGARD_HOPPER_TUNING)
   list(APPEND elements Float16)

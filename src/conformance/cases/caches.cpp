@@ -150,7 +150,41 @@ void add_latent(Catalogue& all) {
   all.in_each_type("widest", {35, 50, 576}, [](Case& c) { c.dim_v = 512; });
 }
 
+// With more rows than the usual kernel takes, sm_90 has another.
+void add_latent_rows(Catalogue& all) {
+  const auto add = [&](const char* name, DType type, int64_t heads, const Shaper& shape) {
+    all.add(name, type, {3, 200, 576}, [&](Case& c) {
+      as_latent(c, heads);
+      shape(c);
+    });
+  };
+  add("latent-step", DType::bfloat16, 32, [](Case& c) {
+    serve(c, {1, 2, 0, 1, 19, 1}, {1500, 2, 0, 64, 129, 700}, 16);
+    c.launch = Launch::replayed;
+  });
+  add("latent-terms", DType::float16, 24, [](Case& c) {
+    c.batch = 2;
+    c.causal = c.max_scores = true;
+    c.left = 130;
+    c.softcap = 5;
+    c.bias = {"1hqk"};
+    c.slopes = Slopes::by_head;
+    c.sinks.emplace();
+  });
+  add("latent-narrower", DType::bfloat16, 20, [](Case& c) {
+    c.heads = 40;
+    c.dim = 320;
+    c.dim_v = 264;
+    c.mask = {"b1qk"};
+  });
+  add("latent-no-keys", DType::bfloat16, 17, [](Case& c) {
+    c.batch = 3;
+    c.keys.lengths = {0, 200, 0};
+  });
+}
+
 void add_longest(Catalogue& all) {
+  all.add("longest", DType::bfloat16, {1, 131072, 576}, [](Case& c) { as_latent(c, 18); });
   for (const int64_t dim : {128, 576}) {
     all.add("longest", DType::bfloat16, {1, 131072, dim}, [&](Case& c) {
       in_e4m3(c);
@@ -185,6 +219,7 @@ void add_cache_cases(Catalogue& catalogue) {
   add_e4m3_prompts(catalogue);
   add_e4m3_extremes(catalogue);
   add_latent(catalogue);
+  add_latent_rows(catalogue);
   add_longest(catalogue);
   add_combinations(catalogue);
 }

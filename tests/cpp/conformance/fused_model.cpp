@@ -18,8 +18,11 @@ void add_scaled(std::span<float> sum, float factor, Values row) {
   for (size_t d = 0; d < sum.size(); ++d) sum[d] += factor * row[d];
 }
 
+// Not by a mask, which g++ 12.2 drops when it optimises.
 float with_bits_cut(float value, int bits) {
-  return bits_as<float>(bits_as<uint32_t>(value) >> bits << bits);
+  int exponent = 0;
+  const float fraction = std::frexp(value, &exponent);
+  return std::ldexp(std::trunc(std::ldexp(fraction, 24 - bits)), exponent - 24 + bits);
 }
 
 class Model {

@@ -35,7 +35,7 @@ Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = tr
 
 Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
   Workspace workspace;
-  Params params = choose_schedule(problem, problem.queries.length_hint, h100, splitting);
+  Params params = choose_schedule(problem, tiling_for(problem), problem.queries.length_hint, h100, splitting);
   take_parts(params, workspace);
   return params;
 }
