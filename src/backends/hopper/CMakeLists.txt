@@ -19,8 +19,11 @@ regard_hopper_part(regard_hopper
   small/finish.cu small/work_list.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
-# One of `decode`'s kernels needs the same instructions.
-regard_hopper_part(regard_decode_latent "${PROJECT_SOURCE_DIR}/src/backends/decode/latent.cu")
+# Some kernels of other back ends need the same instructions.
+regard_hopper_part(regard_decode_latent ../decode/latent.cu)
+if(REGARD_WITH_TILE_CUDA)
+  regard_hopper_part(regard_tile_warpgroups ../tile/kernels/warpgroups.cu)
+endif()
 
 set(elements BFloat16)
 if(NOT REGARD_HOPPER_TUNING)

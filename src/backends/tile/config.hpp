@@ -47,6 +47,7 @@ struct Config {
   int dim, dim_v, piece;
   int rows, columns;
   int waves, resident_blocks;
+  bool warpgroups = false;  // see warpgroup_block.cuh. Then the head dims must fit in a piece
 
   REGARD_INLINE constexpr bool general() const { return family == Family::general; }
   REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
@@ -78,6 +79,7 @@ struct SharedPlan {
     const int planes = planes_of(config.type);
     tokens = take(config.rows * sizeof(SegmentToken));
     query_terms = take(config.owns_keys() ? config.columns * sizeof(gpu::QueryTerms) : 0);
+    if (config.warpgroups) bytes = round_up(bytes, 1024U);
     const uint32_t operands = bytes;
     // A kernel with tangents has a piece of each operand, and nothing else.
     const bool tangents = config.has_tangents();
@@ -89,7 +91,9 @@ struct SharedPlan {
     other_vo =
         take_matrix(!tangents && (resident || config.writes_vo()), planes * config.columns, config.dim_v);
     own_piece = take_matrix(!resident, pieces(config.owns_keys()) * planes * config.rows, config.piece);
-    other_piece = take_matrix(!resident, pieces(!config.owns_keys()) * planes * config.columns, config.piece);
+    const int stages = config.warpgroups ? 2 : 1;
+    other_piece =
+        take_matrix(!resident, stages * pieces(!config.owns_keys()) * planes * config.columns, config.piece);
     ds = take_matrix(config.can_share_dq(), planes * config.rows, config.columns);
 
     const uint32_t while_walking = bytes;

@@ -65,6 +65,15 @@
   X(type, tdkv,   general,  64,  64,  64,  32,  16,     2,    2) \
   X(type, tdbias, general,  64,  64,  64,  64,  16,     4,    2)
 
+// For sm_90 alone, where they come before all others.
+#define REGARD_TILE_WARPGROUPS(X, type)                               \
+  X(type, tout,   general,  64,  64,  64, 128,  64,     8,    1, true) \
+  X(type, tout,   general, 128, 128, 128, 128,  64,     8,    1, true) \
+  X(type, tdq,    general,  64,  64,  64, 128,  64,     8,    1, true) \
+  X(type, tdq,    general, 128, 128, 128, 128,  32,     8,    1, true) \
+  X(type, tdkv,   general,  64,  64,  64, 128,  32,     8,    1, true) \
+  X(type, tdkv,   general, 128, 128, 128, 128,  32,     8,    1, true)
+
 #define REGARD_TILE_INSTANCES(X)         \
   REGARD_TILE_TANGENTS_16(X, float16)    \
   REGARD_TILE_TANGENTS_16(X, bfloat16)   \

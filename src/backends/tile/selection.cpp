@@ -36,7 +36,7 @@ std::string describe(const Config& config) {
                   part(Job::dk, "k"), part(Job::dv, "v"), part(Job::dbias, "bias"),
                   config.general() ? " general " : " plain ",
                   config.pieced() && !config.has_tangents() ? "pieced" : sentence("d", config.dim), " ",
-                  config.rows, "x", config.columns);
+                  config.rows, "x", config.columns, config.warpgroups ? " wgmma" : "");
 }
 
 std::string Selection::description() const {
@@ -66,7 +66,7 @@ bool is_plain(const Call& call) {
 }
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
-                         int shared_bytes) {
+                         int shared_bytes, bool has_warpgroups) {
   const Problem& problem = call.problem;
   // Where none covers the head dims, the last that fits will do: it is pieced.
   const auto first_for = [&](Job job) {
@@ -75,7 +75,7 @@ Selection select_kernels(const Call& call, std::span<const Instance> instances, 
       const Config& config = instance.config;
       if (!config.does(job) || (job == Job::dq && config.owns_keys()) || config.type != problem.q.dtype ||
           config.has_tangents() != has_tangents(call.operation) || config.family < needed ||
-          instance.shared_bytes > shared_bytes)
+          instance.shared_bytes > shared_bytes || (config.warpgroups && !has_warpgroups))
         continue;
       if (problem.dim <= config.dim && problem.dim_v <= config.dim_v) return &instance;
       if (config.pieced()) found = &instance;

@@ -30,6 +30,6 @@ Features features_of(Family family);
 bool is_plain(const Call& call);
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
-                         int shared_bytes);
+                         int shared_bytes, bool has_warpgroups);
 
 }  // namespace regard::tile

@@ -5,7 +5,7 @@
 
 namespace regard::tile {
 
-template <class Arch, Config config>
+template <class Arch, Config config, class Walker>
 class Tangent {
  public:
   REGARD_DEVICE Tangent(const Params& params, int64_t block)
@@ -19,9 +19,7 @@ class Tangent {
     REGARD_UNROLL
     for (int r = 0; r < lane_rows; ++r) rows_[r] = RunningMean::of_sink(block_.sink_of(r), tsink);
 
-    REGARD_NO_UNROLL
-    for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
-      auto tiles = block_.products(step);
+    block_.walk([&](Step step, auto tiles) {
       block_.score(tiles, step, [](float, float, int, int) {});
       weigh(tiles.x, tiles.tx);
       if (block_.drops()) {
@@ -30,17 +28,17 @@ class Tangent {
         keep.apply(tiles.tx);
       }
       const Weights weights(tiles.x);
-      Weights(tiles.tx).add_to(tout_, block_.other_operand(Operand::vo));
-      weights.add_to(out_, block_.other_operand(Operand::vo));
-      weights.add_to(tout_, block_.other_operand(Operand::tvo));
-    }
+      block_.add(tout_, Weights(tiles.tx), Operand::vo);
+      block_.add(out_, weights, Operand::vo);
+      block_.add(tout_, weights, Operand::tvo);
+    });
     block_.arrive();
     write_results();
   }
 
  private:
   using Scores = typename Block<Arch, config>::Scores;
-  using Weights = typename Block<Arch, config>::Weights;
+  using Weights = typename Walker::Weights;
   static constexpr int lane_rows = Scores::lane_rows;
 
   // Turns scores and their tangents into weights and theirs, and brings the sums along.
@@ -87,7 +85,7 @@ class Tangent {
     block_.write_rows(block_.params().lse, [&](float* to, int r) { Arch::store(to, rows_[r].mean); });
   }
 
-  TangentBlock<Arch, config> block_;
+  Walker block_;
   RunningMean rows_[lane_rows];
   Tile<Arch, config.wave_rows(), config.dim_v> out_{}, tout_{};
 };

@@ -30,7 +30,8 @@ class TileBackend final : public Backend {
                                  ? lesser(limits.shared_bytes, compact_shared_bytes)
                                  : limits.shared_bytes;
     const Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
-    const Selection selection = select_kernels(call, instances_, family, shared_bytes);
+    const bool warpgroups = call.variant.empty() && platform_.has_warpgroups(call.device.index);
+    const Selection selection = select_kernels(call, instances_, family, shared_bytes, warpgroups);
     const auto any_strides = [](const View& /*view*/, const Shape& /*shape*/) { return true; };
     std::string name = sentence(name_of(call.problem.q.dtype), ", ", selection.description());
     gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
@@ -57,7 +58,9 @@ std::unique_ptr<Backend> make_backend(const gpu::Platform& platform, std::span<c
 }
 
 std::unique_ptr<Backend> make_mma_backend(const gpu::Platform& platform) {
-  static constexpr Instance instances[] = {REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
+  static constexpr Instance instances[] = {REGARD_TILE_WARPGROUPS(REGARD_TILE_INSTANCE, float16)
+                                               REGARD_TILE_WARPGROUPS(REGARD_TILE_INSTANCE, bfloat16)
+                                                   REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
   return make_backend(platform, instances, {compact_variant, general_variant});
 }
 

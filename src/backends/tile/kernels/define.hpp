@@ -12,13 +12,21 @@
 namespace regard::tile {
 
 template <Config config>
+class WarpgroupBlock;
+
+template <Config config>
+using WalkerFor =
+    std::conditional_t<config.warpgroups, WarpgroupBlock<config>, TangentBlock<arch::Target, config>>;
+
+template <Config config>
 using WorkFor = std::conditional_t<
     config.does(Job::dbias), BiasGradient<arch::Target, config>,
-    std::conditional_t<config.does(Job::out),
-                       std::conditional_t<config.has_tangents(), Tangent<arch::Target, config>,
-                                          Forward<arch::Target, config>>,
-                       std::conditional_t<config.has_tangents(), Second<arch::Target, config>,
-                                          Backward<arch::Target, config>>>>;
+    std::conditional_t<
+        config.does(Job::out),
+        std::conditional_t<config.has_tangents(), Tangent<arch::Target, config, WalkerFor<config>>,
+                           Forward<arch::Target, config>>,
+        std::conditional_t<config.has_tangents(), Second<arch::Target, config, WalkerFor<config>>,
+                           Backward<arch::Target, config>>>>;
 
 template <Config config>
 using KernelFor = BlockKernel<WorkFor<config>, config>;
