@@ -10,5 +10,11 @@ if(TARGET regard_cli)
   install(TARGETS regard_cli DESTINATION regard/bin OPTIONAL ${in_package})
 endif()
 
+# So that a C program can be built against the wheel alone.
+configure_file(regardConfig.cmake.in regardConfig.cmake @ONLY)
+install(DIRECTORY "${PROJECT_SOURCE_DIR}/include" DESTINATION regard ${in_package})
+install(FILES "${CMAKE_CURRENT_BINARY_DIR}/regardConfig.cmake" "${PROJECT_BINARY_DIR}/regardConfigVersion.cmake"
+        DESTINATION regard/lib/cmake/regard ${in_package})
+
 add_subdirectory(xla)
 add_subdirectory(native)

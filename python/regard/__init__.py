@@ -5,6 +5,7 @@ are imported when first used.
 """
 
 import importlib
+from pathlib import Path
 
 from regard._arrays import Gradients, Outputs, backward, forward
 from regard._native import Unsupported, raise_pending_error
@@ -22,8 +23,14 @@ __all__ = [
     "backends",
     "backward",
     "forward",
+    "prefix",
     "raise_pending_error",
 ]
+
+
+def prefix() -> str:
+    """Where the C library is installed: its headers are in `include`, and CMake finds it from here."""
+    return str(Path(__file__).parent)
 
 
 def __getattr__(name: str) -> object:

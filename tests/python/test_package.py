@@ -46,6 +46,16 @@ def test_a_missing_framework_says_what_to_install(tmp_path, binding, missing):
     assert python(tmp_path, "-c", script) == f"regard.{binding} needs {missing}: pip install {missing}\n"
 
 
+def test_a_c_program_builds_against_the_package_alone(tmp_path):
+    for command in (
+        ["cmake", "-S", ROOT / "examples", "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={regard.prefix()}"],
+        ["cmake", "--build", tmp_path, "--target", "forward"],
+        [tmp_path / "forward"],
+    ):
+        run = subprocess.run(command, capture_output=True, text=True)
+        assert run.returncode == 0, run.stdout + run.stderr
+
+
 def test_no_module_imports_itself_through_others():
     package = Path(regard.__file__).parent
     paths = {
