@@ -176,6 +176,28 @@ def test_a_key_that_varies_in_shard_map_is_used_as_it_is():
     )
 
 
+def untracked(kind, function):
+    """Maps over the first axis of all arguments, in the ways in which JAX does not track what varies."""
+    if kind == "pmap":
+        return jax.pmap(function, devices=jax.devices("cpu")[:2])
+    specs = {"in_specs": P("data"), "out_specs": P("data"), "check_vma": False}
+    return jax.jit(jax.shard_map(jax.vmap(function), mesh=mesh_of(2, 2), **specs))
+
+
+@pytest.mark.parametrize("kind", ["pmap", "check_vma=False"])
+@pytest.mark.parametrize("own_keys", [False, True], ids=["one key", "own keys"])
+def test_untracked_shards_drop_differently_and_their_replicas_alike(kind, own_keys):
+    arrays, key = qkv(2), jax.random.key(0)
+    keys = jax.random.split(key) if own_keys else jax.numpy.stack([key, key])
+    run = with_gradients(partial(attention, dropout_p=0.5))
+    actual = untracked(kind, run)(arrays | {"rng_state": keys})
+    used = keys if own_keys else jax.vmap(partial(jax.random.fold_in, key))(np.arange(2))
+    expected = jax.jit(jax.vmap(run))(arrays | {"rng_state": used})
+    assert_alike(actual, expected)
+    for shard in actual[0].addressable_shards:
+        assert_alike(shard.data, np.asarray(expected[0])[shard.index])
+
+
 def test_the_compilation_cache_hits_for_the_same_call_alone(tmp_path):
     placed = jax.device_put(qkv(), NamedSharding(mesh_of(2, 2), TOKENS))
     expected = {causal: attention(**qkv(), causal=causal) for causal in (False, True)}

@@ -17,6 +17,7 @@ from regard._reports import Explanation, explain_call
 from regard.jax._derivatives import differentiable
 from regard.jax._launch import first_device, platform_of
 from regard.jax._operation import Arrays, Operation, specs
+from regard.jax._untracked import key_of_own_shard
 
 
 @overload
@@ -143,7 +144,7 @@ def _with_random_words(arrays: Arrays) -> Arrays:
     if "rng_state" not in arrays:
         return arrays
     try:
-        key = arrays["rng_state"]
+        key = key_of_own_shard(arrays["rng_state"], arrays)
         # Inside `shard_map`, shards with other data and the same key must not drop the same elements.
         for axis in _missing_axes(key, arrays):
             key = jax.random.fold_in(key, lax.axis_index(axis))
