@@ -84,6 +84,16 @@ def test_the_result_is_contiguous_and_of_the_type_asked_for(device):
     assert not memory_efficient_attention(x, x, x, p=1.0).any()
 
 
+@pytest.mark.parametrize("mask", [masks.LowerTriangularMask, blocks])
+def test_it_compiles_to_one_graph(mask):
+    run, inputs = (
+        partial(memory_efficient_attention, attn_bias=mask().to("cpu")),
+        qkv("cpu", batch=1, queries=4, keys=6),
+    )
+    compiled = torch.compile(run, backend="aot_eager", fullgraph=True)
+    assert_same(with_gradients(compiled, *inputs), with_gradients(run, *inputs))
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [

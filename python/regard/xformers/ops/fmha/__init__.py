@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from regard._renaming import renaming
-from regard.torch import attention
-from regard.torch._without_autocast import without_autocast
+from regard.torch._autograd import attend
+from regard.torch._dropout import draw_rng_state
 from regard.xformers.ops.fmha import attn_bias
 from regard.xformers.ops.fmha.attn_bias import AttentionBias, BlockDiagonalMask, LowerTriangularMask
 
@@ -70,14 +70,18 @@ def _with_one_head_axis(
     return q.flatten(2, 3), k.flatten(2, 3), v.flatten(2, 3), bias
 
 
-@without_autocast
 @renaming(q="query", k="key", v="value", bias="attn_bias", dropout_p="p", cu_seqlens_q="attn_bias")
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: AttentionBias, bias: Tensor | None, p: float, scale: float | None
 ) -> Tensor:
-    keywords = mask._diagonal()
-    keywords.update({"bias": bias, "dropout_p": p, "scale": scale})
+    """Below `regard.torch.attention`, which saves host time and, as in xformers, autocast."""
+    options, tensors = mask._diagonal(), {"q": q, "k": k, "v": v}
+    options["layout"], options["scale"] = "bshd", scale
+    if bias is not None:
+        tensors["bias"] = bias
+    if p:
+        options["dropout_p"], tensors["rng_state"] = p, draw_rng_state(q.device)
     if not isinstance(mask, BlockDiagonalMask):
-        return attention(q, k, v, **keywords)
-    keywords.update(mask._packing(q, k))
-    return attention(q.squeeze(0), k.squeeze(0), v.squeeze(0), **keywords).unsqueeze(0)
+        return attend(options, tensors, False)[0]
+    mask._pack_call(options, tensors)
+    return attend(options, tensors, False)[0][None]

@@ -8,8 +8,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from regard._arguments import Options
 from regard.torch import weights
-from regard.torch._attention import Keywords
+from regard.torch._launch import Tensors
 
 Device = torch.device | str
 
@@ -27,26 +28,28 @@ class AttentionBias:
     def to(self, device: Device) -> Self:
         return self
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return {}
 
     def _visible(self, queries: int, keys: int) -> Tensor:
         q, k = (torch.zeros(1, tokens, 1, 1, dtype=torch.float32, device="cpu") for tokens in (queries, keys))
-        return weights(q, k, **self._diagonal())[0, 0] > 0
+        options = self._diagonal()
+        window = options.pop("window_left", None), options.pop("window_right", None)
+        return weights(q, k, window=window, **options)[0, 0] > 0
 
 
-def _last_keys(window_size: int) -> Keywords:
+def _last_keys(window_size: int) -> Options:
     """A causal window's size counts the query's own key."""
     if window_size <= 0:
         raise ValueError(f"window_size is {window_size}; it must be positive")
-    return {"window": (window_size - 1, 0)}
+    return {"window_left": window_size - 1}
 
 
 class LowerTriangularMask(AttentionBias):
     def add_bias(self, bias: Tensor) -> "LowerTriangularMaskWithTensorBias":
         return LowerTriangularMaskWithTensorBias(bias)
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return {"causal": True, "align": "top_left"}
 
 
@@ -64,7 +67,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
     def make_local_attention(self, window_size: int) -> "LowerTriangularFromBottomRightLocalAttentionMask":
         return LowerTriangularFromBottomRightLocalAttentionMask(window_size)
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return {"causal": True, "align": "bottom_right"}
 
 
@@ -72,7 +75,7 @@ class LowerTriangularFromBottomRightMask(AttentionBias):
 class LowerTriangularFromBottomRightLocalAttentionMask(LowerTriangularFromBottomRightMask):
     _window_size: int
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return super()._diagonal() | _last_keys(self._window_size)
 
 
@@ -81,8 +84,8 @@ class LocalAttentionFromBottomRightMask(AttentionBias):
     window_left: int
     window_right: int
 
-    def _diagonal(self) -> Keywords:
-        return {"window": (self.window_left, self.window_right), "align": "bottom_right"}
+    def _diagonal(self) -> Options:
+        return {"window_left": self.window_left, "window_right": self.window_right, "align": "bottom_right"}
 
 
 @dataclass
@@ -195,17 +198,16 @@ class BlockDiagonalMask(AttentionBias):
     def _blocks(self) -> tuple[_SeqLenInfo, _SeqLenInfo, Sequence[int] | None]:
         return self.q_seqinfo, self.k_seqinfo, self._batch_sizes
 
-    def _packing(self, q: Tensor, k: Tensor) -> Keywords:
+    def _pack_call(self, options: Options, tensors: Tensors) -> None:
+        """Turns a batch of one into packed sequences."""
         queries, keys = self.q_seqinfo, self.k_seqinfo
-        queries._require_fit("query", q)
-        keys._require_fit("key", k)
-        return {
-            "layout": "thd",
-            "cu_seqlens_q": queries.seqstart,
-            "cu_seqlens_kv": keys.seqstart,
-            "max_seqlen_q": queries.max_seqlen,
-            "max_seqlen_kv": keys.max_seqlen,
-        }
+        queries._require_fit("query", tensors["q"])
+        keys._require_fit("key", tensors["k"])
+        for name in "qkv":
+            tensors[name] = tensors[name].squeeze(0)
+        tensors["cu_seqlens_q"], tensors["cu_seqlens_kv"] = queries.seqstart, keys.seqstart
+        options["layout"] = "thd"
+        options["max_seqlen_q"], options["max_seqlen_kv"] = queries.max_seqlen, keys.max_seqlen
 
     def _visible(self, queries: int, keys: int) -> Tensor:
         block = super()._visible
@@ -219,12 +221,12 @@ def _pack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 class BlockDiagonalCausalMask(BlockDiagonalMask):
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return {"causal": True, "align": "top_left"}
 
 
 class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return {"causal": True, "align": "bottom_right"}
 
 
@@ -232,7 +234,7 @@ class BlockDiagonalCausalFromBottomRightMask(BlockDiagonalMask):
 class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
     _window_size: int = 0
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return super()._diagonal() | _last_keys(self._window_size)
 
 
@@ -240,5 +242,5 @@ class BlockDiagonalCausalLocalAttentionMask(BlockDiagonalCausalMask):
 class BlockDiagonalCausalLocalAttentionFromBottomRightMask(BlockDiagonalCausalFromBottomRightMask):
     _window_size: int = 0
 
-    def _diagonal(self) -> Keywords:
+    def _diagonal(self) -> Options:
         return super()._diagonal() | _last_keys(self._window_size)
