@@ -3,6 +3,7 @@ import importlib
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from ranks import Ranks
 
 import regard
 
@@ -74,3 +75,10 @@ def backend(request):
 @pytest.fixture(params=[name for name, device in _DEVICES.items() if device == "cuda"])
 def gpu_backend(request, gpu):
     return _require_backend(request.param)
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    pool = Ranks(tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()

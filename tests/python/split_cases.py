@@ -1,5 +1,7 @@
 """What each rank does in test_distributed.py. All ranks have the same seed, so they make the same tensors."""
 
+import multiprocessing
+from functools import partial
 from itertools import accumulate
 from unittest import mock
 
@@ -7,6 +9,7 @@ import torch
 import torch.distributed as dist
 from accuracy import LEARNED, assert_accurate
 from support import assert_same, lazily_negated, qkv, with_gradients
+from torch.utils.data import DataLoader
 
 import regard.torch
 from regard.distributed import attention, shard, unshard
@@ -99,19 +102,27 @@ def round_trip(group, length):
     return shard(torch.arange(1, length + 1), 0, group=group).tolist()
 
 
-def without_length(group, strategy, length, segments=False):
+def without_length(group, strategy, length, segments=False, causal=False, in_worker=False):
     """The error, or else None once the result has been found to be one device's."""
     whole = dict(zip("qkv", qkv("cpu", queries=length), strict=True)) | (
         documents(length) if segments else {}
     )
-    projected = {name: 1 * shard(tensor, group=group) for name, tensor in whole.items()}
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"} if in_worker else {}
+    with mock.patch.dict(multiprocessing.current_process()._config, daemon=False):  # so that it may fork
+        (own,) = DataLoader([whole], None, collate_fn=partial(_projected_shards, group), **forked)
+    if segments == "of ones":
+        own |= {name: torch.ones_like(ids) for name, ids in own.items() if name.startswith("segment")}
     try:
-        out = attention(**projected, group=group, strategy=strategy)
+        out = attention(**own, group=group, strategy=strategy, causal=causal)
     except ValueError as error:
         return str(error)
     return torch.testing.assert_close(
-        unshard(out, length=length, group=group), regard.torch.attention(**whole)
+        unshard(out, length=length, group=group), regard.torch.attention(**whole, causal=causal)
     )
+
+
+def _projected_shards(group, whole):
+    return {name: 1 * shard(tensor, group=group) for name, tensor in whole.items()}
 
 
 def lazy_tensors(group, strategy):

@@ -4,9 +4,9 @@ import itertools
 
 import pytest
 import split_cases
+import te_cases
 import torch
 import torch.distributed as dist
-from ranks import Ranks
 
 from regard._arguments import DEFAULTS
 from regard.distributed._blocks import Blocks
@@ -30,13 +30,6 @@ CASES = {
     "only v and sinks learn": ({"learned": ["v", "sinks"]}, {"extras": ["terms"]}),
     "huge scores": ({"scale": 1e4, "causal": True}, {}),
 }
-
-
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    pool = Ranks(tmp_path_factory.mktemp("ranks"))
-    yield pool
-    pool.close()
 
 
 @pytest.mark.parametrize("count", [2, 3, 4])
@@ -95,6 +88,23 @@ def test_the_padding_of_shards_is_never_attended_to(ranks, strategy):
         assert message.startswith("length is None, but `shard` has padded 101 tokens to these shards' 104")
     assert ranks.run(2, split_cases.without_length, strategy, 101, segments=True) == (None, None)
     assert ranks.run(2, split_cases.without_length, strategy, 100) == (None, None)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_segment_ids_that_were_made_after_sharding_hide_no_padding(ranks, strategy):
+    for message in ranks.run(2, split_cases.without_length, strategy, 105, segments="of ones"):
+        assert message.startswith("length is None, but `shard` has padded 105 tokens")
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_shards_from_a_data_loaders_worker_may_be_padded(ranks, strategy):
+    for message in ranks.run(2, split_cases.without_length, strategy, 109, in_worker=True):
+        assert message.startswith("length is None, but this process did not cut these shards")
+    for hidden in ({"causal": True}, {"segments": True}):
+        assert ranks.run(2, split_cases.without_length, strategy, 109, in_worker=True, **hidden) == (
+            None,
+            None,
+        )
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -172,4 +182,43 @@ REFUSALS = [
 @pytest.mark.parametrize(("common", "last", "words"), REFUSALS, ids=[words for *_, words in REFUSALS])
 def test_every_rank_raises_and_none_hangs(ranks, common, last, words):
     for message in ranks.run(3, split_cases.refusal, common, last):
+        assert words in message
+
+
+@pytest.mark.parametrize(("count", "comm_type"), [(2, "p2p"), (2, "a2a"), (4, "all_gather"), (4, "a2a+p2p")])
+def test_transformer_engines_module_gives_one_devices_results(ranks, count, comm_type):
+    for seed in range(len(te_cases.FORMS) * (2 if count == 2 else 1)):
+        ranks.run(count, te_cases.matches_the_oracle, seed, comm_type=comm_type)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+def test_transformer_engines_module_on_ranks_that_share_a_gpu(ranks, gpu, comm_type):
+    for seed in range(len(te_cases.FORMS)):
+        ranks.run(2, te_cases.matches_the_oracle, seed, gpu, comm_type)
+
+
+@pytest.mark.parametrize("comm_type", ["p2p", "a2a"])
+def test_transformer_engines_packed_dropout_has_its_gradient_and_no_repeats(ranks, comm_type):
+    first, second = ranks.run(2, te_cases.packed_dropout, comm_type)
+    assert len({tuple(row) for row in first + second}) == 64
+
+
+BIAS = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": torch.zeros(1, 1, 4, 4)}
+ODD = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_kv"), torch.tensor([0, 3, 8]))
+TE_REFUSALS = [
+    ("ring", {}, "cp_comm_type is 'ring'"),
+    ("a2a+p2p", {}, "cp_group must be two groups"),
+    ("a2a", {}, "query_layer has 3 heads"),
+    ("p2p", {"query_layer": torch.zeros(1, 2, 3, 8)}, "needs the same tokens"),
+    ("p2p", BIAS, "core_attention_bias has shape [1, 1, 4, 4]"),
+    ("p2p", {"attention_mask": torch.zeros(1, 1, 8, 8) > 0}, "attention_mask has shape [1, 1, 8, 8]"),
+    ("p2p", {"attn_mask_type": "padding", "attention_mask": torch.zeros(1, 1, 1, 4) > 0}, "all ranks' 8"),
+    ("p2p", {"attn_mask_type": "padding", **ODD, **BIAS}, "no padding type"),
+    ("p2p", {"attn_mask_type": "padding", "qkv_format": "thd", **ODD}, "multiples of 4 tokens"),
+]
+
+
+@pytest.mark.parametrize(("comm_type", "keywords", "words"), TE_REFUSALS, ids=[row[2] for row in TE_REFUSALS])
+def test_what_transformer_engines_module_cannot_split_is_named(ranks, comm_type, keywords, words):
+    for message in ranks.run(2, te_cases.refusal, comm_type, keywords):
         assert words in message

@@ -13,7 +13,7 @@ from regard._native import Unsupported
 from regard._reports import explain_call
 from regard.distributed._agreement import agreeing, place_in
 from regard.distributed._ring import Ring, ring_attention
-from regard.distributed._split import Split, require_unpadded, token_axis
+from regard.distributed._split import Split, require_hidden_padding, token_axis
 from regard.distributed._ulysses import ulysses_attention
 from regard.torch._attention import read_arguments
 from regard.torch._autograd import gradients_of
@@ -53,7 +53,7 @@ def attention(
         q, k, v: this rank's shards. Segment ids and positions are shards too, and other tensors are whole.
         group: the ranks that hold the sequence. By default all do.
         strategy: "ring" or "ulysses". docs/distributed.md compares them.
-        length: the sequence's real length. It is required where `shard` has padded it.
+        length: the sequence's real length. It is required where the shards may be padded.
         return_lse, keywords: as for `regard.torch.attention`.
 
     Returns:
@@ -92,6 +92,10 @@ def _attend(
     tensors |= {
         name: split.gather(tensors[name], axes[name], group) for name in axes if name not in ("q", "k", "v")
     }
+    if length is None:
+        shifted = "seqlens_q" in tensors or "seqlens_kv" in tensors  # padding would then move the diagonal
+        with agreeing(group):
+            require_hidden_padding(split, tensors.get("segment_ids_kv"), options["causal"] and not shifted)
     if strategy == "ulysses":
         return ulysses_attention(group, split, options, tensors, return_lse)
     ids = tensors.pop("segment_ids_q", None)
@@ -122,8 +126,6 @@ def _read_split(tensors: Tensors, axes: dict[str, int], ranks: int, length: int 
             raise ValueError(
                 f"{name} has {shape[axis]} tokens and q {tokens}; both must be this rank's shard"
             )
-    if length is None and "segment_ids_kv" not in tensors:  # whose padding is segment 0
-        require_unpadded(tokens, ranks)
     return Split.of_shards("q", tokens, ranks, length)
 
 

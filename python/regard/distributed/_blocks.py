@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from regard._arguments import Options
-from regard.distributed._split import Split
+from regard._shapes import axes_of
+from regard.distributed._split import Split, token_axis
 from regard.torch._launch import Tensors
 
 _GRAIN = 128  # blocks are trimmed in such steps, which keeps tiles and dropout's cells whole
@@ -24,6 +25,9 @@ class Block(NamedTuple):
     def diagonal(self) -> bool:
         """Every query is in exactly one such block."""
         return self.queries == self.keys
+
+    def dropout_origin(self, options: Options) -> tuple[int, ...]:
+        return *options["dropout_origin"][:2], self.queries[0], self.keys[0]
 
 
 class Blocks:
@@ -42,6 +46,17 @@ class Blocks:
             if queries and (keys := _trimmed(keys, self._reach(queries, self._left, self._right))):
                 yield Block(_trimmed(queries, self._reach(keys, self._right, self._left)), keys)
 
+    def part(self, block: Block, name: str, tensor: Tensor) -> Tensor:
+        """What a block reads or writes of a tensor."""
+        if name in ("mask", "bias", "dbias"):  # of this rank's queries, or of one for all, against all keys
+            rows = tensor if tensor.shape[2] == 1 else tensor.narrow(2, *self.split.in_shard(block.queries))
+            return rows.narrow(3, block.keys.start, len(block.keys))
+        layout = self.options["layout"]
+        if (axis := token_axis(name, layout)) is None:
+            return tensor
+        tokens = block.keys if "j" in axes_of(name, layout) else block.queries
+        return tensor.narrow(axis, *self.split.in_shard(tokens))
+
     def call(self, block: Block, parts: Tensors) -> tuple[Options, Tensors]:
         """A block's options, and its inputs: `parts`, with its segments."""
         queries, keys = block
@@ -52,7 +67,7 @@ class Blocks:
             "window_left": left,
             "window_right": right,
             "shift": queries[0] - keys[0] if self._segment_ids is None else 0,
-            "dropout_origin": (0, 0, queries[0], keys[0]),
+            "dropout_origin": block.dropout_origin(self.options),
         }
         inputs = dict(parts)
         if self._segment_ids is not None:

@@ -13,7 +13,8 @@ from torch.distributed import ProcessGroup
 from regard._arguments import GRADIENTS, Options
 from regard._shapes import axes_of
 from regard.distributed._blocks import Block, Blocks
-from regard.distributed._split import Split, token_axis
+from regard.distributed._scattered import ScatteredBlocks
+from regard.distributed._split import Split
 from regard.torch._autograd import backward_inputs, gradients_of, save
 from regard.torch._launch import Tensors, launch
 from regard.torch._operators import dispatch
@@ -21,6 +22,8 @@ from regard.torch._private import needs_dispatcher
 
 Arrival = Callable[[], Sequence[Tensor]]
 """Waits for what the previous rank passed on."""
+
+AnyBlocks = Blocks | ScatteredBlocks
 
 _LOWEST = torch.finfo(torch.float32).min
 
@@ -70,31 +73,25 @@ class Ring(NamedTuple):
 def ring_attention(
     ring: Ring, split: Split, options: Options, tensors: Tensors, segment_ids: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Differentiable `out` and `lse` of this rank's queries. `segment_ids` is the whole sequence's."""
+    """Differentiable `out` and `lse` of this rank's queries.
+
+    Segments are the whole sequence's: either `segment_ids` in runs, or ids and positions among the tensors.
+    """
     if "sinks" in tensors:  # so that the blocks' gradients are not rounded before they are summed
         tensors = tensors | {"sinks": tensors["sinks"].float()}
-    blocks = Blocks(split, options, segment_ids)
+    segments = {name: tensor for name, tensor in tensors.items() if name.startswith("segment_")}
+    tensors = {name: tensor for name, tensor in tensors.items() if name not in segments}
+    blocks = ScatteredBlocks(split, options, segments) if segments else Blocks(split, options, segment_ids)
     outputs: tuple[Tensor, Tensor] = _RingAttention.apply(*tensors.values(), (ring, blocks, tensors))
     return outputs
 
 
-def _part(blocks: Blocks, block: Block, name: str, tensor: Tensor) -> Tensor:
-    """What a block reads or writes of a tensor."""
-    layout = blocks.options["layout"]
-    if (axis := token_axis(name, layout)) is None:
-        return tensor
-    tokens = block.keys if "j" in axes_of(name, layout) else block.queries
-    return tensor.narrow(axis, *blocks.split.in_shard(tokens))
-
-
 def _compute(
-    operation: str, blocks: Blocks, block: Block, shards: Tensors, results: Sequence[str]
+    operation: str, blocks: AnyBlocks, block: Block, shards: Tensors, results: Sequence[str]
 ) -> Tensors:
     """Each query meets its sink once: on the diagonal."""
     left_out = () if block.diagonal else ("sinks", "dsinks")
-    parts = {
-        name: _part(blocks, block, name, shard) for name, shard in shards.items() if name not in left_out
-    }
+    parts = {name: blocks.part(block, name, shard) for name, shard in shards.items() if name not in left_out}
     names = tuple(name for name in results if name not in left_out)
     compute = dispatch if needs_dispatcher(parts.values()) else launch
     return (
@@ -118,7 +115,7 @@ def _merge(out: Tensor, stats: Tensor, part: Tensors, layout: str) -> None:
     out.mul_(kept).addcmul_(part["out"], added)
 
 
-def _forward(ring: Ring, blocks: Blocks, inputs: Tensors) -> tuple[Tensor, Tensor]:
+def _forward(ring: Ring, blocks: AnyBlocks, inputs: Tensors) -> tuple[Tensor, Tensor]:
     q, layout = inputs["q"], blocks.options["layout"]
     out = q.new_zeros(*q.shape[:-1], inputs["v"].shape[-1], dtype=torch.float32)
     stats = out.new_zeros(*(q.shape[axes_of("q", layout).index(role)] for role in axes_of("lse", layout)), 2)
@@ -126,11 +123,11 @@ def _forward(ring: Ring, blocks: Blocks, inputs: Tensors) -> tuple[Tensor, Tenso
     for source, held in ring.circulate(inputs["k"], inputs["v"]):
         for block in blocks.between(ring.rank, source):
             part = _compute("forward", blocks, block, {**inputs, **held}, ("out", "stats"))
-            _merge(_part(blocks, block, "out", out), _part(blocks, block, "stats", stats), part, layout)
+            _merge(blocks.part(block, "out", out), blocks.part(block, "stats", stats), part, layout)
     return out.to(q.dtype), stats.masked_fill(stats[..., 1:] == 0, 0)
 
 
-def _backward(ring: Ring, blocks: Blocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:
+def _backward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:
     """With the merged `out` and `stats`, the blocks' gradients simply add up.
 
     The sums for keys and values follow those round the ring, one step behind, and so come home at the end.
@@ -148,7 +145,7 @@ def _backward(ring: Ring, blocks: Blocks, inputs: Tensors, results: Sequence[str
             sums.update(zip(travelling, arrival(), strict=True))
         for block in list(parts):
             for name, part in parts.pop(block).items():
-                _part(blocks, block, name, sums[name]).add_(part)
+                blocks.part(block, name, sums[name]).add_(part)
         arrival = ring.pass_on([sums[name] for name in travelling])
     if arrival:
         sums.update(zip(travelling, arrival(), strict=True))

@@ -16,9 +16,9 @@ from regard._arguments import ARGUMENTS
 from regard._shapes import axes_of
 from regard.distributed._agreement import agreeing, place_in
 
-# By a shard's tokens and the number of ranks, a length that `shard` has padded to that size. Layers lie
+# By a shard's tokens and the number of ranks, the lengths that `shard` has cut to that size. Layers lie
 # between `shard` and `attention`, so the tensors themselves cannot tell.
-_padded: dict[tuple[int, int], int] = {}
+_lengths_cut: dict[tuple[int, int], set[int]] = {}
 
 
 class Split(NamedTuple):
@@ -78,11 +78,19 @@ def token_axis(name: str, layout: str) -> int | None:
     return next((axis for axis, role in enumerate(axes_of(name, layout)) if role in "ij"), None)
 
 
-def require_unpadded(tokens: int, ranks: int) -> None:
-    if (tokens, ranks) in _padded:
+def require_hidden_padding(split: Split, segment_ids: Tensor | None, causal: bool) -> None:
+    """For a call with no length. `segment_ids` are those of all keys."""
+    lengths = _lengths_cut.get((2 * split.chunk, split.ranks))
+    if lengths is None:
+        hidden = causal or segment_ids is not None
+        cause = f"this process did not cut these shards, whose {split.length} tokens may end in padding"
+    else:
+        length = min(lengths) if segment_ids is None else max(lengths)
+        hidden = length == split.length or (segment_ids is not None and not segment_ids[:, length:].any())
+        cause = f"`shard` has padded {length} tokens to these shards' {split.length}"
+    if not hidden:
         raise ValueError(
-            f"length is None, but `shard` has padded {_padded[tokens, ranks]} tokens to these shards' "
-            f"{tokens * ranks}; give the sequence's real length, so that no query sees the padding"
+            f"length is None, but {cause}; give the sequence's real length, so that no query sees the padding"
         )
 
 
@@ -95,8 +103,7 @@ def shard(tensor: Tensor, dim: int = 1, *, group: ProcessGroup | None = None) ->
     rank, ranks = place_in(group)
     length = tensor.size(dim)
     chunk = -(-length // (2 * ranks))
-    if length % (2 * ranks):
-        _padded[2 * chunk, ranks] = length
+    _lengths_cut.setdefault((2 * chunk, ranks), set()).add(length)
     dealt = Split(ranks, chunk, length).deal(tensor, dim)
     return torch.cat(dealt[2 * rank : 2 * rank + 2], dim)
 

@@ -1,7 +1,7 @@
 """Ulysses: ranks trade their tokens of all heads for all tokens of some heads, attend, and trade back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,9 +16,16 @@ from regard.distributed._split import Split
 from regard.torch._autograd import attend
 from regard.torch._launch import Tensors
 
+Attend = Callable[[Options, Tensors, bool], Sequence[Tensor]]
+
 
 def ulysses_attention(
-    group: ProcessGroup | None, split: Split, options: Options, tensors: Tensors, return_lse: bool
+    group: ProcessGroup | None,
+    split: Split,
+    options: Options,
+    tensors: Tensors,
+    return_lse: bool,
+    inner: Attend = attend,
 ) -> Sequence[Tensor]:
     """Differentiable `[out]` or `[out, lse]` of this rank's queries. Only q, k and v are shards."""
     layout, rank = options["layout"], dist.get_rank(group)
@@ -31,7 +38,7 @@ def ulysses_attention(
             inputs[name] = _divisible(tensor, axis, split.ranks).chunk(split.ranks, axis)[rank]
 
     first_head = rank * inputs["q"].shape[layout.index("h")]
-    out, *lse = attend(options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse)
+    out, *lse = inner(options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse)
     out = _to_tokens(out, axes_of("out", layout), 0, split, group)
     return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in lse)]
 
