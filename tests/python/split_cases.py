@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from accuracy import LEARNED, assert_accurate
+from oracle import unfused
 from support import assert_same, lazily_negated, qkv, with_gradients
 from torch.utils.data import DataLoader
 
@@ -75,7 +76,10 @@ def equals_one_device(
         name: cut(t, axes[name]) if name in axes else t.to(device, copy=True) for name, t in tensors.items()
     }
     leaves = {name: own[name].requires_grad_() for name in learned if name in own}
-    out, lse = attention(**call | own, group=group, strategy=strategy, length=length, return_lse=True)
+    split = {"group": group, "strategy": strategy, "length": length}
+    out, lse, largest = attention(**call | own, **split, return_lse=True, return_max_logit=True)
+    scores = unfused(**call).x.amax((0, 2, 3)).float()
+    torch.testing.assert_close(largest.cpu(), scores, rtol=1e-5, atol=1e-5)
     torch.autograd.backward((out, lse), (cut(dout, axes["out"]), cut(dlse, 2)))
 
     results = {}

@@ -15,7 +15,7 @@ from regard.distributed._agreement import agreeing, place_in
 from regard.distributed._ring import Ring, ring_attention
 from regard.distributed._split import Split, require_hidden_padding, token_axis
 from regard.distributed._ulysses import ulysses_attention
-from regard.torch._attention import read_arguments
+from regard.torch._attention import largest_by_head, read_arguments
 from regard.torch._autograd import gradients_of
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
@@ -30,12 +30,16 @@ _REFUSED = {"ring": _PLACED - {"q", "k", "v", "segment_ids_q", "segment_ids_kv"}
 
 @overload
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[False] = False, **keywords: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    return_max_logit: Literal[False] = False,
+    **keywords: Any,
 ) -> Tensor: ...
 @overload
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **keywords: Any
-) -> tuple[Tensor, Tensor]: ...
+def attention(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> Any: ...
 def attention(
     q: Tensor,
     k: Tensor,
@@ -45,8 +49,9 @@ def attention(
     strategy: str = "ring",
     length: int | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
     **keywords: Any,
-) -> Tensor | tuple[Tensor, Tensor]:
+) -> Tensor | tuple[Tensor, ...]:
     """Self-attention over a sequence that `shard` has split. All ranks must call it, and its backward.
 
     Args:
@@ -54,23 +59,40 @@ def attention(
         group: the ranks that hold the sequence. By default all do.
         strategy: "ring" or "ulysses". docs/distributed.md compares them.
         length: the sequence's real length. It is required where the shards may be padded.
-        return_lse, keywords: as for `regard.torch.attention`.
+        return_lse, return_max_logit, keywords: as for `regard.torch.attention`.
 
     Returns:
-        This rank's shard of `out`, or of `(out, lse)`. The gradient of `sinks` or `bias` is this rank's
-        share, to be summed over the ranks like that of any other parameter.
+        This rank's shards of `out` and `lse`, and the whole sequence's max logit. The gradient of `sinks` or
+        `bias` is this rank's share, to be summed over the ranks like that of any other parameter.
 
     Raises:
         TypeError, ValueError: on all ranks, for bad input on any, for arguments that differ between ranks,
             and for an option that the strategy does not take.
     """
-    outputs = _attend(group, strategy, length, return_lse, (q, k, v, keywords))
-    return (outputs[0], outputs[1]) if return_lse else outputs[0]
+    outputs = list(
+        _attend(group, strategy, length, (bool(return_lse), bool(return_max_logit)), (q, k, v, keywords))
+    )
+    if return_max_logit:
+        outputs[-1] = largest_of_all(outputs[-1], [group])
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def largest_of_all(max_scores: Tensor, groups: Sequence[ProcessGroup | None]) -> Tensor:
+    """Each head's, over the queries of all ranks."""
+    largest = largest_by_head(max_scores.detach())
+    for group in groups:
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+    return largest
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attend(
-    group: ProcessGroup | None, strategy: str, length: int | None, return_lse: bool, call: Sequence[Any]
+    group: ProcessGroup | None,
+    strategy: str,
+    length: int | None,
+    returns: tuple[bool, bool],
+    call: Sequence[Any],
 ) -> Sequence[Tensor]:
     _, ranks = place_in(group)
     with agreeing(group) as arguments:
@@ -80,7 +102,9 @@ def _attend(
         axes = {name: axis for name in tensors if (axis := token_axis(name, options["layout"])) is not None}
         split = _read_split(tensors, axes, ranks, length)
         _check_whole_call(strategy, split, options, tensors, axes)
-        arguments.update(strategy=strategy, return_lse=bool(return_lse), **tensors, **options)
+        arguments.update(
+            strategy=strategy, return_lse=returns[0], return_max_logit=returns[1], **tensors, **options
+        )
         arguments["length"] = split.length
         if "rng_state" in tensors:
             arguments["rng_state"] = tensors["rng_state"].tolist()
@@ -97,11 +121,11 @@ def _attend(
         with agreeing(group):
             require_hidden_padding(split, tensors.get("segment_ids_kv"), options["causal"] and not shifted)
     if strategy == "ulysses":
-        return ulysses_attention(group, split, options, tensors, return_lse)
+        return ulysses_attention(group, split, options, tensors, *returns)
     ids = tensors.pop("segment_ids_q", None)
     if ids is not None and (ids != tensors.pop("segment_ids_kv")).any():
         raise ValueError("segment_ids_kv differs from segment_ids_q; strategy 'ring' needs them equal")
-    return ring_attention(Ring.over(group), split, options, tensors, ids)
+    return ring_attention(Ring.over(group), split, options, tensors, *returns, ids)
 
 
 def _check_strategy(strategy: str, options: Options, tensors: Tensors) -> None:

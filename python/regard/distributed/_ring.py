@@ -71,9 +71,15 @@ class Ring(NamedTuple):
 
 
 def ring_attention(
-    ring: Ring, split: Split, options: Options, tensors: Tensors, segment_ids: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """Differentiable `out` and `lse` of this rank's queries.
+    ring: Ring,
+    split: Split,
+    options: Options,
+    tensors: Tensors,
+    return_lse: bool = False,
+    return_max_scores: bool = False,
+    segment_ids: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """`attend`, for this rank's queries.
 
     Segments are the whole sequence's: either `segment_ids` in runs, or ids and positions among the tensors.
     """
@@ -82,8 +88,8 @@ def ring_attention(
     segments = {name: tensor for name, tensor in tensors.items() if name.startswith("segment_")}
     tensors = {name: tensor for name, tensor in tensors.items() if name not in segments}
     blocks = ScatteredBlocks(split, options, segments) if segments else Blocks(split, options, segment_ids)
-    outputs: tuple[Tensor, Tensor] = _RingAttention.apply(*tensors.values(), (ring, blocks, tensors))
-    return outputs
+    out, lse, *others = _RingAttention.apply(*tensors.values(), (ring, blocks, tensors, return_max_scores))
+    return (out, lse, *others) if return_lse else (out, *others)
 
 
 def _compute(
@@ -115,16 +121,19 @@ def _merge(out: Tensor, stats: Tensor, part: Tensors, layout: str) -> None:
     out.mul_(kept).addcmul_(part["out"], added)
 
 
-def _forward(ring: Ring, blocks: AnyBlocks, inputs: Tensors) -> tuple[Tensor, Tensor]:
+def _forward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, with_max: bool) -> list[Tensor]:
     q, layout = inputs["q"], blocks.options["layout"]
     out = q.new_zeros(*q.shape[:-1], inputs["v"].shape[-1], dtype=torch.float32)
     stats = out.new_zeros(*(q.shape[axes_of("q", layout).index(role)] for role in axes_of("lse", layout)), 2)
     stats[..., 0] = _LOWEST
+    maxima = {"max_scores": stats.new_full(stats.shape[:-1], -torch.inf)} if with_max else {}
     for source, held in ring.circulate(inputs["k"], inputs["v"]):
         for block in blocks.between(ring.rank, source):
-            part = _compute("forward", blocks, block, {**inputs, **held}, ("out", "stats"))
+            part = _compute("forward", blocks, block, {**inputs, **held}, ("out", "stats", *maxima))
             _merge(blocks.part(block, "out", out), blocks.part(block, "stats", stats), part, layout)
-    return out.to(q.dtype), stats.masked_fill(stats[..., 1:] == 0, 0)
+            for name, rows in maxima.items():
+                blocks.part(block, name, rows).clamp_(min=part[name])
+    return [out.to(q.dtype), stats.masked_fill(stats[..., 1:] == 0, 0), *maxima.values()]
 
 
 def _backward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:
@@ -156,14 +165,15 @@ class _RingAttention(Function):
     """Its inputs come first for autograd to see, and then the whole call."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        ctx.ring, ctx.blocks, inputs = arguments[-1]
-        out, stats = _forward(ctx.ring, ctx.blocks, inputs)
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.ring, ctx.blocks, inputs, with_max = arguments[-1]
+        out, stats, *maxima = _forward(ctx.ring, ctx.blocks, inputs, with_max)
         save(ctx, inputs, out, stats)
-        return out, stats[..., 0] + stats[..., 1].log()
+        ctx.mark_non_differentiable(*maxima)
+        return out, stats[..., 0] + stats[..., 1].log(), *maxima
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise NotImplementedError("attention has no second derivative")
         results = gradients_of(compress(ctx.names, ctx.needs_input_grad))

@@ -16,7 +16,7 @@ from regard.distributed._split import Split
 from regard.torch._autograd import attend
 from regard.torch._launch import Tensors
 
-Attend = Callable[[Options, Tensors, bool], Sequence[Tensor]]
+Attend = Callable[[Options, Tensors, bool, bool], Sequence[Tensor]]
 
 
 def ulysses_attention(
@@ -25,9 +25,10 @@ def ulysses_attention(
     options: Options,
     tensors: Tensors,
     return_lse: bool,
+    return_max_scores: bool,
     inner: Attend = attend,
 ) -> Sequence[Tensor]:
-    """Differentiable `[out]` or `[out, lse]` of this rank's queries. Only q, k and v are shards."""
+    """`attend`, for this rank's queries. Only q, k and v are shards."""
     layout, rank = options["layout"], dist.get_rank(group)
     inputs = dict(tensors)
     for name, tensor in tensors.items():
@@ -38,9 +39,11 @@ def ulysses_attention(
             inputs[name] = _divisible(tensor, axis, split.ranks).chunk(split.ranks, axis)[rank]
 
     first_head = rank * inputs["q"].shape[layout.index("h")]
-    out, *lse = inner(options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse)
+    out, *others = inner(
+        options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse, return_max_scores
+    )
     out = _to_tokens(out, axes_of("out", layout), 0, split, group)
-    return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in lse)]
+    return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in others)]
 
 
 def _divisible(tensor: Tensor, axis: int, ranks: int) -> Tensor:

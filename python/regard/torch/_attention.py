@@ -163,10 +163,10 @@ def attend_as_given(
         outputs = infer(options, tensors, return_lse, return_max_logit, work_list)
     else:
         outputs = attend(options, tensors, return_lse, return_max_logit)
-    return (*outputs[:-1], _largest_by_head(outputs[-1])) if return_max_logit else outputs
+    return (*outputs[:-1], largest_by_head(outputs[-1])) if return_max_logit else outputs
 
 
-def _largest_by_head(max_scores: Tensor) -> Tensor:
+def largest_by_head(max_scores: Tensor) -> Tensor:
     if max_scores.numel() == 0:
         return max_scores.new_full(max_scores.shape[-2:-1], -math.inf)
     return max_scores.amax((0, 2) if max_scores.dim() == 3 else 1)

@@ -32,7 +32,9 @@ def larger_than_one(groups: Groups) -> list[ProcessGroup]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def attend_in_parallel(groups: Groups, comm_type: str, options: Options, tensors: Tensors) -> list[Tensor]:
+def attend_in_parallel(
+    groups: Groups, comm_type: str, options: Options, tensors: Tensors, with_max: bool
+) -> list[Tensor]:
     """q, k, v and the rows of a mask or bias are this rank's. All else describes the whole sequences."""
     heads_group, ring_group = _roles(groups, comm_type)
     traders, stops = (1 if group is None else group.size() for group in (heads_group, ring_group))
@@ -49,20 +51,18 @@ def attend_in_parallel(groups: Groups, comm_type: str, options: Options, tensors
 
     inner: Attend = attend
     if ring_group is not None:
-        inner = partial(_ring, Ring.over(ring_group), Split(stops, split.chunk * traders, split.length))
+        inner = partial(
+            ring_attention, Ring.over(ring_group), Split(stops, split.chunk * traders, split.length)
+        )
+        options["partial_keys"] = True
     if heads_group is None:
-        out, *rest = inner(options, tensors, False)
+        out, *rest = inner(options, tensors, False, with_max)
     else:  # the tokens that an all-to-all brings together are a shard for the ring
         part = Split(traders, split.chunk, tokens * traders)
         if "mask" in tensors and tensors["mask"].shape[2] > 1:
             tensors = tensors | {"mask": part.gather(tensors["mask"], 2, heads_group)}
-        out, *rest = ulysses_attention(heads_group, part, options, tensors, False, inner)
+        out, *rest = ulysses_attention(heads_group, part, options, tensors, False, with_max, inner)
     return [out[0] if layout == "thd" else out, *rest]
-
-
-def _ring(ring: Ring, split: Split, options: Options, tensors: Tensors, return_lse: bool) -> Sequence[Tensor]:
-    out, lse, *rest = ring_attention(ring, split, options | {"partial_keys": True}, tensors)
-    return [out, lse, *rest] if return_lse else [out, *rest]
 
 
 def _roles(groups: Groups, comm_type: str) -> list[ProcessGroup | None]:

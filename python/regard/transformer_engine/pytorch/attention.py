@@ -10,6 +10,8 @@ from torch.distributed import ProcessGroup
 
 from regard._arguments import Options, choice
 from regard._renaming import renaming
+from regard.distributed._attention import largest_of_all
+from regard.torch._attention import largest_by_head
 from regard.torch._autograd import attend
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
@@ -187,7 +189,10 @@ class DotProductAttention(torch.nn.Module):
 
         results = self._attend(options, tensors)
         out = results[0].flatten(-2).contiguous()
-        return (out, results[-1].detach()) if self.return_max_logit else out
+        if len(results) == 1:
+            return out
+        groups = () if self.cp_group is None else larger_than_one(self.cp_group)
+        return out, largest_of_all(results[1], groups) if groups else largest_by_head(results[1])
 
     def _check(self, layout: str, q: Tensor, k: Tensor, v: Tensor) -> None:
         if layout not in _FORMATS:
@@ -233,10 +238,12 @@ class DotProductAttention(torch.nn.Module):
         if (offset := self.softmax_offset) is not None:
             tensors["sinks"] = offset if self.softmax_type == "learnable" else offset.to(tensors["q"].device)
         if self.cp_group is None or not (groups := larger_than_one(self.cp_group)):
-            return attend(options, tensors, False)
+            return attend(options, tensors, False, self.return_max_logit)
         if offset is not None and offset.requires_grad and self._sums_offset_gradient:
             tensors["sinks"] = SumGradient.apply(offset, groups)
-        results: list[Tensor] = attend_in_parallel(self.cp_group, self.cp_comm_type, options, tensors)
+        results: list[Tensor] = attend_in_parallel(
+            self.cp_group, self.cp_comm_type, options, tensors, self.return_max_logit
+        )
         return results
 
     def _draw(self, device: torch.device) -> Tensor:
