@@ -78,8 +78,6 @@ def equals_one_device(
     leaves = {name: own[name].requires_grad_() for name in learned if name in own}
     split = {"group": group, "strategy": strategy, "length": length}
     out, lse, largest = attention(**call | own, **split, return_lse=True, return_max_logit=True)
-    scores = unfused(**call).x.amax((0, 2, 3)).float()
-    torch.testing.assert_close(largest.cpu(), scores, rtol=1e-5, atol=1e-5)
     torch.autograd.backward((out, lse), (cut(dout, axes["out"]), cut(dlse, 2)))
 
     results = {}
@@ -93,6 +91,22 @@ def equals_one_device(
         results[f"d{name}" if name in leaves else name] = result
     if dist.get_rank(group) == 0:
         assert_accurate(results, call, dout, dlse)
+        scores = unfused(**call).x.amax((0, 2, 3)).float()
+        torch.testing.assert_close(largest.cpu(), scores, rtol=1e-5, atol=1e-5)
+
+
+def eight_bit_keys(group, strategy):
+    q, *cache = qkv("cpu", torch.bfloat16, queries=21, kv_heads=2)
+    inputs = [q, *(tensor.to(torch.float8_e4m3fn) for tensor in cache)]
+    descales = {"k_descale": torch.tensor([0.5, 2.0]), "v_descale": torch.tensor([[4.0], [0.25]])}
+    out = attention(
+        *(shard(t, group=group) for t in inputs), **descales, group=group, strategy=strategy, length=21
+    )
+    k, v = (
+        t.to(q.dtype) * descale.expand(2, 2)[:, None, :, None].to(q.dtype)
+        for t, descale in zip(inputs[1:], descales.values(), strict=True)
+    )
+    assert_accurate({"out": unshard(out, length=21, group=group)}, {"q": q, "k": k, "v": v})
 
 
 def round_trip(group, length):

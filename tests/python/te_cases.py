@@ -199,6 +199,8 @@ def matches_the_oracle(group, seed, device="cpu", comm_type=None):
     results = {"out": out.detach()} | {f"d{name}": leaf.grad for name, leaf in leaves.items()}
     for result in results.values() if comm_type else ():
         dist.all_reduce(result, group=group)
+    if rank != seed % ranks:
+        return
     if case.softmax == "learnable":
         results["dsinks"] = module.softmax_offset.grad
     assert_accurate(results, call, dout)

@@ -112,6 +112,11 @@ def test_lazily_negated_views_and_zero_tensors_have_their_values(ranks, strategy
     ranks.run(2, split_cases.lazy_tensors, strategy)
 
 
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_keys_and_values_in_eight_bits(ranks, strategy):
+    ranks.run(4, split_cases.eight_bit_keys, strategy)
+
+
 def test_shard_and_unshard(ranks):
     assert ranks.run(3, split_cases.round_trip, 9) == ([1, 2, 0, 0], [3, 4, 9, 0], [5, 6, 7, 8])
     assert ranks.run(3, split_cases.round_trip, 2) == ([1, 0], [2, 0], [0, 0])

@@ -56,6 +56,16 @@ def test_other_spellings_of_mask_types_and_windows():
         assert_same(run("no_mask", (-1, 0)), run("no_mask", (-1, -1)))
 
 
+def test_the_longest_lengths_are_only_hints(device):
+    module = DotProductAttention(4, 16, None, 0.0, "thd", "padding_causal")
+    inputs, sums = [tensor[0] for tensor in qkv(device)], torch.tensor([0, 7, 19], device=device)
+    expected = module(*inputs, None, None, sums, sums)
+    for longest in (12, 3, sums.diff().max()):
+        torch.testing.assert_close(
+            module(*inputs, None, None, sums, sums, None, None, longest, longest), expected
+        )
+
+
 class Tracker:
     """Like Megatron's, on any device: inside `fork`, draws come from a tensor-parallel rank's own seed."""
 

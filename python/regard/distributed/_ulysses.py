@@ -82,7 +82,8 @@ class _AllToAll(Function):
         ctx.group = group
         sent = tensor.contiguous()
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=group)
+        wire = torch.uint8 if sent.itemsize == 1 else sent.dtype  # gloo knows no 8-bit float
+        dist.all_to_all_single(received.view(wire), sent.view(wire), group=group)
         return received
 
     @staticmethod

@@ -1,5 +1,7 @@
 """A `core_attention` for the layer specs of Megatron-Core, in place of its `TEDotProductAttention`."""
 
+# mypy: disable-error-code="import-untyped"
+
 from typing import Any
 
 import torch

@@ -138,7 +138,7 @@ def _places(split: Split, side: str, starts: Tensor, lengths: Tensor | None) -> 
     position = offset + chunk * torch.where(offset < chunk, rank, 2 * ranks - 2 - rank)
     real = (offset >= 0) & (offset < 2 * chunk) & (position < lengths[sequence])
     by_rank = torch.stack([real * (sequence + 1), position, lengths[sequence].expand_as(position)])
-    return split.collect(by_rank.view(3, 2 * ranks, split.chunk).unbind(1), 1).split(1)
+    return tuple(split.collect(by_rank.view(3, 2 * ranks, split.chunk).unbind(1), 1).split(1))
 
 
 def _segments(options: Options, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> Tensors:

@@ -176,16 +176,17 @@ class DotProductAttention(torch.nn.Module):
         options = self._options(layout, kind, window_size, bottom_right_diagonal)
         sums, starts = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
         if layout == "thd":
-            tensors |= packed(kind, sums, starts)
-            options["max_seqlen_q"], options["max_seqlen_kv"] = max_seqlen_q, max_seqlen_kv
+            tensors.update(packed(kind, sums, starts))
+            if not (isinstance(max_seqlen_q, Tensor) or isinstance(max_seqlen_kv, Tensor)):
+                # They are only hints, and a tensor's value is not worth waiting for.
+                options["max_seqlen_q"], options["max_seqlen_kv"] = max_seqlen_q, max_seqlen_kv
         elif kind.padding:
-            tensors |= padded(kind, self.attention_type == "cross", attention_mask, sums)
+            tensors.update(padded(kind, self.attention_type == "cross", attention_mask, sums))
         elif attention_mask is not None:
             tensors["mask"] = visible(kind, attention_mask)
         if core_attention_bias_type != "no_bias" or not (core_attention_bias is alibi_slopes is None):
-            tensors |= score_terms(
-                core_attention_bias_type, core_attention_bias, alibi_slopes, tensors["q"], options["scale"]
-            )
+            terms = core_attention_bias_type, core_attention_bias, alibi_slopes
+            tensors.update(score_terms(*terms, tensors["q"], options["scale"]))
 
         results = self._attend(options, tensors)
         out = results[0].flatten(-2).contiguous()
@@ -215,13 +216,8 @@ class DotProductAttention(torch.nn.Module):
         bottom_right = diagonal if kind.bottom_right is None else kind.bottom_right
         if bottom_right is None:
             bottom_right = self.bottom_right_diagonal is None or self.bottom_right_diagonal
-        align = "bottom_right" if bottom_right else "top_left"
-        options: Options = {
-            "layout": layout,
-            "scale": self.softmax_scale,
-            "causal": kind.causal,
-            "align": align,
-        }
+        options: Options = {"layout": layout, "scale": self.softmax_scale, "causal": kind.causal}
+        options["align"] = "bottom_right" if bottom_right else "top_left"
         if (size := self.window_size if size is None else size) is not None:
             options["window_left"], options["window_right"] = window(size, kind)
         if self.deterministic:
@@ -231,10 +227,8 @@ class DotProductAttention(torch.nn.Module):
     @renaming(**_NAMES)
     def _attend(self, options: Options, tensors: Tensors) -> Sequence[Tensor]:
         if self.attention_dropout and self.training:
-            options["dropout_p"], tensors["rng_state"] = (
-                self.attention_dropout,
-                self._draw(tensors["q"].device),
-            )
+            options["dropout_p"] = self.attention_dropout
+            tensors["rng_state"] = self._draw(tensors["q"].device)
         if (offset := self.softmax_offset) is not None:
             tensors["sinks"] = offset if self.softmax_type == "learnable" else offset.to(tensors["q"].device)
         if self.cp_group is None or not (groups := larger_than_one(self.cp_group)):
