@@ -1,12 +1,16 @@
 """What each rank does in test_distributed.py. All ranks have the same seed, so they make the same tensors."""
 
+import multiprocessing
+from functools import partial
 from itertools import accumulate
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 from accuracy import LEARNED, assert_accurate
+from oracle import unfused
 from support import assert_same, lazily_negated, qkv, with_gradients
+from torch.utils.data import DataLoader
 
 import regard.torch
 from regard.distributed import attention, shard, unshard
@@ -72,7 +76,8 @@ def equals_one_device(
         name: cut(t, axes[name]) if name in axes else t.to(device, copy=True) for name, t in tensors.items()
     }
     leaves = {name: own[name].requires_grad_() for name in learned if name in own}
-    out, lse = attention(**call | own, group=group, strategy=strategy, length=length, return_lse=True)
+    split = {"group": group, "strategy": strategy, "length": length}
+    out, lse, largest = attention(**call | own, **split, return_lse=True, return_max_logit=True)
     torch.autograd.backward((out, lse), (cut(dout, axes["out"]), cut(dlse, 2)))
 
     results = {}
@@ -86,6 +91,22 @@ def equals_one_device(
         results[f"d{name}" if name in leaves else name] = result
     if dist.get_rank(group) == 0:
         assert_accurate(results, call, dout, dlse)
+        scores = unfused(**call).x.amax((0, 2, 3)).float()
+        torch.testing.assert_close(largest.cpu(), scores, rtol=1e-5, atol=1e-5)
+
+
+def eight_bit_keys(group, strategy):
+    q, *cache = qkv("cpu", torch.bfloat16, queries=21, kv_heads=2)
+    inputs = [q, *(tensor.to(torch.float8_e4m3fn) for tensor in cache)]
+    descales = {"k_descale": torch.tensor([0.5, 2.0]), "v_descale": torch.tensor([[4.0], [0.25]])}
+    out = attention(
+        *(shard(t, group=group) for t in inputs), **descales, group=group, strategy=strategy, length=21
+    )
+    k, v = (
+        t.to(q.dtype) * descale.expand(2, 2)[:, None, :, None].to(q.dtype)
+        for t, descale in zip(inputs[1:], descales.values(), strict=True)
+    )
+    assert_accurate({"out": unshard(out, length=21, group=group)}, {"q": q, "k": k, "v": v})
 
 
 def round_trip(group, length):
@@ -99,19 +120,27 @@ def round_trip(group, length):
     return shard(torch.arange(1, length + 1), 0, group=group).tolist()
 
 
-def without_length(group, strategy, length, segments=False):
+def without_length(group, strategy, length, segments=False, causal=False, in_worker=False):
     """The error, or else None once the result has been found to be one device's."""
     whole = dict(zip("qkv", qkv("cpu", queries=length), strict=True)) | (
         documents(length) if segments else {}
     )
-    projected = {name: 1 * shard(tensor, group=group) for name, tensor in whole.items()}
+    forked = {"num_workers": 1, "multiprocessing_context": "fork"} if in_worker else {}
+    with mock.patch.dict(multiprocessing.current_process()._config, daemon=False):  # so that it may fork
+        (own,) = DataLoader([whole], None, collate_fn=partial(_projected_shards, group), **forked)
+    if segments == "of ones":
+        own |= {name: torch.ones_like(ids) for name, ids in own.items() if name.startswith("segment")}
     try:
-        out = attention(**projected, group=group, strategy=strategy)
+        out = attention(**own, group=group, strategy=strategy, causal=causal)
     except ValueError as error:
         return str(error)
     return torch.testing.assert_close(
-        unshard(out, length=length, group=group), regard.torch.attention(**whole)
+        unshard(out, length=length, group=group), regard.torch.attention(**whole, causal=causal)
     )
+
+
+def _projected_shards(group, whole):
+    return {name: 1 * shard(tensor, group=group) for name, tensor in whole.items()}
 
 
 def lazy_tensors(group, strategy):

@@ -1,7 +1,7 @@
 """Ulysses: ranks trade their tokens of all heads for all tokens of some heads, attend, and trade back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,11 +16,19 @@ from regard.distributed._split import Split
 from regard.torch._autograd import attend
 from regard.torch._launch import Tensors
 
+Attend = Callable[[Options, Tensors, bool, bool], Sequence[Tensor]]
+
 
 def ulysses_attention(
-    group: ProcessGroup | None, split: Split, options: Options, tensors: Tensors, return_lse: bool
+    group: ProcessGroup | None,
+    split: Split,
+    options: Options,
+    tensors: Tensors,
+    return_lse: bool,
+    return_max_scores: bool,
+    inner: Attend = attend,
 ) -> Sequence[Tensor]:
-    """Differentiable `[out]` or `[out, lse]` of this rank's queries. Only q, k and v are shards."""
+    """`attend`, for this rank's queries. Only q, k and v are shards."""
     layout, rank = options["layout"], dist.get_rank(group)
     inputs = dict(tensors)
     for name, tensor in tensors.items():
@@ -31,9 +39,11 @@ def ulysses_attention(
             inputs[name] = _divisible(tensor, axis, split.ranks).chunk(split.ranks, axis)[rank]
 
     first_head = rank * inputs["q"].shape[layout.index("h")]
-    out, *lse = attend(options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse)
+    out, *others = inner(
+        options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse, return_max_scores
+    )
     out = _to_tokens(out, axes_of("out", layout), 0, split, group)
-    return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in lse)]
+    return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in others)]
 
 
 def _divisible(tensor: Tensor, axis: int, ranks: int) -> Tensor:
@@ -72,7 +82,8 @@ class _AllToAll(Function):
         ctx.group = group
         sent = tensor.contiguous()
         received = torch.empty_like(sent)
-        dist.all_to_all_single(received, sent, group=group)
+        wire = torch.uint8 if sent.itemsize == 1 else sent.dtype  # gloo knows no 8-bit float
+        dist.all_to_all_single(received.view(wire), sent.view(wire), group=group)
         return received
 
     @staticmethod

@@ -18,6 +18,7 @@ from regard.jax import _derivatives  # noqa: F401
 from regard.jax._launch import first_device, platform_of
 from regard.jax._operation import Arrays, Operation, specs
 from regard.jax._primitive import bind
+from regard.jax._untracked import key_of_own_shard
 
 
 @overload
@@ -167,7 +168,7 @@ def _with_random_words(arrays: Arrays) -> Arrays:
     if "rng_state" not in arrays:
         return arrays
     try:
-        key = arrays["rng_state"]
+        key = key_of_own_shard(arrays["rng_state"], arrays)
         # Inside `shard_map`, shards with other data and the same key must not drop the same elements.
         for axis in _missing_axes(key, arrays):
             key = jax.random.fold_in(key, lax.axis_index(axis))
