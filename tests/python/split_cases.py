@@ -196,3 +196,20 @@ def refusal(group, common, last):
     except (TypeError, ValueError, RuntimeError) as error:
         return f"{type(error).__name__}: {error}"
     return "no error"
+
+
+def second_derivative(group, strategy):
+    def penalty_gradients(attend, tensors):
+        leaves = [tensor.requires_grad_() for tensor in tensors]
+        first = torch.autograd.grad(attend(*leaves, causal=True).square().sum(), leaves, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)
+
+    whole = qkv("cpu", queries=24)
+    try:
+        split = partial(attention, group=group, strategy=strategy)
+        found = penalty_gradients(split, [shard(tensor, group=group) for tensor in whole])
+    except NotImplementedError as error:
+        return str(error)
+    expected = [shard(gradient, group=group) for gradient in penalty_gradients(regard.torch.attention, whole)]
+    torch.testing.assert_close(list(found), expected)
+    return None

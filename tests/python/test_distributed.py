@@ -66,6 +66,12 @@ def test_ranks_that_share_a_gpu(ranks, gpu, options, extras, strategy):
     ranks.run(3, split_cases.equals_one_device, strategy, options, gpu, **sizes)
 
 
+def test_ulysses_has_a_second_derivative_and_the_ring_says_that_it_has_none(ranks):
+    assert ranks.run(2, split_cases.second_derivative, "ulysses") == (None, None)
+    for message in ranks.run(2, split_cases.second_derivative, "ring"):
+        assert message.startswith("the ring has no second derivative")
+
+
 def test_trimmed_blocks(ranks):
     sizes = {"length": 600, "heads": 1, "kv_heads": 1, "extras": ["documents", "dropout"]}
     ranks.run(2, split_cases.equals_one_device, "ring", {"window": (15, 9)}, **sizes)

@@ -99,12 +99,13 @@ std::vector<Row> rows() {
 }
 
 Description description_of(const Case& spec, regard_device device, Operation operation, const char* backend) {
-  // Only the addresses' alignment is looked at.
-  alignas(256) static std::byte memory[1];
+  // Nothing is read there.
+  alignas(256) static std::byte memory[2][256];
   conformance::ByField<std::byte*> buffers;
   std::ranges::transform(
       conformance::lay_out(spec).items, buffers.items.begin(),
-      [](const conformance::Geometry& tensor) { return tensor.given() ? memory : nullptr; });
+      [](const conformance::Geometry& tensor) { return tensor.given() ? memory[0] : nullptr; });
+  buffers[conformance::Field::v] = memory[1];
   const conformance::Arguments arguments(spec, device, buffers);
   Description given{operation, arguments.problem, arguments.outputs};
   given.problem.backend = backend;

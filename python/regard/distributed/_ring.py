@@ -175,7 +175,7 @@ class _RingAttention(Function):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise NotImplementedError("attention has no second derivative")
+            raise NotImplementedError('the ring has no second derivative; use strategy="ulysses"')
         results = gradients_of(compress(ctx.names, ctx.needs_input_grad))
         gradients = iter(_backward(ctx.ring, ctx.blocks, backward_inputs(ctx, dout, dlse), results))
         return tuple(next(gradients) if needed else None for needed in ctx.needs_input_grad)

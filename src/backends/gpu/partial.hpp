@@ -79,8 +79,8 @@ struct Partial {
       const float high = (*this)[n + 1] * finished.factor;
       const bool is_float16 =
           std::is_void_v<T> ? outputs.out.dtype == DType::float16 : std::is_same_v<T, Float16>;
-      result.word[n / 2] =
-          is_float16 ? Arch::template pack<Float16>(low, high) : Arch::template pack<BFloat16>(low, high);
+      const auto pack = [&]<class Type>(Type) { return Arch::template pack<Type>(low, high); };
+      result.word[n / 2] = is_float16 ? pack(Float16{}) : pack(BFloat16{});
     }
     const View& to = outputs.out;
     Arch::store(reinterpret_cast<arch::Chunk*>(to.at<uint16_t>(to.offset(batch, head, row, column))), result);

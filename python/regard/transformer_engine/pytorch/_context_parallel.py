@@ -160,6 +160,8 @@ class SumGradient(Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("a term that ranks share has no second derivative")
         total = gradient.clone()
         for group in ctx.groups:
             dist.all_reduce(total, group=group)
