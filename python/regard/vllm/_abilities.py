@@ -1,0 +1,45 @@
+"""What both back ends declare to vLLM. It refuses the rest on their behalf."""
+
+from typing import Any, ClassVar
+
+import torch
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+
+_EIGHT_BITS = ("fp8", "fp8_e4m3")
+
+
+class Abilities:
+    supported_dtypes: ClassVar = [torch.float16, torch.bfloat16, torch.float32]
+    supported_kv_cache_dtypes: ClassVar = ["auto", "float16", "bfloat16", *_EIGHT_BITS]
+
+    @classmethod
+    def supports_compute_capability(cls, capability: DeviceCapability) -> bool:
+        return bool(not current_platform.is_cuda() or capability.major >= 8)
+
+    @classmethod
+    def supports_batch_invariance(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_combination(
+        cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *others: Any
+    ) -> str | None:
+        if kv_cache_dtype in (None, "auto", str(dtype).removeprefix("torch.")):
+            return None
+        if kv_cache_dtype in _EIGHT_BITS and dtype != torch.float32:
+            return None
+        return f"a {kv_cache_dtype} cache for a model in {dtype} not supported"
+
+
+def is_batch_invariant(config: VllmConfig) -> bool:
+    """A request's bits follow its own lengths, and these two features let other requests change those."""
+    if not envs.VLLM_BATCH_INVARIANT:
+        return False
+    if config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching:
+        raise ValueError(
+            "VLLM_BATCH_INVARIANT with Regard needs --no-enable-chunked-prefill and --no-enable-prefix-caching"
+        )
+    return True
