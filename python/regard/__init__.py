@@ -30,11 +30,14 @@ def __getattr__(name: str) -> object:
     if name in (
         "distributed",
         "flash_attn",
+        "flash_attn_interface",
         "flax",
         "jax",
+        "sglang",
         "torch",
         "transformer_engine",
         "transformers",
+        "vllm",
         "xformers",
     ):
         return importlib.import_module(f"regard.{name}")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from accuracy import assert_accurate
 from support import assert_same, qkv
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from regard.flash_attn import flash_attn_with_kvcache
 
@@ -162,7 +163,9 @@ def test_a_checked_bad_index_is_an_error_at_once(device, form, name, value, prep
     step = partial(prepare(flash_attn_with_kvcache), q, k_cache, v_cache, k, v, **angles(CAPACITY, device))
     with pytest.raises(ValueError, match=rf"{name}\S* .*{value}"):
         step(**with_fault(store.keywords, name, value))
-    assert_same(torch.stack([k_cache, v_cache]), store.caches, equal_nan=True)
+    written = (torch.stack([k_cache, v_cache]).nan_to_num() != store.caches.nan_to_num()).any(-1).any(-1)
+    # A GPU may have appended the first sequence's two keys and values, which are good, by then.
+    assert written.sum() in ((0,) if device == "cpu" else (0, 4))
     expected = flash_attn_with_kvcache(q, *store.caches, k, v, **angles(CAPACITY, device), **store.keywords)
     assert_same((step(**store.keywords), k_cache, v_cache), (expected, *store.caches), equal_nan=True)
 
@@ -172,15 +175,19 @@ def test_queries_must_lie_in_the_rotary_table(prepare):
     store = Store("cpu", "plain", torch.float32)
     q, k, v = qkv("cpu", queries=4, keys=1, kv_heads=2)
     step = partial(prepare(flash_attn_with_kvcache), q, *map(torch.clone, store.caches), k, v, causal=True)
-    with pytest.raises(ValueError, match="holds 21; it must be from 0 to 20, for q to lie in rotary_cos"):
+    with pytest.raises(ValueError, match=r"cache_seqlens holds 21 .* rotary_cos and rotary_sin must cover"):
         step(**store.keywords, **angles(CAPACITY, "cpu"))
 
 
 def assert_only_the_second_sequence_fails(step, good, bad, name):
-    expected, out = step(**good), step(**bad)
+    """In a graph, since a call that appends may otherwise learn of the fault soon enough to raise itself."""
+    expected, graph = step(**good), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = step(**bad)
+    graph.replay()
+    torch.cuda.synchronize()
     assert_same(out[0], expected[0])
     assert out[1].isnan().all()
-    torch.cuda.synchronize()
     with pytest.raises(ValueError, match=name):
         step(**good)
     assert_same(step(**good), expected)
@@ -225,7 +232,6 @@ def test_a_query_past_the_rotary_table_on_a_gpu(gpu):
         (1, {"cache_seqlens": 24}, "cache_seqlens holds 24; it must be from 0 to 23"),
         (0, {"cache_leftpad": -1}, "cache_leftpad holds -1"),
         (60, {}, "k has 60 tokens, but the cache holds only 24"),
-        (1, angles(23, "cpu"), "rotary_cos has 23 positions; it must cover the cache's 24"),
     ],
 )
 def test_what_the_host_can_tell_is_an_error_at_once(device, tokens, keywords, message):
@@ -233,6 +239,49 @@ def test_what_the_host_can_tell_is_an_error_at_once(device, tokens, keywords, me
     q, k, v = qkv(device, torch.bfloat16, keys=tokens, kv_heads=2)
     with pytest.raises(ValueError, match=message):
         flash_attn_with_kvcache(q, *store.caches, *(k, v) * bool(tokens), **store.keywords | keywords)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.names.append(str(operator.overloadpacket))
+        return operator(*args, **kwargs or {})
+
+
+def decoding_step(device, form):
+    """Of a model's size: 8 sequences of up to 4,096 tokens, with append and rotary embedding."""
+    q, k, v = qkv(device, torch.bfloat16, batch=8, queries=1, heads=32, kv_heads=8, dim=128)
+    caches = torch.zeros(2, 8, 4096, 8, 128, dtype=q.dtype, device=device)
+    cos, sin = torch.rand(2, 4096, 64, dtype=q.dtype, device=device)
+    keywords = {"cache_seqlens": torch.arange(8, dtype=torch.int32, device=device) * 500, "causal": True}
+    if form == "blocks":
+        caches = caches.view(2, -1, 16, 8, 128)
+        keywords["block_table"] = torch.arange(8 * 256, dtype=torch.int32, device=device).view(8, 256)
+    return partial(flash_attn_with_kvcache, q, *caches, k, v, cos, sin, **keywords)
+
+
+@pytest.mark.parametrize("form", ["plain", "blocks"])
+def test_a_decoding_step_is_two_of_regards_operators_and_none_of_pytorchs(form):
+    step = decoding_step("cpu", form)
+    with Operators() as operators:
+        step()
+    assert [name for name in operators.names if "empty" not in name] == ["regard.append", "regard.forward"]
+
+
+@pytest.mark.parametrize("form", ["plain", "blocks"])
+def test_a_decoding_step_takes_at_most_three_launches(gpu, form):
+    step = decoding_step(gpu, form)
+    step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+        torch.cuda.synchronize()
+    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    launches = [event.name for event in on_gpu if not event.is_user_annotation]
+    assert 2 <= len(launches) <= 3, launches
 
 
 def test_autocast_converts_nothing(device):
@@ -252,9 +301,10 @@ def test_autocast_converts_nothing(device):
         ({"v": None}, ValueError, "all of k, v and cache_seqlens"),
         ({"cache_seqlens": None}, ValueError, "all of k, v and cache_seqlens"),
         ({"v": torch.zeros(2, 1, 2, 8)}, ValueError, r"v has shape \[2, 1, 2, 8\]"),
-        ({"v": torch.zeros(2, 1, 2, 16).half()}, TypeError, "v has type torch.float16"),
+        ({"v": torch.zeros(2, 1, 2, 16).half()}, TypeError, r"^v .*float16"),
         ({"rotary_cos": torch.ones(24, 4)}, ValueError, "rotary_sin"),
         ({"rotary_cos": torch.ones(9, 4), "rotary_sin": torch.ones(9, 4)}, ValueError, "rotary_cos"),
+        ({"rotary_cos": torch.ones(24, 9), "rotary_sin": torch.ones(24, 9)}, ValueError, "rotary_cos"),
         ({"cache_batch_idx": torch.tensor([0, 3])}, ValueError, r"\b3\b"),
         ({"cache_leftpad": torch.tensor([0, -1])}, ValueError, "cache_leftpad holds -1"),
         ({"cache_leftpad": torch.tensor([0])}, ValueError, "cache_leftpad"),

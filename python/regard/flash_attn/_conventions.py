@@ -20,7 +20,6 @@ NAMES = {
     "window_right": "window_size[1]",
     "cu_seqlens_kv": "cu_seqlens_k",
     "max_seqlen_kv": "max_seqlen_k",
-    "page_table": "block_table",
 }
 
 
@@ -59,7 +58,7 @@ def flash_lse(lse: Tensor) -> Tensor:
 
 
 @without_autocast
-@renaming(**NAMES)
+@renaming(**NAMES, page_table="block_table")
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
@@ -74,3 +73,29 @@ def attend(
     probabilities = weights(q.detach(), k.detach(), **keywords).to(q.dtype)
     kept = dropout_mask(probabilities.shape, dropout_p, rng_state)
     return out, flash_lse(lse), torch.where(kept, probabilities, -probabilities)
+
+
+def unpack(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
+    parts = len(name)
+    if packed.dim() != rank or packed.shape[-3] != parts:
+        raise ValueError(
+            f"{name} has shape {list(packed.shape)}; it needs {rank} axes, ending [{parts}, heads, dim]"
+        )
+    return packed.unbind(-3)
+
+
+def packing(
+    starts_q: Tensor, starts_k: Tensor, longest_q: int | Tensor | None, longest_k: int | Tensor | None
+) -> Keywords:
+    return {
+        "layout": "thd",
+        "cu_seqlens_q": starts_q,
+        "cu_seqlens_kv": starts_k,
+        "max_seqlen_q": hint(longest_q),
+        "max_seqlen_kv": hint(longest_k),
+    }
+
+
+def hint(longest: int | Tensor | None) -> int | None:
+    """Callers often pass `lengths.max()`, which is not worth waiting for the device."""
+    return None if isinstance(longest, Tensor) else longest

@@ -8,8 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from regard.flash_attn._conventions import attend, translate
-from regard.torch._attention import Keywords
+from regard.flash_attn._conventions import attend, packing, translate, unpack
 
 
 def flash_attn_func(
@@ -42,7 +41,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [batch, tokens, 3, heads, dim]."""
-    q, k, v = _unpack("qkv", qkv, rank=5)
+    q, k, v = unpack("qkv", qkv, rank=5)
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return attend(q, k, v, dropout_p, return_attn_probs, keywords)
 
@@ -60,7 +59,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is [batch, tokens, 2, heads, dim]."""
-    k, v = _unpack("kv", kv, rank=5)
+    k, v = unpack("kv", kv, rank=5)
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return attend(q, k, v, dropout_p, return_attn_probs, keywords)
 
@@ -85,7 +84,7 @@ def flash_attn_varlen_func(
 ) -> Any:
     """q, k and v are [tokens, heads, dim]. With `block_table`, k and v are [blocks, size, heads, dim]."""
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    keywords.update(_packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    keywords.update(packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     if block_table is not None:
         keywords.update({"page_table": block_table, "seqlens_kv": cu_seqlens_k.diff(), "cu_seqlens_kv": None})
     return attend(q, k, v, dropout_p, return_attn_probs, keywords)
@@ -105,9 +104,9 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """qkv is [tokens, 3, heads, dim]."""
-    q, k, v = _unpack("qkv", qkv, rank=4)
+    q, k, v = unpack("qkv", qkv, rank=4)
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    keywords.update(_packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen))
+    keywords.update(packing(cu_seqlens, cu_seqlens, max_seqlen, max_seqlen))
     return attend(q, k, v, dropout_p, return_attn_probs, keywords)
 
 
@@ -128,29 +127,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """kv is [tokens, 2, heads, dim]."""
-    k, v = _unpack("kv", kv, rank=4)
+    k, v = unpack("kv", kv, rank=4)
     keywords = translate(softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
-    keywords.update(_packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
+    keywords.update(packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k))
     return attend(q, k, v, dropout_p, return_attn_probs, keywords)
-
-
-def _unpack(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
-    parts = len(name)
-    if packed.dim() != rank or packed.shape[-3] != parts:
-        raise ValueError(
-            f"{name} has shape {list(packed.shape)}; it needs {rank} axes, ending [{parts}, heads, dim]"
-        )
-    return packed.unbind(-3)
-
-
-def _packing(
-    starts_q: Tensor, starts_k: Tensor, longest_q: int | Tensor, longest_k: int | Tensor
-) -> Keywords:
-    # Callers often pass `lengths.max()`. It is only a hint, and not worth waiting for the device.
-    return {
-        "layout": "thd",
-        "cu_seqlens_q": starts_q,
-        "cu_seqlens_kv": starts_k,
-        "max_seqlen_q": None if isinstance(longest_q, Tensor) else longest_q,
-        "max_seqlen_kv": None if isinstance(longest_k, Tensor) else longest_k,
-    }

@@ -12,15 +12,9 @@ class Rotary(NamedTuple):
     interleaved: bool
 
     @classmethod
-    def of(
-        cls, cos: Tensor | None, sin: Tensor | None, interleaved: bool, dim: int, capacity: int
-    ) -> "Rotary":
-        if cos is None or sin is None or cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > dim:
-            raise ValueError(
-                f"rotary_cos and rotary_sin must both be [positions, n], with n at most {dim // 2}"
-            )
-        if len(cos) < capacity:
-            raise ValueError(f"rotary_cos has {len(cos)} positions; it must cover the cache's {capacity}")
+    def of(cls, cos: Tensor, sin: Tensor, interleaved: bool, dim: int) -> "Rotary":
+        if cos.dim() != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > dim:
+            raise ValueError(f"cos and sin must both be [positions, n], with n at most {dim // 2}")
         return cls(cos, sin, interleaved)
 
     def at(self, positions: Tensor) -> "Rotary":

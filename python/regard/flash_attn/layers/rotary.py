@@ -46,7 +46,7 @@ def apply_rotary_emb(
     batch = len(x) if cu_seqlens is None else len(cu_seqlens) - 1
     if isinstance(seqlen_offsets, Tensor) and seqlen_offsets.shape != (batch,):
         raise ValueError(f"seqlen_offsets has shape {list(seqlen_offsets.shape)}; it must be [{batch}]")
-    rotary = Rotary.of(cos, sin, interleaved, x.shape[-1], 0)
+    rotary = Rotary.of(cos, sin, interleaved, x.shape[-1])
 
     if cu_seqlens is not None:
         rotary = _at(rotary, _packed_positions(len(x), cu_seqlens, seqlen_offsets))
