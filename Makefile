@@ -1,6 +1,7 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make test     every linter and test; each of CHECKS is a target too
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
+# make test-engines  the plug-ins under the real vLLM and SGLang, which take 20 GB; or test-vllm, test-sglang
 # make bench    measure speed and memory, and rewrite the docs' tables and plots
 # make sweep    compare every transformers family with eager attention
 # make format   rewrite the sources in the project's style
@@ -18,6 +19,7 @@ unexport PYTHONDONTWRITEBYTECODE
 unexport MAKEFLAGS
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-hopper lint-python lint-format
+ENGINES := test-vllm test-sglang
 RUN_PACKAGES := g++ python3-dev
 AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
 TEST_PACKAGES := $(RUN_PACKAGES) $(AMD_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
@@ -34,7 +36,7 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-amd bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS)
+.PHONY: run test test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -84,6 +86,12 @@ $(TEST_TOOLS): requirements/test.txt $(BUILD_TOOLS)
 	$(PIP) install --no-compile --requirement $<
 	@touch $@
 
+# Each engine pins its own PyTorch.
+build/engines/%/installed: requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip --quiet install --no-compile --only-binary :all: --requirement $<
+	@touch $@
+
 # ---- Builds ----
 
 installed: run-packages $(BUILD_TOOLS)
@@ -123,6 +131,12 @@ test-amd: test-packages $(BUILD_TOOLS)
 	  $(foreach switch,CPU TILE_CUDA HOPPER CUDNN,-DREGARD_$(switch)=OFF)
 	cmake --build build/amd --target hip_tests
 	$(CTEST) --test-dir build/amd --tests-regex '^hip_'
+
+test-engines: $(ENGINES)
+
+$(ENGINES): test-%: build/engines/%/installed wheel
+	$(<D)/bin/python -m pip --quiet install --no-deps --force-reinstall build/wheel/*.whl
+	$(<D)/bin/python -m pytest --quiet tests/engines/test_$*_*.py
 
 lint-cpp: wheel arm-build $(TEST_TOOLS)
 	python tools/tidy.py build/release build/arm

@@ -36,12 +36,15 @@ class Cache(NamedTuple):
         """The engines' layers have scales whatever the cache's type, and apply them only to 8 bits."""
         return cls(k, v, k_scale, v_scale) if k.dtype == torch.float8_e4m3fn else cls(k, v)
 
-    def store(self, k: Tensor, v: Tensor, slots: Tensor) -> None:
-        """Either the tokens or the slots may have more padding than the other."""
+    def store(self, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
+        """v is None where it is a part of k. The tokens or the slots may have more padding than the other."""
         if k.shape[0] != slots.shape[0]:
             count = min(k.shape[0], slots.shape[0])
-            k, v, slots = k[:count], v[:count], slots[:count]
-        append(k, v, self.k, self.v, layout="thd", slots=slots, k_descale=self.k_descale, v_descale=self.v_descale)
+            k, v, slots = k[:count], None if v is None else v[:count], slots[:count]
+        v_cache, v_descale = (None, None) if v is None else (self.v, self.v_descale)
+        append(
+            k, v, self.k, v_cache, layout="thd", slots=slots, k_descale=self.k_descale, v_descale=v_descale
+        )
 
 
 class Scores(NamedTuple):
@@ -64,12 +67,29 @@ class Scores(NamedTuple):
         )  # fmt: skip
 
     def over_new_tokens(
-        self, q: Tensor, k: Tensor, v: Tensor, step: Step, causal: bool, out: Tensor | None = None, lse: bool = False
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        step: Step,
+        causal: bool,
+        out: Tensor | None = None,
+        lse: bool = False,
     ) -> Any:
-        return self._attend(q, k, v, step, causal, out, lse, cu_seqlens_kv=step.starts, max_seqlen_kv=step.longest)
+        return self._attend(
+            q, k, v, step, causal, out, lse, cu_seqlens_kv=step.starts, max_seqlen_kv=step.longest
+        )
 
     def _attend(
-        self, q: Tensor, k: Tensor, v: Tensor, step: Step, causal: bool, out: Tensor | None, lse: bool, **keys: Any
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        step: Step,
+        causal: bool,
+        out: Tensor | None,
+        lse: bool,
+        **keys: Any,
     ) -> Any:
         return attention(
             q, k, v, layout="thd", scale=self.scale, causal=causal, window=(self.reach, self.reach),

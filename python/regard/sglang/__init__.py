@@ -8,7 +8,10 @@ from regard._engines.versions import registering, require_tested
 def register() -> None:
     with registering("sglang"):
         from sglang.srt.arg_groups import choices
-        from sglang.srt.layers.attention.attention_registry import ATTENTION_BACKENDS, register_attention_backend
+        from sglang.srt.layers.attention.attention_registry import (
+            ATTENTION_BACKENDS,
+            register_attention_backend,
+        )
 
         if "regard" not in ATTENTION_BACKENDS:
             register_attention_backend("regard")(_create)

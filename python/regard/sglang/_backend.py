@@ -34,7 +34,10 @@ class RegardBackend(Layers, AttentionBackend):
         )
         super().__init__(pool, batches, runner.use_mla_backend, deterministic)
         # SGLang reads these from a back end.
-        self.req_to_token_pool, self.kv_index_translator = runner.req_to_token_pool, runner.kv_index_translator
+        self.req_to_token_pool, self.kv_index_translator = (
+            runner.req_to_token_pool,
+            runner.kv_index_translator,
+        )
         self.max_context_len, self.kv_cache_dtype = runner.model_config.context_len, runner.kv_cache_dtype
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:

@@ -68,7 +68,9 @@ class Batches:
 
     def _allocate(self, batch: Any, tables: Tensor, longest: int | None) -> Metadata:
         rows, width = batch.batch_size, _uniform_width(batch)
-        starts = torch.arange(0, (rows + 1) * (width or 1), width or 1, dtype=torch.int32, device=tables.device)
+        starts = torch.arange(
+            0, (rows + 1) * (width or 1), width or 1, dtype=torch.int32, device=tables.device
+        )
         lengths, mask = starts.new_empty(rows), None
         if self.trees and batch.forward_mode.is_target_verify():
             mask = starts.new_empty(rows, width or 0, width or 0, dtype=torch.bool)

@@ -8,7 +8,12 @@ from regard._engines.steps import Cache, Scores
 from regard.sglang._batches import Batches, Metadata
 from regard.torch import WorkList
 
-_PLAIN = {"is_cross_attention": False, "pos_encoding_mode": "NONE", "logit_capping_method": "tanh", "xai_temperature_len": -1}
+_PLAIN = {
+    "is_cross_attention": False,
+    "pos_encoding_mode": "NONE",
+    "logit_capping_method": "tanh",
+    "xai_temperature_len": -1,
+}
 
 
 class Layers:
@@ -16,7 +21,9 @@ class Layers:
 
     forward_metadata: Metadata
 
-    def __init__(self, pool: Any, batches: Batches, latent: bool = False, deterministic: bool = False) -> None:
+    def __init__(
+        self, pool: Any, batches: Batches, latent: bool = False, deterministic: bool = False
+    ) -> None:
         self.token_to_kv_pool, self.batches = pool, batches
         self.latent, self.deterministic = latent, deterministic
 
@@ -69,12 +76,8 @@ class Layers:
         to_windowed = self.batches.to_windowed
         if to_windowed is not None and self.token_to_kv_pool.layers_mapping[layer.layer_id][1]:
             step, slots = self.forward_metadata.windowed, to_windowed(slots)
-        if save_kv_cache and k is not None and v is not None:
-            if self.latent:  # v is a view of k, so k's two parts fill the row
-                sizes = (layer.v_head_dim, layer.qk_head_dim - layer.v_head_dim)
-                Cache(*cache.k.split_with_sizes(sizes, 3)).store(*k.split_with_sizes(sizes, 2), slots)
-            else:
-                cache.store(k, v, slots)
+        if save_kv_cache and k is not None:
+            cache.store(k, None if self.latent else v, slots)
         out = scores.over_cache(q, cache, step, causal, out)
         return out.flatten(1)
 

@@ -1,6 +1,7 @@
 """Regard as vLLM's attention back ends REGARD and REGARD_MLA. vLLM finds `register` by its entry point."""
 
 from importlib import import_module
+from typing import Any
 
 from regard._engines.versions import registering, require_tested
 
@@ -9,13 +10,20 @@ _MODULES = {"RegardBackend": "_backend", "RegardMLABackend": "_latent", "RegardM
 
 def register() -> None:
     with registering("vllm"):
-        from vllm.v1.attention.backends.mla.prefill import registry as prefill
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend
+        from vllm.v1.attention.backends.mla.prefill.registry import MLAPrefillBackendEnum
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-        if "REGARD" not in AttentionBackendEnum.__members__:
-            register_backend("REGARD", f"{__name__}.RegardBackend")
-            register_backend("REGARD_MLA", f"{__name__}.RegardMLABackend")
-            prefill.register_mla_prefill_backend("REGARD", f"{__name__}.RegardMLAPrefillBackend")
+        _member(AttentionBackendEnum, "REGARD", "RegardBackend")
+        _member(AttentionBackendEnum, "REGARD_MLA", "RegardMLABackend")
+        _member(MLAPrefillBackendEnum, "REGARD", "RegardMLAPrefillBackend")
+
+
+def _member(backends: Any, name: str, class_name: str) -> Any:
+    if name not in backends.__members__:
+        member = backends.register(name, f"{__name__}.{class_name}")
+        # A process that vLLM spawns unpickles its configuration before it loads any plug-in.
+        member.__reduce_ex__ = lambda protocol: (_member, (backends, name, class_name))
+    return backends[name]
 
 
 def __getattr__(name: str) -> object:

@@ -34,7 +34,9 @@ class RegardImpl(Layer, AttentionImpl):
         super().__init__(*arguments, **keywords)
         config = get_current_vllm_config()
         self.scores = self.scores._replace(deterministic=is_batch_invariant(config))
-        self.combine = dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
+        self.combine = (
+            dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
+        )
         # A rank's share of the cache has lost the keys' positions, and a layer must bring its own new keys.
         unfit = {
             "a sliding window": self.scores.reach is not None,
@@ -53,7 +55,9 @@ class RegardImpl(Layer, AttentionImpl):
         # All ranks' heads see this rank's share of the old keys. Then its own heads see the new keys, and sinks.
         group = get_dcp_group()
         all_heads = group.all_gather(q.contiguous(), dim=1)
-        share, share_lse = self.scores._replace(sinks=None).over_cache(all_heads, cache, step, False, lse=True)
+        share, share_lse = self.scores._replace(sinks=None).over_cache(
+            all_heads, cache, step, False, lse=True
+        )
         old, old_lse = self.combine(share, share_lse.T, group, return_lse=True)
         new, new_lse = self.scores.over_new_tokens(q, k, v, step, step.causal, lse=True)
         merge_attn_states(out, old, old_lse.T.contiguous(), new, new_lse)

@@ -112,7 +112,11 @@ class RegardMLAPrefillBackend(MLAPrefillBackend):
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
-        self.options = {"layout": "thd", "scale": self.scale, "deterministic": is_batch_invariant(self.vllm_config)}
+        self.options = {
+            "layout": "thd",
+            "scale": self.scale,
+            "deterministic": is_batch_invariant(self.vllm_config),
+        }
 
     @staticmethod
     def get_name() -> str:

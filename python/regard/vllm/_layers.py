@@ -57,7 +57,7 @@ class Layer:
         """vLLM's is [pages, heads, page size, k's dim + v's], in any order in memory."""
         pages = _typed(kv_cache).transpose(1, 2)
         k, v = pages.split_with_sizes((self.head_size, pages.shape[3] - self.head_size), 3)
-        # A module's attributes are slow to read.
+        # A module's buffers are slow to read, so only an 8-bit cache does.
         return Cache(k, v, layer._k_scale, layer._v_scale) if k.itemsize == 1 else Cache(k, v)
 
     def do_kv_cache_update(
@@ -94,9 +94,9 @@ class Layer:
 
 def store_latent(latent: Tensor, rotary: Tensor, kv_cache: Tensor, slots: Tensor, scale: Tensor) -> None:
     """A row of the cache, [pages, page size, dim], is a token's latent vector and then its rotary key."""
-    parts = (latent[:, None], rotary) if rotary.shape[-1] else latent[:, None].chunk(2, 2)
-    columns = _typed(kv_cache)[:, :, None].split_with_sizes([part.shape[2] for part in parts], 3)
-    Cache.of(columns[0], columns[1], scale, scale).store(parts[0], parts[1], slots.flatten())
+    first, second = _typed(kv_cache).unsqueeze(2).split_with_sizes((latent.shape[1], rotary.shape[2]), 3)
+    cache = Cache.of(first, second, scale, scale)
+    cache.store(latent.unsqueeze(1), rotary if rotary.shape[2] else None, slots.flatten())
 
 
 def open_latent(kv_cache: Tensor, rank: int, scale: Tensor) -> Cache:
