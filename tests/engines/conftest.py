@@ -1,4 +1,4 @@
-"""Real engines drive the plug-ins on the CPU. Each needs an environment of its own: see `make test-engines`."""
+"""Real engines drive the plug-ins on the CPU. `make test-engines` gives each its own environment."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-# Before an engine is imported. With no device named, vLLM keeps Triton on, whose interpreter runs its kernels.
+# With no device named, vLLM keeps Triton on, whose interpreter then runs its kernels.
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 os.environ["TORCH_COMPILE_DISABLE"] = "1"  # of their helper functions, which would take minutes
 # The engines would otherwise look for this machine's address, and report their use.

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 
 def register():
-    # On a device that it does not know, SGLang imports this kernel. It then uses PyTorch's operations instead.
+    # On a device that it does not know, SGLang imports this kernel. It then uses PyTorch instead.
     sys.modules.setdefault("vllm._custom_ops", SimpleNamespace(rotary_embedding=None))
 
     from sglang.kernels.ops.speculative import cache_locs, spec_tree

@@ -55,7 +55,7 @@ def unused(shape, eight_bits, device):
 
 
 class VllmGraph:
-    """One shape of step, on buffers that vLLM updates in place. Padding is empty requests, and slots of -1."""
+    """One shape of step, on buffers that vLLM updates in place. It pads with empty requests and -1."""
 
     def __init__(self, traffic, tokens, longest, forward):
         self.traffic, self.inputs = traffic, traffic.projections(tokens)
@@ -201,10 +201,20 @@ class Sglang:
         self.backend = Layers(pool, batches, traffic.latent)
         self.layer = SimpleNamespace(
             **{
-                "layer_id": 0, "tp_q_head_num": heads, "qk_head_dim": dim, "v_head_dim": dim_v,
-                "scaling": 0.1, "logit_cap": 0.0, "sliding_window_size": -1, "xai_temperature_len": -1,
-                "k_scale": None, "v_scale": None, "attn_type": SimpleNamespace(value="decoder"),
-                "is_cross_attention": False, "pos_encoding_mode": "NONE", "logit_capping_method": "tanh",
+                "layer_id": 0,
+                "tp_q_head_num": heads,
+                "qk_head_dim": dim,
+                "v_head_dim": dim_v,
+                "scaling": 0.1,
+                "logit_cap": 0.0,
+                "sliding_window_size": -1,
+                "xai_temperature_len": -1,
+                "k_scale": None,
+                "v_scale": None,
+                "attn_type": SimpleNamespace(value="decoder"),
+                "is_cross_attention": False,
+                "pos_encoding_mode": "NONE",
+                "logit_capping_method": "tanh",
                 **layer,
             }
         )

@@ -23,7 +23,8 @@ TAIL = (
 SIGNATURES = {
     "flash_attn_func": f"q, k, v, {TAIL}",
     "flash_attn_varlen_func": (
-        f"q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None, {TAIL}"
+        f"q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, "
+        f"seqused_k=None, {TAIL}"
     ),
     "flash_attn_qkvpacked_func": (
         f"qkv, softmax_scale=None, causal=False, {DESCALES}, {WINDOW}, softcap=0.0, deterministic=False, "
@@ -32,16 +33,17 @@ SIGNATURES = {
     "flash_attn_combine": "out_partial, lse_partial, out=None, out_dtype=None",
     "flash_attn_with_kvcache": (
         "q, k_cache, v_cache, k=None, v=None, qv=None, rotary_cos=None, rotary_sin=None, cache_seqlens=None, "
-        "cache_batch_idx=None, cache_leftpad=None, page_table=None, cu_seqlens_q=None, cu_seqlens_k_new=None, "
-        f"max_seqlen_q=None, rotary_seqlens=None, {DESCALES}, softmax_scale=None, causal=False, {WINDOW}, "
+        "cache_batch_idx=None, cache_leftpad=None, page_table=None, cu_seqlens_q=None, "
+        f"cu_seqlens_k_new=None, max_seqlen_q=None, rotary_seqlens=None, {DESCALES}, "
+        f"softmax_scale=None, causal=False, {WINDOW}, "
         "softcap=0.0, rotary_interleaved=True, scheduler_metadata=None, num_splits=0, pack_gqa=None, "
         "sm_margin=0, return_softmax_lse=False"
     ),
     "get_scheduler_metadata": (
         "batch_size, max_seqlen_q, max_seqlen_k, num_heads_q, num_heads_kv, headdim, cache_seqlens, "
-        "qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, cache_leftpad=None, "
-        f"page_size=None, max_seqlen_k_new=0, causal=False, {WINDOW}, has_softcap=False, num_splits=0, "
-        "pack_gqa=None, sm_margin=0"
+        "qkv_dtype=torch.bfloat16, headdim_v=None, cu_seqlens_q=None, cu_seqlens_k_new=None, "
+        f"cache_leftpad=None, page_size=None, max_seqlen_k_new=0, causal=False, {WINDOW}, "
+        "has_softcap=False, num_splits=0, pack_gqa=None, sm_margin=0"
     ),
 }
 

@@ -161,7 +161,9 @@ def test_a_checked_bad_index_is_an_error_at_once(device, form, name, value, prep
     q, k, v = qkv(device, torch.bfloat16, queries=2, kv_heads=2)
     k_cache, v_cache = (cache.clone() for cache in store.caches)
     step = partial(prepare(flash_attn_with_kvcache), q, k_cache, v_cache, k, v, **angles(CAPACITY, device))
-    with pytest.raises(ValueError, match=rf"{name}\S* .*{value}"):
+    # A compiled graph has no Python left to translate the library's names.
+    named = "page_table" if (name, prepare) == ("block_table", compiled) else name
+    with pytest.raises(ValueError, match=rf"{named}\S* .*{value}"):
         step(**with_fault(store.keywords, name, value))
     written = (torch.stack([k_cache, v_cache]).nan_to_num() != store.caches.nan_to_num()).any(-1).any(-1)
     # A GPU may have appended the first sequence's two keys and values, which are good, by then.
@@ -170,12 +172,19 @@ def test_a_checked_bad_index_is_an_error_at_once(device, form, name, value, prep
     assert_same((step(**store.keywords), k_cache, v_cache), (expected, *store.caches), equal_nan=True)
 
 
-@pytest.mark.parametrize("prepare", [partial, compiled], ids=["eager", "compiled"])
-def test_queries_must_lie_in_the_rotary_table(prepare):
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (partial, "cache_seqlens holds 21 .* rotary_cos and rotary_sin must cover"),
+        (compiled, "seqlens_kv holds 21 .* cos and sin must cover"),
+    ],
+    ids=["eager", "compiled"],
+)
+def test_queries_must_lie_in_the_rotary_table(prepare, message):
     store = Store("cpu", "plain", torch.float32)
     q, k, v = qkv("cpu", queries=4, keys=1, kv_heads=2)
     step = partial(prepare(flash_attn_with_kvcache), q, *map(torch.clone, store.caches), k, v, causal=True)
-    with pytest.raises(ValueError, match=r"cache_seqlens holds 21 .* rotary_cos and rotary_sin must cover"):
+    with pytest.raises(ValueError, match=message):
         step(**store.keywords, **angles(CAPACITY, "cpu"))
 
 

@@ -1,4 +1,4 @@
-"""One step of an engine, as calls of Regard. New tokens are packed, [tokens, heads, dim], perhaps with padding."""
+"""One step of an engine, as calls of Regard. New tokens are [tokens, heads, dim], perhaps with padding."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -62,8 +62,8 @@ class Scores(NamedTuple):
         self, q: Tensor, cache: Cache, step: Step, causal: bool, out: Tensor | None = None, lse: bool = False
     ) -> Any:
         return self._attend(
-            q, cache.k, cache.v, step, causal, out, lse,
-            seqlens_kv=step.lengths, page_table=step.table, k_descale=cache.k_descale, v_descale=cache.v_descale,
+            q, cache.k, cache.v, step, causal, out, lse, seqlens_kv=step.lengths, page_table=step.table,
+            k_descale=cache.k_descale, v_descale=cache.v_descale,
         )  # fmt: skip
 
     def over_new_tokens(

@@ -1,4 +1,4 @@
-"""The engines change what they ask of a back end from one release to the next, and not always with an error."""
+"""Each release of an engine may ask new things of a back end, and one that ignored them would be wrong."""
 
 import re
 import warnings

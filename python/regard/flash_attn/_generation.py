@@ -58,24 +58,18 @@ def generate(
 ) -> Any:
     """Appends, and gives what `attend` does for q, the caches, and `keywords` with the lengths and pages."""
     packed = keywords.get("cu_seqlens_q")
-    for name, tensor, rank in (
-        ("q", q, 4 if packed is None else 3),
-        ("k_cache", k_cache, 4),
-        ("v_cache", v_cache, 4),
-    ):
-        if tensor.dim() != rank:
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        if tensor.dim() != (rank := 3 if name == "q" and packed is not None else 4):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {rank} axes")
     batch = _Batch(q.shape[0] if packed is None else packed.shape[0] - 1, q.device)
     cache = _open(batch, k_cache, v_cache, places)
     if packed is not None:
         cache = cache._replace(table=cache.pages)
 
-    appends = any(tensor is not None for tensor in new[:4])
-    high, why = (
-        (cache.capacity - _count(new, places, cache), "to leave room for k")
-        if appends
-        else (cache.capacity, _CAPACITY)
-    )
+    appends = not (new.k is None and new.v is None and new.rotary_cos is None and new.rotary_sin is None)
+    high, why = cache.capacity, _CAPACITY
+    if appends:
+        high, why = high - _count(new, places, cache), "to leave room for k"
     used = cache.capacity if places.cache_seqlens is None else places.cache_seqlens
     if places.cache_leftpad is None:
         first, lengths = None, batch.integers("cache_seqlens", used, high, why)
@@ -92,12 +86,8 @@ def generate(
             lengths = torch.where(lengths < 0, _REFUSED, (lengths - first).clamp(min=0))
             cache = cache.starting_at(first)
         return _attend(attend, q, cache, {**keywords, "page_table": cache.table, "seqlens_kv": lengths})
-    except (TypeError, ValueError) as error:  # perhaps about an earlier step, so the names may stand anywhere
-        sources = _sources(places, new)
-        message = re.sub(
-            r"positions or seqlens_kv|\w+", lambda word: sources.get(word[0], word[0]), str(error)
-        )
-        error.args = (message.replace(f" holds {_REFUSED} ", " holds a bad value "),)
+    except (TypeError, ValueError) as error:
+        error.args = (_in_their_names(str(error), places, new),)
         raise
 
 
@@ -121,17 +111,16 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
     rotary: Keywords = {}
     if new.rotary_cos is not None or new.rotary_sin is not None:
         rotary = {"cos": new.rotary_cos, "sin": new.rotary_sin, "interleaved": new.rotary_interleaved}
-        rotary.update({"positions": new.rotary_seqlens, "q_step": new.q_step})
+        rotary["positions"] = lengths if new.rotary_seqlens is None else new.rotary_seqlens
+        rotary["q_step"] = new.q_step
     packed = keywords.get("cu_seqlens_q")
     together = packed is new.cu_seqlens_k_new
     if rotary and not together:
-        q = _rotated(
-            q, packed, rotary if new.rotary_seqlens is not None else {**rotary, "positions": lengths}
-        )
+        q = _rotated(q, packed, rotary)
     rotated, new_lengths = append(
-        new.k, new.v, cache.k, cache.v, **_packing(new.cu_seqlens_k_new), seqlens_kv=lengths, page_table=cache.table,
+        new.k, new.v, cache.k, cache.v, seqlens_kv=lengths, page_table=cache.table,
         k_descale=keywords.get("k_descale"), v_descale=keywords.get("v_descale"),
-        q=q if rotary and together else None, **rotary,
+        q=q if rotary and together else None, **rotary, **_packing(new.cu_seqlens_k_new),
     )  # fmt: skip
     assert new_lengths is not None
     return q if rotated is None else rotated, new_lengths
@@ -154,16 +143,22 @@ def _count(new: New, places: Places, cache: Cache) -> int:
     """Of each sequence's new tokens, as far as the host can tell."""
     if new.k is None or new.v is None or places.cache_seqlens is None:
         raise ValueError("k, v, rotary_cos and rotary_sin each need all of k, v and cache_seqlens")
+    for name, tokens, pages in (("k", new.k, cache.k), ("v", new.v, cache.v)):
+        if tokens.shape[-2:] != pages.shape[2:]:
+            raise ValueError(f"{name} has shape {list(tokens.shape)}; it must end as {name}_cache's does")
     count = new.k.shape[1] if new.cu_seqlens_k_new is None and new.k.dim() == 4 else 0
     if count > cache.capacity:
         raise ValueError(f"k has {count} tokens, but the cache holds only {cache.capacity}")
     return count
 
 
-def _sources(places: Places, new: New) -> dict[str, str]:
-    """The arguments that the library's are made from."""
+def _in_their_names(message: str, places: Places, new: New) -> str:
+    """It may be about an earlier step, so the library's names may stand anywhere."""
+    derived = places.cache_leftpad is not None or places.cache_batch_idx is not None
+    if derived or message.startswith("an earlier call"):  # the value may stand for another
+        message = message.replace(f" holds {_REFUSED} ", " holds a bad value ")
     table = places.table_name
-    return {
+    sources = {
         "seqlens_kv": "cache_seqlens" if places.cache_leftpad is None else "cache_leftpad or cache_seqlens",
         "page_table": table if places.cache_batch_idx is None else f"cache_batch_idx or {table}",
         "positions or seqlens_kv": "cache_seqlens" if new.rotary_seqlens is None else "rotary_seqlens",
@@ -171,6 +166,7 @@ def _sources(places: Places, new: New) -> dict[str, str]:
         "cos": "rotary_cos",
         "sin": "rotary_sin",
     }
+    return re.sub(r"positions or seqlens_kv|\w+", lambda word: sources.get(word[0], word[0]), message)
 
 
 class _Batch(NamedTuple):

@@ -1,6 +1,6 @@
 """FlashAttention-3's functions, with its signatures and conventions. Only the import changes.
 
-They are FlashAttention-2's, except that there is no dropout or ALiBi, and lse is -inf where a query sees no key.
+They are FlashAttention-2's, but with no dropout or ALiBi, and with an lse of -inf where a query sees no key.
 `pack_gqa`, `sm_margin` and `scheduler_metadata` only tune FlashAttention's kernels, and change nothing here.
 """
 

@@ -40,8 +40,9 @@ def flash_attn_func(
         attention_chunk: if not 0, the keys are cut into chunks of this size, and a query sees only its own.
     """
     return flash_attn_varlen_func(
-        q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv, q_descale, k_descale, v_descale,
-        window_size, attention_chunk, softcap, deterministic=deterministic, return_attn_probs=return_attn_probs,
+        q, k, v, None, None, None, None, None, None, softmax_scale, causal, qv,
+        q_descale, k_descale, v_descale, window_size, attention_chunk, softcap,
+        deterministic=deterministic, return_attn_probs=return_attn_probs,
     )  # fmt: skip
 
 
@@ -127,7 +128,7 @@ def flash_attn_varlen_func(
 def flash_attn_combine(
     out_partial: Tensor, lse_partial: Tensor, out: Tensor | None = None, out_dtype: torch.dtype | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Joins [parts, batch, tokens, heads, dim] by lse of [parts, batch, tokens, heads], and gives their lse too."""
+    """The `(out, lse)` of parts, which are [parts, batch, tokens, heads, dim] and the same without dim."""
     if out_partial.dim() != 5 or lse_partial.shape != out_partial.shape[:-1]:
         shapes = f"{list(out_partial.shape)} and {list(lse_partial.shape)}"
         raise ValueError(

@@ -54,8 +54,8 @@ def flash_attn_with_kvcache(
         rotary_seqlens: [batch], the position of each sequence's first new token. By default `cache_seqlens`.
 
     Returns:
-        `out`, or with `return_softmax_lse` `(out, lse, empty, empty)`. In the last two, FlashAttention-3 gives
-        the parts of keys that it has split.
+        `out`, or with `return_softmax_lse` `(out, lse, empty, empty)`. In the last two, FlashAttention-3
+        gives the parts of keys that it has split.
     """
     keywords = translate(softmax_scale, causal, window_size, softcap, None, fixes_splits(num_splits))
     keywords.update(descales(q, q_descale, k_descale, v_descale))

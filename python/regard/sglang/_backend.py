@@ -57,7 +57,7 @@ def _unfit(runner: Any, trees: bool, deterministic: bool) -> dict[str, Any]:
     config, pools = runner.model_config, _plain_pools(runner.token_to_kv_pool)
     eight_bits = runner.kv_cache_dtype == torch.float8_e4m3fn and runner.dtype != torch.float32
     return {
-        "a draft model; name another back end with --speculative-draft-attention-backend": runner.is_draft_worker,
+        "a draft model; give it another --speculative-draft-attention-backend": runner.is_draft_worker,
         "an encoder-decoder model": config.is_encoder_decoder,
         "chunked local attention": config.is_local_attention_model,
         "a window that keeps the prompt": getattr(runner, "prefill_aware_swa", False),

@@ -15,7 +15,7 @@ from regard._engines.steps import Step
 class Metadata:
     step: Step
     windowed: Step
-    """For the layers whose cache is a pool of its own, with other slots. Without such a pool, it is `step`."""
+    """For the layers that have a pool of their own, with other slots. Without one, it is `step`."""
 
 
 @dataclass

@@ -40,6 +40,6 @@ def is_batch_invariant(config: VllmConfig) -> bool:
         return False
     if config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching:
         raise ValueError(
-            "VLLM_BATCH_INVARIANT with Regard needs --no-enable-chunked-prefill and --no-enable-prefix-caching"
+            "batch invariance with Regard needs --no-enable-chunked-prefill and --no-enable-prefix-caching"
         )
     return True

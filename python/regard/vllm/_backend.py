@@ -52,7 +52,7 @@ class RegardImpl(Layer, AttentionImpl):
         if self.dcp_world_size == 1:
             self.scores.over_cache(q, cache, step, step.causal, out)
             return
-        # All ranks' heads see this rank's share of the old keys. Then its own heads see the new keys, and sinks.
+        # All ranks' heads see this rank's share of the old keys. Its own then see the new keys and sinks.
         group = get_dcp_group()
         all_heads = group.all_gather(q.contiguous(), dim=1)
         share, share_lse = self.scores._replace(sinks=None).over_cache(
