@@ -29,7 +29,7 @@ def configured(model, dtype="bfloat16", **settings):
     settings = {"block_size": 16, "max_model_len": CONTEXT, "skip_tokenizer_init": True} | settings
     arguments = EngineArgs(model, attention_backend="REGARD", dtype=dtype, enforce_eager=True, **settings)
     config = arguments.create_engine_config()
-    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype), torch.no_grad():
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         yield config
 
 

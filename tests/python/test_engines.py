@@ -7,6 +7,7 @@ import math
 import subprocess
 import sys
 import tomllib
+import weakref
 from functools import partial
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -141,7 +142,7 @@ def test_vllm_with_latent_attention(device, rotary, eight_bits):
     def forward(q, k, v, slots, metadata):
         store_latent(v[:, 0], k[..., 512:], cache, slots, scale)
         step = Step(metadata.starts, metadata.lengths, metadata.table, metadata.longest)
-        return Scores(0.05).over_cache(q, open_latent(cache, 512, scale), step, True)
+        return Scores(0.05).over_cache(q, open_latent(cache, 512, scale), step, True)[0]
 
     for step, out in vllm_steps(traffic, forward):
         traffic.check(step, out, (scale, scale) if eight_bits else None, scale=0.05)
@@ -158,6 +159,15 @@ def test_a_vllm_encoder_sees_both_ways_and_has_no_cache(device):
     for counts in ({0: 21, 1: 5}, {2: 30}):
         step = traffic.step(counts)
         traffic.check(step, graph.run(step), scale=0.2, causal=False, window=(4, 4))
+
+
+def test_a_cache_that_vllm_drops_is_freed_at_once():
+    impl, cache = Layer(4, 64, 0.2), torch.zeros(2, 4, 16, 128)
+    impl.open(SimpleNamespace(_k_scale=None, _v_scale=None), cache)
+    storage = weakref.ref(cache.untyped_storage())
+    assert storage() is not None
+    del cache
+    assert storage() is None
 
 
 def test_what_vllm_may_pass_in_a_step_is_honoured_or_refused():
@@ -311,6 +321,15 @@ def test_what_an_sglang_layer_asks_is_honoured_or_refused(layer, keywords, name)
     traffic = Traffic("cpu", 1)
     with pytest.raises(NotImplementedError, match=name):
         Sglang(traffic, **layer).extend(traffic.step(STEPS[0]), **keywords)
+
+
+def test_sglang_may_compile_its_model():
+    traffic = Traffic("cpu", 1)
+    engine = Sglang(traffic)
+    engine.backend.forward_decode = torch.compile(engine.backend.forward_decode, backend="aot_eager")
+    for _ in range(2):
+        step = traffic.step({0: 1, 2: 1})
+        traffic.check(step, engine.replay(step), scale=0.1)
 
 
 def test_sglang_refuses_a_window_over_a_tree():

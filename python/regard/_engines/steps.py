@@ -1,12 +1,18 @@
-"""One step of an engine, as calls of Regard. New tokens are [tokens, heads, dim], perhaps with padding."""
+"""One step of an engine, as calls of Regard. New tokens are [tokens, heads, dim], perhaps with padding.
 
+Without a graph this runs in every layer. So it enters below the public functions, whose many keywords would
+cost more than all else that a plug-in does.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from regard.torch import WorkList, append, attention
+from regard.torch import WorkList
+from regard.torch._append import _launch as launch_append
+from regard.torch._attention import attend_as_given
 
 
 @dataclass
@@ -31,20 +37,23 @@ class Cache(NamedTuple):
     k_descale: Tensor | None = None
     v_descale: Tensor | None = None
 
-    @classmethod
-    def of(cls, k: Tensor, v: Tensor, k_scale: Tensor | None, v_scale: Tensor | None) -> "Cache":
+    def scaled(self, k_scale: Tensor | None, v_scale: Tensor | None) -> "Cache":
         """The engines' layers have scales whatever the cache's type, and apply them only to 8 bits."""
-        return cls(k, v, k_scale, v_scale) if k.dtype == torch.float8_e4m3fn else cls(k, v)
+        return Cache(self.k, self.v, k_scale, v_scale) if self.k.itemsize == 1 else self
 
     def store(self, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
         """v is None where it is a part of k. The tokens or the slots may have more padding than the other."""
         if k.shape[0] != slots.shape[0]:
             count = min(k.shape[0], slots.shape[0])
             k, v, slots = k[:count], None if v is None else v[:count], slots[:count]
-        v_cache, v_descale = (None, None) if v is None else (self.v, self.v_descale)
-        append(
-            k, v, self.k, v_cache, layout="thd", slots=slots, k_descale=self.k_descale, v_descale=v_descale
-        )
+        tensors = {"k": k, "k_cache": self.k, "slots": slots}
+        if self.k_descale is not None:
+            tensors["k_descale"] = self.k_descale
+        if v is not None:
+            tensors["v"], tensors["v_cache"] = v, self.v
+            if self.v_descale is not None:
+                tensors["v_descale"] = self.v_descale
+        launch_append(tensors, "thd", False, False)  # with no rotary embedding
 
 
 class Scores(NamedTuple):
@@ -60,11 +69,19 @@ class Scores(NamedTuple):
 
     def over_cache(
         self, q: Tensor, cache: Cache, step: Step, causal: bool, out: Tensor | None = None, lse: bool = False
-    ) -> Any:
-        return self._attend(
-            q, cache.k, cache.v, step, causal, out, lse, seqlens_kv=step.lengths, page_table=step.table,
-            k_descale=cache.k_descale, v_descale=cache.v_descale,
-        )  # fmt: skip
+    ) -> Sequence[Tensor]:
+        """`[out]` or `[out, lse]`, as the next gives too."""
+        tensors = {
+            "q": q,
+            "k": cache.k,
+            "v": cache.v,
+            "seqlens_kv": step.lengths,
+            "page_table": step.table,
+            "out": out,
+        }
+        if cache.k_descale is not None or cache.v_descale is not None:
+            tensors["k_descale"], tensors["v_descale"] = cache.k_descale, cache.v_descale
+        return self._attend(tensors, step, causal, lse)
 
     def over_new_tokens(
         self,
@@ -75,25 +92,21 @@ class Scores(NamedTuple):
         causal: bool,
         out: Tensor | None = None,
         lse: bool = False,
-    ) -> Any:
+    ) -> Sequence[Tensor]:
         return self._attend(
-            q, k, v, step, causal, out, lse, cu_seqlens_kv=step.starts, max_seqlen_kv=step.longest
+            {"q": q, "k": k, "v": v, "cu_seqlens_kv": step.starts, "out": out}, step, causal, lse
         )
 
     def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        step: Step,
-        causal: bool,
-        out: Tensor | None,
-        lse: bool,
-        **keys: Any,
-    ) -> Any:
-        return attention(
-            q, k, v, layout="thd", scale=self.scale, causal=causal, window=(self.reach, self.reach),
-            alibi_slopes=self.alibi_slopes, softcap=self.softcap, sinks=self.sinks, cu_seqlens_q=step.starts,
-            max_seqlen_q=step.longest, draft_mask=step.draft_mask, out=out, work_list=step.work_list,
-            deterministic=self.deterministic, return_lse=lse, **keys,
-        )  # fmt: skip
+        self, tensors: dict[str, Tensor | None], step: Step, causal: bool, lse: bool
+    ) -> Sequence[Tensor]:
+        scale, reach, softcap, tensors["alibi_slopes"], tensors["sinks"], deterministic = self
+        tensors["cu_seqlens_q"], tensors["draft_mask"] = step.starts, step.draft_mask
+        # fmt: off
+        options = {
+            "layout": "thd", "scale": scale, "causal": causal, "window_left": reach, "window_right": reach,
+            "softcap": softcap, "dropout_p": 0.0, "max_seqlen_q": step.longest,
+            "deterministic": deterministic,
+        }
+        # fmt: on
+        return attend_as_given(options, tensors, lse, step.work_list)

@@ -26,6 +26,7 @@ class Layers:
     ) -> None:
         self.token_to_kv_pool, self.batches = pool, batches
         self.latent, self.deterministic = latent, deterministic
+        self._views: dict[int, tuple[object, Cache]] = {}
 
     def init_forward_metadata(self, forward_batch: Any) -> None:
         self.forward_metadata = self.batches.eager(forward_batch)
@@ -70,24 +71,26 @@ class Layers:
             # The model has stored the latent vectors, and has expanded them into k and v.
             if k is None or v is None or any(forward_batch.extend_prefix_lens_cpu):
                 raise NotImplementedError("regard takes expanded latent attention only with no cached prefix")
-            out = scores.over_new_tokens(q, k, v, step, causal, out)
-            return out.flatten(1)
+            return scores.over_new_tokens(q, k, v, step, causal, out)[0].flatten(1)
 
         to_windowed = self.batches.to_windowed
         if to_windowed is not None and self.token_to_kv_pool.layers_mapping[layer.layer_id][1]:
             step, slots = self.forward_metadata.windowed, to_windowed(slots)
         if save_kv_cache and k is not None:
             cache.store(k, None if self.latent else v, slots)
-        out = scores.over_cache(q, cache, step, causal, out)
-        return out.flatten(1)
+        return scores.over_cache(q, cache, step, causal, out)[0].flatten(1)
 
     forward_decode = forward_extend
 
     def _open(self, layer: Any) -> Cache:
         k, v = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
-        k, v = self._as_pages(k), self._as_pages(v)
+        where = k.data_ptr(), v.data_ptr(), k.shape
+        known, cache = self._views.get(layer.layer_id, (None, None))
+        if cache is None or known != where:  # making views is slow
+            cache = Cache(self._as_pages(k), self._as_pages(v))
+            self._views[layer.layer_id] = where, cache
         # SGLang's models write a latent cache themselves too, and do not scale it.
-        return Cache(k, v) if self.latent else Cache.of(k, v, layer.k_scale, layer.v_scale)
+        return cache if self.latent else cache.scaled(layer.k_scale, layer.v_scale)
 
     def _as_pages(self, buffer: Tensor) -> Tensor:
         """From [slots, heads, dim], or [pages, heads, page size, dim]."""

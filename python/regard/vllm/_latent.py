@@ -67,10 +67,8 @@ class RegardMLAImpl(MLACommonImpl):
         q = torch.cat(q, -1) if isinstance(q, tuple) else q
         cache = open_latent(kv_c_and_k_pe_cache, self.kv_lora_rank, layer._k_scale)
         step, causal = attn_metadata.decode.step, attn_metadata.causal
-        if not self.need_to_return_lse_for_decode:
-            return self.scores.over_cache(q, cache, step, causal), None
-        out, lse = self.scores.over_cache(q, cache, step, causal, lse=True)
-        return out, lse.T
+        out, *lse = self.scores.over_cache(q, cache, step, causal, lse=self.need_to_return_lse_for_decode)
+        return out, lse[0].T if lse else None
 
 
 class RegardMLAMetadataBuilder(MLACommonMetadataBuilder):

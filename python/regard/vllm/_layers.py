@@ -55,10 +55,13 @@ class Layer:
 
     def open(self, layer: Any, kv_cache: Tensor) -> Cache:
         """vLLM's is [pages, heads, page size, k's dim + v's], in any order in memory."""
-        pages = _typed(kv_cache).transpose(1, 2)
-        k, v = pages.split_with_sizes((self.head_size, pages.shape[3] - self.head_size), 3)
-        # A module's buffers are slow to read, so only an 8-bit cache does.
-        return Cache(k, v, layer._k_scale, layer._v_scale) if k.itemsize == 1 else Cache(k, v)
+        # Making views is slow, and the tensor keeps them so that they are freed with it.
+        cache: Cache | None = kv_cache.__dict__.get("_regard_views")
+        if cache is None:
+            pages = _typed(kv_cache.detach()).transpose(1, 2)
+            k, v = pages.tensor_split([self.head_size], 3)
+            cache = kv_cache.__dict__["_regard_views"] = Cache(k, v)
+        return cache.scaled(layer._k_scale, layer._v_scale)
 
     def do_kv_cache_update(
         self, layer: Any, key: Tensor, value: Tensor, kv_cache: Tensor, slot_mapping: Tensor
@@ -95,13 +98,13 @@ class Layer:
 def store_latent(latent: Tensor, rotary: Tensor, kv_cache: Tensor, slots: Tensor, scale: Tensor) -> None:
     """A row of the cache, [pages, page size, dim], is a token's latent vector and then its rotary key."""
     first, second = _typed(kv_cache).unsqueeze(2).split_with_sizes((latent.shape[1], rotary.shape[2]), 3)
-    cache = Cache.of(first, second, scale, scale)
+    cache = Cache(first, second).scaled(scale, scale)
     cache.store(latent.unsqueeze(1), rotary if rotary.shape[2] else None, slots.flatten())
 
 
 def open_latent(kv_cache: Tensor, rank: int, scale: Tensor) -> Cache:
     k = _typed(kv_cache).unsqueeze(2)
-    return Cache.of(k, k.narrow(3, 0, rank), scale, scale)
+    return Cache(k, k.narrow(3, 0, rank)).scaled(scale, scale)
 
 
 def _typed(kv_cache: Tensor) -> Tensor:
