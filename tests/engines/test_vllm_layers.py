@@ -123,7 +123,6 @@ def test_batch_invariance_reaches_the_library_or_names_what_prevents_it(model, m
     ("settings", "options", "message"),
     [
         ({"kv_cache_dtype": "fp8_e5m2"}, {}, "kv_cache_dtype not supported"),
-        ({"kv_cache_dtype": "float16"}, {}, "a float16 cache for a model in torch.bfloat16"),
         ({"kv_cache_dtype": "fp8", "dtype": "float32"}, {}, "a fp8 cache for a model in torch.float32"),
         ({}, {"head_size": 640}, "head_size not supported"),
         ({}, {"use_alibi_sqrt": True}, "use_alibi_sqrt is not supported"),

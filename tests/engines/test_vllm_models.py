@@ -16,7 +16,7 @@ from whole_models import (
     save_random,
 )
 
-from regard.vllm import RegardMLAPrefillBackend
+from regard.vllm import RegardBackend, RegardMLAPrefillBackend
 
 SETTINGS = {"attention_backend": "REGARD", "dtype": "float32", "enforce_eager": True, "block_size": 16}
 SETTINGS |= {"max_model_len": 256, "max_num_seqs": 3, "kv_cache_memory_bytes": 2**26}
@@ -53,10 +53,19 @@ def test_a_pretrained_model_gives_transformers_tokens():
     check(PRETRAINED, pretrained_prompts(), 16, max_num_batched_tokens=24)
 
 
-def test_drafts_are_verified():
+def spy(monkeypatch, owner, name):
+    """Gives a list that grows with each call."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(name) or method(*a, **k))
+    return calls
+
+
+def test_drafts_are_verified(monkeypatch):
+    steps = spy(monkeypatch, RegardBackend.get_builder_cls(), "build")
     prompts = [prompt[:8] * 3 for prompt in pretrained_prompts()[:2]]
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 3}
     check(PRETRAINED, prompts, 12, speculative_config=drafts)
+    assert 0 < len(steps) < 12
 
 
 @pytest.mark.parametrize("name", ["window and softcap", "alibi"])
@@ -73,10 +82,7 @@ def test_a_models_options(name, tmp_path, monkeypatch):
 
 def test_latent_attention(tmp_path, monkeypatch):
     """The longest prompt is expanded in two steps, and the short ones meet the latent cache."""
-    chunks, run = [], RegardMLAPrefillBackend.run_prefill_context_chunk
-    monkeypatch.setattr(
-        RegardMLAPrefillBackend, "run_prefill_context_chunk", lambda *a, **k: chunks.append(1) or run(*a, **k)
-    )
+    chunks = spy(monkeypatch, RegardMLAPrefillBackend, "run_prefill_context_chunk")
     prompts = random_prompts(5, 150, 400, 33)
     settings = {"attention_backend": "REGARD_MLA", "max_model_len": 512, "max_num_batched_tokens": 300}
     check(save_random("latent", tmp_path), prompts, skip_tokenizer_init=True, **settings)

@@ -142,7 +142,7 @@ class RegardMLAPrefillBackend(MLAPrefillBackend):
 
     def run_prefill_context_chunk(
         self, chunk: Any, q: Tensor, k: Tensor, v: Tensor, out: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Any:
         return attention(
             q, k, v, cu_seqlens_q=chunk.query_start_loc, cu_seqlens_kv=chunk.cu_seq_lens,
             max_seqlen_q=chunk.max_query_len, max_seqlen_kv=chunk.max_seq_len, out=out, return_lse=True,
