@@ -26,12 +26,13 @@ _DENSE = {
     "n_group": 1,
     "topk_group": 1,
 }
+_GEMMA = {"num_key_value_heads": 2, "head_dim": 64, "hidden_act": "gelu_pytorch_tanh"}
+_GEMMA["final_logit_softcapping"] = None  # whose kernel Triton cannot interpret
 RANDOM = {
     "one key-value head": ("llama", _DECODER | {"num_key_value_heads": 1}),
     "window and softcap": (
         "gemma2",
-        _DECODER
-        | {"num_key_value_heads": 2, "head_dim": 64, "sliding_window": 12, "attn_logit_softcapping": 1.0},
+        _DECODER | _GEMMA | {"sliding_window": 12, "attn_logit_softcapping": 1.0},
     ),
     "alibi": ("bloom", _SMALL),
     "latent": ("deepseek_v3", _DECODER | _LATENT | _DENSE | {"num_key_value_heads": 4}),
