@@ -9,7 +9,9 @@ def register():
     sys.modules.setdefault("vllm._custom_ops", SimpleNamespace(rotary_embedding=None))
 
     from sglang.kernels.ops.speculative import cache_locs, spec_tree
+    from sglang.srt.layers.rotary_embedding import factory
 
-    cache_locs._is_xpu = spec_tree._is_xpu = (
-        True  # so that Triton places, builds and verifies trees of drafts
-    )
+    # Triton then places, builds and verifies trees of drafts.
+    cache_locs._is_xpu = spec_tree._is_xpu = True
+    # DeepSeek's rotary embedding for the CPU takes only YaRN. The last argument is the device.
+    factory.get_rope_cpu = lambda *arguments: factory.get_rope(*arguments[:-1])

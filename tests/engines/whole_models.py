@@ -20,7 +20,8 @@ _LATENT = {
     "q_lora_rank": None,
 }
 _DENSE = {
-    "first_k_dense_replace": 2,
+    "first_k_dense_replace": 3,
+    "moe_layer_freq": 1,
     "n_routed_experts": 4,
     "num_experts_per_tok": 2,
     "n_group": 1,
