@@ -1,5 +1,6 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make test     every linter and test; each of CHECKS is a target too
+# make test-gpu conformance, the sanitizers and the frameworks' tests on an NVIDIA GPU
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make test-engines  the plug-ins under the real vLLM and SGLang, which take 20 GB; or test-vllm, test-sglang
 # make bench    measure speed and memory, and rewrite the docs' tables and plots
@@ -36,7 +37,7 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
+.PHONY: run test test-gpu test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -125,6 +126,16 @@ test-sanitized: test-packages $(BUILD_TOOLS)
 
 test-arm: arm-build
 	$(CTEST) --test-dir build/arm --label-regex arm
+
+test-gpu: installed $(TEST_TOOLS)
+	$(PIP) install --constraint requirements/test.txt 'jax[cuda13]'
+	regard check
+	regard check --large --backend auto
+	for tool in memcheck racecheck; do \
+	  compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
+	    regard check --backend auto --quick --jobs 1 --timeout 100 || exit; \
+	done
+	python -m pytest --quiet -k cuda --require-gpu
 
 test-amd: test-packages $(BUILD_TOOLS)
 	cmake -B build/amd --log-level=WARNING $(foreach switch,TESTS HIP_TESTS TILE_HIP,-DREGARD_$(switch)=ON) \

@@ -21,6 +21,18 @@ pytest.register_assert_rewrite("accuracy", "models")
 _DEVICES = {"reference": "cpu", "cpu": "cpu", "hopper": "cuda", "tile": "cuda"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail the tests that find no GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if report.skipped and item.config.getoption("--require-gpu") and "needs a GPU" in str(report.longrepr):
+        report.outcome = "failed"
+    return report
+
+
 def _require_gpu():
     if not torch.cuda.is_available():
         pytest.skip("needs a GPU, and PyTorch finds none")

@@ -281,7 +281,7 @@ def test_a_decoding_step_is_two_of_regards_operators_and_none_of_pytorchs(form):
 
 
 @pytest.mark.parametrize("form", ["plain", "blocks"])
-def test_a_decoding_step_takes_at_most_three_launches(gpu, form):
+def test_a_decoding_step_launches_only_the_append_and_the_attention(gpu, form):
     step = decoding_step(gpu, form)
     step()
     torch.cuda.synchronize()
@@ -290,7 +290,9 @@ def test_a_decoding_step_takes_at_most_three_launches(gpu, form):
         torch.cuda.synchronize()
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     launches = [event.name for event in on_gpu if not event.is_user_annotation]
-    assert 2 <= len(launches) <= 3, launches
+    assert len(launches) == 4, launches
+    for name, kernel in zip(launches, ("append_tokens", "decode_", "merge_", "finish_results"), strict=True):
+        assert kernel in name
 
 
 def test_autocast_converts_nothing(device):

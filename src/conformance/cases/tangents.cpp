@@ -1,4 +1,6 @@
 // Forward mode and the second pass.
+#include <cmath>
+
 #include "conformance/cases/catalogue.hpp"
 
 namespace regard::conformance {
@@ -43,8 +45,10 @@ void add_hard_tangents(Catalogue& all) {
   all.in_each_type("drifting-mean", {30, 700, 64}, [](Case& c) {
     c.tangents = "b";
     c.float32_bias = true;
-    c.bias = {"111k", [](const Element& e) { return static_cast<float>(e.column / 100) * 4; }};
-    c.key_tangents = [](const Element& e) { return static_cast<float>(e.column / 100) * 20 + e.noise; };
+    c.bias = {"111k", [](const Element& e) { return std::floor(static_cast<float>(e.column) / 100) * 4; }};
+    c.key_tangents = [](const Element& e) {
+      return std::floor(static_cast<float>(e.column) / 100) * 20 + e.noise;
+    };
   });
   all.in_each_type("huge-bias", {40, 100, 64}, [](Case& c) {
     c.tangents = "qkv";
