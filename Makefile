@@ -35,6 +35,8 @@ IN_RELEASE_BUILD := --no-deps --no-build-isolation --config-settings=build-dir=b
 # The second and third builds have only the cpu back end, and show that it needs no GPU toolchain.
 CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HIP HOPPER CUDNN,-DREGARD_$(switch)=OFF) \
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
+# The library expects one of its calls to CUDA to fail. docs/hopper.md says why racecheck leaves `hopper` out.
+SANITIZE := compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
 .PHONY: run test test-gpu test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
@@ -131,10 +133,8 @@ test-gpu: installed $(TEST_TOOLS)
 	$(PIP) install --constraint requirements/test.txt 'jax[cuda13]'
 	regard check
 	regard check --large --backend auto
-	for tool in memcheck racecheck; do \
-	  compute-sanitizer --tool $$tool --target-processes all --error-exitcode 1 \
-	    regard check --backend auto --quick --jobs 1 --timeout 100 || exit; \
-	done
+	$(SANITIZE) --tool memcheck regard check --backend auto --quick --jobs 1 --timeout 100
+	$(SANITIZE) --tool racecheck regard check --backend tile: --backend decode: --only '^step/' --timeout 100
 	python -m pytest --quiet -k cuda --require-gpu
 
 test-amd: test-packages $(BUILD_TOOLS)

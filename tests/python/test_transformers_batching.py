@@ -53,6 +53,17 @@ def test_graphs_and_overlap(gpu, settings):
     test_half_precision(gpu, **settings)
 
 
+def test_a_busy_default_stream_does_not_clear_the_first_step(gpu, monkeypatch):
+    reset = _batching._Inputs.reset
+
+    def late_reset(inputs):
+        torch.cuda._sleep(200_000_000)
+        reset(inputs)
+
+    monkeypatch.setattr(_batching._Inputs, "reset", late_reset)
+    test_half_precision(gpu)
+
+
 @torch.no_grad()
 def test_a_graph_may_replay_the_arguments_of_an_earlier_step(monkeypatch):
     """As a CUDA graph does: later steps are padded to the same sizes, and change only tensors in place."""

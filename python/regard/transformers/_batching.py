@@ -123,8 +123,10 @@ class _Inputs(ContinuousBatchingIOs):
         self._load(lengths, tables, all(future.query_length == 1 for future in self.requests_in_batch))
 
     def _transfer_inputs(self, other: Any, *arguments: Any, **keywords: Any) -> None:
-        super()._transfer_inputs(other, *arguments, **keywords)
+        # This comes first because it waits for the default stream. transformers clears the device's inputs
+        # there and copies them on another, so on a busy GPU the clearing could overtake the first step's.
         other._load(self._lengths, self._tables, self._decoding)
+        super()._transfer_inputs(other, *arguments, **keywords)
 
     def _load(self, lengths: Tensor, tables: Tensor, decoding: bool) -> None:
         self._lengths, self._tables, self._decoding = self._placed(lengths), self._placed(tables), decoding
