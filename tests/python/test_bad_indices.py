@@ -103,7 +103,7 @@ def test_a_bad_value_gives_nan_and_fails_one_later_call(named, fault, captured):
     make, argument, place, value, faulty = FAULTS[fault]
     call = make(3 if named == "decode" else 200)
     if named == "decode" and "segment_ids_q" in call:
-        with pytest.raises(regard.Unsupported, match="segment.ids"):
+        with pytest.raises(regard.Unsupported, match=r"segment[ _]ids"):
             results_of(call, named)
         return
     sound_results, sound_value = results_of(call, named), call[argument][place].item()
