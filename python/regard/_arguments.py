@@ -40,6 +40,10 @@ DEFAULTS: Options = {
     for a in ARGUMENTS.values()
     if a.kind != "tensor"
 }
+GRADIENT_OF, TANGENT_OF = (
+    {name: derivative for derivative, name in names.items()} for names in (GRADIENTS, TANGENTS)
+)
+COTANGENTS = ("dout", "dlse")
 FORWARD_OVER_FORWARD = "attention has no forward-mode derivative of its forward-mode one; make either reverse"
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 
@@ -60,6 +64,11 @@ def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[
     check_options(options)
     given = {name: keywords[name] for name in INPUTS if keywords.get(name) is not None}
     return options, {"q": q, "k": k, "v": v, **given}
+
+
+def forward_call(tensors: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """The problem's inputs, forward's results, and these others."""
+    return {name: tensor for name, tensor in tensors.items() if name in (*INPUTS, "out", "stats", *others)}
 
 
 def results_for(return_lse: bool, return_max_scores: bool) -> tuple[str, ...]:

@@ -12,13 +12,19 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from regard._arguments import FORWARD_OVER_FORWARD, GRADIENTS, INPUTS, OUTPUT_TANGENTS, TANGENTS
+from regard._arguments import (
+    COTANGENTS,
+    FORWARD_OVER_FORWARD,
+    GRADIENT_OF,
+    GRADIENTS,
+    INPUTS,
+    OUTPUT_TANGENTS,
+    TANGENT_OF,
+    TANGENTS,
+    forward_call,
+)
 from regard.jax._operation import Arrays, Operation
 from regard.jax._primitive import bind, primitive
-
-_COTANGENTS = ("dout", "dlse")
-_TANGENT_OF = {name: tangent for tangent, name in TANGENTS.items()}
-_GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
 
 def _run(operation: Operation, kind: str, arrays: Arrays, results: Iterable[str]) -> Arrays:
@@ -28,31 +34,26 @@ def _run(operation: Operation, kind: str, arrays: Arrays, results: Iterable[str]
     return bind(changed, arrays) if changed.results else {}
 
 
-def _only(arrays: Arrays, *names: str) -> Arrays:
-    """The problem's inputs, forward's results, and these."""
-    return {name: array for name, array in arrays.items() if name in (*INPUTS, "out", "stats", *names)}
-
-
 def _nonzero(names: Iterable[str], values: Sequence[Any]) -> Arrays:
     return {name: value for name, value in zip(names, values, strict=True) if type(value) is not ad.Zero}
 
 
 def _tangents_in(moving: Arrays) -> Arrays:
     """Those of the problem's inputs, under their own names."""
-    for name in moving.keys() & set(INPUTS) - _TANGENT_OF.keys():
+    for name in moving.keys() & set(INPUTS) - TANGENT_OF.keys():
         if jnp.issubdtype(moving[name].dtype, jnp.floating):
             raise NotImplementedError(f"attention has no gradient for {name}; stop it, or learn a bias")
-    return {_TANGENT_OF[name]: value for name, value in moving.items() if name in _TANGENT_OF}
+    return {TANGENT_OF[name]: value for name, value in moving.items() if name in TANGENT_OF}
 
 
 def _tangent(operation: Operation, arrays: Arrays, tangents: Arrays) -> Arrays:
-    return _run(operation, "tangent", _only(arrays) | tangents, OUTPUT_TANGENTS) if tangents else {}
+    return _run(operation, "tangent", forward_call(arrays) | tangents, OUTPUT_TANGENTS) if tangents else {}
 
 
 def _second(operation: Operation, arrays: Arrays, tangents: Arrays, results: Iterable[str]) -> Arrays:
     if not tangents:
         return {}
-    call = _only(arrays, *_COTANGENTS) | tangents | _tangent(operation, arrays, tangents)
+    call = forward_call(arrays, *COTANGENTS) | tangents | _tangent(operation, arrays, tangents)
     return _run(operation, "second", call, results)
 
 
@@ -74,14 +75,14 @@ def _move_forward(operation: Operation, arrays: Arrays, moving: Arrays) -> tuple
     if arrays["k"].dtype == jnp.float8_e4m3fn:
         raise ValueError("k is float8_e4m3fn under differentiation, but such a cache is for forward only")
     results = bind(operation._replace(results=tuple(dict.fromkeys((*operation.results, "stats")))), arrays)
-    moved = _tangent(operation, _only(arrays | results), tangents)
+    moved = _tangent(operation, forward_call(arrays | results), tangents)
     return results, {name.removeprefix("t"): value for name, value in moved.items()}
 
 
 def _move_backward(operation: Operation, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
     moved = _second(operation, arrays, _tangents_in(moving), operation.results)
-    if flowing := _among(moving, _COTANGENTS):
-        moved = _sum(moved, _run(operation, "backward", _only(arrays) | flowing, operation.results))
+    if flowing := _among(moving, COTANGENTS):
+        moved = _sum(moved, _run(operation, "backward", forward_call(arrays) | flowing, operation.results))
     return bind(operation, arrays), moved
 
 
@@ -102,7 +103,7 @@ def _move_tangent(operation: Operation, arrays: Arrays, moving: Arrays) -> tuple
 
 
 def _move_second(operation: Operation, arrays: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-    if _tangents_in(moving) or _among(moving, _COTANGENTS):
+    if _tangents_in(moving) or _among(moving, COTANGENTS):
         raise NotImplementedError("attention has no third derivative")
     return bind(operation, arrays), _second(operation, arrays, _among(moving, TANGENTS), operation.results)
 
@@ -127,7 +128,7 @@ def _jvp(
 
 
 def _gradient_names(tangents: Iterable[str]) -> dict[str, str]:
-    return {name: _GRADIENT_OF[TANGENTS[name]] for name in tangents if name in TANGENTS}
+    return {name: GRADIENT_OF[TANGENTS[name]] for name in tangents if name in TANGENTS}
 
 
 def _transpose(
@@ -136,14 +137,14 @@ def _transpose(
     known = {name: v for name, v in zip(names, values, strict=True) if not ad.is_undefined_primal(v)}
     wanted = _gradient_names(name for name in names if name not in known)
     if operation.kind == "tangent":
-        flowing = _nonzero(_COTANGENTS, cotangents)
-        found = _run(operation, "backward", _only(known) | flowing, wanted.values()) if flowing else {}
+        flowing = _nonzero(COTANGENTS, cotangents)
+        found = _run(operation, "backward", forward_call(known) | flowing, wanted.values()) if flowing else {}
     else:
         tangents = _tangents_in(_nonzero(map(GRADIENTS.__getitem__, operation.results), cotangents))
         if operation.kind == "backward":
             found, wanted = (
                 _tangent(operation, known, tangents),
-                dict(zip(_COTANGENTS, OUTPUT_TANGENTS, strict=True)),
+                dict(zip(COTANGENTS, OUTPUT_TANGENTS, strict=True)),
             )
         else:
             found = _second(operation, known, tangents, wanted.values())
@@ -169,7 +170,7 @@ def _transpose_curvature(
 ) -> list[Any]:
     arrays, flowing = (
         dict(zip(names, values[len(directions) :], strict=True)),
-        _nonzero(_COTANGENTS, cotangents),
+        _nonzero(COTANGENTS, cotangents),
     )
     linear = [name for name, value in zip(directions, values, strict=False) if ad.is_undefined_primal(value)]
     wanted = _gradient_names(linear)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from regard._arguments import GRADIENTS, Options, environment_flag, results_for
+from regard._arguments import GRADIENT_OF, Options, environment_flag, results_for
 from regard._native import quick_environment_flag
 from regard.torch._higher_order import saved_for_jvp, tangents_in, tangents_of_outputs
 from regard.torch._launch import Names, Tensors, launch
@@ -19,8 +19,6 @@ from regard.torch._private import (
     needs_dispatcher,
     register_derivative,
 )
-
-_GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
 
 def attend(
@@ -58,7 +56,7 @@ def needs_backward(tensors: Tensors) -> bool:
 def gradients_of(names: Iterable[str]) -> Names:
     """The names of these inputs' gradients."""
     try:
-        return tuple(map(_GRADIENT_OF.__getitem__, names))
+        return tuple(map(GRADIENT_OF.__getitem__, names))
     except KeyError as error:
         raise NotImplementedError(f"attention has no gradient for {error.args[0]}; detach it") from None
 

@@ -13,26 +13,29 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from regard._arguments import FORWARD_OVER_FORWARD, GRADIENTS, INPUTS, OUTPUT_TANGENTS, TANGENTS, Options
+from regard._arguments import (
+    COTANGENTS,
+    FORWARD_OVER_FORWARD,
+    GRADIENT_OF,
+    GRADIENTS,
+    INPUTS,
+    OUTPUT_TANGENTS,
+    TANGENT_OF,
+    TANGENTS,
+    Options,
+    forward_call,
+)
 from regard.torch._launch import Names, Tensors
 from regard.torch._operators import LIBRARY, OPERATORS, dispatch
 from regard.torch._private import Derivative, primal_of, register_derivative, with_outer_forward_mode
 
 _REUSED = ("out", "stats", *OUTPUT_TANGENTS)
-_COTANGENTS = ("dout", "dlse")
-_TANGENT_OF = {name: tangent for tangent, name in TANGENTS.items()}
-_GRADIENT_OF = {name: gradient for gradient, name in GRADIENTS.items()}
 
 Optionals = Sequence[Tensor | None]
 
 
 def _given(names: Iterable[str], values: Optionals) -> Tensors:
     return {name: value for name, value in zip(names, values, strict=False) if value is not None}
-
-
-def _only(tensors: Tensors, *names: str) -> Tensors:
-    """The problem's inputs, forward's results, and these."""
-    return {name: t for name, t in tensors.items() if name in (*INPUTS, "out", "stats", *names)}
 
 
 def _renamed(names: Mapping[str, str], name: str, kind: str) -> str:
@@ -44,17 +47,17 @@ def _renamed(names: Mapping[str, str], name: str, kind: str) -> str:
 def tangents_in(names: Iterable[str], tangents: Optionals) -> Tensors:
     """Those of the problem's inputs, under their own names."""
     given = _given(names, tangents)
-    return {_renamed(_TANGENT_OF, name, "derivative"): given[name] for name in given if name in INPUTS}
+    return {_renamed(TANGENT_OF, name, "derivative"): given[name] for name in given if name in INPUTS}
 
 
 def tangents_of_outputs(options: Options, tensors: Tensors) -> Tensors:
-    results = dispatch("tangent", options, _only(tensors, *TANGENTS), OUTPUT_TANGENTS)
+    results = dispatch("tangent", options, forward_call(tensors, *TANGENTS), OUTPUT_TANGENTS)
     return dict(zip(OUTPUT_TANGENTS, results, strict=True))
 
 
 def _gradients(operation: str, options: Options, tensors: Tensors, inputs: Iterable[str]) -> Tensors:
     """By the names of those inputs."""
-    wanted = {name: _renamed(_GRADIENT_OF, name, "gradient") for name in inputs}
+    wanted = {name: _renamed(GRADIENT_OF, name, "gradient") for name in inputs}
     if not wanted:
         return {}
     if "dout" not in tensors:
@@ -123,11 +126,13 @@ class RegardGradients(_Node):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         moved, given = tangents_in(ctx.inputs, tangents), _given(ctx.inputs, tangents)
-        flowing = {name: given[name] for name in _COTANGENTS if name in given}
+        flowing = {name: given[name] for name in COTANGENTS if name in given}
         with saved_for_jvp(ctx) as tensors:
             terms = [_second(ctx.options, tensors | moved, _primals(ctx))] if moved else []
             if flowing:
-                terms.append(_gradients("backward", ctx.options, _only(tensors) | flowing, _primals(ctx)))
+                terms.append(
+                    _gradients("backward", ctx.options, forward_call(tensors) | flowing, _primals(ctx))
+                )
             return tuple(sum((term[name] for term in terms[1:]), terms[0][name]) for name in _primals(ctx))
 
 
@@ -135,11 +140,11 @@ class RegardTangents(_Node):
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         tensors, needed = _saved(ctx)
-        tensors |= _given(_COTANGENTS, cotangents)
+        tensors |= _given(COTANGENTS, cotangents)
         moved = [TANGENTS[name] for name in needed if name in TANGENTS]
-        first = _gradients("backward", ctx.options, _only(tensors, *_COTANGENTS), moved)
+        first = _gradients("backward", ctx.options, forward_call(tensors, *COTANGENTS), moved)
         second = _gradients("second", ctx.options, tensors, [name for name in needed if name in INPUTS])
-        return _in_order(ctx, second | {_TANGENT_OF[name]: first[name] for name in first})
+        return _in_order(ctx, second | {TANGENT_OF[name]: first[name] for name in first})
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
@@ -147,7 +152,7 @@ class RegardTangents(_Node):
         if any(name in INPUTS for name in given):
             raise NotImplementedError(FORWARD_OVER_FORWARD)
         with saved_for_jvp(ctx) as tensors:
-            return tuple(tangents_of_outputs(ctx.options, _only(tensors) | given).values())
+            return tuple(tangents_of_outputs(ctx.options, forward_call(tensors) | given).values())
 
 
 class _ThirdOrder(Derivative):
@@ -171,17 +176,17 @@ class RegardSecond(_Node):
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         tensors, needed = _saved(ctx)
         moved = [TANGENTS[name] for name in needed if name in TANGENTS]
-        call = _only(tensors, *_COTANGENTS) | tangents_in(_primals(ctx), cotangents)
+        call = forward_call(tensors, *COTANGENTS) | tangents_in(_primals(ctx), cotangents)
         found = _second(ctx.options, call, moved) if moved else {}
         return _in_order(
-            ctx, {_TANGENT_OF[name]: found[name] for name in moved} | {"third": tensors["q"].new_zeros(())}
+            ctx, {TANGENT_OF[name]: found[name] for name in moved} | {"third": tensors["q"].new_zeros(())}
         )
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor | None) -> Any:
         with saved_for_jvp(ctx) as tensors:
             found = _second(
-                ctx.options, _only(tensors, *_COTANGENTS) | _given(ctx.inputs, tangents), _primals(ctx)
+                ctx.options, forward_call(tensors, *COTANGENTS) | _given(ctx.inputs, tangents), _primals(ctx)
             )
         return tuple(found[name] for name in _primals(ctx))
 

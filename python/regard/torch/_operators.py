@@ -13,6 +13,7 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 
 from regard._arguments import (
     ARGUMENTS,
+    COTANGENTS,
     DEFAULTS,
     GRADIENTS,
     INPUTS,
@@ -45,7 +46,6 @@ _FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
 _TENSORS, _OPTIONS = ([name for name in _FIRST if name in kind] for kind in (INPUTS, DEFAULTS))
 _LATER = _ROWS[len(_FIRST) :]
 _SAVED = ("out", "stats")
-_COTANGENTS = ("dout", "dlse")
 
 
 class Operator(NamedTuple):
@@ -72,12 +72,12 @@ OPERATORS = {
     "forward": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), OUTPUTS),
     # Saved programs fix forward's results too.
     "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
-    "backward": Operator("backward", (*_TENSORS, *_SAVED, *_COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
+    "backward": Operator("backward", (*_TENSORS, *_SAVED, *COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
     # It takes forward's results only for its own derivative.
     "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
     "second": Operator(
         "second",
-        (*_TENSORS, *_SAVED, *_COTANGENTS, *TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
+        (*_TENSORS, *_SAVED, *COTANGENTS, *TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
     ),
 }
 
