@@ -90,6 +90,13 @@ enum {
   REGARD_ALIGN_SHIFT = 3         /* key i + shift, for a block of a larger problem */
 };
 
+/* What Regard may round its 16-bit inputs to, where that is faster. */
+typedef int32_t regard_precision;
+enum { REGARD_PRECISION_DEFAULT = 0, REGARD_PRECISION_8BIT = 1 };
+
+/* The queries, and the keys, of one block of a block-sparse mask. */
+enum { REGARD_BLOCK_TOKENS = 128 };
+
 /* The inputs and options, which forward and backward share. Only q, k and v are required. */
 typedef struct regard_problem {
   size_t struct_size;
@@ -138,6 +145,20 @@ typedef struct regard_problem {
   /* For k and v in e4m3, which are forward only: what their values are multiplied by. Each is float32,
    * broadcasts to [b, kv heads], and is 1 by default. */
   regard_tensor k_descale, v_descale;
+  regard_tensor q_descale;    /* the same, for q in e4m3. Then k and v are e4m3 too, and out is bfloat16 */
+  regard_precision precision; /* forward only */
+
+  /* A block-sparse mask. A query sees only the blocks of keys that its own block's row lists. */
+  regard_tensor block_indices;      /* [b or 1, h or 1, query blocks, n]: key blocks, rising, and then -1 */
+  regard_tensor block_mask_indices; /* optional; the same shape. Each block's mask, or -1 where it is whole */
+  regard_tensor block_masks;        /* with that: bool [masks, REGARD_BLOCK_TOKENS, REGARD_BLOCK_TOKENS] */
+
+  /* float32; broadcasts to [b, h, sq + skv - 1]. Query i and key j get element j - i + sq - 1. */
+  regard_tensor relative_bias;
+
+  /* A function of each scaled dot product and its place; see docs/score-functions.md. */
+  const char* score_function;
+  regard_tensor score_floats, score_integers; /* float32 [n] and int64 [n]: what it may load */
 } regard_problem;
 
 /* What forward writes and backward reads. */
@@ -154,9 +175,10 @@ typedef struct regard_outputs {
 /* Each gradient has the shape and type of what it belongs to. Only those given are computed. */
 typedef struct regard_gradients {
   size_t struct_size;
-  regard_tensor dout;                      /* read */
-  regard_tensor dlse;                      /* read; optional */
-  regard_tensor dq, dk, dv, dbias, dsinks; /* written; optional */
+  regard_tensor dout;                          /* read */
+  regard_tensor dlse;                          /* read; optional */
+  regard_tensor dq, dk, dv, dbias, dsinks;     /* written; optional */
+  regard_tensor drelative_bias, dscore_floats; /* written; optional */
 } regard_gradients;
 
 /* A direction in which the inputs move, and how the results follow. Each tangent has the shape and type of

@@ -5,7 +5,7 @@
 
 namespace regard {
 
-// Floats or booleans, over the axes (batch, head, row, column).
+// Floats, booleans or indices, over the axes (batch, head, row, column).
 struct View {
   void* data = nullptr;
   int64_t batch_stride = 0;
@@ -27,6 +27,10 @@ struct View {
   }
 
   REGARD_INLINE bool flag(int64_t offset) const { return *at<uint8_t>(offset) != 0; }
+
+  REGARD_INLINE int64_t index(int64_t offset) const {
+    return dtype == DType::int32 ? *at<int32_t>(offset) : *at<int64_t>(offset);
+  }
 
   REGARD_INLINE float load(int64_t offset) const {
     if (dtype == DType::float32) return *at<float>(offset);

@@ -18,6 +18,8 @@ inline constexpr size_t first_size<regard_problem> = offsetof(regard_problem, pa
 template <>
 inline constexpr size_t first_size<regard_outputs> = offsetof(regard_outputs, max_scores);
 template <>
+inline constexpr size_t first_size<regard_gradients> = offsetof(regard_gradients, drelative_bias);
+template <>
 inline constexpr size_t first_size<regard_plan> = offsetof(regard_plan, copies);
 template <>
 inline constexpr size_t first_size<regard_execution> = offsetof(regard_execution, reuses_work_list);

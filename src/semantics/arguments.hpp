@@ -22,6 +22,7 @@ enum class Feature : uint8_t {
   float16,
   bfloat16,
   e4m3_cache,
+  e4m3_queries,
   // These follow from the values of several arguments; see features.hpp.
   scattered_segments,
   extreme_scale,
@@ -42,6 +43,9 @@ enum class Feature : uint8_t {
   shift,
   partial_keys,
   drafts,
+  blocks,
+  relative_bias,
+  score_function,
   max_scores,
   lse_gradient,
   bias_gradient,

@@ -15,6 +15,8 @@ enum class Rule : uint8_t {
   run,                // see Problem::segments_are_runs
   position,           // fits int32
   one_sided_padding,  // see Problem::needs_padding_on_both_sides
+  block,              // exists, and follows the one before it in its row
+  block_mask,         // exists, or is -1
   // Of an append.
   new_offset,  // in range, and not below the one before
   room,        // the cache holds the old tokens and the new

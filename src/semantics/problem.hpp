@@ -42,6 +42,32 @@ struct Paging {
   REGARD_INLINE bool given() const { return table.given(); }
 };
 
+inline constexpr int32_t sparse_block_tokens = REGARD_BLOCK_TOKENS;
+
+// Blocks count within a sequence, as a mask's rows and columns do.
+struct BlockSparsity {
+  View indices, mask_indices;  // (batch, head, query block, entry)
+  View masks;                  // (0, mask, query, key)
+  int32_t rows = 0;            // query blocks
+  int32_t width = 0;           // entries in a row
+  int32_t mask_count = 0;
+
+  REGARD_INLINE bool given() const { return indices.given(); }
+};
+
+struct ScoreNode;  // see score_function.hpp
+
+struct ScoreFunction {
+  const ScoreNode* nodes = nullptr;  // on the host, for as long as the plan lives
+  int32_t size = 0;
+  int32_t float_count = 0;
+  int32_t integer_count = 0;
+  View floats;         // (0, 0, element)
+  IndexView integers;  // (element)
+
+  REGARD_INLINE bool given() const { return size > 0; }
+};
+
 struct Problem {
   int32_t batch = 0;
   int32_t heads = 0;
@@ -52,7 +78,7 @@ struct Problem {
 
   // A packed tensor has batch stride 0, and a sequence's rows start at its `Span::first_row`.
   View q, k, v;
-  View k_descale, v_descale;  // (batch, kv head)
+  View q_descale, k_descale, v_descale;  // (batch, kv head)
   Side queries, keys;
   Paging paging;
 
@@ -67,12 +93,19 @@ struct Problem {
   float softcap = 0;  // 0: none
   // Rows and columns count within a sequence, whether packed or not.
   View mask, bias;
+  BlockSparsity blocks;
+  View relative_bias;  // (batch, head, `relative_place`)
+  ScoreFunction score_function;
   View draft_mask;  // see drafts.hpp
   int32_t most_drafts = 0;
   View slopes, sinks;  // (batch, head)
   Dropout dropout;
   bool deterministic = false;
+  bool may_round_to_8_bits = false;
 
+  // Of out. Kernels that take e4m3 only as a cache compute in it too.
+  REGARD_INLINE DType result_type() const { return has_e4m3_queries() ? DType::bfloat16 : q.dtype; }
+  REGARD_INLINE bool has_e4m3_queries() const { return q.dtype == DType::e4m3; }
   REGARD_INLINE bool has_e4m3_cache() const { return k.dtype == DType::e4m3; }
   REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
   REGARD_INLINE bool has_indices() const { return queries.ragged() || keys.ragged() || segmented(); }
@@ -81,6 +114,13 @@ struct Problem {
     return paging.given() || keys.capacity / 2 >= queries.capacity;
   }
   REGARD_INLINE bool uses_positions() const { return band.bounded() || slopes.given(); }
+  // For a query and a key by their indices in the sequence.
+  REGARD_INLINE int64_t relative_place(int32_t query, int32_t key) const {
+    return int64_t{key} - query + queries.capacity - 1;
+  }
+  REGARD_INLINE int64_t relative_places() const {
+    return greater<int64_t>(int64_t{queries.capacity} + keys.capacity - 1, 0);
+  }
   // Whether positions count from the start of a segment's run, so that each id must form one run.
   REGARD_INLINE bool segments_are_runs() const {
     return segmented() && uses_positions() && !queries.positions.given();
@@ -139,9 +179,10 @@ REGARD_INLINE constexpr Shape coordinates_in(const Shape& shape, int64_t n) {
 
 struct Gradients {
   View dout;
-  View dlse;                       // optional
-  View dq, dk, dv, dbias, dsinks;  // each optional
-  Shape bias_shape;                // dbias is summed over the axes of size 1, where its stride is 0
+  View dlse;                           // optional
+  View dq, dk, dv, dbias, dsinks;      // each optional
+  View drelative_bias, dscore_floats;  // likewise. The first is summed where its stride is 0
+  Shape bias_shape;                    // dbias is summed over the axes of size 1, where its stride is 0
 };
 
 // Any of the inputs' may be absent, and is then 0.

@@ -1,5 +1,7 @@
 #include "backends/decode/kernels.hpp"
 
+#include "backends/gpu/merge.hpp"
+
 namespace regard::decode {
 namespace {
 

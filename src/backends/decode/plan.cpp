@@ -1,6 +1,7 @@
 #include "backends/decode/plan.hpp"
 
 #include "backends/decode/schedule.hpp"
+#include "backends/gpu/merge.hpp"
 
 namespace regard::decode {
 namespace {

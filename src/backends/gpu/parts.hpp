@@ -4,8 +4,8 @@
 // holds a fixed number of queries, with the rows of a key-value head numbered query by query.
 #pragma once
 
-#include "backends/gpu/context.hpp"
 #include "backends/gpu/divisor.hpp"
+#include "semantics/problem.hpp"
 
 namespace regard::gpu {
 
@@ -59,12 +59,5 @@ struct MergeParams {
   Outputs outputs;
   int64_t blocks = 0;
 };
-
-// With no buffers yet. The call must be in 16 bits, with rows of out in whole chunks.
-Parts lay_out_parts(const Problem& problem, int32_t queries_per_buffer, int wave_size);
-
-void take_buffers(Parts& parts, int64_t buffers, int32_t most_joins, Workspace& workspace);
-
-void merge_parts(const Context& context, const Parts& parts);
 
 }  // namespace regard::gpu

@@ -1,6 +1,7 @@
 // What kernels are told of a call's mask and segments. summary.hpp makes it.
 #pragma once
 
+#include "backends/gpu/block_lists.hpp"
 #include "semantics/segments.hpp"
 
 namespace regard::gpu {
@@ -26,6 +27,7 @@ struct VisibilitySummary {
   // A word for each 32 tokens of the other side (the rows) and each own token (the columns).
   View mask_bits_by_query, mask_bits_by_key;
   Segments queries, keys;
+  BlockLists lists_by_query, lists_by_key;  // of a block-sparse mask; each as its `MaskBitsWanted`
 
   // Otherwise the tokens' intervals tell all.
   REGARD_INLINE bool has_blocks() const { return mask_blocks.given() || queries.blocks != nullptr; }

@@ -1,6 +1,7 @@
 #include "backends/hopper/passes.hpp"
 
 #include "backends/gpu/backward.hpp"
+#include "backends/gpu/merge.hpp"
 #include "backends/gpu/summary.hpp"
 
 namespace regard::hopper {

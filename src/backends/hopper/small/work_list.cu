@@ -1,5 +1,6 @@
 // Makes the work list, by a counting sort of the sequences: by queue, and then by their longest items. Ties
 // may fall either way, which changes no result.
+#include "backends/gpu/merge.hpp"
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {

@@ -1,4 +1,4 @@
-#include "backends/gpu/parts.hpp"
+#include "backends/gpu/merge.hpp"
 
 #include "backends/gpu/merge_kernel.hpp"
 
@@ -28,7 +28,7 @@ void merge_parts(const Context& context, const Parts& parts) {
   const int64_t resident = int64_t{context.launcher.limits().multiprocessors} * merging_blocks;
   const int64_t blocks = lesser(int64_t{parts.most_joins} * parts.blocks_per_join.value(),
                                 parts.join_count != nullptr ? resident : INT32_MAX);
-  context.launcher.launch(call.problem.q.dtype == DType::float16 ? "merge_float16" : "merge_bfloat16",
+  context.launcher.launch(call.problem.result_type() == DType::float16 ? "merge_float16" : "merge_bfloat16",
                           SmallKernel::grid(blocks),
                           MergeParams{parts, call.problem.sinks, call.outputs, blocks});
 }
