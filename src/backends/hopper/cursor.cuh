@@ -6,10 +6,11 @@
 
 namespace regard::hopper {
 
-template <Tiling T>
+// `Memory` is a StepQueue with a `qk_ring`.
+template <Tiling T, class Memory = Shared<T>>
 class StepCursor {
  public:
-  REGARD_SM90 explicit StepCursor(Shared<T>& shared) : shared_(shared), flags_(shared.await_step(0)) {}
+  REGARD_SM90 explicit StepCursor(Memory& shared) : shared_(shared), flags_(shared.await_step(0)) {}
 
   REGARD_SM90 uint32_t number() const { return number_; }
   REGARD_SM90 StepFlags flags() const { return flags_; }
@@ -34,7 +35,7 @@ class StepCursor {
   }
 
  private:
-  Shared<T>& shared_;
+  Memory& shared_;
   uint32_t number_ = 0;
   StepFlags flags_;
   StepFlags next_flags_{};

@@ -199,10 +199,14 @@ bool KernelLaunch::needs_counter() const {
   return params_.schedule.items > blocks_ && !(listed_ && tiling_.job == Job::forward);
 }
 
-void KernelLaunch::launch(uint32_t* counter) {
-  if (!sm90::is_live(context_.launcher) || params_.schedule.items == 0) return;
-  map_tensors();
+int32_t KernelLaunch::blocks_to_launch(uint32_t* counter) {
   params_.schedule.counter = needs_counter() ? counter : nullptr;
+  return sm90::is_live(context_.launcher) && params_.schedule.items > 0 ? blocks_ : 0;
+}
+
+void KernelLaunch::launch(uint32_t* counter) {
+  if (blocks_to_launch(counter) == 0) return;
+  map_tensors();
   instance_of(tiling_, params_.problem.q.dtype)(context_.launcher, blocks_, params_);
 }
 

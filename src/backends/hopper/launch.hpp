@@ -18,7 +18,11 @@ class KernelLaunch {
 
   // Whether `launch` needs a counter, which must hold 0.
   bool needs_counter() const;
+  // For a tiling of the table.
   void launch(uint32_t* counter);
+  // For any other, whose caller maps the tensors and launches. It gives the blocks, or 0 for no launch.
+  int32_t blocks_to_launch(uint32_t* counter);
+  sm90::TensorMap map_own(const View& view, int32_t dim) const;
 
  private:
   void choose_extras();
@@ -27,7 +31,6 @@ class KernelLaunch {
   void order_densely();
   int64_t cache_bytes() const;
   SectionLimits section_limits() const;
-  sm90::TensorMap map_own(const View& view, int32_t dim) const;
   void map_tensors();
   void map_results();
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backends/hopper/order.cuh"
-#include "backends/hopper/shared.cuh"
+#include "backends/hopper/step_queue.cuh"
 #include "semantics/drafts.hpp"
 
 namespace regard::hopper {
@@ -11,7 +11,8 @@ namespace regard::hopper {
 template <Tiling T>
 class Scheduler {
  public:
-  REGARD_SM90 Scheduler(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
+  REGARD_SM90 Scheduler(const Params& params, StepQueue<T.groups>& shared)
+      : params_(params), shared_(shared) {}
 
   REGARD_SM90 void run() {
     ItemOrder<T> order(params_);
@@ -233,7 +234,7 @@ class Scheduler {
   REGARD_SM90 void publish() { shared_.step_ring.full(steps_++).arrive(); }
 
   const Params& params_;
-  Shared<T>& shared_;
+  StepQueue<T.groups>& shared_;
   uint32_t steps_ = 0;
 };
 

@@ -1,37 +1,10 @@
 // A block's shared memory.
 #pragma once
 
-#include "arch/cuda/sm90/barrier.cuh"
 #include "arch/cuda/sm90/shared_tile.cuh"
-#include "backends/hopper/step.cuh"
+#include "backends/hopper/step_queue.cuh"
 
 namespace regard::hopper {
-
-// How far the scheduler may run ahead.
-inline constexpr int step_stages = 8;
-
-// An array that takes no room where a kernel has no use for it.
-template <class Item, int Count>
-struct Stages {
-  Item item[Count];
-  REGARD_SM90 Item& operator[](uint32_t n) { return item[n % Count]; }
-};
-
-template <class Item>
-struct Stages<Item, 0> {};
-
-// What the steps of one item have in common. The scheduler keeps it here, since it has few registers.
-template <int Groups>
-struct alignas(16) ItemPlan {
-  int32_t batch, kv_head, head_set;
-  TokenTile own;
-  int32_t shift, buffer;
-  int32_t other_first_row, other_length;
-  // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
-  struct alignas(16) {
-    Interval touched, covered;
-  } tiles[Groups];
-};
 
 // What backward needs of a tile of streamed queries. See weights.cuh.
 template <int Count>
@@ -71,7 +44,7 @@ struct ScrubBarrier {
 };
 
 template <Tiling T>
-struct Shared {
+struct Buffers {
   static constexpr int consumer_warps = T.groups * group_warps;
   static constexpr int own_tiles = T.own_stages * T.groups;
   using Terms = std::conditional_t<T.has(folded), FoldedTerms<T.columns>, ColumnTerms<T.columns>>;
@@ -96,52 +69,40 @@ struct Shared {
   [[no_unique_address]] Stages<uint4, T.has(folded) && (T.columns > 64) ? T.columns : 0> margin;
   Stages<uint32_t, T.qk_stages>
       huge;  // whether a tile's terms have a huge maximum, or one that cannot be folded
-  Stages<Step, step_stages> steps;
-  ItemPlan<T.groups> plan;
+
+  REGARD_SM90 FloatBiasTile& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
 
   // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
   Ring<own_tiles> own_ring;
   Ring<T.qk_stages> qk_ring;  // guards the terms too
   Ring<T.vo_stages> vo_ring;
   Ring<greater(T.bias_stages, 1)> bias_ring;
-  Ring<step_stages> step_ring;
   Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
   Mbarrier ds_written;
   ScrubBarrier own_scrub, qk_scrub, vo_scrub;
   PhiloxKey dropout_key;
 
-  REGARD_SM90 void init() {
+  REGARD_SM90 void init_rings() {
     own_ring.init(1, T.fused() ? consumer_warps : group_warps);  // for dq, all read all of k
 
     qk_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
     vo_ring.init(1, consumer_warps);
     bias_ring.init(1, consumer_warps);
-    step_ring.init(1, consumer_warps + 3);
     dq_ring.init(group_warps, 1);
     ds_written.init(consumer_warps);
     own_scrub.init();
     qk_scrub.init();
     vo_scrub.init();
+  }
+};
+
+// The tiles come first, for their alignment.
+template <Tiling T>
+struct Shared : Buffers<T>, StepQueue<T.groups> {
+  REGARD_SM90 void init() {
+    this->init_rings();
+    this->init_steps(3);
     fence_async_proxy();
-  }
-
-  REGARD_SM90 FloatBiasTile& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
-
-  // Step n stays readable until it is released.
-  REGARD_SM90 StepFlags await_step(uint32_t n) {
-    step_ring.wait(n);
-    return {uniform(steps[n].flags)};
-  }
-
-  // Calls body(n, flags) for every step.
-  template <class Body>
-  REGARD_SM90 void follow_steps(Body body) {
-    for (uint32_t n = 0;; ++n) {
-      const StepFlags flags = await_step(n);
-      if (flags.stop()) return;
-      body(n, flags);
-      step_ring.release(n);
-    }
   }
 };
 
