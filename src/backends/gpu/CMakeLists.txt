@@ -1,6 +1,6 @@
 regard_library_part(regard_gpu backward.cpp copies.cpp merge.cpp plan.cpp sequences.cpp summary.cpp)
 regard_compile_as_one(regard_gpu)
-regard_kernels(regard_gpu_kernels "${REGARD_WITH_CUDA}" START_EARLY kernels.cu)
+regard_kernels(regard_gpu_kernels "${REGARD_WITH_CUDA}" START_EARLY kernels.cu option_kernels.cu)
 
 if(REGARD_WITH_CUDA)
   regard_library_part(regard_cuda_platform cuda_platform.cpp)

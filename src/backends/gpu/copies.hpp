@@ -6,13 +6,20 @@
 
 namespace regard::gpu {
 
-using Copies = std::vector<const Argument*>;
+struct Copies : std::vector<const Argument*> {
+  // An e4m3 q becomes bfloat16, which holds it exactly, and its descale joins k's. What is left is a call
+  // with an e4m3 cache.
+  bool widens_queries = false;
+};
 
 // Whether a back end's kernels can address a tensor that has q's or k's rows.
 using Addressable = bool (*)(const View& view, const Shape& shape);
 
-// Those of q, k, v, and in backward out and dout, that are not addressable. Also the bias, if `with_bias` or
-// if it is strided along the keys, which is how every kernel reads it.
+// Those of q, k, v, and in backward out and dout, that are not addressable.
+Copies choose_unaddressable(const Call& call, Addressable addressable);
+
+// For kernels that multiply in 16 bits or more: those, and an e4m3 q. Also the bias, if `with_bias` or if it
+// is strided along the keys, which is how every kernel reads it.
 Copies choose_copies(const Call& call, Addressable addressable, bool with_bias = false);
 
 // For kernels that read rows in chunks of 16 bytes.

@@ -47,4 +47,44 @@ struct CopyRows : SmallKernel {
   }
 };
 
+struct WideningParams {
+  CopyParams q;
+  View q_descale, k_descale;
+  View folded;  // their product
+  Shape descales;
+};
+
+// The same from e4m3 to bfloat16. The first lanes also multiply the descales.
+template <class Arch>
+struct WidenQueries : SmallKernel {
+  using Params = WideningParams;
+
+  REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    const int64_t task = block * waves * Arch::wave_size + Arch::thread();
+    if (task < count_of(params.q.chunks)) widen(params.q, coordinates_in(params.q.chunks, task));
+    if (task >= count_of(params.descales)) return;
+    const Shape at = coordinates_in(params.descales, task);
+    Arch::store(
+        params.folded.at<float>(params.folded.offset(at.batch, at.heads)),
+        descale_of(params.q_descale, at.batch, at.heads) * descale_of(params.k_descale, at.batch, at.heads));
+  }
+
+ private:
+  REGARD_DEVICE static void widen(const CopyParams& q, const Shape& at) {
+    constexpr int count = Elements<BFloat16>::count;
+    const int32_t column = at.columns * count;
+    const auto* first = q.from.at<uint8_t>(q.from.offset(at.batch, at.heads, at.rows, column));
+    const int present = lesser(q.columns - column, count);
+    uint64_t bytes = 0;
+    if (present == count && q.from.column_stride == 1 && reinterpret_cast<uintptr_t>(first) % count == 0) {
+      bytes = Arch::load(reinterpret_cast<const uint64_t*>(first));
+    } else {
+      for (int n = 0; n < present; ++n)
+        bytes |= uint64_t{Arch::load(first + n * q.from.column_stride)} << 8 * n;
+    }
+    BFloat16* to = q.to.at<BFloat16>(q.to.offset(at.batch, at.heads, at.rows, column));
+    Arch::store(reinterpret_cast<arch::Chunk*>(to), widen_chunk<Arch, BFloat16>(bytes));
+  }
+};
+
 }  // namespace regard::gpu

@@ -1,5 +1,6 @@
 #include "backends/gpu/summary.hpp"
 
+#include "backends/gpu/list_kernels.hpp"
 #include "backends/gpu/summary_kernels.hpp"
 #include "semantics/views.hpp"
 
@@ -33,6 +34,38 @@ void summarise_mask(const Context& context, MaskBitsWanted wanted, VisibilitySum
                           MaskParams{context.call.problem.mask, shape, blocks, summary});
 }
 
+void list_blocks(const Context& context, bool by_key, VisibilitySummary& summary) {
+  const Problem& problem = context.call.problem;
+  const BlockSparsity& given = problem.blocks;
+  const auto stored = [&](int64_t View::* stride, int32_t size) {
+    return given.indices.*stride != 0 || given.mask_indices.*stride != 0 ? size : lesser(size, 1);
+  };
+  ListParams params{.given = given, .key_blocks = ceil_div(problem.keys.max_length, sparse_block_tokens)};
+  const Shape& shape = params.shape = {
+      stored(&View::batch_stride, problem.batch), stored(&View::head_stride, problem.heads),
+      ceil_div(problem.queries.max_length, sparse_block_tokens), lesser(given.width, params.key_blocks)};
+  if (count_of(shape) > INT32_MAX)
+    fail(REGARD_UNSUPPORTED, "block_indices has ", count_of(shape), " entries, but a GPU takes under 2^31");
+
+  const auto take = [&](ListParams::Lists& lists, int64_t own_blocks) {
+    lists = {context.workspace.take<Interval>(params.planes() * own_blocks),
+             context.workspace.take<ListedBlock>(count_of(shape)),
+             context.workspace.take<PackedBlockMask>(given.mask_count)};
+    return BlockLists{lists.rows, shape.batch > 1 ? shape.heads * own_blocks : 0,
+                      shape.heads > 1 ? own_blocks : 0, lists.entries, lists.masks};
+  };
+  summary.lists_by_query = take(params.by_query, shape.rows);
+  if (by_key) summary.lists_by_key = take(params.by_key, params.key_blocks);
+
+  const int64_t quarters = int64_t{ListParams::quarters} * given.mask_count;
+  context.launcher.launch("copy_lists", SmallKernel::grid_of_waves(params.planes() * shape.rows + quarters),
+                          params);
+  if (by_key) {
+    context.launcher.launch("transpose_lists",
+                            SmallKernel::grid_of_waves(params.planes() * params.key_blocks), params);
+  }
+}
+
 const SegmentBlock* summarise_segments(const Context& context, const SegmentToken* tokens, const Side& side) {
   const int64_t count = int64_t{context.call.problem.batch} * ceil_div(side.max_length, block_tokens);
   const SegmentBlockParams params{tokens, side.max_length, count,
@@ -47,6 +80,7 @@ VisibilitySummary summarise_visibility(const Context& context, MaskBitsWanted wa
   const Problem& problem = context.call.problem;
   VisibilitySummary summary{.queries = {context.query_tokens}, .keys = {context.key_tokens}};
   if (problem.mask.given()) summarise_mask(context, wanted, summary);
+  if (problem.blocks.given()) list_blocks(context, wanted.by_key || wanted.lists_by_key, summary);
   if (context.call.features.has(Feature::scattered_segments)) {
     summary.queries.blocks = summarise_segments(context, context.query_tokens, problem.queries);
     summary.keys.blocks = summarise_segments(context, context.key_tokens, problem.keys);

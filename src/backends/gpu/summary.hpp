@@ -1,5 +1,5 @@
 // Masks and scattered segments, summed up by blocks, so that kernels can tell hidden and whole tiles at a
-// glance.
+// glance; and the lists of a block-sparse mask.
 #pragma once
 
 #include "backends/gpu/context.hpp"
@@ -11,6 +11,7 @@ namespace regard::gpu {
 struct MaskBitsWanted {
   bool by_query = false;
   bool by_key = false;
+  bool lists_by_key = false;  // of a block-sparse mask alone. Those by query are always made
 };
 
 VisibilitySummary summarise_visibility(const Context& context, MaskBitsWanted wanted = {});
