@@ -158,7 +158,7 @@ typedef struct regard_problem {
 
   /* A function of each scaled dot product and its place; see docs/score-functions.md. */
   const char* score_function;
-  regard_tensor score_floats, score_integers; /* float32 [n] and int64 [n]: what it may load */
+  regard_tensor score_floats, score_integers; /* [n] of float32, and [n] of indices: what it may load */
 } regard_problem;
 
 /* What forward writes and backward reads. */

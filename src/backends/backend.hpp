@@ -39,6 +39,7 @@ struct Plan {
   // For calls that differ from the planned one only in their addresses and dropout's seed and offset.
   // It must check the index tensors, as `host_plan` and `gpu::make_plan` do, and be safe from many threads.
   std::function<void(const Call&, const Execution&)> run;
+  bool rounds_to_8_bits = false;  // as `Problem::may_round_to_8_bits` lets it
 };
 
 // For kernels that run on the CPU, in memory of their own.

@@ -34,22 +34,30 @@ const Implementation* implementation_for(const NamedBackend& backend, regard_dev
 const char* code_for(Feature feature) {
   using enum Feature;
   if (Features{forward, backward, tangent, second}.has(feature)) return "operation";
-  return Features{float32, float16, bfloat16, e4m3_cache}.has(feature) ? "dtype" : "option";
+  return Features{float32, float16, bfloat16, e4m3_cache, e4m3_queries}.has(feature) ? "dtype" : "option";
 }
 
-Candidacy::Candidacy(const Description& given) : given_(given) {
+Candidacy::Candidacy(const Description& given)
+    : backend_(given.text(argument_named("backend"))),
+      score_function_(given.text(argument_named("score_function"))),
+      given_(given) {
+  given_.problem.backend = backend_.c_str();
+  given_.problem.score_function = score_function_.c_str();
   call_.operation = given.operation;
   call_.device = validate_device(given.problem.device);
   validate_tensors(given, call_);
   validate_options(given, call_.problem);
+  ScoreFunction& function = call_.problem.score_function;
+  score_nodes_ = parse_score_function(score_function_, function);
+  function.nodes = score_nodes_.data();
+  function.size = static_cast<int32_t>(score_nodes_.size());
   call_.features = features_of(given, call_.problem);
   read_request();
 }
 
 void Candidacy::read_request() {
-  const char* text = std::exchange(given_.problem.backend, nullptr);  // which the caller may free
-  const bool in_call = text != nullptr && *text != '\0';
-  request_ = in_call ? text : environment_text("REGARD_BACKEND");
+  const bool in_call = !backend_.empty();
+  request_ = in_call ? backend_ : environment_text("REGARD_BACKEND");
   if (request_.empty()) return;
 
   const std::string_view request = request_;

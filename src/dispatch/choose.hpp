@@ -3,8 +3,10 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "dispatch/table.hpp"
+#include "semantics/score_function.hpp"
 
 namespace regard {
 
@@ -40,7 +42,9 @@ class Candidacy {
   const char* why_passed_over(const NamedBackend& backend) const;
   const NamedBackend* first_willing() const;
 
+  std::string backend_, score_function_;  // the texts of `given_`, since the caller may free its own
   Description given_;
+  std::vector<ScoreNode> score_nodes_;
   Call call_;
   std::string request_;  // "name" or "name:variant", from the call or from REGARD_BACKEND
   const NamedBackend* named_ = nullptr;

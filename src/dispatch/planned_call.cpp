@@ -29,22 +29,18 @@ Execution validate_execution(const regard_execution& given, size_t bytes_needed)
           given.reuses_work_list};
 }
 
-std::string_view named_in(const Description& given) {
-  return given.problem.backend != nullptr ? given.problem.backend : "";
-}
-
 }  // namespace
 
-PlannedCall::PlannedCall(const Description& given) : candidacy_(given), named_(named_in(given)) {
+PlannedCall::PlannedCall(const Description& given) : candidacy_(given) {
   std::ranges::transform(steering_variables, steering_.begin(), environment_text);
   const Choice choice = candidacy_.choose();
   backend_ = choice.name;
   plan_ = choice.backend->plan(candidacy_.call());
+  if (candidacy_.call().problem.may_round_to_8_bits && !plan_.rounds_to_8_bits)
+    plan_.kernel += ", in 16 bits";
 }
 
-bool PlannedCall::is_for(const Description& given) const {
-  return are_alike(candidacy_.given(), given) && named_ == named_in(given);
-}
+bool PlannedCall::is_for(const Description& given) const { return are_alike(candidacy_.given(), given); }
 
 bool PlannedCall::fits(const Description& given) const {
   return is_for(given) && std::ranges::equal(steering_, steering_variables, {}, {}, environment_text);

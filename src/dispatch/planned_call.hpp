@@ -28,7 +28,6 @@ class PlannedCall {
 
   std::array<std::string, steering_variables.size()> steering_;
   Candidacy candidacy_;
-  std::string named_;
   std::string_view backend_;
   Plan plan_;
 };

@@ -57,17 +57,19 @@ enum class Holder : uint8_t { problem, outputs, gradients, tangents };
 
 enum class Kind : uint8_t {
   tensor,
-  flag,     // bool
-  real,     // double
-  integer,  // int64_t
-  layout,   // regard_layout
-  align,    // regard_align
-  text,     // const char*
-  origin,   // int64_t[4]
+  flag,       // bool
+  real,       // double
+  integer,    // int64_t
+  layout,     // regard_layout
+  align,      // regard_align
+  text,       // const char*; an empty one is not given
+  origin,     // int64_t[4]
+  precision,  // regard_precision
 };
 
+// Beside q in e4m3, "as q" means `Problem::result_type`.
 enum class Types : uint8_t {
-  floats,
+  floats,  // q alone may be e4m3 too
   as_q,
   as_q_or_e4m3,
   as_k,
@@ -81,7 +83,9 @@ enum class Types : uint8_t {
 // A tensor's axes are written with a letter for the role of each:
 //   b  batch           h  query heads    i  queries    d  head dim of q and k    o  batch + 1
 //   p  pages in a row  g  kv heads       j  keys       e  head dim of v          2  two
-//   m  drafts as queries                  n  drafts as keys
+//   m  drafts as queries                  n  drafts as keys  t  relative places
+//   r  query blocks    w  listed blocks  c  block masks  y  a block's queries  z  a block's keys
+//   f  score floats    l  score integers
 // Its form says how the actual axes follow from those.
 enum class Form : uint8_t {
   exact,
@@ -104,7 +108,7 @@ struct Argument {
   size_t flag = no_flag;
 
   // Of a tensor. A gradient or a tangent has the type and the shape of its primal.
-  size_t view = 0;  // the offset of its View, or for indices and int64 its IndexView, in `Operands`
+  size_t view = 0;  // the offset of its View or IndexView in `Operands`; see views.hpp
   Types types = Types::floats;
   Form form = Form::exact;
   std::string_view axes;
@@ -163,6 +167,15 @@ inline constexpr Argument arguments[] = {
     REGARD_TENSOR(problem, draft_mask,     draft_mask,          boolean,         optional_batch, "bmn",  drafts),
     REGARD_TENSOR(problem, k_descale,      k_descale,           float32,         broadcast,      "bg",   e4m3_cache),
     REGARD_TENSOR(problem, v_descale,      v_descale,           float32,         broadcast,      "bg",   e4m3_cache),
+    REGARD_TENSOR(problem, q_descale,      q_descale,           float32,         broadcast,      "bg",   e4m3_queries),
+    REGARD_OPTION(precision,       precision, basic),
+    REGARD_TENSOR(problem, block_indices,  blocks.indices,      indices,         broadcast,      "bhrw", blocks),
+    REGARD_TENSOR(problem, block_mask_indices, blocks.mask_indices, indices,     broadcast,      "bhrw", blocks),
+    REGARD_TENSOR(problem, block_masks,    blocks.masks,        boolean,         exact,          "cyz",  blocks),
+    REGARD_TENSOR(problem, relative_bias,  relative_bias,       float32,         broadcast,      "bht",  relative_bias),
+    REGARD_OPTION(score_function,  text,    score_function),
+    REGARD_TENSOR(problem, score_floats,   score_function.floats, float32,       exact,          "f",    score_function),
+    REGARD_TENSOR(problem, score_integers, score_function.integers, indices,     exact,          "l",    score_function),
 
     REGARD_TENSOR(outputs, out,            out,                 as_q,            tokens,         "bihe", basic),
     REGARD_TENSOR(outputs, lse,            lse,                 float32,         rows,           "bhi",  basic),
@@ -176,6 +189,8 @@ inline constexpr Argument arguments[] = {
     REGARD_GRADIENT(v,     basic),
     REGARD_GRADIENT(bias,  bias_gradient),
     REGARD_GRADIENT(sinks, sink_gradient),
+    REGARD_GRADIENT(relative_bias, relative_bias),
+    REGARD_GRADIENT(score_floats,  score_function),
 
     REGARD_TANGENT_OF(q),
     REGARD_TANGENT_OF(k),

@@ -11,10 +11,13 @@ namespace {
 const char* suffix_of(Role role) { return role == Role::query ? "_q" : "_kv"; }
 
 constexpr const char* offset_rule = "offsets never fall, nor pass the last token";
-constexpr const char* coverage_rule = "bias, mask and segments must cover the longest sequence";
+constexpr const char* coverage_rule =
+    "bias, mask, block_indices and segments must cover the longest sequence";
 constexpr const char* run_rule =
     "with causal, window or alibi_slopes each id must form one run, unless segment_pos_q and segment_pos_kv "
     "are given";
+constexpr const char* block_rule = "each row must list blocks of keys that exist, rising, and then only -1";
+constexpr const char* block_mask_rule = "must be -1 or number one of block_masks";
 
 class SideChecker {
  public:
@@ -84,6 +87,28 @@ class SideChecker {
   const char* suffix_;
 };
 
+void check_blocks(const Problem& problem, int32_t batch, int32_t head, int32_t query_block) {
+  const BlockRow row(problem, batch, head, query_block);
+  for (int32_t entry = 0; entry < problem.blocks.width; ++entry) {
+    const IndexFault fault = block_fault(problem, batch, row, entry);
+    if (!fault) continue;
+    const std::string place = sentence('[', batch, ", ", head, ", ", query_block, ", ", entry, "] is ");
+    if (fault.rule() == Rule::block)
+      fail(REGARD_INVALID_VALUE, "block_indices", place, row.given_block(entry), ", but ", block_rule);
+    fail(REGARD_INVALID_VALUE, "block_mask_indices", place, row.given_mask(entry), ", but ", block_mask_rule,
+         ", of which there are ", problem.blocks.mask_count);
+  }
+}
+
+void check_blocks(const Problem& problem, int32_t batch) {
+  const BlockSparsity& blocks = problem.blocks;
+  const bool by_head = blocks.indices.head_stride != 0 || blocks.mask_indices.head_stride != 0;
+  const int32_t rows = ceil_div(span_of(problem.queries, batch).length, sparse_block_tokens);
+  for (int32_t head = 0; head < (by_head ? problem.heads : lesser(problem.heads, 1)); ++head) {
+    for (int32_t row = 0; row < rows; ++row) check_blocks(problem, batch, head, row);
+  }
+}
+
 }  // namespace
 
 void check_indices(const Problem& problem) {
@@ -95,6 +120,7 @@ void check_indices(const Problem& problem) {
   for (int32_t batch = 0; batch < problem.batch; ++batch) {
     queries.check_length(batch);
     keys.check_length(batch);
+    if (problem.blocks.given()) check_blocks(problem, batch);
     if (!problem.segmented()) continue;
     const bool padded_queries = queries.check_segments(batch);
     if (const IndexFault fault = padding_fault(problem, batch, padded_queries, keys.check_segments(batch)))
@@ -131,6 +157,10 @@ std::string describe(IndexFault fault) {
                       ", but ", run_rule);
     case Rule::position:
       return sentence("segment_pos", suffix, holds, "must fit in int32");
+    case Rule::block:
+      return sentence("block_indices", holds, block_rule);
+    case Rule::block_mask:
+      return sentence("block_mask_indices", holds, block_mask_rule);
     case Rule::new_offset:
       return sentence("cu_seqlens", holds, offset_rule);
     case Rule::room:

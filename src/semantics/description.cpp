@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t bytes_of(Kind option) {
   if (option == Kind::flag) return sizeof(bool);
-  if (option == Kind::layout || option == Kind::align) return sizeof(int32_t);
+  if (option == Kind::layout || option == Kind::align || option == Kind::precision) return sizeof(int32_t);
   return option == Kind::origin ? sizeof(regard_problem::dropout_origin) : sizeof(int64_t);
 }
 
@@ -33,6 +33,7 @@ bool Description::is_nonzero(const Argument& option) const {
 
 bool Description::gives(const Argument& argument) const {
   if (argument.kind == Kind::tensor) return tensor(argument).dtype != REGARD_ABSENT;
+  if (argument.kind == Kind::text) return !text(argument).empty();
   if (argument.flag == Argument::no_flag) return is_nonzero(argument);
   return reinterpret_cast<const std::byte*>(&problem)[argument.flag] != std::byte{};
 }
@@ -40,7 +41,7 @@ bool Description::gives(const Argument& argument) const {
 bool are_alike(const Description& a, const Description& b) {
   const auto agree_on = [&](const Argument& argument) {
     if (argument.kind == Kind::tensor) return are_alike(a.tensor(argument), b.tensor(argument));
-    if (argument.kind == Kind::text) return true;
+    if (argument.kind == Kind::text) return a.text(argument) == b.text(argument);
     return a.gives(argument) == b.gives(argument) &&
            std::memcmp(a.field(argument), b.field(argument), bytes_of(argument.kind)) == 0;
   };

@@ -17,6 +17,7 @@ inline constexpr std::string_view operation_names[] = {"forward", "backward", "t
 inline constexpr std::string_view device_type_names[] = {"cpu", "cuda", "hip"};
 inline constexpr std::string_view layout_names[] = {"bshd", "bhsd", "sbhd", "thd"};
 inline constexpr std::string_view align_names[] = {"", "top_left", "bottom_right"};
+inline constexpr std::string_view precision_names[] = {"", "8bit"};
 
 constexpr std::string_view name_of(Operation operation) {
   return operation_names[static_cast<int>(operation) - REGARD_FORWARD];
@@ -53,13 +54,17 @@ struct Description {
     return *reinterpret_cast<const regard_tensor*>(field(argument));
   }
 
+  std::string_view text(const Argument& argument) const {
+    const char* text = *reinterpret_cast<const char* const*>(field(argument));
+    return text != nullptr ? text : "";
+  }
+
   // Whether any bit of an option's value is set.
   bool is_nonzero(const Argument& option) const;
   bool gives(const Argument& argument) const;
 };
 
 // Whether they differ at most in dropout's seed and offset, and in addresses that are aligned alike.
-// The name of the back end, which neither owns, is not compared.
 bool are_alike(const Description& a, const Description& b);
 
 }  // namespace regard

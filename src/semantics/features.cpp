@@ -29,11 +29,12 @@ bool is_extreme(float scale) { return !(scale > 0x1p-20F && scale < 0x1p20F); }
 }  // namespace
 
 Features features_of(const Description& given, const Problem& problem) {
-  Features features{feature_of(given.operation), feature_of(problem.q.dtype)};
+  Features features{feature_of(given.operation), feature_of(problem.result_type())};
   for (const Argument& argument : arguments) {
     if (argument.feature != Feature::basic && given.gives(argument)) features.add(argument.feature);
   }
   if (problem.has_e4m3_cache()) features.add(Feature::e4m3_cache);
+  if (problem.has_e4m3_queries()) features.add(Feature::e4m3_queries);
   if (problem.segmented() && !problem.segments_are_runs()) features.add(Feature::scattered_segments);
   if (is_extreme(problem.scale)) features.add(Feature::extreme_scale);
   return features;
@@ -41,6 +42,7 @@ Features features_of(const Description& given, const Problem& problem) {
 
 std::string describe(Feature feature, const Description& given) {
   if (feature == Feature::e4m3_cache) return "k and v in e4m3";
+  if (feature == Feature::e4m3_queries) return "q in e4m3";
   for (const Argument& argument : arguments) {
     if (argument.feature == feature && given.gives(argument)) return std::string(argument.name);
   }

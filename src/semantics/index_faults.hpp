@@ -1,6 +1,7 @@
 // What can be wrong with the values of index tensors. The host and the GPUs apply the same rules.
 #pragma once
 
+#include "semantics/blocks.hpp"
 #include "semantics/sequence.hpp"
 
 namespace regard {
@@ -9,7 +10,7 @@ enum class Rule : uint8_t {
   none,
   offset,             // in range, and in order with all the others
   length,             // fits the sequence's room
-  coverage,           // bias, mask and segments are as long as the sequence
+  coverage,           // bias, masks and segments are as long as the sequence
   packed_reading,     // see Side::spanned_by_scores
   page,               // exists
   run,                // see Problem::segments_are_runs
@@ -60,6 +61,20 @@ REGARD_INLINE bool is_page(const Paging& paging, int64_t page) {
   return page >= 0 && page < paging.total_pages;
 }
 REGARD_INLINE bool is_position(int64_t position) { return position >= INT32_MIN && position <= INT32_MAX; }
+
+// For any entry of a row that has some of the sequence's queries. Packed keys, as with a mask, may be fewer
+// than the lists cover.
+REGARD_INLINE IndexFault block_fault(const Problem& problem, int32_t batch, const BlockRow& row,
+                                     int32_t entry) {
+  const int64_t block = row.given_block(entry);
+  if (block == BlockRow::none) return {};
+  const bool exists = problem.keys.packed() || block < ceil_div(problem.keys.capacity, sparse_block_tokens);
+  if (!exists || !row.rises(entry)) return {Rule::block, Role::key, batch, block};
+  const int64_t mask = row.given_mask(entry);
+  if (mask < BlockRow::none || mask >= problem.blocks.mask_count)
+    return {Rule::block_mask, Role::key, batch, mask};
+  return {};
+}
 
 // Given whether each side has segment id 0 within its length.
 REGARD_INLINE IndexFault padding_fault(const Problem& problem, int32_t batch, bool in_queries, bool in_keys) {

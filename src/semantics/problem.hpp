@@ -15,7 +15,7 @@ inline constexpr int32_t largest_head_dim_v = 512;
 struct Side {
   // Rows that a batch entry has room for: the sequence axis, all the packed tokens, or all of its pages.
   int32_t capacity = 0;
-  // No sequence is longer. Below `capacity` only where a packed call's bias, mask or segments cover less.
+  // No sequence is longer. Below `capacity` only where a packed call's bias, masks or segments cover less.
   int32_t max_length = 0;
   // The caller's guess at the longest sequence, or else `max_length`. It may only steer the choice of
   // kernels.
@@ -108,7 +108,9 @@ struct Problem {
   REGARD_INLINE bool has_e4m3_queries() const { return q.dtype == DType::e4m3; }
   REGARD_INLINE bool has_e4m3_cache() const { return k.dtype == DType::e4m3; }
   REGARD_INLINE bool segmented() const { return queries.segment_ids.given(); }
-  REGARD_INLINE bool has_indices() const { return queries.ragged() || keys.ragged() || segmented(); }
+  REGARD_INLINE bool has_indices() const {
+    return queries.ragged() || keys.ragged() || segmented() || blocks.given();
+  }
   // Whether a sequence may well have far more keys than queries.
   REGARD_INLINE bool may_have_cache() const {
     return paging.given() || keys.capacity / 2 >= queries.capacity;

@@ -55,12 +55,28 @@ enum class ScoreOp : uint8_t {
   detach,  // its operand, with no derivative
 };
 
+inline constexpr int32_t score_op_count = static_cast<int32_t>(ScoreOp::detach) + 1;
+
 struct ScoreNode {
+  // Bits of `depends_on`. With none, a node is the same for all scores of a head.
+  static constexpr uint8_t on_score = 1, on_query = 2, on_key = 4;
+  // Bits of `derivatives`.
+  static constexpr uint8_t by_score = 1, by_floats = 2;
+
   ScoreOp op = ScoreOp::score;
   bool is_real = true;
-  uint8_t operands[3] = {};
-  float real = 0;  // the value of a constant
+  uint8_t operands[3] = {};  // 0 where it has none
+  float real = 0;            // the value of a constant
   int64_t integer = 0;
+  bool of_reals = false;  // its first operand's type
+  uint8_t depends_on = 0;
+  uint8_t derivatives = 0;  // those that need not be 0
 };
+
+REGARD_INLINE constexpr int operand_count(ScoreOp op) {
+  if (op <= ScoreOp::integer) return 0;
+  if (op == ScoreOp::select) return 3;
+  return op <= ScoreOp::to_integer || op == ScoreOp::absolute || op >= ScoreOp::exp ? 1 : 2;
+}
 
 }  // namespace regard

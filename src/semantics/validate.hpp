@@ -1,8 +1,11 @@
 // From the C structs to the normal form. Bad input throws. No tensor's data is read.
 #pragma once
 
+#include <vector>
+
 #include "base/error.hpp"
 #include "semantics/description.hpp"
+#include "semantics/score_function.hpp"
 
 namespace regard {
 
@@ -22,6 +25,9 @@ void validate_tensors(const Description& given, Operands& operands);
 
 // All else, for a problem that has those.
 void validate_options(const Description& given, Problem& problem);
+
+// The nodes of a score function's text, for a function that has its tensors. An empty text has none.
+std::vector<ScoreNode> parse_score_function(std::string_view text, const ScoreFunction& function);
 
 // Takes what may differ between the runs of one plan: the addresses, and dropout's seed and offset.
 void bind(const Description& given, Operands& operands);

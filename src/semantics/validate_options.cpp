@@ -88,6 +88,14 @@ void read_dropout(const regard_problem& given, Dropout& dropout) {
   dropout.origin_key = origin(3);
 }
 
+void read_precision(regard_precision precision, Problem& problem) {
+  if (precision != REGARD_PRECISION_DEFAULT && precision != REGARD_PRECISION_8BIT)
+    reject("precision is ", precision, ", but must be one of regard_precision's");
+  problem.may_round_to_8_bits = precision == REGARD_PRECISION_8BIT;
+  if (problem.may_round_to_8_bits && size_of(problem.q.dtype) != 2)
+    reject("precision is 8bit, which is for q in float16 or bfloat16, but q is ", name_of(problem.q.dtype));
+}
+
 void read_length_hint(const char* name, int64_t hint, Side& side) {
   require_not_negative(name, hint);
   side.length_hint = hint > 0 && hint < side.max_length ? static_cast<int32_t>(hint) : side.max_length;
@@ -111,6 +119,7 @@ void validate_options(const Description& given, Problem& problem) {
   read_dropout(given.problem, problem.dropout);
   read_length_hint("max_seqlen_q", given.problem.max_seqlen_q, problem.queries);
   read_length_hint("max_seqlen_kv", given.problem.max_seqlen_kv, problem.keys);
+  read_precision(given.problem.precision, problem);
   problem.deterministic = given.problem.deterministic;
 }
 

@@ -27,6 +27,11 @@ class TensorReader {
     read_query_sizes();
     read_key_sizes();
     if (is_given(given_.draft_mask)) read_draft_size();
+    if (is_given(given_.block_indices)) read_block_sizes();
+    if (is_given(given_.score_floats))
+      problem_.score_function.float_count = measure("score_floats").size('f');
+    if (is_given(given_.score_integers))
+      problem_.score_function.integer_count = measure("score_integers").size('l');
     for (const Argument& argument : arguments) {
       if (argument.kind == Kind::tensor && description_.gives(argument)) read_tensor(argument);
     }
@@ -60,7 +65,9 @@ class TensorReader {
     if (paged() && is_given(given_.cu_seqlens_kv))
       reject("cu_seqlens_kv is given, but with page_table the keys' lengths come from seqlens_kv alone");
     const Operation operation = description_.operation;
-    if (operation != Operation::forward) check_differentiable(name_of(operation));
+    if (operation != Operation::forward) check_differentiable(operation);
+    if (given_.q.dtype != REGARD_FLOAT8_E4M3 && is_given(given_.q_descale))
+      reject("q_descale is given, but is only for q in ", name_of(DType::e4m3));
     if (given_.k.dtype != REGARD_FLOAT8_E4M3 && (is_given(given_.k_descale) || is_given(given_.v_descale))) {
       const char tensor = is_given(given_.k_descale) ? 'k' : 'v';
       reject(tensor, "_descale is given, but is only for k and v in ", name_of(DType::e4m3));
@@ -78,9 +85,23 @@ class TensorReader {
     require("segment_ids_kv", segments);
     require("segment_pos_q", positions);
     require("segment_pos_kv", positions);
+    require("block_indices", is_given(given_.block_mask_indices) || is_given(given_.block_masks));
+    require("block_mask_indices", is_given(given_.block_masks));
+    require("block_masks", is_given(given_.block_mask_indices));
+    require("score_function", is_given(given_.score_floats) || is_given(given_.score_integers));
   }
 
-  void check_differentiable(std::string_view operation) const {
+  void check_differentiable(Operation derivative) const {
+    const std::string_view operation = name_of(derivative);
+    if (given_.q.dtype == REGARD_FLOAT8_E4M3)
+      reject("q is given to ", operation, " in ", name_of(DType::e4m3),
+             ", but 8-bit products are for forward only");
+    if (given_.precision == REGARD_PRECISION_8BIT)
+      reject("precision 8bit is given to ", operation, ", but 8-bit products are for forward only");
+    for (const std::string_view name : {"relative_bias", "score_function"}) {
+      if (has_tangents(derivative) && description_.gives(argument_named(name)))
+        reject(name, " is given to ", operation, ", but has no forward-mode or second derivative");
+    }
     if (paged()) reject("page_table is given to ", operation, ", but pages are for forward only");
     if (is_given(given_.draft_mask))
       reject("draft_mask is given to ", operation, ", but drafts are for forward only");
@@ -125,10 +146,12 @@ class TensorReader {
   }
 
   std::string legend(std::string_view axes) const {
-    constexpr std::string_view letters = "bohgijdep2PSmn";
-    constexpr const char* words[] = {"batch",       "batch + 1", "heads",  "heads", "queries",
-                                     "keys",        "dim",       "dim",    "pages", "2",
-                                     "total pages", "page size", "drafts", "drafts"};
+    constexpr std::string_view letters = "bohgijdep2PSmntrwcyzfl";
+    constexpr const char* words[] = {"batch",        "batch + 1", "heads",  "heads",   "queries",
+                                     "keys",         "dim",       "dim",    "pages",   "2",
+                                     "total pages",  "page size", "drafts", "drafts",  "queries + keys - 1",
+                                     "query blocks", "entries",   "masks",  "queries", "keys",
+                                     "elements",     "elements"};
     const bool has_tokens = axes.find_first_of("de") != std::string_view::npos;
     const auto word = [&](char axis) {
       if (has_tokens && (axis == 'i' || axis == 'j')) return packed() ? "tokens" : "sequence";
@@ -201,6 +224,26 @@ class TensorReader {
     if (mask.rank() > 0) problem_.most_drafts = mask.size(mask.rank() - 1);
   }
 
+  // Only the batch and the heads of the lists broadcast. In a packed call their rows limit the sequences.
+  void read_block_sizes() {
+    const Measured lists = measure("block_indices");
+    BlockSparsity& blocks = problem_.blocks;
+    Side& queries = problem_.queries;
+    blocks.rows = lists.size('r');
+    blocks.width = lists.size('w');
+    if (packed()) {
+      const int64_t covered = int64_t{blocks.rows} * sparse_block_tokens;
+      queries.max_length = static_cast<int32_t>(lesser<int64_t>(queries.max_length, covered));
+    } else if (const int32_t rows = ceil_div(queries.capacity, sparse_block_tokens); blocks.rows != rows) {
+      lists.tensor.reject_shape("must have ", rows, " rows, one for each ", sparse_block_tokens, " of the ",
+                                queries.capacity, " queries");
+    }
+    if (!is_given(given_.block_masks)) return;
+    blocks.mask_count = measure("block_masks").size('c');
+    if (const GivenTensor masks = measure("block_mask_indices").tensor; masks.shape() != lists.tensor.shape())
+      masks.reject_shape("must be ", lists.tensor.shape(), ", as block_indices is");
+  }
+
   // ---- Each tensor against its row of the table ----
 
   void read_tensor(const Argument& argument) {
@@ -218,12 +261,12 @@ class TensorReader {
       view_of<IndexView>(argument, operands_) = tensor.index_view();
       return;
     }
-    const auto find = [&](char axis, char or_else = 0) {
-      return static_cast<int>(lesser(axes.find(axis), axes.find(or_else)));
+    const auto find = [&](std::initializer_list<char> roles) {
+      return static_cast<int>(axes.find_first_of(roles.begin(), 0, roles.size()));
     };
     const RowAndColumn names(primal.axes);
-    const ViewAxes places{find('b', total_pages), find('h', 'g'), find(names.row, page_size),
-                          find(names.column)};
+    const ViewAxes places{find({'b', total_pages}), find({'h', 'g', 'c'}), find({names.row, page_size}),
+                          find({names.column})};
     view_of(argument, operands_) = tensor.view(places);
     if (argument.name == "dbias") operands_.gradients.bias_shape = tensor.shape(places);
   }
@@ -237,19 +280,25 @@ class TensorReader {
   }
 
   void check_type(const Argument& primal, const GivenTensor& tensor) const {
-    const DType q = problem_.q.dtype;
+    const DType q = problem_.result_type();
+    const char* why = problem_.has_e4m3_queries() ? ", as q is float8_e4m3fn" : ", as q is";
     switch (primal.types) {
       case Types::floats:
+        if (primal.name == "q")
+          return tensor.require_type({DType::float32, DType::float16, DType::bfloat16, DType::e4m3});
         return tensor.require_type({DType::float32, DType::float16, DType::bfloat16});
       case Types::as_q:
-        return tensor.require_type({q}, ", as q is");
+        return tensor.require_type({q}, why);
       case Types::as_q_or_e4m3:
         if (tensor.dtype() == DType::e4m3) return;
+        if (problem_.has_e4m3_queries()) return tensor.require_type({DType::e4m3}, ", as q is");
         return tensor.require_type({q}, ", as q is, or float8_e4m3fn");
       case Types::as_k:
-        return tensor.require_type({problem_.k.dtype}, problem_.k.dtype == q ? ", as q is" : ", as k is");
+        return tensor.require_type({problem_.k.dtype},
+                                   problem_.k.dtype == problem_.q.dtype ? ", as q is" : ", as k is");
       case Types::as_q_or_float32:
         if (tensor.dtype() == DType::float32) return;
+        if (problem_.has_e4m3_queries()) return tensor.require_type({q, DType::float32}, why);
         return tensor.require_type({q}, q == DType::float32 ? ", as q is" : ", as q is, or float32");
       case Types::float32:
         return tensor.require_type({DType::float32});

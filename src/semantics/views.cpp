@@ -25,6 +25,21 @@ int64_t size_of_axis(char axis, const Problem& problem) {
       return problem.most_drafts;
     case 'p':
       return problem.paging.pages_per_sequence;
+    case 't':
+      return problem.relative_places();
+    case 'r':
+      return problem.blocks.rows;
+    case 'w':
+      return problem.blocks.width;
+    case 'c':
+      return problem.blocks.mask_count;
+    case 'y':
+    case 'z':
+      return sparse_block_tokens;
+    case 'f':
+      return problem.score_function.float_count;
+    case 'l':
+      return problem.score_function.integer_count;
     default:
       return axis == '2' ? 2 : 1;
   }
@@ -37,9 +52,9 @@ Shape extent_of(const Argument& tensor, const Operands& operands) {
   const auto size = [&](char axis) {
     return primal.axes.find(axis) == std::string_view::npos
                ? 1
-               : static_cast<int32_t>(size_of_axis(axis, problem));
+               : static_cast<int32_t>(lesser<int64_t>(size_of_axis(axis, problem), INT32_MAX));
   };
-  const Shape whole{size('b'), size('h') * size('g'), size(axes.row), size(axes.column)};
+  const Shape whole{size('b'), size('h') * size('g') * size('c'), size(axes.row), size(axes.column)};
 
   if (primal.form == Form::tokens || primal.form == Form::rows) {
     const Paging& paging = problem.paging;

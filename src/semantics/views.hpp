@@ -6,7 +6,7 @@
 namespace regard {
 
 constexpr bool has_index_view(const Argument& tensor) {
-  return tensor.types == Types::indices || tensor.types == Types::int64;
+  return (tensor.types == Types::indices || tensor.types == Types::int64) && tensor.axes.size() <= 2;
 }
 
 // `V` is IndexView where `has_index_view`, and otherwise View.
@@ -27,7 +27,7 @@ struct RowAndColumn {
 
   constexpr explicit RowAndColumn(std::string_view axes) {
     for (const char axis : axes) {
-      if (axis != 'b' && axis != 'h' && axis != 'g') (row == 0 ? row : column) = axis;
+      if (axis != 'b' && axis != 'h' && axis != 'g' && axis != 'c') (row == 0 ? row : column) = axis;
     }
   }
 };

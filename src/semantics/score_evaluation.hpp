@@ -1,0 +1,134 @@
+// A whole score function on one score: its value, and then its derivatives by a sweep back over the nodes.
+#pragma once
+
+#include "semantics/score_arithmetic.hpp"
+
+namespace regard {
+
+// Nodes in memory, which an evaluation loops over.
+struct ListedNodes {
+  static constexpr int32_t capacity = most_score_nodes;
+  const ScoreNode* nodes;
+  int32_t size;
+
+  template <bool reversed, class Step>
+  REGARD_DEVICE void each(Step& step) const {
+    for (int32_t n = 0; n < size; ++n) step(reversed ? size - 1 - n : n, nodes[reversed ? size - 1 - n : n]);
+  }
+};
+
+// `Source` has `static constexpr ScoreNode nodes[]`. An evaluation is then straight code, on registers.
+template <class Source>
+struct CompiledNodes {
+  static constexpr int32_t size = sizeof(Source::nodes) / sizeof(ScoreNode);
+  static constexpr int32_t capacity = size;
+
+  template <bool reversed, int32_t n = 0, class Step>
+  REGARD_DEVICE void each(Step& step) const {
+    constexpr int32_t number = reversed ? size - 1 - n : n;
+    constexpr ScoreNode node = Source::nodes[number];
+    step(number, node);
+    if constexpr (n + 1 < size) each<reversed, n + 1>(step);
+  }
+};
+
+template <class Math, class Nodes = ListedNodes>
+class ScoreEvaluation {
+ public:
+  using Real = typename Math::Real;
+
+  // `function` gives only the tensors.
+  REGARD_DEVICE explicit ScoreEvaluation(const ScoreFunction& function, Nodes nodes = {})
+      : function_(function), nodes_(nodes) {
+    values_[0] = {};
+  }
+
+  REGARD_DEVICE Real forward(Real score, const ScorePlace& place) {
+    Forward step{*this, score, place};
+    nodes_.template each<false>(step);
+    return values_[nodes_.size - 1].real;
+  }
+
+  // These two are for the score that `forward` had last. From the new score's gradient they give the old
+  // one's.
+  REGARD_DEVICE Real backward(Real gradient) const {
+    return sweep<ScoreNode::by_score>(gradient, Unwanted{});
+  }
+
+  // Also calls add(element of score_floats, gradient) for each load. The element exists.
+  template <class Add>
+  REGARD_DEVICE Real backward(Real gradient, const Add& add) const {
+    return sweep<ScoreNode::by_score | ScoreNode::by_floats>(gradient, add);
+  }
+
+ private:
+  using Arithmetic = ScoreArithmetic<Math>;
+
+  struct Unwanted {
+    REGARD_DEVICE void operator()(int32_t /*element*/, Real /*gradient*/) const {}
+  };
+
+  struct Forward {
+    ScoreEvaluation& self;
+    Real score;
+    const ScorePlace& place;
+
+    REGARD_DEVICE void operator()(int32_t number, const ScoreNode& node) const {
+      auto& values = self.values_;
+      values[number] =
+          Arithmetic::value(node.op, node, self.function_, score, place, values[node.operands[0]],
+                            values[node.operands[1]], values[node.operands[2]]);
+    }
+  };
+
+  // Sums start from -0, which a compiler may drop from an addition, as it may not drop 0.
+  struct Clear {
+    Real* gradients;
+    REGARD_DEVICE void operator()(int32_t number, const ScoreNode& /*node*/) const {
+      gradients[number] = -Real{0};
+    }
+  };
+
+  template <uint8_t wanted, class Add>
+  struct Backward {
+    const ScoreEvaluation& self;
+    const Add& add;
+    Real* gradients;
+    Real of_score = -Real{0};
+
+    REGARD_DEVICE void operator()(int32_t number, const ScoreNode& node) {
+      if ((node.derivatives & wanted) == 0) return;
+      const auto& values = self.values_;
+      const uint8_t* operands = node.operands;
+      if (node.op == ScoreOp::score) {
+        of_score += gradients[number];
+      } else if (node.op == ScoreOp::load_float) {
+        const int32_t element = loaded_element(values[operands[0]].integer, self.function_.float_count);
+        if (element >= 0) add(element, gradients[number]);
+      } else {
+        const auto shares = Arithmetic::shares(node.op, gradients[number], values[number].real,
+                                               values[operands[0]], values[operands[1]]);
+        if (node.op != ScoreOp::select) gradients[operands[0]] += shares.of[0];
+        if (operand_count(node.op) > 1) gradients[operands[1]] += shares.of[1];
+        if (operand_count(node.op) > 2) gradients[operands[2]] += shares.of[2];
+      }
+    }
+  };
+
+  template <uint8_t wanted, class Add>
+  REGARD_DEVICE Real sweep(Real gradient, const Add& add) const {
+    Real gradients[Nodes::capacity];
+    Clear clear{gradients};
+    nodes_.template each<false>(clear);
+    gradients[nodes_.size - 1] = gradient;
+    Backward<wanted, Add> step{*this, add, gradients};
+    nodes_.template each<true>(step);
+    return step.of_score;
+  }
+
+  const ScoreFunction& function_;
+  Nodes nodes_;
+  typename Arithmetic::Value values_[Nodes::capacity];
+};
+
+}  // namespace regard
