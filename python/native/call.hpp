@@ -61,6 +61,7 @@ class Call : public regard_call {
       laid = tensor(primal);
     } else if (primal.form == Form::tokens) {
       laid = problem_.q;
+      if (laid.dtype == REGARD_FLOAT8_E4M3) laid.dtype = REGARD_BFLOAT16;
       laid.shape[std::max(laid.rank - 1, 0)] = problem_.v.shape[std::max(problem_.v.rank - 1, 0)];
     } else {
       laid = {.dtype = REGARD_FLOAT32};

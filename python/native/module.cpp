@@ -156,7 +156,8 @@ Object raise_pending_error(PyObject* const*) {
 
 Object table() {
   constexpr std::array holders{"problem", "outputs", "gradients", "tangents"};
-  constexpr std::array kinds{"tensor", "flag", "real", "integer", "layout", "align", "text", "origin"};
+  constexpr std::array kinds{"tensor", "flag", "real",   "integer",  "layout",
+                             "align",  "text", "origin", "precision"};
   constexpr std::array types{"floats",  "as_q",    "as_q_or_e4m3", "as_k",   "as_q_or_float32",
                              "float32", "indices", "int64",        "boolean"};
   constexpr std::array forms{"exact", "tokens", "rows", "broadcast", "optional_batch"};

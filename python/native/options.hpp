@@ -48,6 +48,8 @@ inline void read_option(const Argument& option, PyObject* value, regard_problem&
       return store(choice(name, value, layout_names));
     case Kind::align:
       return store(choice(name, value, align_names));
+    case Kind::precision:
+      return store(choice(name, value, precision_names));
     case Kind::text:
       require(PyUnicode_Check(value), "a string or None");
       return store(text_of(value));

@@ -81,8 +81,7 @@ inline std::string dtype_name(DLDataType type) {
 inline regard_tensor begin_tensor(const char* name, void* data, const char* dtype, int rank) {
   const auto* found = std::ranges::find(dtype_names, std::string_view(dtype));
   const char* allowed =
-      "float32, float16 or bfloat16 for data, float8_e4m3fn for a cache, int32 or int64 for indices, and "
-      "bool for a mask";
+      "float32, float16, bfloat16 or float8_e4m3fn for data, int32 or int64 for indices, and bool for a mask";
   if (found == std::end(dtype_names))
     raise(PyExc_TypeError, "%s has type %s; Regard takes %s", name, dtype, allowed);
   if (rank > REGARD_MAX_RANK) raise(PyExc_ValueError, "%s has %d axes; it may have 4 at most", name, rank);

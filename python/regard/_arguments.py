@@ -1,7 +1,7 @@
 """The table of arguments, whose columns src/semantics/arguments.hpp explains, and a call's keywords."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from regard._native import check_options, table
@@ -35,6 +35,10 @@ GRADIENTS, TANGENTS = (
     {a.name: a.primal for a in ARGUMENTS.values() if a.holder == holder and a.primal and a.primal in INPUTS}
     for holder in ("gradients", "tangents")
 )
+# These inputs have only a gradient. JAX finds it by transposing a tangent, which so needs a name.
+UNCOMPUTED_TANGENTS = {f"t{name}": name for name in GRADIENTS.values() if name not in TANGENTS.values()}
+TANGENTS |= UNCOMPUTED_TANGENTS
+ARGUMENTS |= {tangent: ARGUMENTS[name] for tangent, name in UNCOMPUTED_TANGENTS.items()}
 DEFAULTS: Options = {
     a.name: None if a.optional else _DEFAULT_OF_KIND.get(a.kind)
     for a in ARGUMENTS.values()
@@ -46,6 +50,7 @@ GRADIENT_OF, TANGENT_OF = (
 COTANGENTS = ("dout", "dlse")
 FORWARD_OVER_FORWARD = "attention has no forward-mode derivative of its forward-mode one; make either reverse"
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
+PRECISIONS = (None, "8bit")
 
 # Users give a window as a pair, and only regard.distributed runs a block of a larger problem.
 _NOT_KEYWORDS = {"q", "k", "v", "window_left", "window_right", "shift", "dropout_origin", "partial_keys"}
@@ -69,6 +74,12 @@ def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[
 def forward_call(tensors: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """The problem's inputs, forward's results, and these others."""
     return {name: tensor for name, tensor in tensors.items() if name in (*INPUTS, "out", "stats", *others)}
+
+
+def require_derivative(operation: str, options: Options, tensors: Collection[str]) -> None:
+    if operation in ("tangent", "second") and ("relative_bias" in tensors or options.get("score_function")):
+        name = "relative_bias" if "relative_bias" in tensors else "score_function"
+        raise NotImplementedError(f"attention with {name} has no forward-mode or second derivative")
 
 
 def results_for(return_lse: bool, return_max_scores: bool) -> tuple[str, ...]:

@@ -31,6 +31,8 @@ class Gradients(NamedTuple):
     dv: Any = None
     dbias: Any = None
     dsinks: Any = None
+    drelative_bias: Any = None
+    dscore_floats: Any = None
 
 
 def forward(q: Any, k: Any, v: Any, *, out: Any = None, stream: int = 0, **keywords: Any) -> Outputs:
@@ -55,8 +57,7 @@ def backward(
 ) -> Gradients:
     """The gradients of the call that gave `outputs`, whose arrays must not have changed since.
 
-    `wrt` names the inputs whose gradients to compute. By default it is q, k and v, and bias and sinks where
-    they were given.
+    `wrt` names the inputs whose gradients to compute. By default it is all that have one.
     """
     if not isinstance(outputs, Outputs):
         raise TypeError(f"outputs has type {type(outputs).__name__}; it must be what regard.forward returned")

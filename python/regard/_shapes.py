@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from regard._arguments import ARGUMENTS, GRADIENTS, TANGENTS, Options
+from regard._origins import knows_place
 
 
 class Spec(NamedTuple):
@@ -51,7 +52,8 @@ def result_spec(name: str, layout: str, inputs: Mapping[str, Spec]) -> Spec:
         shape = tuple(sizes[role] for role in axes_of(name, layout))
     if ARGUMENTS[name].form == "rows":
         return Spec("float32", shape, dense_strides(shape), like.device)
-    return Spec(like.dtype, shape, dense_strides(shape, like.strides), like.device)
+    dtype = "bfloat16" if like.dtype == "float8_e4m3fn" else like.dtype
+    return Spec(dtype, shape, dense_strides(shape, like.strides), like.device)
 
 
 def joined_axes(
@@ -62,7 +64,7 @@ def joined_axes(
     `shapes` leaves the mapped axis out. The entries share the other inputs. None asks for a loop.
     """
     layout = options["layout"]
-    if options["dropout_p"] or layout == "thd":  # the mask depends on the entry; packed tokens have no batch
+    if knows_place(options, "batch") or layout == "thd":  # packed tokens have no batch
         return None
     distinct = {*mapped, *map(GRADIENTS.get, results)}
     # A tangent keeps its primal's shape.

@@ -104,6 +104,7 @@ Call::Call(const Invocation& invocation) {
     }
   }
   if (!backend_.empty()) structs_.problem.backend = backend_.c_str();
+  if (!score_function_.empty()) structs_.problem.score_function = score_function_.c_str();
   if (has_gradients(static_cast<Operation>(call_.operation))) call_.gradients = &structs_.gradients;
   if (has_tangents(static_cast<Operation>(call_.operation))) call_.tangents = &structs_.tangents;
 }
@@ -134,8 +135,10 @@ void Call::read_option(std::string_view name, const void* value) {
       return store(place_of(text_of(value), layout_names));
     case Kind::align:
       return store(place_of(text_of(value), align_names));
+    case Kind::precision:
+      return store(place_of(text_of(value), precision_names));
     case Kind::text:
-      backend_ = text_of(value);
+      (name == "backend" ? backend_ : score_function_) = text_of(value);
       return;
     case Kind::origin:
       std::ranges::copy(integers_of(value), structs_.field<int64_t[4]>(option.holder, option.field));
@@ -169,13 +172,14 @@ void Call::read_frame(const Invocation& invocation) {
 
 size_t Call::hash() const {
   Structs key = structs_;
-  key.problem.backend = nullptr;
+  key.problem.backend = key.problem.score_function = nullptr;
   for (const Argument& argument : arguments) {
     if (argument.kind == Kind::tensor)
       key.field<regard_tensor>(argument.holder, argument.field).data = nullptr;
   }
   constexpr std::hash<std::string_view> hash_of;
-  return hash_of({reinterpret_cast<const char*>(&key), sizeof(key)}) ^ hash_of(backend_);
+  return hash_of({reinterpret_cast<const char*>(&key), sizeof(key)}) ^ hash_of(backend_) ^
+         hash_of(score_function_);
 }
 
 }  // namespace regard::xla

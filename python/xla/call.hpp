@@ -44,7 +44,7 @@ class Call {
   void read_frame(const Invocation& invocation);
 
   Structs structs_;
-  std::string backend_;
+  std::string backend_, score_function_;
   regard_call call_{sizeof(call_), REGARD_FORWARD, &structs_.problem, &structs_.outputs};
 };
 

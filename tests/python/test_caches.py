@@ -93,7 +93,7 @@ def test_in_jax(platform):
         (lambda c: {"k": c["k"].bfloat16(), "v": c["v"].bfloat16()}, ValueError, "k_descale is given"),
         (lambda c: {"v": c["v"].bfloat16()}, TypeError, "v is bfloat16, but must be float8_e4m3fn"),
         (lambda c: {"k": c["k"].to(torch.float8_e5m2)}, TypeError, "k has type float8_e5m2"),
-        (lambda c: {"q": c["q"].to(E4M3)}, TypeError, "q is float8_e4m3fn"),
+        (lambda c: {"q_descale": c["k_descale"]}, ValueError, "q_descale is given"),
     ],
 )
 def test_bad_input_is_named(change, error, message):

@@ -45,7 +45,7 @@ def test_they_give_attentions_result_and_gradients(device):
 
 def test_no_argument_is_newer_than_the_unfused_arithmetic():
     """It declares no features, and would ignore a new row of the table."""
-    assert (INPUTS[-1], list(DEFAULTS)[-1]) == ("v_descale", "partial_keys")
+    assert (INPUTS[-1], list(DEFAULTS)[-1]) == ("score_integers", "score_function")
 
 
 def test_autocast_does_not_round_them(device):

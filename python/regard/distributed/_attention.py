@@ -16,16 +16,19 @@ from regard.distributed._ring import Ring, ring_attention
 from regard.distributed._split import Split, require_hidden_padding, token_axis
 from regard.distributed._ulysses import ulysses_attention
 from regard.torch._attention import largest_by_head, read_arguments
-from regard.torch._autograd import gradients_of
+from regard.torch._autograd import gradients_of, needs_backward
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
 
 _PACKING = {name for name in INPUTS if set(ARGUMENTS[name].axes) & set("op")}
 # Inputs that a block cannot take whole, since they depend on where the tokens are.
 _PLACED = {
-    name for name in INPUTS if set(ARGUMENTS[name].axes) & set("ijm") or ARGUMENTS[name].types == "indices"
+    name for name in INPUTS if set(ARGUMENTS[name].axes) & set("ijmtcf") or ARGUMENTS[name].types == "indices"
 }
-_REFUSED = {"ring": _PLACED - {"q", "k", "v", "segment_ids_q", "segment_ids_kv"}, "ulysses": _PACKING}
+_REFUSED = {
+    "ring": _PLACED - {"q", "k", "v", "segment_ids_q", "segment_ids_kv"} | {"score_function"},
+    "ulysses": _PACKING,
+}
 
 
 @overload
@@ -131,12 +134,15 @@ def _attend(
 def _check_strategy(strategy: str, options: Options, tensors: Tensors) -> None:
     choice("strategy", strategy, tuple(_REFUSED))
     choice("layout", options["layout"], ("bshd", "bhsd", "sbhd"))
-    for name in tensors:
-        if name in _REFUSED[strategy]:
+    for name, value in (options | tensors).items():
+        if name in _REFUSED[strategy] and value is not None:
             remedy = "pack documents with segment ids" if name in _PACKING else "'ulysses' does"
             raise ValueError(f"{name} is given, but strategy {strategy!r} does not take it; {remedy}")
-    if torch.is_grad_enabled():  # raised in backward, it would leave other ranks waiting
+    if needs_backward(tensors):  # raised in backward, these would leave other ranks waiting
         gradients_of(name for name, tensor in tensors.items() if tensor.requires_grad)
+        if options["precision"] or tensors["k"].itemsize == 1:
+            cause = "precision is '8bit'" if options["precision"] else "k is float8_e4m3fn"
+            raise ValueError(f"{cause}, which is for forward only, but an input requires a gradient")
 
 
 def _read_split(tensors: Tensors, axes: dict[str, int], ranks: int, length: int | None) -> Split:

@@ -16,7 +16,7 @@ from regard.distributed._blocks import Block, Blocks
 from regard.distributed._scattered import ScatteredBlocks
 from regard.distributed._split import Split
 from regard.torch._autograd import backward_inputs, gradients_of, save
-from regard.torch._launch import Tensors, launch
+from regard.torch._launch import Tensors, launch, result_type
 from regard.torch._operators import dispatch
 from regard.torch._private import needs_dispatcher
 
@@ -133,7 +133,7 @@ def _forward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, with_max: bool) -> 
             _merge(blocks.part(block, "out", out), blocks.part(block, "stats", stats), part, layout)
             for name, rows in maxima.items():
                 blocks.part(block, name, rows).clamp_(min=part[name])
-    return [out.to(q.dtype), stats.masked_fill(stats[..., 1:] == 0, 0), *maxima.values()]
+    return [out.to(result_type(q)), stats.masked_fill(stats[..., 1:] == 0, 0), *maxima.values()]
 
 
 def _backward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:

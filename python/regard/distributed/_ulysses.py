@@ -11,6 +11,7 @@ from torch.autograd import Function
 from torch.distributed import ProcessGroup
 
 from regard._arguments import Options
+from regard._origins import at_origin
 from regard._shapes import axes_of
 from regard.distributed._split import Split
 from regard.torch._autograd import attend
@@ -39,9 +40,7 @@ def ulysses_attention(
             inputs[name] = _divisible(tensor, axis, split.ranks).chunk(split.ranks, axis)[rank]
 
     first_head = rank * inputs["q"].shape[layout.index("h")]
-    out, *others = inner(
-        options | {"dropout_origin": (0, first_head, 0, 0)}, inputs, return_lse, return_max_scores
-    )
+    out, *others = inner(at_origin(options, 0, first_head), inputs, return_lse, return_max_scores)
     out = _to_tokens(out, axes_of("out", layout), 0, split, group)
     return [out, *(_to_tokens(rows, axes_of("lse", layout), -math.inf, split, group) for rows in others)]
 

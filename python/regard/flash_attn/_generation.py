@@ -108,6 +108,7 @@ def _refuse_now(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> None:
 
 def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywords) -> tuple[Tensor, Tensor]:
     assert new.k is not None
+    assert new.v is not None
     rotary: Keywords = {}
     if new.rotary_cos is not None or new.rotary_sin is not None:
         rotary = {"cos": new.rotary_cos, "sin": new.rotary_sin, "interleaved": new.rotary_interleaved}
@@ -117,9 +118,11 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
     together = packed is new.cu_seqlens_k_new
     if rotary and not together:
         q = _rotated(q, packed, rotary)
+    k, v, descales = new.k, new.v, {name: keywords.get(name) for name in ("k_descale", "v_descale")}
+    if k.dtype == v.dtype == cache.k.dtype == torch.float8_e4m3fn:  # they are stored as they are
+        k, v, descales = k.bfloat16(), v.bfloat16(), {}
     rotated, new_lengths = append(
-        new.k, new.v, cache.k, cache.v, seqlens_kv=lengths, page_table=cache.table,
-        k_descale=keywords.get("k_descale"), v_descale=keywords.get("v_descale"),
+        k, v, cache.k, cache.v, seqlens_kv=lengths, page_table=cache.table, **descales,
         q=q if rotary and together else None, **rotary, **_packing(new.cu_seqlens_k_new),
     )  # fmt: skip
     assert new_lengths is not None

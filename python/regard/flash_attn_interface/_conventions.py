@@ -10,14 +10,6 @@ from regard.torch._attention import Keywords
 from regard.torch._private import needs_dispatcher
 
 
-def descales(q: Tensor, of_q: Tensor | None, of_k: Tensor | None, of_v: Tensor | None) -> Keywords:
-    if q.itemsize == 1:
-        raise TypeError(f"q has type {q.dtype}; only k and v may have 8 bits, so keep q in 16")
-    if of_q is not None:
-        raise ValueError("q_descale is given, but q cannot have 8 bits")
-    return {"k_descale": of_k, "v_descale": of_v}
-
-
 class Extras(NamedTuple):
     qv: Tensor | None
     attention_chunk: int

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regard._renaming import renaming
 from regard.flash_attn._conventions import NAMES, packing, translate, unpack
-from regard.flash_attn_interface._conventions import Extras, descales
+from regard.flash_attn_interface._conventions import Extras
 from regard.torch import merge
 from regard.torch._without_autocast import without_autocast
 
@@ -36,7 +36,8 @@ def flash_attn_func(
 
     Args:
         qv: q's shape with v's dim. qv·v is added to q·k before the scale.
-        k_descale, v_descale: [batch, k's heads], what k and v in float8_e4m3fn are multiplied by.
+        q_descale, k_descale, v_descale: [batch, k's heads], what inputs in float8_e4m3fn are multiplied by.
+            With such a q the result is bfloat16.
         attention_chunk: if not 0, the keys are cut into chunks of this size, and a query sees only its own.
     """
     return flash_attn_varlen_func(
@@ -105,7 +106,8 @@ def flash_attn_varlen_func(
 ) -> Any:
     """A side with offsets is [tokens, heads, dim]. `seqused_*` are lengths, where they leave room unused."""
     keywords = translate(softmax_scale, causal, window_size, softcap, None, deterministic)
-    keywords.update(descales(q, q_descale, k_descale, v_descale), seqlens_q=seqused_q, seqlens_kv=seqused_k)
+    keywords.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
+    keywords.update(seqlens_q=seqused_q, seqlens_kv=seqused_k)
     extras = Extras(qv, attention_chunk, return_attn_probs)
     extras.check(q, v, keywords)
     if cu_seqlens_q is None and cu_seqlens_k is None:

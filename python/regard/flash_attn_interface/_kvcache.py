@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regard.flash_attn._conventions import hint, translate
 from regard.flash_attn._generation import New, Places, fixes_splits, generate
-from regard.flash_attn_interface._conventions import Extras, descales
+from regard.flash_attn_interface._conventions import Extras
 from regard.torch._without_autocast import without_autocast
 
 
@@ -49,7 +49,7 @@ def flash_attn_with_kvcache(
     """As `regard.flash_attn`'s function of this name, with the options of `flash_attn_func` and these.
 
     Args:
-        k, v: in q's type. For 8-bit caches they are divided by the descales, and rounded.
+        k, v: in q's type. Wider ones than an 8-bit cache are divided by the descales, and rounded.
         cu_seqlens_q, cu_seqlens_k_new: offsets, with which q, or k and v, are [tokens, heads, dim].
         rotary_seqlens: [batch], the position of each sequence's first new token. By default `cache_seqlens`.
 
@@ -58,7 +58,7 @@ def flash_attn_with_kvcache(
         gives the parts of keys that it has split.
     """
     keywords = translate(softmax_scale, causal, window_size, softcap, None, fixes_splits(num_splits))
-    keywords.update(descales(q, q_descale, k_descale, v_descale))
+    keywords.update(q_descale=q_descale, k_descale=k_descale, v_descale=v_descale)
     if cu_seqlens_q is not None:
         keywords.update(layout="thd", cu_seqlens_q=cu_seqlens_q, max_seqlen_q=hint(max_seqlen_q))
     extras = Extras(qv, attention_chunk, return_softmax_lse)

@@ -72,8 +72,17 @@ def attention(  # type: ignore[misc]
     segment_pos_kv: ArrayLike | None = None,
     page_table: ArrayLike | None = None,
     draft_mask: ArrayLike | None = None,
+    q_descale: ArrayLike | None = None,
     k_descale: ArrayLike | None = None,
     v_descale: ArrayLike | None = None,
+    precision: str | None = None,
+    block_indices: ArrayLike | None = None,
+    block_mask_indices: ArrayLike | None = None,
+    block_masks: ArrayLike | None = None,
+    relative_bias: ArrayLike | None = None,
+    score_function: str | None = None,
+    score_floats: ArrayLike | None = None,
+    score_integers: ArrayLike | None = None,
     deterministic: bool | None = None,
     return_lse: bool = False,
     return_max_logit: bool = False,
@@ -90,7 +99,8 @@ def attention(  # type: ignore[misc]
 
     Returns:
         `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
-        second derivatives by q, k, v, bias and sinks.
+        second derivatives by q, k, v, bias and sinks. With `relative_bias` or a score function they have
+        gradients alone, also by `relative_bias` and `score_floats`.
 
     Raises:
         TypeError, ValueError: for bad input.

@@ -72,8 +72,11 @@ def _move_forward(operation: Operation, arrays: Arrays, moving: Arrays) -> tuple
     tangents = _tangents_in(moving)
     for name in arrays.keys() & {"page_table", "draft_mask"}:
         raise ValueError(f"{name} is given under differentiation, but it is for forward only")
-    if arrays["k"].dtype == jnp.float8_e4m3fn:
-        raise ValueError("k is float8_e4m3fn under differentiation, but such a cache is for forward only")
+    for name in "qk":
+        if arrays[name].dtype == jnp.float8_e4m3fn:
+            raise ValueError(f"{name} is float8_e4m3fn under differentiation, but that is for forward only")
+    if precision := operation.options["precision"]:
+        raise ValueError(f"precision is {precision!r} under differentiation, but that is for forward only")
     results = bind(operation._replace(results=tuple(dict.fromkeys((*operation.results, "stats")))), arrays)
     moved = _tangent(operation, forward_call(arrays | results), tangents)
     return results, {name.removeprefix("t"): value for name, value in moved.items()}

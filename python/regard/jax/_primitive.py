@@ -9,6 +9,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
+from regard._arguments import require_derivative
 from regard.jax._launch import CAPTURABLE_TARGET, PLATFORMS, TARGET, launch
 from regard.jax._operation import Arrays, Operation
 from regard.jax._partitioner import partitionable_call
@@ -43,6 +44,7 @@ def _map(
 def _lower(
     platform: str, context: mlir.LoweringRuleContext, *values: Any, operation: Operation, names: Sequence[str]
 ) -> Any:
+    require_derivative(operation.kind, operation.options, names)
     module = context.module_context
     if isinstance(module.axis_context, mlir.ShardingContext) and module.axis_context.num_devices > 1:
         return partitionable_call(platform, operation, names, context, values)

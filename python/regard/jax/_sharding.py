@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jaxlib.xla_client import HloSharding, OpSharding
 
+from regard._origins import at_origin, knows_place
 from regard.jax._hlo import all_reduce, partition_id
 from regard.jax._launch import CAPTURABLE_TARGET, launch
 from regard.jax._operation import BATCH, HEAD, KV_HEAD, Arrays, Operation, Shaped
@@ -104,14 +105,15 @@ class Shards:
         return results
 
     def _launch_at_origin(self, arrays: Arrays) -> Arrays:
-        """Dropout's origin is fixed when a call is compiled, so there is one call for each shard."""
+        """The origin is fixed when a call is compiled, so there is one call for each shard."""
         batches, heads, _ = self._grid.shape
-        if not self._operation.options["dropout_p"] or batches * heads == 1:
+        if not knows_place(self._operation.options, "batch", "head") or batches * heads == 1:
             return self._launch(self._operation, arrays)
         origins = [
-            (batch * self._sizes[BATCH] // batches, head * self._sizes[HEAD] // heads, 0, 0)
+            (batch * self._sizes[BATCH] // batches, head * self._sizes[HEAD] // heads)
             for batch, head in np.ndindex(batches, heads)
         ]
-        branches = [partial(self._launch, self._operation.with_options(dropout_origin=at)) for at in origins]
+        moved = (self._operation.with_options(**at_origin(self._operation.options, *at)) for at in origins)
+        branches = [partial(self._launch, operation) for operation in moved]
         chosen: Arrays = lax.switch(self._own_shard(), branches, arrays)
         return chosen

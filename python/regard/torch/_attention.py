@@ -7,7 +7,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from regard._arguments import Options, Window, read_keywords, results_for, window_sides
+from regard._arguments import DEFAULTS, Options, Window, read_keywords, results_for, window_sides
 from regard._reports import Explanation, explain_call
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._dropout import draw_rng_state
@@ -17,6 +17,8 @@ from regard.torch._operators import check
 from regard.torch._private import is_any_autocast_enabled
 
 Keywords = dict[str, Any]
+
+_OPTIONS = frozenset(DEFAULTS)
 
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
@@ -74,8 +76,17 @@ def attention(  # type: ignore[misc]
     segment_pos_kv: Tensor | None = None,
     page_table: Tensor | None = None,
     draft_mask: Tensor | None = None,
+    q_descale: Tensor | None = None,
     k_descale: Tensor | None = None,
     v_descale: Tensor | None = None,
+    precision: str | None = None,
+    block_indices: Tensor | None = None,
+    block_mask_indices: Tensor | None = None,
+    block_masks: Tensor | None = None,
+    relative_bias: Tensor | None = None,
+    score_function: str | None = None,
+    score_floats: Tensor | None = None,
+    score_integers: Tensor | None = None,
     out: Tensor | None = None,
     work_list: WorkList | None = None,
     deterministic: bool | None = None,
@@ -87,7 +98,7 @@ def attention(  # type: ignore[misc]
 
     Args:
         q, k, v: float32, float16 or bfloat16, with any strides. k and v may have fewer heads than q.
-            For forward only, both may be float8_e4m3fn.
+            For forward only, both may be float8_e4m3fn. Then q may be too, and `out` is bfloat16.
         layout: the order of their axes: "bshd", "bhsd", "sbhd", or "thd" for packed sequences.
         scale: multiplies q·k. By default 1 / sqrt(dim).
         causal: hides the keys after each query's diagonal.
@@ -108,7 +119,16 @@ def attention(  # type: ignore[misc]
         page_table: [b, pages]. k and v are then [total pages, page size, heads, dim]. Forward only.
         draft_mask: boolean [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last
             keys, it says which of those keys each query sees. Forward only.
-        k_descale, v_descale: what 8-bit k and v are multiplied by. float32; they broadcast to [b, kv heads].
+        q_descale, k_descale, v_descale: what 8-bit inputs are multiplied by. float32; they broadcast to
+            [b, kv heads].
+        precision: "8bit" lets Regard round 16-bit inputs to 8 bits, where that is faster. Forward only.
+        block_indices: [b or 1, h or 1, query blocks, n]. Each 128 queries see only the blocks of 128 keys
+            that their row lists, in rising order and then -1.
+        block_mask_indices, block_masks: for each listed block, -1 or its place in boolean [masks, 128, 128].
+        relative_bias: float32; broadcasts to [b, h, sq + skv - 1]. Element j - i + sq - 1 is added to the
+            score of query i and key j.
+        score_function: replaces each scaled score; docs/score-functions.md gives the text's form.
+        score_floats, score_integers: float32 [n] and integer [n], which that function may load.
         out: where to write the result. As with PyTorch's own `out`, no input may need a gradient.
         work_list: shared by the layers of one serving step, to save launches. Not with gradients either.
         deterministic: whether backward gives the same bits every time. None follows
@@ -119,7 +139,8 @@ def attention(  # type: ignore[misc]
 
     Returns:
         `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
-        second derivatives by q, k, v, bias and sinks.
+        second derivatives by q, k, v, bias and sinks. With `relative_bias` or a score function they have
+        gradients alone, also by `relative_bias` and `score_floats`.
 
     Raises:
         TypeError, ValueError: for bad input.
@@ -131,6 +152,7 @@ def attention(  # type: ignore[misc]
         "layout": layout, "scale": scale, "causal": causal, "window_left": left, "window_right": right,
         "align": align, "softcap": softcap, "dropout_p": dropout_p, "max_seqlen_q": max_seqlen_q,
         "max_seqlen_kv": max_seqlen_kv, "deterministic": deterministic, "backend": backend,
+        "precision": precision, "score_function": score_function,
     }
     tensors = {
         "q": q, "k": k, "v": v, "mask": mask, "bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks,
@@ -138,13 +160,24 @@ def attention(  # type: ignore[misc]
         "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_kv, "page_table": page_table,
         "segment_ids_q": segment_ids_q, "segment_ids_kv": segment_ids_kv,
         "segment_pos_q": segment_pos_q, "segment_pos_kv": segment_pos_kv,
-        "draft_mask": draft_mask, "k_descale": k_descale, "v_descale": v_descale, "out": out,
+        "draft_mask": draft_mask, "q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale,
+        "block_indices": block_indices, "block_mask_indices": block_mask_indices, "block_masks": block_masks,
+        "relative_bias": relative_bias, "score_floats": score_floats, "score_integers": score_integers,
+        "out": out,
     }
     # fmt: on
     outputs = attend_as_given(options, tensors, return_lse, work_list, return_max_logit)
     if not (return_lse or return_max_logit):
         return outputs[0]
     return tuple(outputs[n] for n in range(1 + bool(return_lse) + bool(return_max_logit)))
+
+
+def attend_by_keywords(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> Tensor:
+    """`attention`, in less host time where all keywords are options. They need `layout` and `dropout_p`."""
+    if keywords.keys() <= _OPTIONS:
+        return attend_as_given(keywords, {"q": q, "k": k, "v": v}, False)[0]
+    out: Tensor = attention(q, k, v, **keywords)
+    return out
 
 
 @torch.fx.wrap
@@ -214,8 +247,8 @@ def _read_tensors(given: Mapping[str, Any]) -> Tensors:
 
 
 def _autocast(tensors: Tensors) -> Tensors:
-    device_type = tensors["q"].device.type
-    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+    device_type, has_8_bits = tensors["q"].device.type, tensors["q"].dtype == torch.float8_e4m3fn
+    if device_type == "meta" or has_8_bits or not torch.is_autocast_enabled(device_type):
         return tensors
     dtype = torch.get_autocast_dtype(device_type)
     return {name: t.to(dtype) if t.dtype in _AUTOCAST.get(name, ()) else t for name, t in tensors.items()}

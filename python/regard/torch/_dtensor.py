@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from regard._arguments import ARGUMENTS, GRADIENTS
+from regard._origins import at_origin
 from regard._shapes import axes_of
 from regard.torch._operators import OPERATORS, Operator
 
@@ -26,9 +27,8 @@ def _run(
     roles = _choose_roles(mesh, tensors, axes)
 
     local = {name: _shard(t.detach(), mesh, _placements(axes[name], roles)) for name, t in tensors.items()}
-    if options["dropout_p"]:
-        options["dropout_origin"] = _origin(options["dropout_origin"], mesh, roles, local["q"], axes["q"])
-        # Ranks may have drawn different states, so all take the first rank's.
+    options = at_origin(options, *_origin(mesh, roles, local["q"], axes["q"]))
+    if options["dropout_p"]:  # ranks may have drawn different states, so all take the first rank's
         states = DTensor.from_local(local["rng_state"], mesh, [Shard(0)] * mesh.ndim)
         local["rng_state"] = states.full_tensor()[:2]
 
@@ -93,15 +93,15 @@ def _shard(tensor: Tensor, mesh: DeviceMesh, placements: list[Placement]) -> Ten
     return whole.redistribute(mesh, placements).to_local()
 
 
-def _origin(origin: list[int], mesh: DeviceMesh, roles: Roles, q: Tensor, axes: str) -> list[int]:
-    """Where this rank's part starts, so that it drops what one device would."""
+def _origin(mesh: DeviceMesh, roles: Roles, q: Tensor, axes: str) -> tuple[int, int]:
+    """This rank's first batch entry and head."""
     starts = {"b": 0, "h": 0}
     for dim, role in enumerate(roles):
         if role is not None:
             starts[role] = (
                 starts[role] * mesh.size(dim) + mesh.get_local_rank(dim) * q.shape[axes.index(role)]
             )
-    return [origin[0] + starts["b"], origin[1] + starts["h"], *origin[2:]]
+    return starts["b"], starts["h"]
 
 
 for _name, _operator in OPERATORS.items():

@@ -54,7 +54,7 @@ def infer(
 
 def _copy(result: Tensor, out: Tensor) -> Tensor:
     if out.dtype != result.dtype:
-        raise TypeError(f"out is {out.dtype}, but must be {result.dtype}, as q is")
+        raise TypeError(f"out is {out.dtype}, but must be {result.dtype}")
     if out.shape != result.shape or out.device != result.device:
         found, wanted = (f"{list(tensor.shape)} on {tensor.device}" for tensor in (out, result))
         raise ValueError(f"out has shape {found}, but must be {wanted}")

@@ -28,5 +28,9 @@ def launch(
         return run(operation, options, tensors, results, _allocate, torch.get_num_threads(), None, work_lists)
 
 
+def result_type(q: Tensor) -> torch.dtype:
+    return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
+
+
 def _allocate(q: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     return q.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from regard.torch import _private, _unfused
+from regard.torch._launch import result_type
 from regard.torch._operators import OPERATORS
 
 
@@ -22,7 +23,7 @@ def _decompose(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     else:
         out = out.permute(["bhsd".index(axis) for axis in call["layout"]])
     stats = torch.stack([lse, torch.ones_like(lse)], -1)
-    return _nested_like(out.to(call["q"].dtype), call["q"]), lse, stats
+    return _nested_like(out.to(result_type(call["q"])), call["q"]), lse, stats
 
 
 def _packed(out: Tensor, lse: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:

@@ -21,8 +21,10 @@ from regard._arguments import (
     OUTPUT_TANGENTS,
     OUTPUTS,
     TANGENTS,
+    UNCOMPUTED_TANGENTS,
     Options,
     choice,
+    require_derivative,
 )
 from regard._native import check_options
 from regard._shapes import Spec, result_spec
@@ -37,15 +39,16 @@ _KINDS: dict[str, tuple[str, tuple[type, ...]]] = {
     "real": ("float", (float, int, SymFloat, SymInt)),
     "integer": ("SymInt", (int, SymInt)),
     "origin": ("SymInt[]", (tuple,)),
-    **dict.fromkeys(("layout", "align", "text"), ("str", (str,))),
+    **dict.fromkeys(("layout", "align", "precision", "text"), ("str", (str,))),
 }
 
 # Saved programs pass arguments by position. So the rows that the first release lacked go last, with defaults.
-_ROWS = [name for name, argument in ARGUMENTS.items() if argument.holder == "problem"]
+_ROWS = [name for name in ARGUMENTS if name in INPUTS or name in DEFAULTS]
 _FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
 _TENSORS, _OPTIONS = ([name for name in _FIRST if name in kind] for kind in (INPUTS, DEFAULTS))
 _LATER = _ROWS[len(_FIRST) :]
 _SAVED = ("out", "stats")
+_TANGENTS = [name for name in TANGENTS if name not in UNCOMPUTED_TANGENTS]
 
 
 class Operator(NamedTuple):
@@ -74,16 +77,17 @@ OPERATORS = {
     "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
     "backward": Operator("backward", (*_TENSORS, *_SAVED, *COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
     # It takes forward's results only for its own derivative.
-    "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
+    "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *_TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
     "second": Operator(
         "second",
-        (*_TENSORS, *_SAVED, *COTANGENTS, *TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
+        (*_TENSORS, *_SAVED, *COTANGENTS, *_TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
     ),
 }
 
 
 def dispatch(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
     """Like `launch`, but differentiable."""
+    require_derivative(operation, options, tensors)
     check(options, tensors)
     name = "forward_with_max" if "max_scores" in results else operation
     computed = getattr(torch.ops.regard, name)(*OPERATORS[name].flatten(options, tensors, results))

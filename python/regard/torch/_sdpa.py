@@ -9,12 +9,21 @@ import torch
 from torch import Tensor
 
 from regard._arguments import Options
-from regard._renaming import renaming
+from regard._renaming import rename
 from regard.torch._attention import attend_as_given
 from regard.torch._autograd import attend
 from regard.torch._jagged import attend_jagged
 from regard.torch._private import is_any_autocast_enabled
 from regard.torch._scalars import plain
+
+_NAMES = {
+    "q": "query",
+    "k": "key",
+    "v": "value",
+    "mask": "attn_mask",
+    "bias": "attn_mask",
+    "causal": "is_causal",
+}
 
 
 def scaled_dot_product_attention(
@@ -40,19 +49,28 @@ def scaled_dot_product_attention(
         "scale": scale,
         "dropout_p": dropout_p,
     }
-    return _translate(query, key, value, attn_mask, options, enable_gqa)
+    return attend_as_pytorch(query, key, value, attn_mask, options, enable_gqa)
 
 
 @torch.fx.wrap
-@renaming(q="query", k="key", v="value", mask="attn_mask", bias="attn_mask", causal="is_causal")
-def _translate(
+def attend_as_pytorch(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
 ) -> Tensor:
     if type(options["dropout_p"]) is not float or type(options["scale"]) not in (float, NoneType):
         options = {**options, "scale": plain(options["scale"]), "dropout_p": plain(options["dropout_p"])}
-    if attn_mask is None and _need_no_broadcast(query, key, value, enable_gqa):
-        run = attend_as_given if options["dropout_p"] or is_any_autocast_enabled() else attend
-        return run(options, {"q": query, "k": key, "v": value}, False)[0]
+    try:
+        if attn_mask is None and _need_no_broadcast(query, key, value, enable_gqa):
+            run = attend_as_given if options["dropout_p"] or is_any_autocast_enabled() else attend
+            return run(options, {"q": query, "k": key, "v": value}, False)[0]
+        return _translate(query, key, value, attn_mask, options, enable_gqa)
+    except (TypeError, ValueError) as error:
+        rename(error, _NAMES)
+        raise
+
+
+def _translate(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
+) -> Tensor:
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         numbers = options["dropout_p"], options["causal"], options["scale"]
         return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)

@@ -14,6 +14,8 @@ from torch import Tensor
 
 Call = Mapping[str, Any]
 
+_BLOCK = 128  # REGARD_BLOCK_TOKENS
+
 
 class Tokens(NamedTuple):
     values: Tensor
@@ -39,7 +41,8 @@ def spread(call: Call, name: str, room: int) -> Tokens:
         values = values.permute([call["layout"].index(axis) for axis in "bshd"])
 
     if (descale := call.get(f"{name}_descale")) is not None:
-        values = values * descale[(None,) * (2 - descale.dim())][:, None, :, None]
+        descale = descale[(None,) * (2 - descale.dim())]
+        values = values * descale.repeat_interleave(values.shape[2] // descale.shape[1], 1)[:, None, :, None]
     ids = call.get(f"segment_ids_{side}")
     batch, tokens = values.shape[:2]
     ids = values.new_ones(batch, tokens, dtype=torch.int32) if ids is None else _fit(ids, 1, tokens)
@@ -50,7 +53,8 @@ def spread(call: Call, name: str, room: int) -> Tokens:
 
 def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
     """The weights [batch, heads, rows, keys] of the queries at `rows`, and their lse."""
-    x, real = _scores(call, q, k, rows), q.ids[:, None, rows, None] != 0
+    distance, real = _distance(call, q, k, rows)[:, None], q.ids[:, None, rows, None] != 0
+    x = torch.where(_visible(call, q, k, rows, distance), _scores(call, q, k, rows, distance), -math.inf)
     sinks = x.new_full((1,), -math.inf) if call.get("sinks") is None else call["sinks"].float()
     sinks = torch.where(real, sinks[:, None, None], -math.inf).expand(*x.shape[:-1], 1)
     peak = torch.cat([x, sinks], -1).detach().amax(-1, keepdim=True)
@@ -67,33 +71,59 @@ def product(by_query_head: Tensor, by_kv_head: Tensor) -> Tensor:
     return (torch.unflatten(by_query_head, 1, groups) @ by_kv_head[:, :, None]).flatten(1, 2)
 
 
-def _scores(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
-    """They are -inf where a key is hidden."""
-
-    def of_rows(tensor: Tensor) -> Tensor:
-        tensor = _fit(_fit(tensor[(None,) * (4 - tensor.dim())], 2, q.ids.shape[1]), 3, k.ids.shape[1])
-        return tensor[:, :, rows]
-
+def _scores(call: Call, q: Tokens, k: Tokens, rows: Tensor, distance: Tensor) -> Tensor:
+    if call.get("score_function"):
+        raise NotImplementedError("score_function is given, but neither `weights` nor ONNX takes it")
     scale = q.values.shape[-1] ** -0.5 if call.get("scale") is None else call["scale"]
     x: Tensor = product(q.values[:, :, rows], k.values.mT) * scale
     if (cap := call.get("softcap")) is not None:
         x = cap * (x / cap).tanh()
-    ids = q.ids[:, rows, None]
-    visible = ((ids == k.ids[:, None]) & (ids != 0))[:, None]
-    distance = _distance(call, q, k, rows)[:, None]
     if (bias := call.get("bias")) is not None:
-        x = x + of_rows(bias)
+        x = x + _of_rows(bias, q, k, rows)
+    if (table := call.get("relative_bias")) is not None:
+        queries = call["q"].shape[call["layout"].replace("t", "s").index("s")]
+        places = torch.arange(k.ids.shape[1], device=rows.device) - rows[:, None] + queries - 1
+        table = table[(None,) * (3 - table.dim())]
+        x = x + table[:, :, places.clamp(0, table.shape[2] - 1)]
     if (slopes := call.get("alibi_slopes")) is not None:
         x = x - slopes.float()[..., None, None] * distance.abs()
+    return x
+
+
+def _visible(call: Call, q: Tokens, k: Tokens, rows: Tensor, distance: Tensor) -> Tensor:
+    ids = q.ids[:, rows, None]
+    visible = ((ids == k.ids[:, None]) & (ids != 0))[:, None]
     if (mask := call.get("mask")) is not None:
-        visible = visible & of_rows(mask)
+        visible = visible & _of_rows(mask, q, k, rows)
     if (drafts := call.get("draft_mask")) is not None and drafts.numel():
         visible = visible & _on_own_branch(drafts, q, k, rows)[:, None]
+    if call.get("block_indices") is not None:
+        visible = visible & _in_listed_blocks(call, rows, torch.arange(k.ids.shape[1], device=rows.device))
     if (left := call.get("window_left")) is not None:
         visible = visible & (distance >= -left)
     if (right := 0 if call.get("causal") else call.get("window_right")) is not None:
         visible = visible & (distance <= right)
-    return x.masked_fill(~visible, -math.inf)
+    return visible
+
+
+def _of_rows(tensor: Tensor, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
+    return _fit(_fit(tensor[(None,) * (4 - tensor.dim())], 2, q.ids.shape[1]), 3, k.ids.shape[1])[:, :, rows]
+
+
+def _in_listed_blocks(call: Call, rows: Tensor, keys: Tensor) -> Tensor:
+    """[batch or 1, heads or 1, rows, keys]: what a block-sparse mask leaves visible."""
+
+    def of_rows(table: Tensor) -> Tensor:
+        return table[:, :, (rows // _BLOCK).clamp(max=table.shape[2] - 1), :, None]
+
+    blocks = torch.arange((keys.shape[0] + _BLOCK - 1) // _BLOCK, device=keys.device)
+    listed = of_rows(call["block_indices"]) == blocks
+    visible = listed.any(3)[..., keys // _BLOCK]
+    if (masks := call.get("block_masks")) is None:
+        return visible
+    numbers = ((of_rows(call["block_mask_indices"]) + 1) * listed).sum(3)[..., keys // _BLOCK]
+    masks = torch.cat([masks.new_ones(1, _BLOCK, _BLOCK), masks])  # the first is that of a whole block
+    return visible & masks[numbers.clamp(0, masks.shape[0] - 1), rows[:, None] % _BLOCK, keys % _BLOCK]
 
 
 def _on_own_branch(drafts: Tensor, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:

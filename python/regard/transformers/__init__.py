@@ -1,5 +1,8 @@
 """Regard as an attention implementation for Hugging Face transformers."""
 
+from functools import partial
+
+from regard._arguments import PRECISIONS, choice
 from regard._frameworks import require
 
 require("torch", __name__)
@@ -18,12 +21,18 @@ from regard.transformers._passes import watch_passes
 __all__ = ["context_parallel", "register"]
 
 
-def register() -> None:
-    """Lets models be loaded with `attn_implementation="regard"`."""
+def register(*, precision: str | None = None) -> None:
+    """Lets models be loaded with `attn_implementation="regard"`.
+
+    From now on, all such models pass `precision` to their attention in 16 bits.
+    """
+    choice("precision", precision, PRECISIONS)
     if NAME not in AttentionInterface():
         check_models()
         watch_passes()
         check_prompts()
         serve_batches()
-    AttentionInterface.register(NAME, attention_forward)
+    AttentionInterface.register(
+        NAME, partial(attention_forward, regard_precision=precision) if precision else attention_forward
+    )
     AttentionMaskInterface.register(NAME, create_mask)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from regard.torch import attention, weights
+from regard.torch._attention import attend_by_keywords
 from regard.transformers._documents import from_offsets
 from regard.transformers._lazy_mask import LazyMask
 from regard.transformers._models import knows_only_eager
@@ -33,6 +34,7 @@ def attention_forward(
     sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    regard_precision: str | None = None,
     **others: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, tokens, dim] and gives [batch, tokens, heads, dim], and the weights if asked."""
@@ -55,20 +57,24 @@ def attention_forward(
         "scale": scaling,
         "dropout_p": dropout,
         "softcap": softcap,
+        **options,
     }
-    given |= options
+    if regard_precision and query.itemsize == 2:
+        given["precision"] = regard_precision
     if ATTEND in others:
         return others[ATTEND](module, query, key, value, **given).transpose(1, 2).contiguous(), None
+    if others.get("output_attentions"):
+        return _with_weights(query, key, value, given)
     if "cu_seqlens_q" in given:
         query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-        given["layout"] = "thd"
-        return attention(query, key, value, **given)[None], None
-    probabilities = None
-    if others.get("output_attentions"):
-        if dropout:  # both calls must drop the same weights
-            given["rng_state"] = torch.randint(2**62, (2,), device=query.device)
-        probabilities = weights(query, key, **given).to(query.dtype)
-    return attention(query, key, value, **given).transpose(1, 2).contiguous(), probabilities
+        return attention(query, key, value, **given | {"layout": "thd"})[None], None
+    return attend_by_keywords(query, key, value, given).transpose(1, 2).contiguous(), None
+
+
+def _with_weights(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    if given["dropout_p"]:  # both calls must drop the same weights
+        given["rng_state"] = torch.randint(2**62, (2,), device=q.device)
+    return attention(q, k, v, **given).transpose(1, 2).contiguous(), weights(q, k, **given).to(q.dtype)
 
 
 def _without_lazy_mask(

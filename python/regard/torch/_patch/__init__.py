@@ -8,6 +8,7 @@ from typing import ParamSpec, Self, TypeVar
 from torch.nn.attention import register_flash_attention_impl
 
 from regard import Unsupported
+from regard._arguments import PRECISIONS, choice
 from regard.torch._patch import _routing
 
 P = ParamSpec("P")
@@ -19,24 +20,26 @@ class patch:  # noqa: N801
 
     It lasts until `remove()`, or until the end of a `with` block. As a decorator it covers only the function.
     What Regard cannot take stays with PyTorch, or with `strict` raises `regard.Unsupported`.
+    `precision` is passed on for calls in 16 bits. Of several patches, the newest gives it.
 
     Attributes:
         served: how many calls ran on Regard.
         passed_on: how many stayed with PyTorch, for each reason.
     """
 
-    def __init__(self, *, strict: bool = False) -> None:
-        self.strict = strict
+    def __init__(self, *, strict: bool = False, precision: str | None = None) -> None:
+        choice("precision", precision, PRECISIONS)
+        self.strict, self.precision = strict, precision
         self.served = 0
         self.passed_on: Counter[str] = Counter()
-        _routing.start(self._count)
+        _routing.start(self)
 
     def remove(self) -> None:
         """Ends this patch. Any others stay in effect."""
-        _routing.stop(self._count)
+        _routing.stop(self)
 
     def __enter__(self) -> Self:
-        _routing.start(self._count)
+        _routing.start(self)
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -47,7 +50,7 @@ class patch:  # noqa: N801
 
         @wraps(function)
         def patched(*arguments: P.args, **keywords: P.kwargs) -> Result:
-            with patch(strict=self.strict):
+            with patch(strict=self.strict, precision=self.precision):
                 return function(*arguments, **keywords)
 
         return patched

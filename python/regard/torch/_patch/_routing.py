@@ -6,7 +6,7 @@ or knows it by its identity works as before.
 
 from collections.abc import Callable
 from threading import Lock
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -16,34 +16,43 @@ from regard.torch._patch._checkpoints import Span
 from regard.torch._patch._reasons import why_not, why_not_unfused
 from regard.torch._patch._serving import Call, serve
 
-Count = Callable[[str | None], None]
-"""Hears why a call stays with PyTorch, or None if it is served."""
+
+class Patch(Protocol):
+    precision: str | None
+
+    def _count(self, reason: str | None) -> None:
+        """Hears why a call stays with PyTorch, or None if it is served."""
+
 
 _lock = Lock()
-_patches: dict[Count, Span] = {}  # replaced and never changed, so that calls need no lock
+_patches: dict[Patch, Span] = {}  # the newest first. Replaced and never changed, so that calls need no lock
 
 
-def start(count: Count) -> None:
-    global _patches
+def start(patch: Patch) -> None:
     with _lock:
-        if not _patches:
-            _overrides.install()
-            # On disk a compiled graph is known by the calls in it, which are the same with Regard or without.
-            _private.tag_compiler_caches("regard")
-        _patches = {count: Span()} | _patches
+        _overrides.install()
+        _replace({patch: Span()} | _patches)
 
 
-def stop(count: Count) -> None:
-    global _patches
+def stop(patch: Patch) -> None:
     with _lock:
-        if count not in _patches:
+        if patch not in _patches:
             return
-        _patches[count].end()
-        _patches = {other: span for other, span in _patches.items() if other != count}
-        if not _patches:
-            _private.tag_compiler_caches(None)
-            if not _checkpoints.ended:
-                _overrides.remove()
+        _patches[patch].end()
+        _replace({other: span for other, span in _patches.items() if other is not patch})
+        if not (_patches or _checkpoints.ended):
+            _overrides.remove()
+
+
+def _replace(patches: dict[Patch, Span]) -> None:
+    global _patches
+    # On disk a compiled graph is known by the calls in it, which are the same with Regard or without.
+    _private.tag_compiler_caches(f"regard{_precision_of(patches) or ''}" if patches else None)
+    _patches = patches
+
+
+def _precision_of(patches: dict[Patch, Span]) -> str | None:
+    return next(iter(patches)).precision if patches else None
 
 
 @_private.hidden_from_dynamo
@@ -51,12 +60,12 @@ def _attention(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -
     patches = _patches
     if not _checkpoints.is_patched(patches.values()):
         return stock(*arguments, **keywords)
-    call = Call(*arguments, **keywords)
+    call = Call(*arguments, **keywords | {"precision": _precision_of(patches)})
     if (reason := why_not(call)) is None:
         backend = _private.stock_backend(call.query.is_cpu, *arguments, **keywords)
         reason = why_not_unfused(call) if backend == _private.MATH else None
-    for count in patches:
-        count(reason)
+    for patch in patches:
+        patch._count(reason)
     return stock(*arguments, **keywords) if reason else serve(call, backend)
 
 
@@ -67,8 +76,8 @@ def _layer(stock: Callable[..., Any], *arguments: Any) -> Any:
         return stock(*arguments)
     if not call.query.is_nested:
         return _layers.attend(call), None
-    for count in patches:
-        count("a nested tensor")
+    for patch in patches:
+        patch._count("a nested tensor")
     return stock(*arguments)
 
 

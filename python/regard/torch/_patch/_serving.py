@@ -14,7 +14,7 @@ from torch import Tensor
 from regard.torch import _private
 from regard.torch._attention import attention
 from regard.torch._dropout import draw_rng_state, dropout_mask
-from regard.torch._sdpa import scaled_dot_product_attention
+from regard.torch._sdpa import attend_as_pytorch
 
 
 class Call(NamedTuple):
@@ -26,6 +26,7 @@ class Call(NamedTuple):
     is_causal: bool = False
     scale: float | None = None
     enable_gqa: bool = False
+    precision: str | None = None
 
     def tensors(self) -> tuple[Tensor, ...]:
         return self[:3] if self.attn_mask is None else (*self[:3], self.attn_mask)
@@ -65,20 +66,19 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _fused(call: Call, rng_state: Tensor | None = None) -> Tensor:
-    q, k, v, mask, dropout_p, causal, scale, enable_gqa = call
+    q, k, v, mask, dropout_p, causal, scale, enable_gqa, precision = call
+    options: dict[str, Any] = {"layout": "bhsd", "align": "top_left", "causal": causal, "scale": scale}
+    options |= {"dropout_p": dropout_p, "precision": precision if q.itemsize == 2 else None}
     if rng_state is None:
-        return scaled_dot_product_attention(
-            q, k, v, mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa
-        )
-    options: dict[str, Any] = {"scale": scale, "causal": causal, "dropout_p": dropout_p}
+        return attend_as_pytorch(q, k, v, mask, options, enable_gqa)
     if mask is not None:
         options["mask" if mask.dtype == torch.bool else "bias"] = mask
-    out: Tensor = attention(q, k, v, layout="bhsd", align="top_left", rng_state=rng_state, **options)
+    out: Tensor = attention(q, k, v, rng_state=rng_state, **options)
     return out
 
 
 def _unfused(options: tuple[Any, ...], rng_state: Tensor | None, *tensors: Tensor) -> Tensor:
-    q, k, v, mask, dropout_p, causal, scale, enable_gqa = _with(tensors, options)
+    q, k, v, mask, dropout_p, causal, scale, enable_gqa, _ = _with(tensors, options)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, 0, -math.inf).to(q.dtype)
     out, weights = _private.unfused_attention(q, k, v, mask, 0.0, causal, scale=scale, enable_gqa=enable_gqa)

@@ -1,0 +1,27 @@
+"""Dropout and score functions know a score's batch entry and head, but a shard counts those from 0."""
+
+from regard._arguments import Options
+
+
+def knows_place(options: Options, *axes: str) -> bool:
+    """Whether the result depends on the index along any of these axes: "batch" or "head"."""
+    return bool(options["dropout_p"]) or any(axis in (options["score_function"] or "") for axis in axes)
+
+
+def at_origin(options: Options, batch: int, head: int) -> Options:
+    """For the shard that starts at this batch entry and this head."""
+    first_batch, first_head, *tokens = options["dropout_origin"]
+    moved = {"dropout_origin": (first_batch + batch, first_head + head, *tokens)}
+    if not options["score_function"]:
+        return options | moved
+    nodes: list[str] = []
+    renumbered: dict[str, str] = {}
+    for number, node in enumerate(options["score_function"].split(";")):
+        name, *words = node.split() or [""]
+        nodes.append(
+            node if name in ("real", "integer") else " ".join([name, *map(renumbered.get, words, words)])
+        )
+        if start := {"batch": batch, "head": head}.get(name):
+            nodes += [f"integer {start}", f"add {len(nodes) - 1} {len(nodes)}"]
+        renumbered[str(number)] = str(len(nodes) - 1)
+    return options | moved | {"score_function": ";".join(nodes)}
