@@ -14,6 +14,12 @@ from regard.torch import attention, explain
 
 SEGMENTS = torch.arange(700)[None] // 260 + 1
 SHUFFLED = torch.arange(700)[None] * 331 % 700
+# Of 700 tokens, each block sees the first and its own, which has a mask.
+BLOCKS = {
+    "block_indices": torch.tensor([[[[0, -1]] + [[0, row] for row in range(1, 6)]]]),
+    "block_mask_indices": torch.tensor([[[[0, -1]] + [[-1, 0]] * 5]]),
+    "block_masks": torch.ones(1, 128, 128, dtype=torch.bool).tril(),
+}
 CALLS = {
     "one head": ({"batch": 1, "heads": 1, "queries": 1100}, None, {"causal": True}),
     "many heads": ({"batch": 5, "heads": 8, "kv_heads": 4, "queries": 150}, None, {}),
@@ -29,6 +35,7 @@ CALLS = {
         | {"segment_pos_q": SHUFFLED, "segment_pos_kv": SHUFFLED},
     ),
     "few keys shown": ({"queries": 700}, None, {"mask": SHUFFLED % 250 == 0}),
+    "listed blocks": ({"batch": 1, "heads": 2, "kv_heads": 1, "queries": 700}, None, BLOCKS),
     "segments and dropout": (
         {"batch": 1, "heads": 2, "queries": 700},
         None,
@@ -59,6 +66,26 @@ def test_the_thread_count_changes_no_bit(sizes, bias_shape, options, dtype, set_
         return with_gradients(attend, *inputs)
 
     alone = on(1)
+    assert_same(on(2), alone)
+    assert_same(on(5), alone)
+
+
+@pytest.mark.parametrize("blocks", [{}, BLOCKS], ids=["dense", "listed blocks"])
+@pytest.mark.parametrize(("batch", "heads"), [(1, 1), (3, 8)])
+def test_the_thread_count_changes_no_bit_of_a_learned_table(batch, heads, blocks, set_threads):
+    inputs = [*qkv("cpu", batch=batch, heads=heads, queries=700), torch.randn(1, 1, 1399), torch.randn(1100)]
+    gate = "score; query; key; add 1 2; load_float 3; multiply 0 4"
+
+    def attend(q, k, v, relative_bias, floats):
+        terms = {"relative_bias": relative_bias, "score_function": gate, "score_floats": floats}
+        return attention(q, k, v, backend="cpu", **terms, **blocks)
+
+    def on(threads):
+        set_threads(threads)
+        return with_gradients(attend, *inputs)
+
+    alone = on(1)
+    assert all(result.any() for result in alone)
     assert_same(on(2), alone)
     assert_same(on(5), alone)
 

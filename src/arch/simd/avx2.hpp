@@ -26,4 +26,13 @@ REGARD_INLINE Halves to_float16(Floats x) {
 
 REGARD_INLINE uint32_t lane_bits(Ints condition) { return _mm256_movemask_ps(bits_as<Floats>(condition)); }
 
+REGARD_INLINE uint64_t nonzero_bytes(const uint8_t* bytes, int count) {
+  if (count < 64) return nonzero_bytes<>(bytes, count);
+  const auto zeros = [&](int first) {
+    return static_cast<uint32_t>(
+        _mm256_movemask_epi8(_mm256_cmpeq_epi8(load<__m256i>(bytes + first), __m256i{})));
+  };
+  return ~(uint64_t{zeros(32)} << 32 | zeros(0));
+}
+
 }  // namespace regard::simd::REGARD_ISA

@@ -1,6 +1,6 @@
 regard_library_part(regard_cpu
-  ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp forward.cpp key_index.cpp
-  lookahead.cpp scratch.cpp threads.cpp)
+  ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp exact_sums.cpp forward.cpp
+  key_index.cpp lookahead.cpp scratch.cpp threads.cpp)
 target_link_libraries(regard_cpu PUBLIC OpenMP::OpenMP_CXX)
 
 # The kernels for one instruction set, and the compiler's switches for it.
@@ -9,8 +9,8 @@ function(regard_cpu_kernels isa)
   target_compile_definitions(regard_cpu_${isa} PRIVATE
     REGARD_ISA=${isa} REGARD_ISA_HEADER="arch/simd/${isa}.hpp" REGARD_ISA_KERNELS=${isa}_kernels)
   # Optimised in every build, so that nothing shared is left out of line. Without contraction, forward and
-  # backward round alike.
-  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off ${ARGN})
+  # backward round alike. Traps and errno would keep the loops of score functions scalar.
+  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fno-trapping-math -fno-math-errno ${ARGN})
 endfunction()
 
 regard_cpu_kernels(baseline)

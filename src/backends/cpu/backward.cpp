@@ -12,6 +12,7 @@
 #include "backends/cpu/bias_gradient.hpp"
 #include "backends/cpu/lookahead.hpp"
 #include "backends/cpu/passes.hpp"
+#include "semantics/views.hpp"
 
 namespace regard::cpu {
 namespace {
@@ -38,6 +39,12 @@ struct CellGrid {
   Interval keys_of(int32_t column) const { return part_of(keys, cell_keys, column); }
 };
 
+// Null where the gradient is not wanted.
+std::unique_ptr<ExactSums> exact_sums_for(const Argument& gradient, const Call& call) {
+  const View& view = view_of(gradient, call);
+  return view.given() ? std::make_unique<ExactSums>(view, extent_of(gradient, call)) : nullptr;
+}
+
 class BackwardPass {
  public:
   BackwardPass(const Call& call, const Kernels& kernels, int threads)
@@ -47,7 +54,9 @@ class BackwardPass {
         kernels_(kernels),
         entries_(problem_),
         threads_(threads, 2.5 * entries_.work()),
-        bias_form_(bias_form_of(gradients_)) {
+        bias_form_(bias_form_of(gradients_)),
+        drelative_bias_(exact_sums_for(argument_named("drelative_bias"), call)),
+        dscore_floats_(exact_sums_for(argument_named("dscore_floats"), call)) {
     if (bias_form_ == BiasForm::by_key) bias_by_key_.emplace(call, entries_);
   }
 
@@ -67,6 +76,8 @@ class BackwardPass {
     });
 
     if (bias_by_key_) bias_by_key_->write();
+    if (drelative_bias_) drelative_bias_->write();
+    if (dscore_floats_) dscore_floats_->write();
     write_gradients_from_deltas(call_, entries_, deltas_);
   }
 
@@ -266,7 +277,13 @@ class BackwardPass {
 
   void accumulate(const HeadSums& head, Interval queries, Interval keys, const BiasSums& dbias,
                   Prefetcher& ahead) const {
-    if (head.dq == nullptr && head.dk == nullptr && head.dv == nullptr && dbias.data == nullptr) return;
+    BackwardTask task{.sums = head,
+                      .keys = keys,
+                      .dbias = dbias,
+                      .drelative_bias = drelative_bias_.get(),
+                      .dscore_floats = dscore_floats_.get(),
+                      .deltas = deltas_};
+    if (!task.needs_dx() && head.dv == nullptr) return;
     const PanelGrid panels = panels_of(*head.entry);
     const int copies = kernels_.operand_bytes == 2 ? 2 : 1;
     const int row_bytes =
@@ -276,13 +293,13 @@ class BackwardPass {
     for (int64_t end = panels.first_from(queries.end); end > first;) {
       const int64_t count = ceil_div(end - first, ceil_div(end - first, fitting));
       end -= count;
-      const Panels some{end, static_cast<int32_t>(count)};
-      const Panel rows = panels.bounds({head.kv_head, head.kv_head + 1}, some);
+      task.panels = {end, static_cast<int32_t>(count)};
+      const Panel rows = panels.bounds({head.kv_head, head.kv_head + 1}, task.panels);
       const std::vector<Interval> seen =
           entries_.index_of(*head.entry).blocks_seen(rows, keys, backward_block_keys);
       if (seen.empty()) continue;
-      const Blocks blocks{seen.data(), static_cast<int32_t>(seen.size())};
-      kernels_.backward(call_, {head, some, keys, blocks, dbias, deltas_}, ahead);
+      task.blocks = {seen.data(), static_cast<int32_t>(seen.size())};
+      kernels_.backward(call_, task, ahead);
     }
   }
 
@@ -335,6 +352,7 @@ class BackwardPass {
   Threads threads_;
   BiasForm bias_form_;
   std::optional<BiasByKey> bias_by_key_;
+  std::unique_ptr<ExactSums> drelative_bias_, dscore_floats_;
   float* deltas_ = nullptr;
 };
 

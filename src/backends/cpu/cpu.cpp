@@ -55,11 +55,12 @@ class CpuBackend final : public Backend {
 
   Features features() const override {
     using enum Feature;
-    return {forward,       backward,    float32, float16,      bfloat16,      scattered_segments,
-            extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
-            packing,       segments,    pages,   causal,       window,        softcap,
-            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
-            partial_keys,  drafts,      tangent, second,       e4m3_cache,    max_scores};
+    return {forward,       backward,    float32,       float16,       bfloat16,      scattered_segments,
+            extreme_scale, mask,        bias,          alibi,         sinks,         lengths,
+            packing,       segments,    pages,         causal,        window,        softcap,
+            dropout,       determinism, shift,         lse_gradient,  bias_gradient, sink_gradient,
+            partial_keys,  drafts,      tangent,       second,        e4m3_cache,    max_scores,
+            e4m3_queries,  blocks,      relative_bias, score_function};
   }
 
   Plan plan(const Call& planned) const override {

@@ -68,7 +68,7 @@ double work_of_head(const Problem& problem, const Entry& entry) {
   for (int32_t part = 0; part < ceil_div(entry.queries(), step); ++part) {
     const Interval queries = part_of({0, entry.queries()}, step, part);
     const double rows = static_cast<double>(queries.size()) * problem.group;
-    const double keys = keys_seen(problem, entry, queries).size();
+    const double keys = keys_visited(problem, entry, queries);
     pairs += rows * keys + pairs_per_token * (rows + keys);
   }
   return pairs * (problem.dim + problem.dim_v);

@@ -16,17 +16,20 @@ constexpr int tasks_per_thread = 6;
 
 // Where few queries meet many keys, the keys are split into parts whose results are merged.
 struct KeySplit {
-  int32_t part_keys;
+  int32_t part_keys = 0;
   Interval parts;
 
   KeySplit(const Call& call, const Entry& entry) {
     const Problem& problem = call.problem;
+    if (call.operation != Operation::forward) return;
+    const Interval queries{0, entry.queries()};
+    const Interval seen = keys_seen(problem, entry, queries);
     // With 32 keys to a row or more, the partial results are small beside the values.
-    const int64_t rows = lesser<int64_t>(int64_t{entry.queries()} * problem.group, INT32_MAX / 64);
-    part_keys =
-        static_cast<int32_t>(round_up<int64_t>(32 * rows, std::lcm(prefill_block_keys, max_block_keys)));
-    if (call.operation == Operation::forward)
-      parts = keys_seen(problem, entry, {0, entry.queries()}).tiles_touched(part_keys);
+    constexpr int64_t unit = std::lcm(prefill_block_keys, max_block_keys);
+    const int64_t rows = lesser<int64_t>(int64_t{queries.size()} * problem.group, INT32_MAX / 64);
+    const int64_t sparsity = seen.size() / greater(keys_visited(problem, entry, queries), 1);
+    part_keys = static_cast<int32_t>(lesser<int64_t>(round_up(32 * rows, unit) * sparsity, INT32_MAX));
+    if (part_keys > 0) parts = seen.tiles_touched(part_keys);
   }
 
   int32_t count() const { return greater(parts.size(), 1); }
@@ -76,17 +79,17 @@ class ForwardPass {
 
   void run_task(ForwardTask task, const ForwardTask* next) const {
     Prefetcher ahead;
+    const int block_keys =
+        forward_block_keys(problem_, call_.operation == Operation::forward && task.entry->decodes(problem_));
     if (next != nullptr && !task.entry->decodes(problem_)) {
-      const Interval first_block =
-          part_of(next->keys, prefill_block_keys, next->keys.begin / prefill_block_keys);
+      const Interval first_block = part_of(next->keys, block_keys, next->keys.begin / block_keys);
       expect_k_and_v(ahead, problem_, *next->entry, next->kv_heads, first_block);
       expect_queries(ahead, *next->entry, problem_.q, problem_.dim, bounds_of(*next));
     }
     if (task.partials == nullptr)
       expect_queries(ahead, *task.entry, result(), problem_.dim_v, bounds_of(task));
-    std::vector<Interval> blocks;
-    if (!task.entry->decodes(problem_) || call_.operation == Operation::tangent)
-      blocks = entries_.index_of(*task.entry).blocks_seen(bounds_of(task), task.keys, prefill_block_keys);
+    const std::vector<Interval> blocks =
+        entries_.index_of(*task.entry).blocks_seen(bounds_of(task), task.keys, block_keys);
     task.blocks = {blocks.data(), static_cast<int32_t>(blocks.size())};
     kernels_.forward(call_, task, ahead);
   }
@@ -151,12 +154,13 @@ class ForwardPass {
         static_cast<int32_t>(even_size(problem_.kv_heads, greater<int64_t>(most_panels / grid.count(), 1)));
     for (int64_t first = 0; first < grid.count(); first += panels) {
       task.panels = {first, static_cast<int32_t>(lesser(panels, grid.count() - first))};
-      const Interval seen = keys_seen(problem_, *task.entry, grid.bounds({0, 1}, task.panels).queries) & keys;
+      const Interval queries = grid.bounds({0, 1}, task.panels).queries;
+      const Interval seen = keys_seen(problem_, *task.entry, queries) & keys;
+      const double visited = lesser(keys_visited(problem_, *task.entry, queries), seen.size());
       task.keys = seen.empty() ? Interval{} : Interval{seen.begin / line_floats * line_floats, seen.end};
       for (int32_t part = 0; part < ceil_div(problem_.kv_heads, heads); ++part) {
         task.kv_heads = part_of({0, problem_.kv_heads}, heads, part);
-        tasks_.push_back(
-            {task, 1.0 * task.keys.size() * task.kv_heads.size() * task.panels.count * grid.rows()});
+        tasks_.push_back({task, visited * task.kv_heads.size() * task.panels.count * grid.rows()});
       }
     }
   }

@@ -10,8 +10,12 @@ namespace regard::cpu {
 // From the first to the last key that some of these queries may see.
 Interval keys_seen(const Problem& problem, const Entry& entry, Interval queries);
 
+// About how many of those keys each of them meets, which under a block-sparse mask may be few.
+int32_t keys_visited(const Problem& problem, const Entry& entry, Interval queries);
+
 // The keys of one entry, sorted by segment and position, less padding and those that a key mask hides.
-// What a query sees is then one range of them, however the segments lie in the row.
+// What a query sees is then one range of them, however the segments lie in the row. A block-sparse mask
+// is an index already, and takes this one's place.
 class KeyIndex {
  public:
   KeyIndex(const Problem& problem, const Entry& entry);
@@ -35,6 +39,9 @@ class KeyIndex {
   };
 
   std::vector<Positions> positions_seen(const Panel& rows) const;
+  // Which of the blocks with these numbers to visit, in any order and with repeats.
+  std::vector<int32_t> numbers_indexed(const Panel& rows, Interval numbers, int32_t block_keys) const;
+  std::vector<int32_t> numbers_listed(const Panel& rows, Interval numbers) const;
 
   const Problem& problem_;
   const Entry& entry_;

@@ -3,6 +3,7 @@
 
 #include "arch/simd/prefetcher.hpp"
 #include "backends/cpu/entry.hpp"
+#include "backends/cpu/exact_sums.hpp"
 #include "backends/cpu/panels.hpp"
 
 namespace regard::cpu {
@@ -26,7 +27,7 @@ struct ForwardTask {
   Interval kv_heads;
   Panels panels;  // of each of those heads
   Interval keys;
-  Blocks blocks;              // of those keys; decode reads them all
+  Blocks blocks;              // of those keys
   float* partials = nullptr;  // [heads][queries], where other tasks have the other keys
 };
 
@@ -65,7 +66,17 @@ struct BackwardTask {
   Interval keys;
   Blocks blocks;  // of those keys
   BiasSums dbias;
+  ExactSums* drelative_bias = nullptr;  // these two are null where they are not wanted
+  ExactSums* dscore_floats = nullptr;
   const float* deltas = nullptr;  // by `Entry::row_number`
+
+  // The gradient of the scores, and that of the dot products.
+  REGARD_INLINE bool needs_dx() const {
+    return needs_ds() || dbias.data != nullptr || drelative_bias != nullptr;
+  }
+  REGARD_INLINE bool needs_ds() const {
+    return sums.dq != nullptr || sums.dk != nullptr || dscore_floats != nullptr;
+  }
 };
 
 }  // namespace regard::cpu

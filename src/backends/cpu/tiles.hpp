@@ -13,8 +13,18 @@ inline constexpr int backward_block_keys = 128;
 inline constexpr int backward_panel_rows = 64;
 inline constexpr int max_decode_rows = 24;  // one panel
 
-// Shorter panels waste less along the edges of a band.
-REGARD_INLINE int forward_panel_rows(const Problem& problem) { return problem.band.bounded() ? 24 : 48; }
+// No tile lies in two blocks of a block-sparse mask.
+static_assert(sparse_block_tokens == backward_block_keys && sparse_block_tokens % backward_panel_rows == 0);
+
+REGARD_INLINE int forward_panel_rows(const Problem& problem) {
+  if (problem.blocks.given()) return backward_panel_rows;
+  return problem.band.bounded() ? 24 : 48;  // shorter panels waste less along the edges of a band
+}
+
+REGARD_INLINE int forward_block_keys(const Problem& problem, bool decodes) {
+  if (problem.blocks.given()) return sparse_block_tokens;
+  return decodes ? max_block_keys : prefill_block_keys;
+}
 
 inline constexpr int line_floats = 16;  // a cache line, and the widest vector
 

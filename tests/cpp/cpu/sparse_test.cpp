@@ -27,6 +27,7 @@ struct Pattern {
   ByToken id = nullptr, position = nullptr;
   Band band;
   ByToken shows_key = nullptr, shows_query = nullptr;
+  bool lists_blocks = false;  // the first, and the diagonal's
 };
 
 int64_t tiles_visited(const Pattern& pattern, int32_t tokens, decltype(run_forward) run, int threads) {
@@ -55,6 +56,13 @@ int64_t tiles_visited(const Pattern& pattern, int32_t tokens, decltype(run_forwa
   problem.keys = problem.queries;
   problem.band = pattern.band;
   if (!mask.empty()) problem.mask = {mask.data(), 0, 0, by_key ? 0 : 1, by_key ? 1 : 0, DType::boolean};
+  std::vector<int32_t> lists{0, -1};
+  for (int32_t row = 1; row < tokens / sparse_block_tokens; ++row) lists.insert(lists.end(), {0, row});
+  if (pattern.lists_blocks) {
+    problem.blocks = {.indices = {lists.data(), 0, 0, 2, 1, DType::int32},
+                      .rows = tokens / sparse_block_tokens,
+                      .width = 2};
+  }
   call.gradients.dv.dtype = DType::float32;  // wanted, though these kernels write nothing
 
   tiles = 0;
@@ -86,6 +94,7 @@ const Pattern patterns[] = {
     {.name = "key mask spread out",
      .shows_key = [](int32_t index, int32_t tokens) { return int32_t{index % (tokens / 8) == 0}; }},
     {.name = "key mask in a segment", .id = one, .shows_key = at_both_ends},
+    {.name = "listed blocks", .lists_blocks = true},
     {.name = "query mask", .shows_query = [](int32_t index, int32_t) { return int32_t{index < 32}; }}};
 
 TEST(SparseCalls, VisitTilesInProportionToTheTokens) {

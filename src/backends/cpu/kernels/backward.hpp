@@ -37,7 +37,7 @@ class Backward {
         entry_(*task.sums.entry),
         ahead_(ahead),
         grid_(entry_.queries(), problem_.group, backward_panel_rows),
-        needs_dx_(sums_.dq != nullptr || sums_.dk != nullptr || task.dbias.data != nullptr),
+        needs_dx_(task.needs_dx()),
         scores_(scratch_, problem_, entry_, grid_.rows(), block_keys),
         kept_(scratch_, problem_.dropout, entry_.batch, grid_.rows(), block_keys),
         k_rows_(scratch_, problem_.k, problem_.dim),
@@ -150,9 +150,13 @@ class Backward {
     differentiate_softmax(tile, x_, state.terms);
     if (sums_.dv != nullptr) add_to_keys(tile, x_, state.dout.stacked, sums_.dv, problem_.dim_v);
     if (task_.dbias.data != nullptr) add_to_bias(tile, dx_);
-    if (sums_.dq == nullptr && sums_.dk == nullptr) return;
+    if (task_.drelative_bias != nullptr) add_to_relative_bias(tile);
+    if (!task_.needs_ds()) return;
 
-    if (delays_rounding()) round_dx(tile);
+    if (delays_rounding()) {
+      scores_.pull_back(tile, dx_, task_.dscore_floats);
+      if (paired) round_dx(tile);
+    }
     if (sums_.dk != nullptr) add_to_keys(tile, dx_, state.q.stacked, sums_.dk, problem_.dim);
     if (sums_.dq != nullptr) add_to_dq(tile, state, dx_, k_stacked_.from(words_for(first)));
   }
@@ -193,7 +197,9 @@ class Backward {
   }
 
   // Whether dx is needed in float32 before it becomes an operand.
-  bool delays_rounding() const { return problem_.softcap > 0 || (paired && task_.dbias.data != nullptr); }
+  bool delays_rounding() const {
+    return scores_.is_nonlinear() || task_.dbias.data != nullptr || task_.drelative_bias != nullptr;
+  }
 
   // Turns scores into the probabilities that dropout keeps, as operands, and dP into dx.
   void differentiate_softmax(const Tile& tile, Matrix<float> x, const RowTerms* terms) const {
@@ -222,16 +228,9 @@ class Backward {
   }
 
   void round_dx(const Tile& tile) const {
-    const Matrix<float> tanhs = scores_.tanhs();
-    const int columns = tile.columns();
     for (int row = 0; row < tile.rows(); ++row) {
-      float* gradients = dx_[row];
-      for (int column = 0; column < columns; column += lanes) {
-        auto dx = load<Floats>(gradients + column);
-        if (tanhs.data != nullptr)
-          dx = dx != 0 ? dx * cap_derivative<VectorMath>(load<Floats>(tanhs[row] + column)) : dx;
-        store_operands(as_operands(gradients) + column, dx);
-      }
+      for (int column = 0; column < tile.columns(); column += lanes)
+        store_operands(as_operands(dx_[row]) + column, load<Floats>(dx_[row] + column));
     }
   }
 
@@ -248,6 +247,22 @@ class Backward {
         for (int n = 1; n < together; ++n) part += load<Floats>(dx[n] + column);
         return sum + part;
       });
+    });
+  }
+
+  void add_to_relative_bias(const Tile& tile) const {
+    for_each_head(problem_, tile, dx_, [&](const Diagonals& diagonals) {
+      float sums[Diagonals::capacity] = {};
+      // In this order a load seldom straddles two stores that are still under way.
+      for (int phase = 0; phase < lanes; ++phase) {
+        for (int row = phase; row < diagonals.rows; row += lanes) {
+          const float* dx = diagonals.tile[row];
+          update_row(sums + diagonals.first_of(row), tile.columns(),
+                     [&](Floats sum, int column) { return sum + load<Floats>(dx + column); });
+        }
+      }
+      for (int n = 0; n < diagonals.count; ++n)
+        task_.drelative_bias->add(entry_.batch, diagonals.head, diagonals.first_place + n, sums[n]);
     });
   }
 

@@ -24,10 +24,7 @@ class Decode {
 
   void run() {
     for (int n = 0; n < softmax_.panels(); ++n) softmax_.clear_values(softmax_[n]);
-    const Interval blocks = task_.keys.tiles_touched(block_keys);
-    for (int32_t number = blocks.begin; number < blocks.end; ++number) {
-      attend_block(part_of(task_.keys, block_keys, number));
-    }
+    for (int32_t n = 0; n < task_.blocks.count; ++n) attend_block(task_.blocks[n]);
     softmax_.finish();
   }
 

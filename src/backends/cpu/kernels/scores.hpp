@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arch/simd/math.hpp"
-#include "backends/cpu/kernels/visibility.hpp"
+#include "backends/cpu/kernels/score_interpreter.hpp"
 #include "backends/cpu/lookahead.hpp"
 #include "semantics/scores.hpp"
 
@@ -33,6 +33,28 @@ void update_with_pairs(Matrix<float> x, const Tile& tile, const Entry& entry, Ro
   });
 }
 
+// One head's rows of a tile. Each diagonal has one element of a relative bias, from the lower left corner on.
+struct Diagonals {
+  static constexpr int capacity = max_panel_rows + max_block_keys + lanes;
+
+  int32_t head;
+  Matrix<float> tile;
+  int rows, count;
+  int64_t first_place;
+
+  int first_of(int row) const { return rows - 1 - row; }
+};
+
+template <class Visit>
+void for_each_head(const Problem& problem, const Tile& tile, Matrix<float> x, Visit visit) {
+  const auto [heads, queries] = tile.panel;
+  const int rows = queries.size();
+  for (int n = 0; n < heads.size(); ++n) {
+    visit(Diagonals{heads.begin + n, x.from(n * rows), rows, rows - 1 + tile.columns(),
+                    problem.relative_place(queries.end - 1, tile.keys.begin)});
+  }
+}
+
 // Scores become operands where they lie.
 REGARD_INLINE Operand* as_operands(float* row) { return reinterpret_cast<Operand*>(row); }
 REGARD_INLINE Matrix<Word> as_words(Matrix<float> x) { return {reinterpret_cast<Word*>(x.data), x.pitch}; }
@@ -53,6 +75,7 @@ class Scores {
       : problem_(problem),
         entry_(entry),
         visibility_(scratch, problem, entry),
+        function_(scratch, problem.score_function, entry.batch, rows, columns),
         bias_(scratch, problem.bias, columns) {
     if (problem.softcap > 0) tanhs_ = take_matrix<float>(scratch, rows, columns);
   }
@@ -67,7 +90,9 @@ class Scores {
   }
 
   float scale(const Panel& panel) const {
-    return problem_.scale * descale_of(problem_.k_descale, entry_.batch, panel.heads.begin / problem_.group);
+    const int32_t kv_head = panel.heads.begin / problem_.group;
+    return problem_.scale * descale_of(problem_.q_descale, entry_.batch, kv_head) *
+           descale_of(problem_.k_descale, entry_.batch, kv_head);
   }
 
   // What makes a tile's scaled dot products, from its queries as rows and its keys transposed.
@@ -83,8 +108,24 @@ class Scores {
 
   // Turns those of the tile last trimmed into scores. Hidden pairs get -inf.
   void complete(const Tile& tile, Matrix<float> x) {
+    if (problem_.score_function.given()) function_.apply(tile, x);
     apply_score_terms<VectorMath>(problem_, Terms{*this, tile, x});
+    if (problem_.relative_bias.given()) add_relative_bias(tile, x);
     visibility_.hide(tile, x);
+  }
+
+  // Otherwise a score and its scaled dot product have the same gradient.
+  bool is_nonlinear() const { return problem_.softcap > 0 || problem_.score_function.given(); }
+
+  // From the one to the other, in the tile last completed. `dfloats` may be null.
+  void pull_back(const Tile& tile, Matrix<float> dx, ExactSums* dfloats) const {
+    for (int row = 0; tanhs_.data != nullptr && row < tile.rows(); ++row) {
+      const float* tanhs = tanhs_[row];
+      update_row(dx[row], tile.columns(), [&](Floats gradient, int column) {
+        return gradient != 0 ? gradient * cap_derivative<VectorMath>(load<Floats>(tanhs + column)) : gradient;
+      });
+    }
+    if (problem_.score_function.given()) function_.pull_back(tile, dx, dfloats);
   }
 
   // The soft cap's tanh of each score last completed. It has no data without a cap.
@@ -138,9 +179,25 @@ class Scores {
     }
   };
 
+  void add_relative_bias(const Tile& tile, Matrix<float> x) const {
+    const View& bias = problem_.relative_bias;
+    for_each_head(problem_, tile, x, [&](const Diagonals& diagonals) {
+      float terms[Diagonals::capacity];
+      const float* first = bias.at<float>(bias.offset(entry_.batch, diagonals.head, diagonals.first_place));
+      for (int n = 0; n < diagonals.count; ++n) terms[n] = first[n * bias.row_stride];
+      store(terms + diagonals.count, Floats{});
+      for (int row = 0; row < diagonals.rows; ++row) {
+        const float* own = terms + diagonals.first_of(row);
+        update_row(diagonals.tile[row], tile.columns(),
+                   [&](Floats score, int column) { return score + load<Floats>(own + column); });
+      }
+    });
+  }
+
   const Problem& problem_;
   const Entry& entry_;
   Visibility visibility_;
+  ScoreInterpreter function_;
   Rows bias_;
 
   Matrix<float> tanhs_;

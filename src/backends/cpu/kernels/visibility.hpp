@@ -1,6 +1,7 @@
 // Which pairs of a tile are visible.
 #pragma once
 
+#include "backends/cpu/block_search.hpp"
 #include "backends/cpu/kernels/rows.hpp"
 #include "semantics/drafts.hpp"
 
@@ -54,11 +55,15 @@ class Visibility {
   Tile trim(const BoundedPanel& bounded, Interval block) {
     const Tile tile{bounded.panel, aligned(bounded.any_sees & block)};
     partial_vectors_ = 0;
+    if (tile.keys.empty()) return tile;
+    const Listing listing = problem_.blocks.given() ? look_up(tile) : Listing::whole;
+    if (listing == Listing::absent) return {tile.panel, {}};
     const bool inside =
         (bounded.all_see & tree_.cache() & tile.keys).size() == round_up(tile.columns(), lanes);
-    if (tile.keys.empty() || (inside && !compares_segments_ && !problem_.mask.given())) return tile;
+    if (inside && listing == Listing::whole && !compares_segments_ && !problem_.mask.given()) return tile;
 
     mark_intervals(tile);
+    if (listing == Listing::partial) apply_block_masks(tile);
     if (compares_segments_) compare_segments(tile);
     if (problem_.mask.given()) apply_mask(tile);
     if (tile.keys.end > tree_.cache().end) hide_other_branches(tile);
@@ -80,6 +85,10 @@ class Visibility {
   }
 
  private:
+  // What a block-sparse mask leaves of a tile.
+  enum class Listing : uint8_t { absent, partial, whole };
+  static constexpr int32_t unlisted = BlockRow::none - 1;  // in place of a mask's number
+
   static uint64_t lowest_bits(int count) {
     return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << greater(count, 0)) - 1;
   }
@@ -100,6 +109,40 @@ class Visibility {
         bits_[word][row] = lowest_bits(ends[row] - 64 * word) & ~lowest_bits(begins[row] - 64 * word);
       }
     }
+  }
+
+  Listing look_up(const Tile& tile) {
+    const auto [heads, queries] = tile.panel;
+    bool any = false;
+    bool all = true;
+    for (int n = 0; n < heads.size(); ++n) {
+      const BlockRow row(problem_, entry_.batch, heads.begin + n, queries.begin / sparse_block_tokens);
+      const Interval entries = entries_in(problem_, row, tile.keys.tiles_touched(sparse_block_tokens));
+      block_masks_[n] = entries.empty() ? unlisted : row.mask(entries.begin);
+      any = any || block_masks_[n] != unlisted;
+      all = all && block_masks_[n] == BlockRow::none;
+    }
+    if (!any) return Listing::absent;
+    return all ? Listing::whole : Listing::partial;
+  }
+
+  void apply_block_masks(const Tile& tile) {
+    const View& masks = problem_.blocks.masks;
+    const int64_t step = masks.column_stride;
+    tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
+      const int32_t mask = block_masks_[head - tile.panel.heads.begin];
+      for (int word = 0; mask != BlockRow::none && word < words_in(tile); ++word) {
+        uint64_t shown = 0;
+        if (mask != unlisted) {
+          const int count = lesser(tile.columns() - 64 * word, 64);
+          const auto* flags = masks.at<uint8_t>(masks.offset(
+              0, mask, i % sparse_block_tokens, tile.keys.begin % sparse_block_tokens + 64 * word));
+          if (step == 1) shown = nonzero_bytes(flags, count);
+          for (int n = 0; step != 1 && n < count; ++n) shown |= uint64_t{flags[n * step] != 0} << n;
+        }
+        bits_[word][row] &= shown;
+      }
+    });
   }
 
   // `regard::sees`, for a vector of keys at a time.
@@ -174,6 +217,7 @@ class Visibility {
   bool compares_segments_;
   DraftTree tree_;
   Rows mask_;
+  int32_t block_masks_[max_panel_rows];  // of each head of the tile
   // These count columns from `skipped_` keys before the trimmed tile.
   uint64_t bits_[max_block_keys / 64][max_panel_rows];
   uint64_t partial_vectors_ = 0;
