@@ -47,7 +47,7 @@ regard_test(semantics ALSO arm sanitized
   LIBRARIES regard_semantics)
 regard_test(decode ALSO sanitized
   SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/decode/plan.cpp"
-    "${PROJECT_SOURCE_DIR}/src/backends/gpu/parts.cpp")
+    "${PROJECT_SOURCE_DIR}/src/backends/gpu/merge.cpp")
 regard_test(cli ALSO sanitized SOURCES cpp/cli/cli_test.cpp)
 target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
 add_dependencies(cli_test regard_cli)

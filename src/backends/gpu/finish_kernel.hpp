@@ -27,7 +27,7 @@ struct Result {
 };
 
 struct FinishParams {
-  static constexpr int most_results = 5;
+  static constexpr int most_results = 7;
   static constexpr int32_t pages_per_wave = 256;
 
   Problem problem;

@@ -11,14 +11,21 @@ namespace {
 void check_indices_now(const Call& call, arch::Launcher& launcher) {
   Operands on_host = call;
   std::vector<std::vector<std::byte>> copies;
+  const auto copy_of = [&](const void* data, ByteRange range) {
+    std::vector<std::byte>& copy = copies.emplace_back(range.end - range.begin);
+    if (!copy.empty())
+      launcher.copy_to_host(static_cast<const std::byte*>(data) + range.begin, copy.data(), copy.size());
+    return copy.data() - range.begin;
+  };
   for (const Argument& argument : arguments) {
     if (argument.kind != Kind::tensor || argument.types != Types::indices) continue;
-    auto& indices = view_of<IndexView>(argument, on_host);
-    const auto [begin, end] = bytes_spanned(argument, call.problem, indices);
-    if (begin == end) continue;
-    std::vector<std::byte>& copy = copies.emplace_back(end - begin);
-    launcher.copy_to_host(static_cast<const std::byte*>(indices.data) + begin, copy.data(), copy.size());
-    indices.data = copy.data() - begin;
+    if (has_index_view(argument)) {
+      auto& indices = view_of<IndexView>(argument, on_host);
+      indices.data = copy_of(indices.data, bytes_spanned(argument, call.problem, indices));
+    } else {
+      View& view = view_of(argument, on_host);
+      view.data = copy_of(view.data, bytes_spanned(view, extent_of(argument, call)));
+    }
   }
   check_indices(on_host.problem);
 }
