@@ -1,8 +1,10 @@
 add_subdirectory(semantics)
 
 if(REGARD_WITH_CUDA)
-  regard_library_part(regard_cuda_runtime arch/cuda/context.cpp arch/cuda/launcher.cpp arch/cuda/runtime.cpp)
-  target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static)
+  regard_library_part(regard_cuda_runtime arch/cuda/context.cpp arch/cuda/launcher.cpp arch/cuda/runtime.cpp
+    arch/cuda/compiler/compiled_kernel.cpp arch/cuda/compiler/disk_cache.cpp arch/cuda/compiler/nvrtc.cpp)
+  target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+  regard_embed_headers(regard_cuda_runtime arch/cuda backends/gpu backends/hopper backends/tile base semantics)
 endif()
 
 add_subdirectory(arch/hip)
@@ -17,6 +19,9 @@ if(REGARD_WITH_CUDA OR REGARD_WITH_TILE_HIP OR REGARD_TESTS)
 endif()
 if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_TILE_HIP OR REGARD_TESTS)
   add_subdirectory(backends/tile)
+endif()
+if((REGARD_WITH_CUDA OR REGARD_TESTS) AND EXISTS "${CMAKE_CURRENT_SOURCE_DIR}/backends/short")
+  add_subdirectory(backends/short)
 endif()
 if(REGARD_WITH_HOPPER)
   add_subdirectory(backends/hopper)

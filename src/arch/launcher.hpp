@@ -18,8 +18,13 @@ struct DeviceLimits {
 
 struct Grid {
   int64_t blocks = 0;  // any number, 0 included
-  int waves = 0;       // as the kernel declares
+  int waves = 0;       // as the kernel declares, or fewer if it is told how many
   int shared_bytes = 0;
+};
+
+// Defines one kernel, which takes its parameters and perhaps the number of its first block.
+struct KernelSource {
+  std::string_view text;
 };
 
 // Queues work on one stream of one device.
@@ -39,6 +44,13 @@ class Launcher {
     if (grid.blocks > 0) start(kernel, grid, &params, sizeof(Params));
   }
 
+  // Only where the platform `can_compile`. The first launch of a source waits for the compiler.
+  template <class Params>
+  void launch(KernelSource source, const Grid& grid, const Params& params) {
+    static_assert(std::is_trivially_copyable_v<Params>);
+    if (grid.blocks > 0) start_compiled(source, grid, &params);
+  }
+
   // Where kernels can write this memory of the host's, which must never be freed.
   template <class T>
   T* map_host_memory(T* memory) {
@@ -55,6 +67,7 @@ class Launcher {
  private:
   virtual void* map(void* memory, size_t bytes) = 0;
   virtual void start(std::string_view kernel, const Grid& grid, const void* params, size_t params_bytes) = 0;
+  virtual void start_compiled(KernelSource source, const Grid& grid, const void* params) = 0;
 
   DeviceLimits limits_;
 };
@@ -71,6 +84,7 @@ class DryRun final : public Launcher {
   void* map(void* /*memory*/, size_t /*bytes*/) override { return nullptr; }
   void start(std::string_view /*kernel*/, const Grid& /*grid*/, const void* /*params*/,
              size_t /*params_bytes*/) override {}
+  void start_compiled(KernelSource /*source*/, const Grid& /*grid*/, const void* /*params*/) override {}
 };
 
 }  // namespace regard::arch

@@ -35,6 +35,13 @@ struct Arch {
 #endif
   }
 
+  // Before the wait, it is only for a kernel whose successor relies on nothing until it has waited itself.
+  REGARD_DEVICE static void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+  }
+
   // Wave.
   REGARD_DEVICE static uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
   REGARD_DEVICE static uint32_t shuffle_xor(uint32_t value, int bits) {
@@ -57,8 +64,18 @@ struct Arch {
     *to = value;
   }
 
+  // A hint to bring aligned chunks into L2. It is right even while another kernel writes them.
+  REGARD_DEVICE static void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+  }
+
   REGARD_DEVICE static void atomic_add(float* to, float value) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
+  }
+  REGARD_DEVICE static void atomic_add(uint64_t* to, uint64_t value) {
+    asm volatile("red.global.add.u64 [%0], %1;" ::"l"(to), "l"(value));
   }
   // These return what was there before.
   REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) { return atomicMax(to, value); }

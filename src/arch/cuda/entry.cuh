@@ -2,7 +2,10 @@
 #pragma once
 
 #include "arch/cuda/arch.cuh"
+
+#ifndef __CUDACC_RTC__
 #include "arch/cuda/launcher.hpp"
+#endif
 
 namespace regard::arch {
 using Target = cuda::Arch;
@@ -20,13 +23,17 @@ REGARD_DEVICE void wait_for_earlier_work() {
 
 }  // namespace regard::cuda
 
-#define REGARD_KERNEL(name, ...)                                                                  \
+// One that is compiled at run time needs no more than this.
+#define REGARD_ENTRY_POINT(name, ...)                                                             \
   __global__ __launch_bounds__(                                                                   \
       __VA_ARGS__::waves* ::regard::cuda::Arch::wave_size,                                        \
       __VA_ARGS__::resident_blocks) void name(const __grid_constant__ __VA_ARGS__::Params params, \
                                               const int64_t first_block) {                        \
     ::regard::cuda::wait_for_earlier_work<__VA_ARGS__>();                                         \
     __VA_ARGS__::run(params, first_block + blockIdx.x);                                           \
-  }                                                                                               \
-  [[maybe_unused]] static const bool name##_is_known =                                            \
+  }
+
+#define REGARD_KERNEL(name, ...)                       \
+  REGARD_ENTRY_POINT(name, __VA_ARGS__)                \
+  [[maybe_unused]] static const bool name##_is_known = \
       ::regard::cuda::add_kernel(#name, reinterpret_cast<const void*>(&(name)), sizeof(__VA_ARGS__::Params))

@@ -3,6 +3,7 @@
 #include <array>
 #include <unordered_map>
 
+#include "arch/cuda/compiler/compiled_kernel.hpp"
 #include "arch/kernel.hpp"
 #include "base/error.hpp"
 
@@ -58,9 +59,17 @@ void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void
   if (found == kernels().end() || found->second.params_bytes != params_bytes) {
     fail(REGARD_INTERNAL_ERROR, "no CUDA kernel ", kernel, " takes ", params_bytes, " bytes of parameters");
   }
+  start_in_parts(found->second, grid, params);
+}
+
+void Launcher::start_compiled(arch::KernelSource source, const arch::Grid& grid, const void* params) {
+  start_in_parts(compiled_kernel(source.text, devices()[scope_.device()].architecture), grid, params);
+}
+
+void Launcher::start_in_parts(Kernel& kernel, const arch::Grid& grid, const void* params) {
   for (int64_t first_block = 0; first_block < grid.blocks; first_block += most_blocks) {
     std::array<void*, 2> arguments = {const_cast<void*>(params), &first_block};
-    start(found->second, {lesser(grid.blocks - first_block, most_blocks), grid.waves, grid.shared_bytes},
+    start(kernel, {lesser(grid.blocks - first_block, most_blocks), grid.waves, grid.shared_bytes},
           arguments.data());
   }
 }
@@ -80,11 +89,8 @@ void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
 void* Launcher::map(void* memory, size_t bytes) {
   void* mapped = nullptr;
   if (cudaHostGetDevicePointer(&mapped, memory, 0) == cudaSuccess) return mapped;
-  // Registering is harmless under graph capture, but allowed only in this mode.
-  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-  cudaThreadExchangeStreamCaptureMode(&mode);
+  const RelaxedCapture relaxed;
   cudaHostRegister(memory, bytes, cudaHostRegisterPortable | cudaHostRegisterMapped);
-  cudaThreadExchangeStreamCaptureMode(&mode);
   cudaGetLastError();  // another thread may have registered it first
   check(cudaHostGetDevicePointer(&mapped, memory, 0), "map host memory");
   return mapped;

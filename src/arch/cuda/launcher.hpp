@@ -42,6 +42,8 @@ class Launcher final : public arch::Launcher {
   void* map(void* memory, size_t bytes) override;
   void start(std::string_view kernel, const arch::Grid& grid, const void* params,
              size_t params_bytes) override;
+  void start_compiled(arch::KernelSource source, const arch::Grid& grid, const void* params) override;
+  void start_in_parts(Kernel& kernel, const arch::Grid& grid, const void* params);
 
   DeviceScope scope_;
   cudaStream_t stream_;

@@ -25,6 +25,18 @@ std::string why_no_device(int index);
 // Throws REGARD_DEVICE_ERROR, naming the action, unless `result` is success.
 void check(cudaError_t result, const char* action);
 
+// While it lives, this thread may do what is harmless under graph capture, but allowed only in this mode.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 // As CUDART_VERSION counts: 13000 for 13.0.
 int driver_version();
 

@@ -24,6 +24,7 @@ struct Arch {
   static void barrier() { lane::barrier(); }
   static void wave_barrier() { lane::wave_barrier(); }
   static void wait_for_earlier_kernels() {}
+  static void let_next_kernel_start() {}
 
   static uint32_t shuffle(uint32_t value, int lane) { return lane::exchange(value)[lane % wave_size]; }
   static uint32_t shuffle_xor(uint32_t value, int bits) { return shuffle(value, lane() ^ bits); }
@@ -49,7 +50,14 @@ struct Arch {
     __builtin_memcpy(to, &value, sizeof(T));
   }
 
-  static void atomic_add(float* to, float value) { store(to, load(to) + value); }
+  static void prefetch(const void* from, int bytes) {
+    lane::check_global(from, bytes, arch::Chunk::bytes, false);
+  }
+
+  template <class T>
+  static void atomic_add(T* to, T value) {
+    store(to, load(to) + value);
+  }
   static int32_t atomic_max(int32_t* to, int32_t value) { return replace(to, greater(load(to), value)); }
   static uint64_t compare_and_swap(uint64_t* to, uint64_t expected, uint64_t value) {
     return replace(to, load(to) == expected ? value : *to);

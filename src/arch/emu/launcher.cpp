@@ -32,6 +32,11 @@ void Launcher::allow(const void* memory, size_t bytes, bool writable) {
   if (bytes != 0) regions_.push_back({begin, begin + bytes, writable});
 }
 
+void Launcher::start_compiled(arch::KernelSource /*source*/, const arch::Grid& /*grid*/,
+                              const void* /*params*/) {
+  fail(REGARD_INTERNAL_ERROR, "no kernel is compiled at run time for the emulator");
+}
+
 void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
   std::memcpy(host, source, bytes);
 }
@@ -44,7 +49,7 @@ void* Launcher::map(void* memory, size_t bytes) {
 void Launcher::start(std::string_view kernel, const arch::Grid& grid, const void* params,
                      size_t params_bytes) {
   const Kernel* found = find_kernel(layout_, kernel);
-  if (found == nullptr || found->params_bytes != params_bytes || found->waves != grid.waves) {
+  if (found == nullptr || found->params_bytes != params_bytes || found->waves < grid.waves) {
     fail(REGARD_INTERNAL_ERROR, "no emulated kernel ", kernel, " has the layout ", layout_, ", ", grid.waves,
          " waves and ", params_bytes, " bytes of parameters");
   }

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "arch/hip/elementary.hpp"
 #include "arch/hip/fragments.hpp"
 
 namespace regard::hip {
@@ -42,6 +43,7 @@ struct Lanes {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
   REGARD_DEVICE static void wait_for_earlier_kernels() {}  // none starts early
+  REGARD_DEVICE static void let_next_kernel_start() {}
 
   REGARD_DEVICE static void wave_barrier() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
@@ -79,6 +81,12 @@ struct Lanes {
     *to = value;
   }
 
+  REGARD_DEVICE static void prefetch(const void* /*from*/, int /*bytes*/) {}
+
+  template <class T>
+  REGARD_DEVICE static void atomic_add(T* to, T value) {
+    __hip_atomic_fetch_add(to, value, __ATOMIC_RELAXED, whole_device);
+  }
   REGARD_DEVICE static int32_t atomic_max(int32_t* to, int32_t value) {
     return __hip_atomic_fetch_max(to, value, __ATOMIC_RELAXED, whole_device);
   }
@@ -106,6 +114,8 @@ struct Lanes {
   REGARD_DEVICE static void wait_for_copies() {}
 
   // ---- Arithmetic ----
+
+  using Elementary = hip::Elementary;
 
   template <class T>
   REGARD_DEVICE static uint32_t pack(float low, float high) {

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "arch/hip/code_objects.hpp"
+#include "base/error.hpp"
 
 namespace regard::hip {
 namespace {
@@ -47,6 +48,11 @@ bool Launcher::is_capturing() const {
   int status = 0;
   check(api().get_capture_status(stream_, &status), "ask about graph capture");
   return status != 0;
+}
+
+void Launcher::start_compiled(arch::KernelSource /*source*/, const arch::Grid& /*grid*/,
+                              const void* /*params*/) {
+  fail(REGARD_INTERNAL_ERROR, "no kernel is compiled at run time for an AMD GPU");
 }
 
 void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {

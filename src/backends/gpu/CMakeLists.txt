@@ -1,4 +1,5 @@
-regard_library_part(regard_gpu backward.cpp copies.cpp merge.cpp plan.cpp sequences.cpp summary.cpp)
+regard_library_part(regard_gpu backward.cpp copies.cpp merge.cpp plan.cpp sequences.cpp summary.cpp
+  score_source.cpp term_gradients.cpp)
 regard_compile_as_one(regard_gpu)
 regard_kernels(regard_gpu_kernels "${REGARD_WITH_CUDA}" START_EARLY kernels.cu option_kernels.cu)
 

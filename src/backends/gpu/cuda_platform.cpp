@@ -1,4 +1,5 @@
 #include "arch/cuda/code.hpp"
+#include "arch/cuda/compiler/nvrtc.hpp"
 #include "arch/cuda/launcher.hpp"
 #include "backends/gpu/platform.hpp"
 
@@ -22,12 +23,14 @@ std::unique_ptr<arch::Launcher> launcher(const Call& call, const Execution& exec
   return std::make_unique<cuda::Launcher>(call.device.index, execution.stream);
 }
 
+bool can_compile(int index) { return cuda::can_compile(cuda::devices()[index].architecture); }
+
 bool has_warpgroups(int index) {
   return REGARD_WITH_HOPPER != 0 && cuda::devices()[index].architecture == 90;
 }
 
 }  // namespace
 
-const Platform cuda_platform{survey, cuda::limits_of, launcher, has_warpgroups};
+const Platform cuda_platform{survey, cuda::limits_of, launcher, can_compile, has_warpgroups};
 
 }  // namespace regard::gpu

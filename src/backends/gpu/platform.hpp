@@ -16,6 +16,8 @@ struct Platform {
   arch::DeviceLimits (*limits)(int device_index);
   std::unique_ptr<arch::Launcher> (*launcher)(const Call& call, const Execution& execution,
                                               size_t workspace_bytes);
+  // Whether its launcher takes an `arch::KernelSource`.
+  bool (*can_compile)(int device_index) = [](int /*device_index*/) { return false; };
   // Whether it can also run the kernels that are written for sm_90's warpgroups, and this build has them.
   bool (*has_warpgroups)(int device_index) = [](int /*device_index*/) { return false; };
 };

@@ -1,0 +1,12 @@
+// Kernels that are compiled when they are first launched.
+#pragma once
+
+#include "arch/cuda/launcher.hpp"
+
+namespace regard::cuda {
+
+// The one kernel that the source defines, for an architecture that `can_compile` names. Each is compiled or
+// read from the disk once, however many threads ask, and then serves every context until the process ends.
+Kernel& compiled_kernel(std::string_view source, int architecture);
+
+}  // namespace regard::cuda
