@@ -55,7 +55,8 @@ class ScoreEvaluation {
     return sweep<ScoreNode::by_score>(gradient, Unwanted{});
   }
 
-  // Also calls add(element of score_floats, gradient) for each load. The element exists.
+  // Also calls add(element of score_floats, gradient) for each load, and if it takes them, with
+  // the load's number and node. The element exists.
   template <class Add>
   REGARD_DEVICE Real backward(Real gradient, const Add& add) const {
     return sweep<ScoreNode::by_score | ScoreNode::by_floats>(gradient, add);
@@ -104,7 +105,12 @@ class ScoreEvaluation {
         of_score += gradients[number];
       } else if (node.op == ScoreOp::load_float) {
         const int32_t element = loaded_element(values[operands[0]].integer, self.function_.float_count);
-        if (element >= 0) add(element, gradients[number]);
+        if (element < 0) return;
+        if constexpr (requires { add(element, gradients[number], number, node); }) {
+          add(element, gradients[number], number, node);
+        } else {
+          add(element, gradients[number]);
+        }
       } else {
         const auto shares = Arithmetic::shares(node.op, gradients[number], values[number].real,
                                                values[operands[0]], values[operands[1]]);
