@@ -1,5 +1,7 @@
 #include "conformance/accuracy.hpp"
 
+#include "conformance/eight_bits.hpp"
+
 namespace regard::conformance {
 namespace {
 
@@ -43,6 +45,7 @@ RoundingAnalysis::RoundingAnalysis(const Case& spec, const KeyHead& keys, const 
     tk_sizes_.push_back(size_of(keys.tk[j]));
     tv_sizes_.push_back(size_of(keys.tv[j]));
   }
+  if (spec.has_eight_bit_products()) measure_eight_bit_inputs();
 }
 
 RoundingAnalysis::Size RoundingAnalysis::size_of(std::span<const float> row) {
@@ -55,21 +58,70 @@ RoundingAnalysis::Size RoundingAnalysis::size_of(std::span<const float> row) {
   return size;
 }
 
-// Of one float32 score. `reach` is the scale times the query's norm.
-double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row, int64_t key,
-                                     double reach) const {
-  const double bias = std::abs(block.bias[row][key]);
-  const double terms = (bias < huge_bias ? bias : 0) + std::abs(block.penalty[row][key]);
-  return w * (reach * k_sizes_[key].norm / 2 + 2 * std::abs(steps.scores[row][key]) + terms);
+void RoundingAnalysis::measure_eight_bit_inputs() {
+  v_imbalance_ = eight_bits::imbalance_of(keys_.v);
+  if (!spec_.eight_bit_precision) return;
+  eight_bits::RoundedKeys rounded = eight_bits::rounded_keys(spec_, keys_.k);
+  k_steps_ = std::move(rounded.steps);
+  for (int64_t j = 0; j < keys_.k.rows(); ++j) centred_k_norms_.push_back(size_of(rounded.values[j]).norm);
+}
+
+// Of each scaled dot product.
+Matrix<float> RoundingAnalysis::product_errors(const Block& block, const Steps<double>& steps) const {
+  const double scale = std::abs(spec_.scale_or_default());
+  const auto dim = static_cast<double>(spec_.dim);
+  Matrix<float> errors(block.rows(), block.keys());
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const double q_norm = size_of(block.q[row]).norm;
+    const double q_step = eight_bits::int8_step(block.q[row]);
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      const double size = std::abs((spec_.function.given() ? steps.arguments : steps.scores)[row][j]);
+      const double reach = scale * q_norm * k_sizes_[j].norm;
+      double error = w * (reach / 2 + 2 * size);
+      if (spec_.e4m3_queries && reach > 0)
+        error += eight_bits::accumulator_error(dim, size / reach) * std::max(size, reach / std::sqrt(dim));
+      if (spec_.eight_bit_precision)
+        error +=
+            scale * std::sqrt((square(q_step * centred_k_norms_[j]) + square(k_steps_[j] * q_norm)) / 12);
+      errors[row][j] = static_cast<float>(error);
+    }
+  }
+  return errors;
+}
+
+// Of each float32 score.
+void RoundingAnalysis::find_score_errors(const Block& block, const Steps<double>& steps, Carried& carried) {
+  score_errors_ = product_errors(block, steps);
+  if (spec_.function.given()) carried.derivatives = {block.rows(), block.keys()};
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      float& error = score_errors_[row][j];
+      if (spec_.function.given() && block.sees(row, j)) {
+        const auto errors = block.function.errors_at(steps.arguments[row][j], error, block.place(row, j));
+        error = static_cast<float>(errors.value + 2 * w * std::abs(steps.scores[row][j]));
+        carried.derivatives[row][j] = static_cast<float>(errors.derivative);
+      }
+      const double bias = std::abs(block.bias[row][j]);
+      error += static_cast<float>(w * ((bias < huge_bias ? bias : 0) + std::abs(block.penalty[row][j])));
+    }
+  }
 }
 
 // The same, averaged over the row by weight.
 double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row) const {
-  const double reach = std::abs(spec_.scale_or_default()) * size_of(block.q[row]).norm;
   double sum = steps.sink_weight[row] == 0 ? 0 : w * steps.sink_weight[row] * std::abs(block.sink);
-  for (int64_t j = 0; j < block.keys(); ++j)
-    sum += steps.weights[row][j] * score_error(block, steps, row, j, reach);
+  for (int64_t j = 0; j < block.keys(); ++j) sum += steps.weights[row][j] * score_errors_[row][j];
   return sum;
+}
+
+// Of a row of out: the rounding of its largest weight, which the baseline holds exactly, and the short sums.
+double RoundingAnalysis::eight_bit_error(const Steps<double>& steps, int64_t row, int64_t top,
+                                         int64_t seen) const {
+  double largest = 0;
+  for (const double value : steps.out[row]) largest = std::max(largest, std::abs(value));
+  const auto terms = static_cast<double>(std::min(seen, eight_bits::keys_between_promotions));
+  return eight_bits::weight_roundoff * steps.kept[row][top] * v_sizes_[top].largest +
+         eight_bits::accumulator_error(terms, v_imbalance_) * largest;
 }
 
 // Of dot(dout, v) - delta: from the rounding of out, and from two float32 sums that should cancel.
@@ -91,6 +143,7 @@ double RoundingAnalysis::term_error(double term, double relative) const {
 
 Carried RoundingAnalysis::run(const Block& block, const Steps<double>& steps) {
   Carried carried;
+  find_score_errors(block, steps, carried);
   Matrix<float> weight_errors(block.rows(), block.keys());  // relative
   for (int64_t row = 0; row < block.rows(); ++row) {
     const double score = score_error(block, steps, row);
@@ -101,11 +154,11 @@ Carried RoundingAnalysis::run(const Block& block, const Steps<double>& steps) {
       weight_errors[row][j] = static_cast<float>(common + score * (1 - steps.weights[row][j]));
       squares += square(term_error(steps.kept[row][j], weight_errors[row][j]) * v_sizes_[j].largest);
     }
-    carried.out.push_back(std::sqrt(squares));
     carried.lse.push_back(4 * (score + common));
     const int64_t top = std::ranges::max_element(steps.weights[row]) - steps.weights[row].begin();
-    const double reach = std::abs(spec_.scale_or_default()) * size_of(block.q[row]).norm;
-    carried.max_score.push_back(seen == 0 ? 0 : 4 * score_error(block, steps, row, top, reach));
+    const bool in_eight_bits = spec_.has_eight_bit_products() && seen != 0;
+    carried.out.push_back(std::sqrt(squares) + (in_eight_bits ? eight_bit_error(steps, row, top, seen) : 0));
+    carried.max_score.push_back(seen == 0 ? 0 : 4 * score_errors_[row][top]);
   }
   if (spec_.has_tangents()) analyse_tangents(block, steps, weight_errors, carried);
   if (spec_.has_backward() && spec_.has_tangents()) analyse_second(block, steps, weight_errors, carried);
@@ -129,11 +182,14 @@ void RoundingAnalysis::analyse_backward(const Block& block, const Steps<double>&
       if (!block.sees(row, j)) continue;
       const double relative = weight_errors[row][j];
       const double shared = steps.weights[row][j] * delta;
-      const double ds = term_error(steps.ds[row][j], relative);
+      const double factor = scale * exact_.cap_slope(steps.scores[row][j]);
+      double ds = term_error(steps.ds[row][j], relative);
+      if (spec_.function.given()) ds += factor * std::abs(steps.dx[row][j]) * carried.derivatives[row][j];
       carried.dx_shared[row][j] = static_cast<float>(shared);
       carried.dx_independent[row][j] =
           static_cast<float>(term_error(steps.dx[row][j], relative + 2 * precision_.roundoff));
-      ds_shared[row][j] = static_cast<float>(scale * shared * exact_.cap_slope(steps.scores[row][j]));
+      ds_shared[row][j] =
+          static_cast<float>(shared * factor * (spec_.function.given() ? steps.slopes[row][j] : 1));
       dq_squares[row] += square(ds * k_sizes_[j].largest);
       dk_squares_[j] += square(ds * q);
       dv_squares_[j] += square(term_error(steps.kept[row][j], relative) * dout);
@@ -142,12 +198,13 @@ void RoundingAnalysis::analyse_backward(const Block& block, const Steps<double>&
     carried.dsink_independent.push_back(steps.sink_weight[row] *
                                         (2 * delta + sink_error * std::abs(steps.delta[row])));
   }
-  add_transposed_product(ds_shared, q_sizes, dk_shared_);
   carried.dq = product(ds_shared, keys_.k);
   for (int64_t row = 0; row < block.rows(); ++row) {
     for (float& error : carried.dq[row])
       error = std::abs(error) + static_cast<float>(std::sqrt(dq_squares[row]));
+    for (float& error : ds_shared[row]) error = std::abs(error);
   }
+  add_transposed_product(ds_shared, q_sizes, dk_shared_);
 }
 
 double RoundingAnalysis::dk(int64_t key, int64_t column) const {

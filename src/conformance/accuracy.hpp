@@ -32,6 +32,7 @@ struct Carried {
   // Sums over rows take `shared` errors at their worst, and `independent` ones by their root sum of squares.
   Matrix<float> dx_shared, dx_independent;
   std::vector<double> dsink_independent;
+  Matrix<float> derivatives;  // of the score function
 };
 
 // Follows the roundings of a fused kernel through the exact values of one key-value head.
@@ -51,8 +52,10 @@ class RoundingAnalysis {
   };
   static Size size_of(std::span<const float> row);
 
-  double score_error(const Block& block, const Steps<double>& steps, int64_t row, int64_t key,
-                     double reach) const;
+  void measure_eight_bit_inputs();
+  Matrix<float> product_errors(const Block& block, const Steps<double>& steps) const;
+  void find_score_errors(const Block& block, const Steps<double>& steps, Carried& carried);
+  double eight_bit_error(const Steps<double>& steps, int64_t row, int64_t top, int64_t seen) const;
   double score_error(const Block& block, const Steps<double>& steps, int64_t row) const;
   double delta_error(const Block& block, const Steps<double>& steps, int64_t row) const;
   double term_error(double term, double relative) const;
@@ -73,6 +76,11 @@ class RoundingAnalysis {
   const Unfused<double>& exact_;
   Precision precision_;
   std::vector<Size> k_sizes_, v_sizes_, tk_sizes_, tv_sizes_;
+  Matrix<float> score_errors_;  // of the latest block
+  // For 8-bit products.
+  std::vector<float> k_steps_;
+  std::vector<double> centred_k_norms_;
+  double v_imbalance_ = 0;
   Matrix<float> dk_shared_;
   std::vector<double> dk_squares_, dv_squares_;
 };

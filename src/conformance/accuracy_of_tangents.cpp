@@ -28,8 +28,7 @@ double RoundingAnalysis::tangent_error(const Block& block, const Steps<double>& 
   double sum = 0;
   for (int64_t j = 0; j < block.keys(); ++j) {
     if (!block.sees(row, j)) continue;
-    const double slope =
-        spec_.softcap ? 2 * approximation + score_error(block, steps, row, j, q) / *spec_.softcap : 0;
+    const double slope = spec_.softcap ? 2 * approximation + score_errors_[row][j] / *spec_.softcap : 0;
     sum += steps.weights[row][j] * (w * ((tq * k_sizes_[j].norm + q * tk_sizes_[j].norm) / 2 +
                                          2 * std::abs(steps.centred[row][j] + steps.tlse[row])) +
                                     slope * std::abs(steps.ts[row][j]));

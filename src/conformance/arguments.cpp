@@ -76,11 +76,43 @@ Geometry index_rows(const Case& spec, int64_t count) {
       spec.index_type, {batch_axis, column_axis}, {spec.batch, 1, 1, count / spec.batch}, spec.index_storage};
 }
 
+void lay_out_blocks(const Case& spec, ByField<Geometry>& all) {
+  const Blocks& blocks = spec.blocks;
+  all[Field::block_indices] = {
+      spec.index_type,
+      axes_of(REGARD_BHSD),
+      {blocks.axes[0] == '1' ? 1 : spec.batch, blocks.axes[1] == '1' ? 1 : spec.heads,
+       ceil_div(spec.longest_queries(), block_tokens), ceil_div(spec.longest_keys(), block_tokens)},
+      spec.index_storage};
+  if (!blocks.masked) return;
+  all[Field::block_mask_indices] = all[Field::block_indices];
+  all[Field::block_masks] = {DType::boolean,
+                             {head_axis, row_axis, column_axis},
+                             {1, block_mask_count, block_tokens, block_tokens},
+                             blocks.storage};
+}
+
+Geometry relative_table_of(const Case& spec) {
+  const auto size = [&](size_t axis, int64_t whole) {
+    return spec.relative_bias.axes[axis] == '1' ? 1 : whole;
+  };
+  return {DType::float32,
+          {batch_axis, head_axis, column_axis},
+          {size(0, spec.batch), size(1, spec.heads), 1, size(2, spec.sq + spec.key_capacity() - 1)},
+          spec.relative_bias.storage};
+}
+
 void lay_out_options(const Case& spec, ByField<Geometry>& all) {
   using enum Field;
   const Geometry per_head{DType::float32, {head_axis}, {1, spec.heads, 1, 1}, spec.index_storage};
   all[mask] = table_of(spec, spec.mask, DType::boolean);
   all[bias] = table_of(spec, spec.bias, spec.float32_bias ? DType::float32 : spec.dtype);
+  if (spec.blocks.given()) lay_out_blocks(spec, all);
+  if (spec.relative_bias.given()) all[relative_bias] = relative_table_of(spec);
+  if (spec.floats != 0)
+    all[score_floats] = {DType::float32, {column_axis}, {1, 1, 1, spec.floats}, spec.index_storage};
+  if (spec.integers != 0)
+    all[score_integers] = {spec.index_type, {column_axis}, {1, 1, 1, spec.integers}, spec.index_storage};
   if (spec.drafts != 0)
     all[draft_mask] = {
         DType::boolean, {batch_axis, row_axis, column_axis}, {spec.batch, 1, spec.drafts, spec.drafts}};
@@ -97,6 +129,7 @@ void lay_out_options(const Case& spec, ByField<Geometry>& all) {
         {spec.descales[0] == '1' ? 1 : spec.batch, spec.descales[1] == '1' ? 1 : spec.kv_heads(), 1, 1},
         spec.index_storage};
   }
+  if (spec.e4m3_queries) all[q_descale] = all[k_descale];
   all[lengths_q] = index_list(spec, spec.queries.lengths);
   all[lengths_kv] = index_list(spec, spec.keys.lengths);
   all[offsets_q] = index_list(spec, spec.queries.offsets);
@@ -118,6 +151,9 @@ void lay_out_backward(const Case& spec, ByField<Geometry>& all) {
   if (spec.wants('k')) all[dk] = result_like(all[k], spec.k.storage);
   if (spec.wants('v')) all[dv] = result_like(all[v], spec.v.storage);
   if (spec.wants('b') && spec.bias.given()) all[dbias] = result_like(all[bias], spec.bias.storage);
+  if (spec.wants('b') && spec.relative_bias.given())
+    all[drelative_bias] = result_like(all[relative_bias], spec.relative_bias.storage);
+  if (spec.wants('b')) all[dscore_floats] = all[score_floats];
   if (spec.wants('s') && spec.sinks) all[dsinks] = all[sinks];
 }
 
@@ -147,6 +183,8 @@ void set_options(const Case& spec, regard_problem& problem) {
   problem.window_right = spec.right.value_or(0);
   problem.max_seqlen_q = spec.queries.hint;
   problem.max_seqlen_kv = spec.keys.hint;
+  problem.precision = spec.eight_bit_precision ? REGARD_PRECISION_8BIT : REGARD_PRECISION_DEFAULT;
+  problem.score_function = spec.function.text().c_str();
   problem.dropout_p = spec.dropout;
   std::copy(spec.dropout_origin.begin(), spec.dropout_origin.end(), problem.dropout_origin);
   if (!spec.state_on_device) {
@@ -163,21 +201,26 @@ std::array<regard_tensor*, field_count> fields_of(Arguments& arguments) {
           &p.cu_seqlens_q, &p.cu_seqlens_kv, &p.segment_ids_q, &p.segment_ids_kv, &p.segment_pos_q,
           &p.segment_pos_kv, &p.page_table, &p.draft_mask, &p.rng_state, &g.dout, &g.dlse,
           &p.k_descale, &p.v_descale, &t.tq, &t.tk, &t.tv, &t.tbias, &t.tsinks,
-          &o.out, &o.lse, &o.stats, &o.max_scores, &t.tout, &t.tlse, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks};
+          &p.q_descale, &p.block_indices, &p.block_mask_indices, &p.block_masks, &p.relative_bias,
+          &p.score_floats, &p.score_integers,
+          &o.out, &o.lse, &o.stats, &o.max_scores, &t.tout, &t.tlse, &g.dq, &g.dk, &g.dv, &g.dbias, &g.dsinks,
+          &g.drelative_bias, &g.dscore_floats};
   // clang-format on
 }
 
 }  // namespace
 
 const char* name_of_result(Field field) {
-  constexpr std::array names{"out", "lse", "stats", "max_scores", "tout",  "tlse",
-                             "dq",  "dk",  "dv",    "dbias",      "dsinks"};
+  constexpr std::array names{"out", "lse", "stats", "max_scores", "tout",           "tlse",         "dq",
+                             "dk",  "dv",  "dbias", "dsinks",     "drelative_bias", "dscore_floats"};
   return names.at(static_cast<size_t>(field) - static_cast<size_t>(Field::out));
 }
 
 ByField<Geometry> lay_out(const Case& spec) {
   ByField<Geometry> all;
   all[Field::q] = query_rows(spec, spec.dim, spec.q.storage);
+  if (spec.e4m3_queries)
+    all[Field::q] = {DType::e4m3, all[Field::q].axes, all[Field::q].shape, spec.q.storage};
   all[Field::k] = key_rows(spec, spec.skv, spec.dim, spec.k.storage, 2);
   all[Field::v] =
       key_rows(spec, spec.skv + (spec.flaw == Flaw::extra_value ? 1 : 0), spec.dim_v, spec.v.storage, 3);

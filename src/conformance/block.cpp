@@ -62,6 +62,41 @@ void apply_tables(const Inputs& inputs, Block& block) {
   }
 }
 
+void apply_relative_bias(const Inputs& inputs, Block& block) {
+  const Tensor& table = inputs[Field::relative_bias];
+  std::vector<float> values(table.columns());
+  table.read({block.sequence, block.head}, values);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (int64_t j = 0; j < block.keys(); ++j)
+      block.bias[row][j] += values[(j - block.queries[row] + inputs.spec().sq - 1) % table.columns()];
+  }
+}
+
+void apply_blocks(const Inputs& inputs, Block& block) {
+  std::vector<float> mask(block_tokens);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const int64_t i = block.queries[row];
+    const std::vector<int64_t> seen = inputs.blocks_seen(block.sequence, block.head, i / block_tokens);
+    for (int64_t first = 0; first < block.keys(); first += block_tokens) {
+      const int64_t kind = seen[first / block_tokens];
+      std::ranges::fill(mask, kind == Inputs::whole ? 1 : 0);
+      if (kind >= 0) inputs[Field::block_masks].read({0, kind, i % block_tokens}, mask);
+      for (int64_t j = first; j < std::min(first + block_tokens, block.keys()); ++j) {
+        if (mask[j - first] == 0) block.bias[row][j] = -infinity;
+      }
+    }
+  }
+}
+
+// The cases' functions hide keys by place alone.
+void apply_hiding_function(Block& block) {
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (block.function.at(0, block.place(row, j)).value == -infinity) block.bias[row][j] = -infinity;
+    }
+  }
+}
+
 void read_tangents(const Inputs& inputs, Block& block) {
   block.tq = {block.rows(), inputs.spec().dim};
   block.tbias = {block.rows(), block.keys()};
@@ -140,16 +175,23 @@ Block::Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::ve
       dlse(q.rows()),
       bias(q.rows(), inputs.spec().key_span(sequence).length),
       penalty(rows(), keys()),
-      keep(rows(), keys()) {
+      keep(rows(), keys()),
+      function(inputs.function()) {
+  const Tensor& descales = inputs[Field::q_descale];
+  const float descale = descales.given() ? descales.first_of({sequence, head / inputs.spec().group}) : 1;
   for (int64_t row = 0; row < rows(); ++row) {
     const RowIndex at = inputs.query_row(sequence, head, queries[row]);
     inputs[Field::q].read(at, q[row]);
+    for (float& value : q[row]) value *= descale;
     if (inputs[Field::dout].given()) inputs[Field::dout].read(at, dout[row]);
     if (inputs[Field::dlse].given()) dlse[row] = inputs[Field::dlse].first_of(at);
   }
   if (inputs[Field::sinks].given()) sink = inputs[Field::sinks].first_of({0, head});
   if (inputs.spec().has_tangents()) read_tangents(inputs, *this);
   apply_tables(inputs, *this);
+  if (inputs.spec().relative_bias.given()) apply_relative_bias(inputs, *this);
+  if (inputs.spec().blocks.given()) apply_blocks(inputs, *this);
+  if (inputs.spec().function.can_hide() && !inputs.spec().softcap) apply_hiding_function(*this);
   apply_drafts(inputs, *this);
   apply_positions(inputs, *this);
   apply_dropout(inputs.spec(), *this);

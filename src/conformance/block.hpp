@@ -20,21 +20,25 @@ struct KeyHead {
 struct Block {
   int64_t sequence, head;
   std::vector<int64_t> queries;
-  Matrix<float> q, dout;
+  Matrix<float> q, dout;  // q is times its descale
   std::vector<float> dlse;
   float sink = -infinity;
-  Matrix<float> bias;     // -inf where the key is hidden, in whatever way
+  Matrix<float> bias;     // with the relative one; -inf where the key is hidden, in whatever way
   Matrix<float> penalty;  // ALiBi's
   Matrix<float> keep;     // dropout's factor: 0 or 1 / (1 - p)
   // With no rows where the case has no tangents.
   Matrix<float> tq, tbias;
   float tsink = 0;
+  mutable FormulaEvaluator function;  // which has only scratch space to change
 
   Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::vector<int64_t> of_queries);
 
   int64_t rows() const { return bias.rows(); }
   int64_t keys() const { return bias.columns(); }
   bool sees(int64_t row, int64_t key) const { return bias[row][key] != -infinity; }
+  FormulaEvaluator::Place place(int64_t row, int64_t key) const {
+    return {sequence, head, queries[row], key};
+  }
 };
 
 // The queries of a sequence that are checked and are not padding, in groups that fit a cache.

@@ -46,6 +46,9 @@ void write_visibility(std::ostream& text, const Case& spec) {
   if (spec.align == REGARD_ALIGN_TOP_LEFT) text << " top-left";
   if (spec.align == REGARD_ALIGN_SHIFT) text << " shift=" << spec.shift;
   if (spec.mask.given()) text << " mask=" << spec.mask.axes;
+  if (spec.blocks.given())
+    text << " blocks=" << spec.blocks.axes << ':' << spec.blocks.percent
+         << (spec.blocks.masked ? "%" : "%-whole");
   if (spec.drafts != 0) text << " drafts=" << spec.drafts;
   if (!spec.queries.lengths.empty() || !spec.keys.lengths.empty()) text << " lengths";
   if (!spec.queries.ids.empty()) text << (spec.queries.positions.empty() ? " segments" : " positions");
@@ -53,7 +56,8 @@ void write_visibility(std::ostream& text, const Case& spec) {
 }
 
 void write_cache(std::ostream& text, const Case& spec) {
-  if (spec.e4m3_cache) text << " e4m3";
+  if (spec.e4m3_cache) text << (spec.e4m3_queries ? " all-e4m3" : " e4m3");
+  if (spec.eight_bit_precision) text << " 8bit";
   if (!spec.descales.empty()) text << " descales=" << spec.descales;
   if (spec.v_in_k) text << " latent";
 }
@@ -62,6 +66,8 @@ void write_scores(std::ostream& text, const Case& spec) {
   if (spec.scale) text << " scale=" << *spec.scale;
   if (spec.softcap) text << " softcap=" << *spec.softcap;
   if (spec.bias.given()) text << " bias=" << spec.bias.axes << (spec.float32_bias ? ":f32" : "");
+  if (spec.relative_bias.given()) text << " relative=" << spec.relative_bias.axes;
+  if (spec.function.given()) text << " function";
   if (spec.slopes != Slopes::none) text << " alibi";
   if (spec.sinks) text << " sinks";
   if (spec.dropout > 0) text << " dropout=" << spec.dropout;
@@ -86,9 +92,10 @@ void write_storage(std::ostream& text, const Case& spec) {
 }  // namespace
 
 bool Case::has_backward() const {
+  const bool has_terms = bias.given() || relative_bias.given() || floats != 0;
   const bool any =
-      wants('q') || wants('k') || wants('v') || (wants('b') && bias.given()) || (wants('s') && sinks);
-  return any && page_size == 0 && drafts == 0 && !e4m3_cache;
+      wants('q') || wants('k') || wants('v') || (wants('b') && has_terms) || (wants('s') && sinks);
+  return any && page_size == 0 && drafts == 0 && !e4m3_cache && !eight_bit_precision;
 }
 
 float Case::scale_or_default() const {
@@ -132,7 +139,7 @@ double cost_of(const Case& spec) {
     pairs +=
         static_cast<double>((spec.query_span(b).length + half_tile) * (spec.key_span(b).length + half_tile));
   }
-  const double passes = spec.has_tangents() ? 3 : 1;
+  const double passes = spec.has_tangents() || spec.function.given() ? 3 : 1;
   return passes * pairs * static_cast<double>(spec.heads * (spec.dim + spec.dim_v + half_tile));
 }
 

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/dtype.hpp"
+#include "conformance/formula.hpp"
 
 namespace regard::conformance {
 
@@ -49,6 +50,16 @@ struct Table {
   bool given() const { return !axes.empty(); }
 };
 
+// A block-sparse mask, whose lists are drawn at random.
+struct Blocks {
+  std::string axes;                  // "bh", as a table's
+  int percent = 60;                  // of the blocks are listed
+  bool masked = true;                // some of those have masks
+  Storage storage = Storage::dense;  // of the masks
+
+  bool given() const { return !axes.empty(); }
+};
+
 // The index tensors of the queries or of the keys. An empty one is not given.
 struct Tokens {
   std::vector<int64_t> lengths, offsets;
@@ -64,7 +75,7 @@ struct Span {
 enum class Slopes : uint8_t { none, by_head, by_batch_and_head };
 
 // What is wrong with the call. Bad indices are an error at once on a CPU, and afterwards on a GPU.
-enum class Flaw : uint8_t { none, extra_value, lengths, offsets, pages, segments };
+enum class Flaw : uint8_t { none, extra_value, lengths, offsets, pages, segments, blocks, block_masks };
 
 enum class Needs : uint8_t { any_device, gpu, second_gpu };
 
@@ -89,7 +100,11 @@ struct Case {
   regard_align align = REGARD_ALIGN_BOTTOM_RIGHT;
   int64_t shift = 0;
   Table mask, bias;
-  int64_t drafts = 0;  // the size of a random draft mask
+  Blocks blocks;
+  Table relative_bias;  // its axes are "bht"
+  Formula function;
+  int64_t floats = 0, integers = 0;  // how many of each the function may load
+  int64_t drafts = 0;                // the size of a random draft mask
   bool float32_bias = false;
   Slopes slopes = Slopes::none;
   std::optional<Pattern> sinks;
@@ -105,10 +120,13 @@ struct Case {
 
   Operand q, k, v, dout;
   bool e4m3_cache = false;
-  std::string descales;  // "bg", with 1 for each axis that they broadcast over; empty if they are not given
-  bool v_in_k = false;   // v is a view of k's first columns
+  bool e4m3_queries = false;  // too. `dtype` is then out's, bfloat16
+  bool eight_bit_precision = false;
+  std::string descales;    // "bg", with 1 for each axis that they broadcast over; empty if they are not given
+  Pattern descale_values;  // by default about 1/2. float32 must hold their products with e4m3
+  bool v_in_k = false;     // v is a view of k's first columns
   Storage out = Storage::dense;     // lse too
-  std::string gradients = "qkvbs";  // of q, k, v, and of the bias and sinks where they exist
+  std::string gradients = "qkvbs";  // of q, k, v and sinks; b is the biases and the function's floats
   // The inputs that have tangents, named as in `gradients`. With any, the second pass takes backward's place.
   std::string tangents;
   Pattern key_tangents;  // those of k and of the bias
@@ -131,6 +149,7 @@ struct Case {
   bool moves(char input) const { return tangents.find(input) != std::string::npos; }
   bool has_tangents() const { return !tangents.empty(); }
   DType cache_type() const { return e4m3_cache ? DType::e4m3 : dtype; }
+  bool has_eight_bit_products() const { return e4m3_queries || eight_bit_precision; }
   bool has_backward() const;
   float scale_or_default() const;
 
@@ -142,6 +161,8 @@ struct Case {
   // How many queries and keys a mask, a bias or segment ids must cover.
   int64_t longest_queries() const;
   int64_t longest_keys() const;
+  // How many keys k or a row of pages has room for.
+  int64_t key_capacity() const { return page_size == 0 ? skv : round_up(skv, page_size); }
 };
 
 // The kind, sizes and options in one line.

@@ -72,7 +72,9 @@ class Evaluation {
         spec_(inputs.spec()),
         tensors_(lay_out(spec_)),
         dbias_(without_if_sampled(Field::dbias)),
-        dsinks_(without_if_sampled(Field::dsinks)) {}
+        dsinks_(without_if_sampled(Field::dsinks)),
+        drelative_bias_(without_if_sampled(Field::drelative_bias)),
+        dscore_floats_(without_if_sampled(Field::dscore_floats)) {}
 
   void add_head(const KeyHead& keys) {
     Unfused<double> exact(spec_, keys);
@@ -85,6 +87,7 @@ class Evaluation {
         const Steps<double> steps = exact.run(block);
         const Outcome outcome{block, steps, baseline.run(block), analysis.run(block, steps)};
         for (int64_t row = 0; row < block.rows(); ++row) add_query(outcome, row);
+        if (tensors_[Field::dscore_floats].given()) add_to_dscore_floats(outcome, exact);
       }
     }
     for (int64_t j = 0; j < exact.dk().rows(); ++j) {
@@ -100,6 +103,8 @@ class Evaluation {
   ByField<Expected> finish() {
     found_[Field::dbias] = dbias_.finish();
     found_[Field::dsinks] = dsinks_.finish();
+    found_[Field::drelative_bias] = drelative_bias_.finish();
+    found_[Field::dscore_floats] = dscore_floats_.finish();
     ByField<Expected> all;
     for (const Field field : result_fields) {
       if (!tensors_[field].given() || field == Field::stats) continue;
@@ -155,6 +160,7 @@ class Evaluation {
                             [&](int64_t d) { return carried.dq[row][d]; });
     }
     if (tensors_[Field::dbias].given()) add_to_dbias(outcome, row);
+    if (tensors_[Field::drelative_bias].given()) add_to_drelative_bias(outcome, row);
   }
 
   void add_to_dsinks(const Outcome& outcome, int64_t row) {
@@ -175,11 +181,39 @@ class Evaluation {
     }
   }
 
+  void add_to_drelative_bias(const Outcome& outcome, int64_t row) {
+    const auto& [block, exact, baseline, carried] = outcome;
+    const auto cells = drelative_bias_.row({block.sequence, block.head});
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      cells[(j - block.queries[row] + spec_.sq - 1) % std::ssize(cells)].add(
+          exact.dx[row][j], baseline.dx[row][j], carried.dx_shared[row][j], carried.dx_independent[row][j]);
+    }
+  }
+
+  void add_to_dscore_floats(const Outcome& outcome, const Unfused<double>& unfused) {
+    const auto& [block, exact, baseline, carried] = outcome;
+    const auto cells = dscore_floats_.row({});
+    for (int64_t row = 0; row < block.rows(); ++row) {
+      for (int64_t j = 0; j < block.keys(); ++j) {
+        if (!block.sees(row, j)) continue;
+        const double cap_slope = unfused.cap_slope(exact.scores[row][j]);
+        const double own_error = std::abs(exact.dx[row][j]) * cap_slope * carried.derivatives[row][j];
+        for (const auto& [element, derivative] :
+             block.function.at(exact.arguments[row][j], block.place(row, j)).loads) {
+          const double factor = cap_slope * derivative;
+          cells[element].add(factor * exact.dx[row][j], static_cast<float>(factor * baseline.dx[row][j]),
+                             std::abs(factor) * carried.dx_shared[row][j],
+                             std::abs(factor) * carried.dx_independent[row][j] + own_error);
+        }
+      }
+    }
+  }
+
   const Inputs& inputs_;
   const Case& spec_;
   ByField<Geometry> tensors_;
   ByField<TokenRows> found_;
-  Sums dbias_, dsinks_;
+  Sums dbias_, dsinks_, drelative_bias_, dscore_floats_;
   std::vector<uint8_t> seen_;  // for each key of the current head
 };
 

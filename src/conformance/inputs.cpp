@@ -32,7 +32,22 @@ std::vector<Field> fields_spoiled_by(Flaw flaw) {
   if (flaw == Flaw::offsets) return {Field::offsets_q, Field::offsets_kv};
   if (flaw == Flaw::pages) return {Field::page_table};
   if (flaw == Flaw::segments) return {Field::ids_q, Field::ids_kv};
+  if (flaw == Flaw::blocks) return {Field::block_indices};
+  if (flaw == Flaw::block_masks) return {Field::block_mask_indices};
   return {};
+}
+
+// Kernels treat a mask's empty and full parts apart from the rest.
+float block_mask_value(const Element& e) {
+  constexpr int64_t half = block_tokens / 2;
+  const std::array<bool, block_mask_count> visible{e.noise > 0,
+                                                   e.noise > 2,
+                                                   e.column <= e.row,
+                                                   e.row >= half && e.column < half,
+                                                   e.row < half || e.column == 77,
+                                                   false,
+                                                   true};
+  return visible[e.head] ? 1 + std::abs(e.noise) : 0;
 }
 
 }  // namespace
@@ -44,6 +59,8 @@ Inputs::Inputs(Case described) : spec_(std::move(described)) {
   }
   if (spec_.page_size != 0) assign_pages();
   fill_indices();
+  if (spec_.blocks.given()) fill_blocks();
+  fill_function_tensors();
   spoil_indices();
   for (int64_t sequence = 0; sequence < spec_.batch; ++sequence) {
     fill_queries(sequence);
@@ -56,11 +73,13 @@ Inputs::Inputs(Case described) : spec_(std::move(described)) {
   if (spec_.v_in_k) tensors_[Field::v].buffer = tensors_[Field::k].buffer;
   // Few bits, so that float32 holds their products with the cache.
   const Pattern descales = [](const Element& e) { return std::round(std::exp2(3 + e.noise / 2) + 1) / 16; };
-  fill_per_head(Field::k_descale, descales);
-  fill_per_head(Field::v_descale, descales);
-  fill_per_head(Field::tsinks, {});
-  fill_per_head(Field::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
-  if (spec_.sinks) fill_per_head(Field::sinks, *spec_.sinks);
+  for (const Field field : {Field::q_descale, Field::k_descale, Field::v_descale})
+    fill_whole(field, spec_.descale_values ? spec_.descale_values : descales);
+  fill_whole(Field::relative_bias, spec_.relative_bias.values);
+  fill_whole(Field::block_masks, block_mask_value);
+  fill_whole(Field::tsinks, {});
+  fill_whole(Field::slopes, [](const Element& e) { return std::exp2(e.noise - 4); });
+  if (spec_.sinks) fill_whole(Field::sinks, *spec_.sinks);
 }
 
 RowIndex Inputs::query_row(int64_t sequence, int64_t head, int64_t index) const {
@@ -113,6 +132,51 @@ void Inputs::fill_indices() {
     if (unused) table[entry] = spec_.poisoned ? -1 : 0;
   }
   tensors_[Field::page_table].write_indices(table);
+}
+
+std::vector<int64_t> Inputs::blocks_seen(int64_t sequence, int64_t head, int64_t query_block) const {
+  const Geometry& lists = tensors_[Field::block_indices];
+  Random random(mix(mix(spec_.seed, "blocks"), lists.number_of({sequence, head, query_block})));
+  std::vector<int64_t> seen(lists.columns(), unlisted);
+  for (int64_t& block : seen) {
+    if (random.between(1, 100) > spec_.blocks.percent) continue;
+    block = spec_.blocks.masked && !random.one_in(3) ? random.between(0, block_mask_count - 1) : whole;
+  }
+  return seen;
+}
+
+// What no call may use holds nonsense: the masks after a row's end, and a sequence's own rows beyond its
+// length.
+void Inputs::fill_blocks() {
+  const int64_t nonsense = spec_.poisoned ? 1'000'003 : -1;
+  const Geometry& lists = tensors_[Field::block_indices];
+  std::vector<int64_t> blocks;
+  std::vector<int64_t> masks;
+  lists.for_each_row([&](RowIndex at) {
+    const bool used =
+        lists.shape[batch_axis] != spec_.batch || at.row * block_tokens < spec_.query_span(at.batch).length;
+    const size_t end = blocks.size() + lists.columns();
+    const std::vector<int64_t> seen = blocks_seen(at.batch, at.head, at.row);
+    for (int64_t block = 0; used && block < lists.columns(); ++block) {
+      if (seen[block] == unlisted) continue;
+      blocks.push_back(block);
+      masks.push_back(seen[block]);
+    }
+    blocks.resize(end, used ? -1 : nonsense);
+    masks.resize(end, nonsense);
+  });
+  tensors_[Field::block_indices].write_indices(blocks);
+  tensors_[Field::block_mask_indices].write_indices(masks);
+}
+
+void Inputs::fill_function_tensors() {
+  fill_whole(Field::score_floats, {});
+  floats_.resize(spec_.floats);
+  if (spec_.floats != 0) tensors_[Field::score_floats].read({}, floats_);
+  Random random(mix(spec_.seed, "integers"));
+  integers_.resize(spec_.integers);
+  for (int64_t& value : integers_) value = random.between(-3, spec_.floats + 3);
+  tensors_[Field::score_integers].write_indices(integers_);
 }
 
 void Inputs::spoil_indices() {
@@ -198,9 +262,11 @@ void Inputs::fill_table(Field field, const Table& table) {
   });
 }
 
-void Inputs::fill_per_head(Field field, const Pattern& pattern) {
-  tensors_[field].for_each_row(
-      [&](RowIndex at) { fill_row(field, pattern, at, {at.batch, at.head, 0, 0, 1, 1}); });
+void Inputs::fill_whole(Field field, const Pattern& pattern) {
+  const Extents& shape = tensors_[field].shape;
+  tensors_[field].for_each_row([&](RowIndex at) {
+    fill_row(field, pattern, at, {at.batch, at.head, at.row, 0, shape[row_axis], shape[column_axis]});
+  });
 }
 
 }  // namespace regard::conformance

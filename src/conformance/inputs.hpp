@@ -21,19 +21,29 @@ class Inputs {
   bool checks_head(int64_t sequence, int64_t kv_head) const;
   bool checks_query(int64_t sequence, int64_t index) const;
 
+  // For each block of keys: `unlisted`, `whole`, or the number of its mask.
+  static constexpr int64_t unlisted = -2, whole = -1;
+  std::vector<int64_t> blocks_seen(int64_t sequence, int64_t head, int64_t query_block) const;
+
+  FormulaEvaluator function() const { return {spec_.function, floats_, integers_}; }
+
  private:
   void assign_pages();
   void fill_indices();
+  void fill_blocks();
+  void fill_function_tensors();
   void spoil_indices();
   void fill_row(Field field, const Pattern& pattern, RowIndex at, Element element);
   void fill_queries(int64_t sequence);
   void fill_keys(int64_t sequence);
   void fill_table(Field field, const Table& table);
-  void fill_per_head(Field field, const Pattern& pattern);
+  void fill_whole(Field field, const Pattern& pattern);
 
   Case spec_;
   ByField<Tensor> tensors_;
   std::vector<int64_t> pages_;
+  std::vector<float> floats_;
+  std::vector<int64_t> integers_;
 };
 
 }  // namespace regard::conformance

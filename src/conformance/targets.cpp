@@ -36,6 +36,13 @@ std::vector<Target> all_targets() {
   fail(REGARD_INVALID_VALUE, "back end '", name, "' cannot run here", reason, "; these can:", usable);
 }
 
+bool has_only_options_of_eight_bit_kernels(const Case& spec) {
+  return spec.e4m3_queries && spec.dim >= 64 && spec.dim == spec.dim_v && !spec.mask.given() &&
+         !spec.bias.given() && !spec.blocks.given() && !spec.relative_bias.given() &&
+         spec.slopes == Slopes::none && spec.dropout == 0 && spec.queries.ids.empty() &&
+         std::max({spec.q.storage, spec.k.storage, spec.v.storage}) <= Storage::padded;
+}
+
 }  // namespace
 
 bool Target::is_named_by(const std::string& text) const {
@@ -43,9 +50,13 @@ bool Target::is_named_by(const std::string& text) const {
 }
 
 bool Target::must_run(const Case& spec, bool deterministic) const {
-  if (is_variant() || is_foreign()) return false;
+  if (is_variant() || is_foreign() || name == "short") return false;
   if (name != "hopper" && name != "decode") return true;
-  if (spec.has_tangents() || (name == "hopper" && spec.e4m3_cache)) return false;
+  // hopper needs NVRTC for a function, and this machine may have none.
+  if (spec.has_tangents() || spec.function.given()) return false;
+  if (name == "hopper" && spec.e4m3_cache && !has_only_options_of_eight_bit_kernels(spec)) return false;
+  if (name == "decode" && (spec.e4m3_queries || spec.blocks.given() || spec.relative_bias.given()))
+    return false;
   const int64_t widest = name == "decode" && device.type != REGARD_DEVICE_HIP ? 576 : 256;
   const auto fits = [&](int64_t dim) { return dim <= widest && dim % (spec.e4m3_cache ? 16 : 8) == 0; };
   if (spec.dtype == DType::float32 || !fits(spec.dim) || !fits(spec.dim_v) || spec.out > Storage::padded)

@@ -1,7 +1,9 @@
 #include "conformance/unfused.hpp"
 
 #include <cmath>
+#include <numeric>
 
+#include "conformance/eight_bits.hpp"
 #include "conformance/precision.hpp"
 
 namespace regard::conformance {
@@ -27,6 +29,12 @@ Unfused<Real>::Unfused(const Case& spec, const KeyHead& keys)
       k_transposed_(k_.transposed()),
       tk_(keys.tk),
       tv_(keys.tv) {
+  if (is_baseline && spec.eight_bit_precision) {
+    eight_bits::RoundedKeys rounded = eight_bits::rounded_keys(spec, keys.k);
+    k_transposed_ = Matrix<Real>(rounded.values.transposed());
+    k_mean_ = std::move(rounded.mean);
+    v_ = Matrix<Real>(eight_bits::rounded_values(keys.v));
+  }
   if (!spec.has_backward()) return;
   v_transposed_ = v_.transposed();
   dk_ = Matrix<Real>(k_.rows(), spec.dim);
@@ -40,10 +48,36 @@ Real Unfused<Real>::cap_slope(Real score) const {
   return 1 - squashed * squashed;
 }
 
+template <class Real>
+Matrix<Real> Unfused<Real>::dot_products(const Block& block) const {
+  if (k_mean_.empty()) return product(Matrix<Real>(block.q), k_transposed_);
+  Matrix<Real> products = product(Matrix<Real>(eight_bits::rounded_queries(block.q).values), k_transposed_);
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    const Real with_mean = std::inner_product(k_mean_.begin(), k_mean_.end(), block.q[row].begin(), Real{0});
+    for (Real& value : products[row]) value += with_mean;
+  }
+  return products;
+}
+
+template <class Real>
+void Unfused<Real>::apply_function(const Block& block, Steps<Real>& steps) const {
+  steps.arguments = steps.scores;
+  steps.slopes = Matrix<Real>(block.rows(), block.keys());
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (int64_t j = 0; j < block.keys(); ++j) {
+      if (!block.sees(row, j)) continue;
+      const FormulaEvaluator::Result& result =
+          block.function.at(steps.arguments[row][j], block.place(row, j));
+      steps.scores[row][j] = static_cast<Real>(result.value);
+      steps.slopes[row][j] = static_cast<Real>(result.slope);
+    }
+  }
+}
+
 // Leaves them in `weights`, and returns the largest. NaN is larger than any number.
 template <class Real>
 Real Unfused<Real>::softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const {
-  const bool has_terms = spec_.bias.given() || spec_.slopes != Slopes::none;
+  const bool has_terms = spec_.bias.given() || spec_.relative_bias.given() || spec_.slopes != Slopes::none;
   Real largest = -infinity;
   for (int64_t j = 0; j < block.keys(); ++j) {
     Real x = -infinity;
@@ -62,9 +96,8 @@ Real Unfused<Real>::softmax_inputs(const Block& block, int64_t row, DType type, 
 template <class Real>
 void Unfused<Real>::softmax(const Block& block, int64_t row, Steps<Real>& steps) const {
   const DType type = spec_.dtype;
-  for (Real& score : steps.scores[row]) score *= scale_;
   Real largest = softmax_inputs(block, row, type, steps);
-  if (std::is_same_v<Real, float> && too_coarse(type, largest)) {
+  if (is_baseline && too_coarse(type, largest)) {
     largest = softmax_inputs(block, row, DType::float32, steps);
   }
   steps.max_score.push_back(largest);
@@ -77,7 +110,10 @@ void Unfused<Real>::softmax(const Block& block, int64_t row, Steps<Real>& steps)
   steps.lse.push_back(largest + static_cast<Real>(std::log(sum)));
   steps.sink_weight.push_back(exponential(block.sink) * inverse);
   for (int64_t j = 0; j < block.keys(); ++j) {
-    const Real weight = steps.weights[row][j] = stored(type, steps.weights[row][j] * inverse);
+    Real& weight = steps.weights[row][j];
+    if (is_baseline && spec_.has_eight_bit_products())
+      weight = eight_bits::rounded_weight(static_cast<float>(weight));
+    weight = stored(type, weight * inverse);
     steps.kept[row][j] = spec_.dropout > 0 ? stored(type, weight * block.keep[row][j]) : weight;
   }
 }
@@ -96,7 +132,8 @@ void Unfused<Real>::softmax_backward(const Block& block, int64_t row, Steps<Real
   for (int64_t j = 0; j < block.keys(); ++j) {
     if (!block.sees(row, j)) continue;
     dx[j] = stored(type, steps.weights[row][j] * (dx[j] - delta));
-    steps.ds[row][j] = stored(type, dx[j] * cap_slope(steps.scores[row][j]) * scale_);
+    const Real slope = spec_.function.given() ? steps.slopes[row][j] : 1;
+    steps.ds[row][j] = stored(type, dx[j] * cap_slope(steps.scores[row][j]) * slope * scale_);
   }
 }
 
@@ -158,8 +195,11 @@ void Unfused<Real>::second_pass(const Block& block, Steps<Real>& steps) {
 
 template <class Real>
 Steps<Real> Unfused<Real>::run(const Block& block) {
-  const Matrix<Real> q(block.q);
-  Steps<Real> steps{product(q, k_transposed_), {block.rows(), block.keys()}, {block.rows(), block.keys()}};
+  Steps<Real> steps{dot_products(block), {block.rows(), block.keys()}, {block.rows(), block.keys()}};
+  for (int64_t row = 0; row < block.rows(); ++row) {
+    for (Real& score : steps.scores[row]) score *= scale_;
+  }
+  if (spec_.function.given()) apply_function(block, steps);
   for (int64_t row = 0; row < block.rows(); ++row) softmax(block, row, steps);
   steps.out = product(steps.kept, v_);
   if (spec_.has_tangents()) follow_tangents(block, steps);
@@ -175,7 +215,7 @@ Steps<Real> Unfused<Real>::run(const Block& block) {
   }
   steps.sink_delta = steps.delta;
   steps.dq = product(steps.ds, k_);
-  add_transposed_product(steps.ds, q, dk_);
+  add_transposed_product(steps.ds, Matrix<Real>(block.q), dk_);
   add_transposed_product(steps.kept, dout, dv_);
   return steps;
 }

@@ -9,11 +9,12 @@ namespace regard::conformance {
 // Everything computed for one block. The results proper are not yet rounded.
 template <class Real>
 struct Steps {
-  Matrix<Real> scores;   // scaled, before the cap
+  Matrix<Real> scores;   // scaled and through the function, before the cap
   Matrix<Real> weights;  // P
   Matrix<Real> kept;     // P after dropout
   Matrix<Real> out;
   std::vector<Real> lse, max_score, sink_weight;
+  Matrix<Real> arguments, slopes;  // with a function: the scaled products, and its derivatives there
 
   std::vector<Real> delta;  // rowsum(dout * out) - dlse
   Matrix<Real> dx;          // of the softmax's input, and so of the bias
@@ -45,6 +46,10 @@ class Unfused {
   const Matrix<Real>& dv() const { return dv_; }
 
  private:
+  static constexpr bool is_baseline = std::is_same_v<Real, float>;
+
+  Matrix<Real> dot_products(const Block& block) const;
+  void apply_function(const Block& block, Steps<Real>& steps) const;
   Real softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const;
   void softmax(const Block& block, int64_t row, Steps<Real>& steps) const;
   void softmax_backward(const Block& block, int64_t row, Steps<Real>& steps) const;
@@ -54,6 +59,7 @@ class Unfused {
   const Case& spec_;
   Real scale_, cap_;
   Matrix<Real> k_, v_, k_transposed_, v_transposed_, tk_, tv_, dk_, dv_;
+  std::vector<float> k_mean_;  // what rounding to 8 bits has taken out of k
 };
 
 }  // namespace regard::conformance

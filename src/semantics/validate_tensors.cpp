@@ -269,6 +269,9 @@ class TensorReader {
                           find({names.column})};
     view_of(argument, operands_) = tensor.view(places);
     if (argument.name == "dbias") operands_.gradients.bias_shape = tensor.shape(places);
+    // So that where it is given, an axis of stride 0 has one element to write, even in an empty call.
+    if (argument.name == "drelative_bias" && count_of(tensor.shape(places)) == 0)
+      view_of(argument, operands_) = {};
   }
 
   static void check_like(const GivenTensor& derivative, const GivenTensor& input, const char* kind) {

@@ -64,7 +64,9 @@ Shape extent_of(const Argument& tensor, const Operands& operands) {
   }
   if (tensor.name == "dbias") return operands.gradients.bias_shape;  // which may be larger than any sequence
   const View& view = view_of(tensor, operands);
-  const auto stored = [](int64_t stride, int32_t full) { return stride != 0 ? full : lesser(full, 1); };
+  const auto stored = [&](int64_t stride, int32_t full) {
+    return stride != 0 ? full : tensor.name == "drelative_bias" ? 1 : lesser(full, 1);
+  };
   return {stored(view.batch_stride, whole.batch), stored(view.head_stride, whole.heads),
           stored(view.row_stride, axes.row == 'i' ? problem.queries.max_length : whole.rows),
           stored(view.column_stride, axes.column == 'j' ? problem.keys.max_length : whole.columns)};

@@ -5,27 +5,24 @@
 #include "backends/reference/parallel.hpp"
 #include "backends/reference/passes.hpp"
 #include "semantics/tangents.hpp"
+#include "semantics/views.hpp"
 
 namespace regard::reference {
 namespace {
 
-// Sums dx over the axes along which the bias repeats.
-class BiasGradient {
+// A gradient that is summed over the axes along which its tensor repeats.
+class SummedGradient {
  public:
-  explicit BiasGradient(const Gradients& gradients)
-      : view_(gradients.dbias),
-        shape_(gradients.bias_shape),
-        sums_(int64_t{shape_.batch} * shape_.heads * shape_.rows, shape_.columns) {}
+  SummedGradient(const View& view, Shape shape)
+      : view_(view),
+        shape_(shape),
+        sums_(view.given() ? count_of(shape) / greater(shape.columns, 1) : 0, shape.columns) {}
 
-  void add(const Head& head, int32_t i, std::span<const Pair> pairs, double Pair::* term) {
-    if (!view_.given() || pairs.empty()) return;
-    // On an axis of size 1 the remainder is 0, and on any other it is the index.
-    const int64_t plane =
-        int64_t{head.entry().batch % shape_.batch} * shape_.heads + head.index() % shape_.heads;
-    const std::span<double> row = sums_[plane * shape_.rows + i % shape_.rows];
-    for (int32_t j = 0; j < head.keys(); ++j) {
-      if (pairs[j].visible) row[j % shape_.columns] += pairs[j].*term;
-    }
+  // On an axis of size 1 the remainder is 0, and on any other it is the index.
+  void add(int32_t batch, int32_t head, int64_t row, int32_t column, double term) {
+    if (!view_.given()) return;
+    const int64_t plane = int64_t{batch % shape_.batch} * shape_.heads + head % shape_.heads;
+    sums_[plane * shape_.rows + row % shape_.rows][column % shape_.columns] += term;
   }
 
   void store() const {
@@ -45,13 +42,15 @@ struct KeyGradients {
 
 class Backward {
  public:
-  Backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads)
-      : problem_(problem),
-        gradients_(gradients),
-        tangents_(tangents),
+  Backward(const Operands& call, int threads)
+      : problem_(call.problem),
+        gradients_(call.gradients),
+        tangents_(call.tangents),
         threads_(threads),
-        dbias_(gradients),
-        dsinks_(gradients.dsinks.given() ? problem.heads : 0, 1) {}
+        dbias_(gradients_.dbias, gradients_.bias_shape),
+        drelative_bias_(gradients_.drelative_bias, extent_of(argument_named("drelative_bias"), call)),
+        dscore_floats_(gradients_.dscore_floats, {.rows = problem_.score_function.float_count}),
+        dsinks_(gradients_.dsinks, {.heads = problem_.heads}) {}
 
   void run() {
     // Padding keeps these values.
@@ -64,10 +63,7 @@ class Backward {
       const Entry entry(problem_, batch);
       for (int32_t kv_head = 0; kv_head < problem_.kv_heads; ++kv_head) run_group(entry, kv_head);
     }
-    dbias_.store();
-    int64_t head = 0;
-    for_each_row(gradients_.dsinks, {.heads = problem_.heads},
-                 [&](int64_t first) { store_row(gradients_.dsinks, first, dsinks_[head++]); });
+    for (const SummedGradient* sums : {&dbias_, &drelative_bias_, &dscore_floats_, &dsinks_}) sums->store();
   }
 
  private:
@@ -107,11 +103,22 @@ class Backward {
           add_scaled(sums.dv[j], (is_second() ? pair.tprobability : pair.probability) * pair.kept, dout[i]);
         }
       });
-      for (int32_t i = block.begin; i < block.end; ++i)
-        dbias_.add(head, i, pairs[i - block.begin], is_second() ? &Pair::tdx : &Pair::dx);
+      for (int32_t i = block.begin; i < block.end; ++i) add_to_terms(head, i, pairs[i - block.begin]);
     });
-    if (gradients_.dsinks.given())
-      dsinks_[head.index()][0] += std::accumulate(dsink.begin(), dsink.end(), 0.0);
+    dsinks_.add(0, head.index(), 0, 0, std::accumulate(dsink.begin(), dsink.end(), 0.0));
+  }
+
+  void add_to_terms(const Head& head, int32_t i, std::span<const Pair> pairs) {
+    const int32_t batch = head.entry().batch;
+    for (int32_t j = 0; j < head.keys(); ++j) {
+      const Pair& pair = pairs[j];
+      if (!pair.visible) continue;
+      dbias_.add(batch, head.index(), i, j, is_second() ? pair.tdx : pair.dx);
+      drelative_bias_.add(batch, head.index(), problem_.relative_place(i, j), 0, pair.dx);
+      if (!gradients_.dscore_floats.given()) continue;
+      head.back_through_function(
+          i, j, pair.df, [&](int32_t element, float term) { dscore_floats_.add(0, 0, element, 0, term); });
+    }
   }
 
   // Fills in query i's pairs and its dq, and returns its share of the sink's gradient.
@@ -139,6 +146,9 @@ class Backward {
       pair.ds = pair.dx = pair.probability * (pair.dx - delta);
       if (problem_.softcap != 0)
         back_through_cap<ScalarMath>(pair.tanh, problem_.softcap, pair.ts, pair.ds, pair.tds);
+      pair.df = pair.ds;
+      if (problem_.score_function.given())
+        pair.ds = head.back_through_function(i, j, pair.df, [](int32_t, float) {});
       add_term(dq, pair, head.k(j), is_second() ? head.tk(j) : head.k(j));
     }
     return -softmax.sink_probability *
@@ -156,14 +166,11 @@ class Backward {
   const Gradients& gradients_;
   const Tangents& tangents_;
   int threads_;
-  BiasGradient dbias_;
-  Matrix<double> dsinks_;
+  SummedGradient dbias_, drelative_bias_, dscore_floats_, dsinks_;
 };
 
 }  // namespace
 
-void backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads) {
-  Backward(problem, gradients, tangents, threads).run();
-}
+void backward(const Operands& call, int threads) { Backward(call, threads).run(); }
 
 }  // namespace regard::reference

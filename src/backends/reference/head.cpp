@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "semantics/blocks.hpp"
 #include "semantics/drafts.hpp"
 #include "semantics/resolve_segments.hpp"
 #include "semantics/scores.hpp"
@@ -10,14 +11,18 @@
 namespace regard::reference {
 namespace {
 
-// One pair, as semantics/scores.hpp takes a tile.
+// One pair, as semantics/scores.hpp takes a tile. Its score has been scaled, and its bias holds the relative
+// one.
 struct PairTerms {
   static constexpr bool defers_factors = false;
   const Problem& problem;
   Pair& pair;
   float bias, slope, distance;
 
-  bool has(Term term) const { return has_term(problem, term); }
+  bool has(Term term) const {
+    return term != Term::scale &&
+           (has_term(problem, term) || (term == Term::bias && problem.relative_bias.given()));
+  }
   void keep_tanh(double tanh) const { pair.tanh = tanh; }
   void each(auto change) const { change(pair.x); }
   void each_with_bias(auto change) const { change(pair.x, bias); }
@@ -65,9 +70,26 @@ Head::Head(const Problem& problem, const Tangents& tangents, const Entry& entry,
       q_(queries(), problem.dim),
       tq_(queries(), problem.dim) {
   for (int32_t i = 0; i < queries(); ++i) {
-    load_row(problem.q, offset_in(problem.q, i), q_[i]);
+    load_row(problem.q, offset_in(problem.q, i), q_[i],
+             descale_of(problem.q_descale, entry.batch, index / problem.group));
     load_row(tangents.tq, offset_in(tangents.tq, i), tq_[i]);
   }
+}
+
+bool Head::blocks_show(int32_t i, int32_t j) const {
+  const BlockRow row(problem_, entry_.batch, index_, i / sparse_block_tokens);
+  for (int32_t entry = 0; row.lists(entry); ++entry) {
+    if (row.block(entry) == j / sparse_block_tokens) return !row.hides(row.mask(entry), i, j);
+  }
+  return false;
+}
+
+float Head::bias_of(int32_t i, int32_t j) const {
+  const View& bias = problem_.bias;
+  const View& relative = problem_.relative_bias;
+  return static_cast<float>(
+      load_element(bias, bias.offset(entry_.batch, index_, i, j)) +
+      load_element(relative, relative.offset(entry_.batch, index_, problem_.relative_place(i, j))));
 }
 
 Pair Head::score(int32_t i, int32_t j) const {
@@ -81,10 +103,15 @@ Pair Head::score(int32_t i, int32_t j) const {
   if (!problem_.band.contains(distance)) return {};
   if (problem_.mask.given() && !problem_.mask.flag(element(problem_.mask))) return {};
   if (DraftTree(problem_, entry_.batch, entry_.sequence).hides(i, j)) return {};
-  const float bias = problem_.bias.given() ? problem_.bias.load(element(problem_.bias)) : 0;
+  if (problem_.blocks.given() && !blocks_show(i, j)) return {};
+  const float bias = bias_of(i, j);
   if (bias == -infinity) return {};
 
-  Pair pair{.x = dot(q(i), k(j))};
+  Pair pair{.x = scaled_product(i, j)};
+  if (problem_.score_function.given()) {
+    pair.x = Function(problem_.score_function, nodes())
+                 .forward(static_cast<float>(pair.x), {entry_.batch, index_, i, j});
+  }
   const float slope = problem_.slopes.given() ? problem_.slopes.load(element(problem_.slopes)) : 0;
   apply_score_terms<ScalarMath>(
       problem_, PairTerms{problem_, pair, bias, slope, static_cast<float>(std::abs(distance))});

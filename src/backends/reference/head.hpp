@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/reference/matrix.hpp"
+#include "semantics/score_evaluation.hpp"
 #include "semantics/segments.hpp"
 
 namespace regard::reference {
@@ -38,6 +39,7 @@ struct Pair {
   // For backward to fill in: the gradient of x and of the scaled dot product, and their tangents.
   double dx = 0, tdx = 0;
   double ds = 0, tds = 0;
+  double df = 0;  // the gradient of the score function's value
 };
 
 // lse is max + log(sum). Where it is -inf, both are 0.
@@ -58,6 +60,9 @@ struct ScalarMath {
     return static_cast<float>(sum) + static_cast<float>(a) * b;
   }
 };
+
+// In float32 by contract, so that a function's steps and ties fall where they do everywhere else.
+using Function = ScoreEvaluation<StandardMath<float>>;
 
 class Head {
  public:
@@ -87,10 +92,23 @@ class Head {
   // After that, fills in their tangents, and returns that of lse.
   double follow_tangents(int32_t i, const Softmax& softmax, std::span<Pair> pairs) const;
 
+  // From the gradient of the score function's value at a pair, gives that of the scaled dot product, and
+  // calls add(element, gradient) for score_floats.
+  template <class Add>
+  double back_through_function(int32_t i, int32_t j, double gradient, Add add) const {
+    Function function(problem_.score_function, nodes());
+    function.forward(static_cast<float>(scaled_product(i, j)), {entry_.batch, index_, i, j});
+    return function.backward(static_cast<float>(gradient), add);
+  }
+
   // How many queries to work on together, so that their pairs take bounded memory.
   int32_t block_size() const { return lesser(queries(), clamped((1 << 21) / greater(keys(), 1), 1, 256)); }
 
  private:
+  ListedNodes nodes() const { return {problem_.score_function.nodes, problem_.score_function.size}; }
+  double scaled_product(int32_t i, int32_t j) const { return dot(q(i), k(j)) * problem_.scale; }
+  bool blocks_show(int32_t i, int32_t j) const;
+  float bias_of(int32_t i, int32_t j) const;
   Pair score(int32_t i, int32_t j) const;
   double kept(int32_t i, int32_t j) const;
 

@@ -9,6 +9,6 @@ void tangent(const Problem& problem, const Tangents& tangents, int threads);
 
 // With tangents, it is the second pass. It computes the softmax and its tangent again, since earlier results
 // are rounded.
-void backward(const Problem& problem, const Gradients& gradients, const Tangents& tangents, int threads);
+void backward(const Operands& call, int threads);
 
 }  // namespace regard::reference

@@ -12,11 +12,12 @@ class ReferenceBackend final : public Backend {
   // Backward makes its own softmax over the keys that it is given, so it cannot take `partial_keys`.
   Features features() const override {
     using enum Feature;
-    return {forward,       backward,    float32, float16,      bfloat16,      scattered_segments,
-            extreme_scale, mask,        bias,    alibi,        sinks,         lengths,
-            packing,       segments,    pages,   causal,       window,        softcap,
-            dropout,       determinism, shift,   lse_gradient, bias_gradient, sink_gradient,
-            drafts,        tangent,     second,  e4m3_cache,   max_scores};
+    return {forward,       backward,      float32,       float16,      bfloat16,      scattered_segments,
+            extreme_scale, mask,          bias,          alibi,        sinks,         lengths,
+            packing,       segments,      pages,         causal,       window,        softcap,
+            dropout,       determinism,   shift,         lse_gradient, bias_gradient, sink_gradient,
+            drafts,        tangent,       second,        e4m3_cache,   max_scores,    e4m3_queries,
+            blocks,        relative_bias, score_function};
   }
 
   Plan plan(const Call& planned) const override {
@@ -27,7 +28,7 @@ class ReferenceBackend final : public Backend {
                        } else if (call.operation == Operation::tangent) {
                          reference::tangent(call.problem, call.tangents, threads);
                        } else {
-                         reference::backward(call.problem, call.gradients, call.tangents, threads);
+                         reference::backward(call, threads);
                        }
                      });
   }

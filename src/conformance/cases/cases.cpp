@@ -18,6 +18,9 @@ std::vector<Case> standard_cases(uint64_t seed) {
   add_step_cases(catalogue);
   add_cache_cases(catalogue);
   add_tangent_cases(catalogue);
+  add_block_cases(catalogue);
+  add_function_cases(catalogue);
+  add_eight_bit_cases(catalogue);
   add_hard_cases(catalogue);
   add_padding_cases(catalogue);
   add_sweep(catalogue);

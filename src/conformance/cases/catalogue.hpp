@@ -61,7 +61,7 @@ void scatter_segments(Tokens& tokens, int64_t count, Random& random);
 void serve(Case& spec, const std::vector<int64_t>& queries, const std::vector<int64_t>& keys,
            int64_t page_size);
 
-// Draws the shape and every option but those of caches and tangents.
+// Draws the shape and every option but those of caches, tangents, blocks, functions and 8 bits.
 void draw_options(Case& spec, Random& random, bool may_have_pages = true);
 
 void add_plain_cases(Catalogue& catalogue);
@@ -72,6 +72,9 @@ void add_decode_cases(Catalogue& catalogue);
 void add_step_cases(Catalogue& catalogue);
 void add_cache_cases(Catalogue& catalogue);
 void add_tangent_cases(Catalogue& catalogue);
+void add_block_cases(Catalogue& catalogue);
+void add_function_cases(Catalogue& catalogue);
+void add_eight_bit_cases(Catalogue& catalogue);
 void add_sweep(Catalogue& catalogue);
 void add_large_cases(Catalogue& catalogue);
 

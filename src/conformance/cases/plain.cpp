@@ -132,6 +132,32 @@ void add_gradients(Catalogue& all) {
   });
 }
 
+// The windows of a vision model, and cross attention to a prompt.
+void add_short_sequences(Catalogue& all) {
+  int turn = 0;
+  for (const Sizes sizes :
+       {Sizes{7, 7, 32}, {16, 16, 64}, {49, 49, 32}, {64, 64, 64}, {33, 20, 128}, {100, 100, 32}}) {
+    all.add("short-learned-bias", all_types.at(turn++ % 2), sizes, [&](Case& c) {
+      c.batch = 1500 / c.sq + 1;
+      c.heads = 3;
+      c.bias = {"1hqk"};
+      c.float32_bias = turn % 3 == 0;
+      if (c.sq == 49) c.mask = {"b1qk", [](const Element& e) { return e.noise + 1; }};
+    });
+    all.add("short", all_types.at(turn % 2), sizes, [&](Case& c) {
+      c.batch = 700 / c.sq + 1;
+      c.causal = turn % 2 == 0;
+      c.layout = turn % 3 == 0 ? REGARD_BHSD : REGARD_BSHD;
+    });
+  }
+  for (const int64_t dim : {40, 64, 80, 128, 160}) {
+    all.add("short-cross", all_types.at(turn++ % 2), {40'000 / dim, 77, dim}, [&](Case& c) {
+      c.batch = 2;
+      if (dim == 64) c.keys.lengths = {77, 9};
+    });
+  }
+}
+
 }  // namespace
 
 void add_plain_cases(Catalogue& catalogue) {
@@ -142,6 +168,7 @@ void add_plain_cases(Catalogue& catalogue) {
   add_dims(catalogue);
   add_layouts(catalogue);
   add_gradients(catalogue);
+  add_short_sequences(catalogue);
 }
 
 }  // namespace regard::conformance

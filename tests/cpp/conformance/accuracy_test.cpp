@@ -21,7 +21,7 @@ std::string complaints_about(const Case& spec, Shortcut shortcut) {
 
 TEST(Accuracy, AdmitsACorrectFusedKernel) {
   // The model knows nothing of bad calls or NaN.
-  const std::vector<Case> cases = matching(standard_cases(), "^(?!.*(/bad-|/nan-|/more-values))");
+  const std::vector<Case> cases = matching(standard_cases(), "^(?!.*(/bad-|/nan-|/more-values|function/))");
   for (const Case& spec : within_budget(cases, 3e8)) {
     EXPECT_EQ(complaints_about(spec, Shortcut::none), "") << name_of(spec);
   }

@@ -2,8 +2,10 @@
 
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "conformance/block.hpp"
+#include "conformance/eight_bits.hpp"
 #include "conformance/random.hpp"
 
 namespace regard::conformance {
@@ -25,6 +27,42 @@ float with_bits_cut(float value, int bits) {
   return std::ldexp(std::trunc(std::ldexp(fraction, 24 - bits)), exponent - 24 + bits);
 }
 
+// The tensor cores' sum of e4m3 products, which cuts each term to the last place of the largest.
+float short_sum(float sum, Values terms) {
+  float largest = std::abs(sum);
+  for (const float term : terms) largest = std::max(largest, std::abs(term));
+  if (largest == 0) return 0;
+  const float place = std::ldexp(1.0F, std::ilogb(largest) - eight_bits::accumulator_bits);
+  const auto cut = [&](float term) { return static_cast<int>(term / place); };
+  int places = cut(sum);
+  for (const float term : terms) places += cut(term);
+  return with_bits_cut(static_cast<float>(places) * place, 23 - eight_bits::accumulator_bits);
+}
+
+constexpr int64_t terms_per_instruction = 32;
+
+float short_dot(Values a, Values b) {
+  Row terms(a.size());
+  std::ranges::transform(a, b, terms.begin(), std::multiplies{});
+  float sum = 0;
+  for (int64_t first = 0; first < std::ssize(terms); first += terms_per_instruction)
+    sum = short_sum(sum,
+                    Values(terms).subspan(first, std::min(terms_per_instruction, std::ssize(terms) - first)));
+  return sum;
+}
+
+// A row more, of larger values, moves each channel's grid off the baseline's.
+Matrix<float> values_on_another_grid(const Matrix<float>& rows) {
+  Matrix<float> more(rows.rows() + 1, rows.columns());
+  for (int64_t j = 0; j < rows.rows(); ++j) {
+    for (int64_t d = 0; d < rows.columns(); ++d) {
+      more[j][d] = rows[j][d];
+      more[rows.rows()][d] = std::max(more[rows.rows()][d], 1.1F * std::abs(rows[j][d]));
+    }
+  }
+  return eight_bits::rounded_values(more);
+}
+
 class Model {
  public:
   Model(const Inputs& inputs, Shortcut shortcut)
@@ -40,6 +78,7 @@ class Model {
   void add_head(const KeyHead& keys) {
     dk_ = Matrix<float>(keys.k.rows(), spec_.dim);
     dv_ = Matrix<float>(keys.k.rows(), spec_.dim_v);
+    if (spec_.eight_bit_precision) round_to_eight_bits(keys);
     for (int64_t member = 0; member < spec_.group; ++member) {
       for (const auto& queries : query_groups(inputs_, keys.sequence)) {
         const Block block(inputs_, keys.sequence, keys.kv_head * spec_.group + member, queries);
@@ -73,6 +112,21 @@ class Model {
     float tlse = 0;
   };
 
+  void round_to_eight_bits(const KeyHead& keys) {
+    Case rounding = spec_;
+    if (shortcut_ == Shortcut::uncentred_keys) rounding.softcap = 1;
+    k8_ = eight_bits::rounded_keys(rounding, keys.k);
+    v8_ = values_on_another_grid(keys.v);
+  }
+
+  float dot_product(const KeyHead& keys, Values q, int64_t j) const {
+    if (!spec_.eight_bit_precision) return spec_.e4m3_queries ? short_dot(q, keys.k[j]) : dot(q, keys.k[j]);
+    const float step = 1.05F * eight_bits::int8_step(q);
+    float sum = 0;
+    for (size_t d = 0; d < q.size() && step != 0; ++d) sum += std::nearbyint(q[d] / step) * k8_.values[j][d];
+    return sum * step + dot(q, k8_.mean);
+  }
+
   float narrow(float value) const { return rounded(spec_.dtype, value); }
 
   float exponential(float x, float max) const {
@@ -88,7 +142,7 @@ class Model {
     for (float& value : q) value = with_bits_cut(value, shortcut_ == Shortcut::tf32_scores ? 13 : 0);
     for (int64_t j = 0; j < block.keys(); ++j) {
       if (!block.sees(row, j)) continue;
-      float x = dot(q, keys.k[j]) * spec_.scale_or_default();
+      float x = dot_product(keys, q, j) * spec_.scale_or_default();
       if (spec_.softcap) {
         const float squashed = std::tanh(x / static_cast<float>(*spec_.softcap));
         query.cap_slope[j] = 1 - squashed * squashed;
@@ -126,10 +180,39 @@ class Model {
     for (float& value : query.out) value = query.sum == 0 ? 0 : narrow(value * (keep_scale / query.sum));
   }
 
+  void forward_in_eight_bits(const KeyHead& keys, const Block& block, int64_t row, Query& query) const {
+    constexpr float largest_weight = 300;
+    const Matrix<float>& v = spec_.eight_bit_precision ? v8_ : keys.v;
+    query.max = block.sink;
+    for (const float x : query.x) query.max = std::max(query.max, x);
+    query.sum = exponential(block.sink, query.max);
+    Row recent(spec_.dim_v);
+    for (int64_t first = 0; first < block.keys(); first += terms_per_instruction) {
+      const int64_t count = std::min(terms_per_instruction, block.keys() - first);
+      Row weights(count);
+      Row terms(count);
+      for (int64_t n = 0; n < count; ++n) {
+        const float weight = exponential(query.x[first + n], query.max);
+        query.sum += weight;
+        weights[n] = Float8::from(weight * largest_weight).value() * block.keep[row][first + n];
+      }
+      for (int64_t d = 0; d < spec_.dim_v; ++d) {
+        for (int64_t n = 0; n < count; ++n) terms[n] = weights[n] * v[first + n][d];
+        recent[d] = short_sum(recent[d], terms);
+      }
+      if (shortcut_ == Shortcut::never_promoted || (first + count) % eight_bits::keys_between_promotions != 0)
+        continue;
+      add_scaled(query.out, 1, std::exchange(recent, Row(spec_.dim_v)));
+    }
+    add_scaled(query.out, 1, recent);
+    for (float& value : query.out) value = query.sum == 0 ? 0 : narrow(value / (largest_weight * query.sum));
+  }
+
   void add_query(const KeyHead& keys, const Block& block, int64_t row) {
     const RowIndex at = inputs_.query_row(block.sequence, block.head, block.queries[row]);
     Query query = score(keys, block, row);
-    forward(keys, block, row, query);
+    spec_.has_eight_bit_products() ? forward_in_eight_bits(keys, block, row, query)
+                                   : forward(keys, block, row, query);
     if (query.sum == 0) return;
     const float lse = query.max + std::log(query.sum);
     add(Field::out, at, query.out);
@@ -137,6 +220,7 @@ class Model {
 
     if (spec_.max_scores && block.keys() > 0)
       sums_[Field::max_scores].write(at, Row{std::ranges::max(query.x)});
+    if (spec_.has_eight_bit_products()) return;
     if (!spec_.has_tangents()) return backward(keys, block, row, at, query);
     follow_tangents(keys, block, row, query);
     add(Field::tout, at, query.tout);
@@ -218,6 +302,10 @@ class Model {
   }
 
   void add_to_terms(const Block& block, int64_t row, Row dx, float dsink) {
+    Row by_distance(sums_[Field::drelative_bias].columns());
+    for (int64_t j = 0; j < block.keys() && !by_distance.empty(); ++j)
+      by_distance[(j - block.queries[row] + spec_.sq - 1) % std::ssize(by_distance)] += dx[j];
+    add(Field::drelative_bias, {block.sequence, block.head}, by_distance);
     if (sums_[Field::dbias].columns() == 1) dx = {std::accumulate(dx.begin(), dx.end(), 0.0F)};
     add(Field::dbias, {block.sequence, block.head, block.queries[row]}, dx);
     add(Field::dsinks, {0, block.head}, Row{dsink});
@@ -236,7 +324,8 @@ class Model {
   Shortcut shortcut_;
   ByField<Geometry> geometries_ = lay_out(spec_);
   ByField<Tensor> sums_;
-  Matrix<float> dk_, dv_;
+  Matrix<float> dk_, dv_, v8_;
+  eight_bits::RoundedKeys k8_;
 };
 
 }  // namespace

@@ -215,6 +215,7 @@ TEST(Features, EveryArgumentThatIsGivenCounts) {
     if (argument.flag != Argument::no_flag)
       field = reinterpret_cast<std::byte*>(&given.problem) + argument.flag;
     *field = std::byte{1};
+    if (argument.kind == Kind::text) *reinterpret_cast<const char**>(field) = "text";
     const Features features = features_of(given, problem);
     const Features basic{Feature::forward, Feature::float32};
     EXPECT_TRUE(features.has(argument.feature)) << argument.name;
