@@ -50,7 +50,10 @@ class BackwardBlock : public Block<Arch, config> {
         dp = __builtin_fmaf(dp, keep_scale, -terms.delta);
       });
     }
-    Scorer<Arch, config>(*this, step).score(qk, [&](float tanh, int r, int c) {
+    [[maybe_unused]] Scores products = qk;
+    [[maybe_unused]] Scores dx = vo;
+    const Scorer<Arch, config> scorer(*this, step);
+    scorer.score(qk, [&](float tanh, int r, int c) {
       if constexpr (config.job != Job::dbias) vo(r, c) *= cap_derivative<gpu::Math<Arch>>(tanh);
     });
     for_each_with_terms(qk, [&](float& x, const gpu::QueryTerms& terms, int r, int c) {
@@ -58,7 +61,19 @@ class BackwardBlock : public Block<Arch, config> {
       const float score = config.general() ? x : Arch::product(x, problem.scale);
       x = terms.weight_of<Arch>(score);
       vo(r, c) = x * (config.general() ? vo(r, c) : vo(r, c) - terms.delta);
+      if (config.has_function() && x == 0) vo(r, c) = 0;  // where a key is hidden, its function may give NaN
     });
+
+    const gpu::TermGradients& sums = this->params().terms;
+    const bool adds_terms = config.can_add_terms() && this->slice() == 0;
+    if constexpr (config.can_add_terms()) {
+      if (adds_terms && sums.relative.wanted()) {
+        dx.for_each([&](float& x, int r, int c) { x *= qk(r, c); });
+        scorer.add_to_relative_bias(dx, sums);
+      }
+    }
+    if constexpr (config.has_function() && config.writes_qk())
+      scorer.back_through_function(products, vo, adds_terms && sums.floats.wanted());
     if (config.writes_vo() && this->drops()) keep.apply(qk);
   }
 

@@ -25,7 +25,6 @@ class Block : public Strip<Arch, config> {
   REGARD_DEVICE Block(const Params& params, const Assignment& assignment)
       : Strip<Arch, config>(params, assignment), params_(params), slice_(assignment.slice) {}
 
-  REGARD_DEVICE const Params& params() const { return params_; }
   REGARD_DEVICE int32_t slice() const { return slice_; }
   REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
   REGARD_DEVICE bool drops() const { return config.general() && params_.problem.dropout.active; }

@@ -30,6 +30,9 @@ enum class Family : uint8_t {
   // Whatever gives each token one interval to see, and sinks; tensors of aligned chunks; a positive scale.
   plain,
   general,
+  // The same with a score function, whose nodes a kernel loops over or is compiled with at run time.
+  interpreted,
+  compiled,
 };
 
 // A float32 is the sum of three bfloat16s, each in a plane of its own.
@@ -49,7 +52,8 @@ struct Config {
   int waves, resident_blocks;
   bool warpgroups = false;  // see warpgroup_block.cuh. Then the head dims must fit in a piece
 
-  REGARD_INLINE constexpr bool general() const { return family == Family::general; }
+  REGARD_INLINE constexpr bool general() const { return family >= Family::general; }
+  REGARD_INLINE constexpr bool has_function() const { return family >= Family::interpreted; }
   REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
   REGARD_INLINE constexpr bool does(Job part) const {
     return (static_cast<int>(job) & static_cast<int>(part)) != 0;
@@ -60,6 +64,8 @@ struct Config {
   REGARD_INLINE constexpr bool writes_vo() const { return does(Job::out) || does(Job::dv); }
   // Whether a call may also have it add to the other side's gradient, in no fixed order.
   REGARD_INLINE constexpr bool can_share_dq() const { return owns_keys() && does(Job::dq); }
+  // Whether a call may also have it add to drelative_bias and dscore_floats.
+  REGARD_INLINE constexpr bool can_add_terms() const { return general() && job == Job::dq; }
   REGARD_INLINE constexpr bool has_tangents() const { return does(Job::tangent); }
   // With tangents, how many of a side's `Operand`s it takes.
   REGARD_INLINE constexpr int operands(bool of_keys) const { return of_keys ? 4 : does(Job::out) ? 2 : 3; }

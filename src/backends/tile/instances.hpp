@@ -65,6 +65,18 @@
   X(type, tdkv,   general,  64,  64,  64,  32,  16,     2,    2) \
   X(type, tdbias, general,  64,  64,  64,  64,  16,     4,    2)
 
+// For a score function where there is no compiler. They are small, since the interpreter takes the time.
+#define REGARD_TILE_INTERPRETED_OF(X, type)                        \
+  X(type, out,   interpreted,  64,  64,  64,  32,  16,     2,    2) \
+  X(type, dq,    interpreted,  64,  64,  64,  32,  16,     2,    2) \
+  X(type, dkv,   interpreted,  64,  64,  64,  32,  16,     2,    2) \
+  X(type, dbias, interpreted,  64,  64,  64,  32,  16,     2,    2)
+
+#define REGARD_TILE_INTERPRETED(X)        \
+  REGARD_TILE_INTERPRETED_OF(X, float16)  \
+  REGARD_TILE_INTERPRETED_OF(X, bfloat16) \
+  REGARD_TILE_INTERPRETED_OF(X, float32)
+
 // For sm_90 alone, where they come before all others.
 #define REGARD_TILE_WARPGROUPS(X, type)                               \
   X(type, tout,   general,  64,  64,  64, 128,  64,     8,    1, true) \
@@ -82,7 +94,8 @@
   REGARD_TILE_FORWARD_16(X, bfloat16)    \
   REGARD_TILE_BACKWARD_16(X, float16)    \
   REGARD_TILE_BACKWARD_16(X, bfloat16)   \
-  REGARD_TILE_FLOAT32(X, float32)
+  REGARD_TILE_FLOAT32(X, float32)        \
+  REGARD_TILE_INTERPRETED(X)
 // clang-format on
 
 #define REGARD_TILE_NAME(type, job, family, dim, dim_v, piece, rows, columns, ...) \

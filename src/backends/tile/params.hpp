@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/gpu/delta_kernel.hpp"
+#include "backends/gpu/scatter.hpp"
 #include "backends/gpu/tile_order.hpp"
 #include "backends/gpu/visibility.hpp"
 
@@ -48,6 +49,8 @@ struct Params {
   TensorPair own, other, results;
   View lse, stats, max_scores;  // with tangents, `lse` takes its tangent
   View query_terms;
+  View biases[2];  // those given of the bias and the relative bias, each over (batch, head, query, key)
+  int32_t bias_count = 0;
   // For kernels with tangents. A tangent that is not given has no columns.
   Tensor own_operands[4], other_operands[4];  // by `Operand`
   View tbias, tsinks, tangent_terms;
@@ -55,6 +58,7 @@ struct Params {
   Schedule schedule;
   BiasSchedule bias;
   DqSums dq_sums;
+  gpu::TermGradients terms;
 };
 
 }  // namespace regard::tile

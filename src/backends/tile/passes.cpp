@@ -4,7 +4,9 @@
 #include <array>
 
 #include "backends/gpu/backward.hpp"
+#include "backends/gpu/score_source.hpp"
 #include "backends/gpu/summary.hpp"
+#include "backends/gpu/term_gradients.hpp"
 #include "backends/tile/bias_gradient.hpp"
 #include "backends/tile/dq_sums.hpp"
 #include "semantics/views.hpp"
@@ -12,14 +14,27 @@
 namespace regard::tile {
 namespace {
 
+constexpr Instance write_dq{"write_dq", write_dq_config};
+
 Tensor tensor_of(const View& view, int32_t columns) {
   return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{.chunked = true};
 }
 
+// Each of its rows starts one element before the last.
+View as_bias(View relative, const Problem& problem) {
+  if (relative.data != nullptr)
+    relative.data =
+        relative.at<float>(relative.offset(0, 0, greater<int64_t>(problem.relative_place(0, 0), 0)));
+  relative.column_stride = relative.row_stride;
+  relative.row_stride = -relative.row_stride;
+  return relative;
+}
+
 class Launches {
  public:
-  explicit Launches(const gpu::Context& context)
+  Launches(const gpu::Context& context, const Selection& selection)
       : context_(context),
+        selection_(selection),
         call_(context.call),
         problem_(call_.problem),
         workspace_(context.workspace),
@@ -27,9 +42,17 @@ class Launches {
         params_{.problem = problem_,
                 .tbias = call_.tangents.tbias,
                 .tsinks = call_.tangents.tsinks,
-                .visibility = gpu::summarise_visibility(context)} {}
+                .visibility = gpu::summarise_visibility(
+                    context, {.lists_by_key = selection.keys != nullptr || selection.values != nullptr})} {
+    for (const View& bias : {problem_.bias, as_bias(problem_.relative_bias, problem_)}) {
+      if (bias.given()) params_.biases[params_.bias_count++] = bias;
+    }
+    if (problem_.score_function.given() && selection.function_source.empty())
+      params_.problem.score_function.nodes = gpu::upload_nodes(context);
+  }
 
-  void forward(const Instance& instance) {
+  void forward() {
+    const Instance& instance = *selection_.out;
     if (call_.operation == Operation::tangent) {
       params_.lse = call_.tangents.tlse;
       return launch_strips(instance, {}, call_.tangents.tout);
@@ -40,15 +63,18 @@ class Launches {
     launch_strips(instance, {}, call_.outputs.out);
   }
 
-  void backward(const Selection& selection) {
+  void backward() {
+    const Selection& selection = selection_;
     const Gradients& gradients = call_.gradients;
     params_.query_terms = gpu::compute_query_terms(context_);
     if (call_.operation == Operation::second) params_.tangent_terms = gpu::compute_tangent_terms(context_);
     gpu::sum_sink_gradients(context_, gpu::deltas_in(params_.query_terms), params_.tangent_terms);
+    params_.terms = gpu::start_term_gradients(context_);
     if (selection.queries != nullptr) launch_strips(*selection.queries, gradients.dq, {});
+    gpu::write_term_gradients(context_, params_.terms);
     if (selection.shares_dq) clear_dq_sums(selection.keys->config);
     if (selection.keys != nullptr) launch_strips(*selection.keys, gradients.dk, gradients.dv);
-    if (selection.shares_dq) launch_strips({"write_dq", write_dq_config}, gradients.dq, {});
+    if (selection.shares_dq) launch_strips(write_dq, gradients.dq, {});
     if (selection.values != nullptr) launch_strips(*selection.values, {}, gradients.dv);
     if (selection.bias != nullptr) sum_bias_gradient(*selection.bias);
   }
@@ -63,7 +89,11 @@ class Launches {
     params_.other = pair_of(problem_.k, problem_.v);
     if (instance.config.owns_keys()) std::swap(params_.own, params_.other);
     if (instance.config.has_tangents()) list_operands(instance.config);
-    launcher_.launch(instance.name, {blocks, instance.config.waves, instance.shared_bytes}, params_);
+    const arch::Grid grid{blocks, instance.config.waves, instance.shared_bytes};
+    if (selection_.function_source.empty() || &instance == &write_dq)
+      return launcher_.launch(instance.name, grid, params_);
+    launcher_.launch(arch::KernelSource{selection_.function_source + source_of(instance.config)}, grid,
+                     params_);
   }
 
   void list_operands(const Config& config) {
@@ -99,6 +129,7 @@ class Launches {
     if (config.pieced()) {
       schedule.slices = greater(ceil_div(params_.results.qk.columns, config.dim),
                                 ceil_div(params_.results.vo.columns, config.dim_v));
+      if (config.can_add_terms()) schedule.slices = greater(schedule.slices, 1);  // with no dq to write
     }
     // Under a band some strips are longer than others, and those should start first.
     const bool uneven = problem_.band.bounded();
@@ -168,6 +199,7 @@ class Launches {
   }
 
   const gpu::Context& context_;
+  const Selection& selection_;
   const Call& call_;
   const Problem& problem_;
   Workspace& workspace_;
@@ -178,11 +210,11 @@ class Launches {
 }  // namespace
 
 void launch_kernels(const gpu::Context& context, const Selection& selection) {
-  Launches launches(context);
+  Launches launches(context, selection);
   if (has_gradients(context.call.operation)) {
-    launches.backward(selection);
+    launches.backward();
   } else {
-    launches.forward(*selection.out);
+    launches.forward();
   }
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/gpu/math.hpp"
+#include "backends/tile/function.hpp"
 #include "backends/tile/strip.hpp"
 #include "semantics/scores.hpp"
 
@@ -20,7 +21,10 @@ class Scorer {
   template <class OnCap>
   REGARD_DEVICE void score(Scores& scores, OnCap on_cap) const {
     if constexpr (config.general()) {
+      if constexpr (config.has_function())
+        Function{strip_.params(), places(), scores}.template run<config.family>();
       apply_score_terms<gpu::Math<Arch>>(problem_, Terms<OnCap>{*this, scores, on_cap});
+      if (step_.masked) hide_by_block_mask(scores);
       if (step_.masked && strip_.has_scattered_segments()) hide_other_segments(scores);
       if (step_.masked && problem_.mask.given()) {
         for_each_in<uint8_t>(problem_.mask, scores,
@@ -36,6 +40,23 @@ class Scorer {
 
   REGARD_DEVICE void score(Scores& scores) const {
     score(scores, [](float, int, int) {});
+  }
+
+  // From the gradients of the function's values to those of the scaled products, and perhaps to
+  // dscore_floats.
+  REGARD_DEVICE void back_through_function(Scores& products, Scores& gradients, bool adds_to_floats) const {
+    Function{strip_.params(), places(), products, &gradients, adds_to_floats, spread()}
+        .template run<config.family>();
+  }
+
+  // Adds the scores' gradients to drelative_bias.
+  REGARD_DEVICE void add_to_relative_bias(Scores& gradients, const gpu::TermGradients& terms) const {
+    static_assert(config.wave_rows() == side && !config.owns_keys());
+    const int64_t corner =
+        problem_.relative_place(strip_.first_token(), first_column()) - Arch::wave() * side;
+    gpu::add_relative_gradients<Arch, Role::query, config.columns>(
+        terms, strip_.batch(), strip_.query_head(step_), corner, spread(),
+        [&](int r, int c) { return gradients(r, c); });
   }
 
   // Calls change(score, element) with the elements of the bias, or of its tangent.
@@ -57,8 +78,37 @@ class Scorer {
   }
 
  private:
+  using Function = FunctionPass<Arch, Scores>;
+
   REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
   REGARD_DEVICE int32_t first_column() const { return step_.tile * config.columns; }
+  REGARD_DEVICE int32_t spread() const {
+    return strip_.first_token() / config.rows ^ strip_.query_head(step_);
+  }
+
+  REGARD_DEVICE TilePlaces places() const {
+    return {strip_.batch(),
+            strip_.query_head(step_),
+            config.owns_keys(),
+            {strip_.first_token() + Arch::wave() * config.wave_rows(), strip_.own().length},
+            {first_column(), strip_.other().length}};
+  }
+
+  REGARD_DEVICE void hide_by_block_mask(Scores& scores) const {
+    const gpu::PackedBlockMask* mask = strip_.block_mask(step_);
+    if (mask == nullptr) return;
+    const int first = first_column() % sparse_block_tokens;
+    REGARD_UNROLL
+    for (int r = 0; r < Scores::lane_rows; ++r) {
+      const int own = strip_.first_token() % sparse_block_tokens + block_row(r);
+      REGARD_UNROLL
+      for (int c = 0; c < Scores::lane_columns; ++c) {
+        const uint32_t word = Arch::load(&mask->words[first / 32 + Scores::column_step(c) / 32][own]);
+        if ((word >> (first % 32 + Scores::column(0)) & 1U << Scores::column_step(c) % 32) == 0)
+          scores(r, c) = -infinity;
+      }
+    }
+  }
 
   // A tile, as semantics/scores.hpp takes it.
   template <class OnCap>
@@ -68,7 +118,10 @@ class Scorer {
     Scores& scores;
     OnCap keep_tanh;
 
-    REGARD_DEVICE bool has(Term term) const { return has_term(scorer.problem_, term); }
+    REGARD_DEVICE bool has(Term term) const {
+      if (term == Term::bias) return scorer.strip_.params().bias_count > 0;
+      return term == Term::scale ? !config.has_function() : has_term(scorer.problem_, term);
+    }
 
     template <class Change>
     REGARD_DEVICE void each(Change change) const {
@@ -77,7 +130,9 @@ class Scorer {
 
     template <class Change>
     REGARD_DEVICE void each_with_bias(Change change) const {
-      scorer.for_each_with(scorer.problem_.bias, scores, change);
+      const Params& params = scorer.strip_.params();
+      REGARD_NO_UNROLL
+      for (int n = 0; n < params.bias_count; ++n) scorer.for_each_with(params.biases[n], scores, change);
     }
 
     template <class Change>

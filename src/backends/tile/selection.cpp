@@ -3,11 +3,14 @@
 #include <algorithm>
 
 #include "backends/gpu/elements.hpp"
+#include "backends/gpu/term_gradients.hpp"
 #include "backends/tile/params.hpp"
 #include "base/error.hpp"
 
 namespace regard::tile {
 namespace {
+
+constexpr const char* family_names[] = {"plain", "general", "interpreted", "compiled"};
 
 bool has_plain_tensors(const Call& call) {
   const Problem& problem = call.problem;
@@ -33,8 +36,8 @@ bool may_share_dq(const Call& call) {
 std::string describe(const Config& config) {
   const auto part = [&](Job job, const char* name) { return config.does(job) ? name : ""; };
   return sentence(part(Job::tangent, "t"), config.does(Job::out) ? "out" : "d", part(Job::dq, "q"),
-                  part(Job::dk, "k"), part(Job::dv, "v"), part(Job::dbias, "bias"),
-                  config.general() ? " general " : " plain ",
+                  part(Job::dk, "k"), part(Job::dv, "v"), part(Job::dbias, "bias"), " ",
+                  family_names[static_cast<int>(config.family)], " ",
                   config.pieced() && !config.has_tangents() ? "pieced" : sentence("d", config.dim), " ",
                   config.rows, "x", config.columns, config.warpgroups ? " wgmma" : "");
 }
@@ -45,6 +48,7 @@ std::string Selection::description() const {
     if (instance == nullptr) continue;
     Config config = instance->config;
     if (config.can_share_dq() && !shares_dq) config.job = config.does(Job::dv) ? Job::dkv : Job::dk;
+    if (!function_source.empty()) config.family = Family::compiled;
     text += (text.empty() ? "" : ", ") + describe(config);
   }
   return text;
@@ -56,9 +60,37 @@ Features features_of(Family family) {
                            lengths, packing,      segments,     causal,        window,    determinism,
                            shift,   partial_keys, lse_gradient, sink_gradient, max_scores};
   if (family == Family::plain) return plain;
-  return plain |
-         Features{scattered_segments, extreme_scale, mask,    bias,  alibi, pages, softcap, dropout, drafts,
-                  bias_gradient,      e4m3_cache,    tangent, second};
+  constexpr Features general = plain | Features{scattered_segments,
+                                                extreme_scale,
+                                                mask,
+                                                bias,
+                                                alibi,
+                                                pages,
+                                                softcap,
+                                                dropout,
+                                                drafts,
+                                                blocks,
+                                                relative_bias,
+                                                bias_gradient,
+                                                e4m3_cache,
+                                                e4m3_queries,
+                                                tangent,
+                                                second};
+  return family == Family::general ? general : general | Features{score_function};
+}
+
+std::string source_of(const Config& config) {
+  const int sizes[] = {config.dim,     config.dim_v, config.piece,          config.rows,
+                       config.columns, config.waves, config.resident_blocks};
+  return sentence(
+      "#include \"backends/tile/kernels/define.hpp\"\n"
+      "namespace regard::tile {\n"
+      "constexpr Config config{DType{",
+      static_cast<int>(config.type), "}, Job{", static_cast<int>(config.job), "}, Family::compiled, ",
+      joined(sizes, ", ", [](int size) { return std::to_string(size); }),
+      "};\n"
+      "REGARD_ENTRY_POINT(tile_compiled, KernelFor<config>)\n"
+      "}\n");
 }
 
 bool is_plain(const Call& call) {
@@ -73,8 +105,9 @@ Selection select_kernels(const Call& call, std::span<const Instance> instances, 
     const Instance* found = nullptr;
     for (const Instance& instance : instances) {
       const Config& config = instance.config;
-      if (!config.does(job) || (job == Job::dq && config.owns_keys()) || config.type != problem.q.dtype ||
-          config.has_tangents() != has_tangents(call.operation) || config.family < needed ||
+      if (!config.does(job) || (job == Job::dq && config.owns_keys()) ||
+          config.type != problem.result_type() || config.has_tangents() != has_tangents(call.operation) ||
+          config.family < needed || (config.has_function() && needed < Family::interpreted) ||
           instance.shared_bytes > shared_bytes || (config.warpgroups && !has_warpgroups))
         continue;
       if (problem.dim <= config.dim && problem.dim_v <= config.dim_v) return &instance;
@@ -90,8 +123,9 @@ Selection select_kernels(const Call& call, std::span<const Instance> instances, 
   Selection selection;
   if (gradients.dk.given()) selection.keys = first_for(Job::dk);
   const auto keys_do = [&](Job job) { return selection.keys != nullptr && selection.keys->config.does(job); };
-  selection.shares_dq = keys_do(Job::dq) && may_share_dq(call);
-  if (gradients.dq.given() && !selection.shares_dq) selection.queries = first_for(Job::dq);
+  const bool adds_terms = gpu::wants_term_gradients(call);
+  selection.shares_dq = keys_do(Job::dq) && may_share_dq(call) && !adds_terms;
+  if ((gradients.dq.given() && !selection.shares_dq) || adds_terms) selection.queries = first_for(Job::dq);
   if (gradients.dv.given() && !keys_do(Job::dv)) selection.values = first_for(Job::dv);
   if (gradients.dbias.given()) selection.bias = first_for(Job::dbias);
   return selection;

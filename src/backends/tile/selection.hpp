@@ -16,6 +16,8 @@ struct Selection {
   const Instance* values = nullptr;
   const Instance* bias = nullptr;
   bool shares_dq = false;  // `keys` adds to dq too, in place of `queries`
+  // Where this is not empty, each kernel is compiled with it on first use, in its instance's shape.
+  std::string function_source;
 
   std::string description() const;
 };
@@ -28,6 +30,9 @@ Features features_of(Family family);
 
 // Whether `Family::plain` is enough for it.
 bool is_plain(const Call& call);
+
+// Defines the kernel of that shape in `Family::compiled`, after the function's source.
+std::string source_of(const Config& config);
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes, bool has_warpgroups);

@@ -1,6 +1,7 @@
 // Which tokens a block owns, and which tiles of the other side they see.
 #pragma once
 
+#include "backends/gpu/list_search.hpp"
 #include "backends/gpu/search.hpp"
 #include "backends/tile/region.hpp"
 #include "semantics/drafts.hpp"
@@ -38,7 +39,8 @@ struct Step {
   int32_t member = 0;  // of the group, where the block owns keys
   int32_t tile = 0;
   bool exists = false;
-  bool masked = false;  // the mask or scattered segments may hide some of it
+  bool masked = false;  // a mask or scattered segments may hide some of it
+  int32_t entry = -1;   // of a block-sparse mask's lists
 };
 
 template <class Arch, Config config>
@@ -71,11 +73,13 @@ class Strip {
     if constexpr (takes_drafts) seen.by_all = seen.by_all & draft_tree().cache();
     if (config.owns_keys() && problem().heads == 0) seen = {};
     // Rows beyond the length do no harm unless they are summed.
-    if ((config.can_share_dq() || config.does(Job::dbias)) && rows() < config.rows) seen.by_all = {};
+    constexpr bool sums_rows = config.can_share_dq() || config.can_add_terms() || config.does(Job::dbias);
+    if (sums_rows && rows() < config.rows) seen.by_all = {};
     tiles_ = seen.by_any.tiles_touched(config.columns);
     whole_tiles_ = seen.by_all.tiles_covered(config.columns);
   }
 
+  REGARD_DEVICE const Params& params() const { return params_; }
   REGARD_DEVICE const Problem& problem() const { return params_.problem; }
   REGARD_DEVICE bool has_scattered_segments() const { return params_.visibility.queries.blocks != nullptr; }
   REGARD_DEVICE DraftTree draft_tree() const { return {problem(), batch_, sequence_}; }
@@ -117,14 +121,23 @@ class Strip {
     return {0, position_of(index, !config.owns_keys())};
   }
 
+  // What a block-sparse mask has for the step's block, or null where that is whole.
+  REGARD_DEVICE const gpu::PackedBlockMask* block_mask(Step step) const {
+    const int32_t mask = step.entry < 0 ? -1 : Arch::load(&lists().entries[step.entry].mask);
+    return mask < 0 ? nullptr : lists().masks + mask;
+  }
+
   // Whether every row's interval covers the tile.
   REGARD_DEVICE bool is_whole(Step step) const { return whole_tiles_.contains(step.tile); }
 
   // The walk, which skips hidden tiles. All of a wave's lanes take it together.
-  REGARD_DEVICE Step first_step() const { return step_from(0, tiles_.begin, tiles_.end); }
-  REGARD_DEVICE Step step_after(Step step) const { return step_from(step.member, step.tile + 1, tiles_.end); }
+  REGARD_DEVICE Step first_step() const { return step_from({0, tiles_.begin}, tiles_.end); }
+  REGARD_DEVICE Step step_after(Step step) const {
+    ++step.tile;
+    return step_from(step, tiles_.end);
+  }
   REGARD_DEVICE Step step_at(int32_t tile) const {
-    return tiles_.contains(tile) ? step_from(0, tile, tile + 1) : Step{};
+    return tiles_.contains(tile) ? step_from({0, tile}, tile + 1) : Step{};
   }
 
  private:
@@ -172,44 +185,72 @@ class Strip {
             {greatest(seen.by_all.begin), least(seen.by_all.end)}};
   }
 
-  REGARD_DEVICE Step step_from(int32_t member, int32_t tile, int32_t end) const {
-    Step step = step_of_member(member, tile, end);
-    if constexpr (config.owns_keys()) {
-      REGARD_NO_UNROLL
-      while (!step.exists && ++member < problem().group) step = step_of_member(member, tiles_.begin, end);
-    }
-    return step;
+  REGARD_DEVICE const gpu::BlockLists& lists() const {
+    return config.owns_keys() ? params_.visibility.lists_by_key : params_.visibility.lists_by_query;
   }
 
-  REGARD_DEVICE Step step_of_member(int32_t member, int32_t tile, int32_t end) const {
-    return config.general() && params_.visibility.has_blocks() ? shown_step(member, tile, end)
-                                                               : Step{member, tile, tile < end};
-  }
-
-  // Each lane looks at one of the next tiles.
-  REGARD_DEVICE Step shown_step(int32_t member, int32_t tile, int32_t end) const {
+  // The first step that is not before `from`, and whose tile is before `end`.
+  REGARD_DEVICE Step step_from(Step from, int32_t end) const {
     REGARD_NO_UNROLL
-    for (; tile < end; tile += Arch::wave_size) {
-      const Step mine{member, tile + Arch::lane()};
-      const uint32_t summary = mine.tile < end ? summary_of(mine) : 0;
-      if (const auto shown = Arch::ballot((summary & gpu::some_visible) != 0); shown != 0) {
-        const int lane = Arch::lowest(shown);
-        return {member, tile + lane, true, (Arch::shuffle(summary, lane) & gpu::some_hidden) != 0};
-      }
+    for (;; from = {from.member + 1, tiles_.begin}) {
+      const Step step = step_of_member(from, end);
+      if (!config.owns_keys() || step.exists || from.member + 1 >= problem().group) return step;
     }
-    return {};
+  }
+
+  REGARD_DEVICE Step step_of_member(Step from, int32_t end) const {
+    if (config.general() && (params_.visibility.has_blocks() || problem().blocks.given()) && from.tile < end)
+      return shown_step(from, end);
+    return {from.member, from.tile, from.tile < end};
+  }
+
+  // Each lane looks at one of the next tiles, or of those in the next listed blocks.
+  REGARD_DEVICE Step shown_step(Step from, int32_t end) const {
+    constexpr int block_tiles = sparse_block_tokens / config.columns;
+    const bool listed = problem().blocks.given();
+    Step mine{from.member, from.tile + Arch::lane()};
+    Interval row;
+    if (listed) {
+      row = Arch::load(lists().row(batch_, query_head(from), first_ / sparse_block_tokens));
+      if (from.entry < 0)
+        from.entry = gpu::first_entry_from<Arch>(lists().entries, row, from.tile / block_tiles);
+      mine.entry = from.entry + Arch::lane() / block_tiles;
+    }
+    REGARD_NO_UNROLL
+    for (;; mine.tile += Arch::wave_size) {
+      if (listed) {
+        mine.tile = mine.entry < row.end ? Arch::load(&lists().entries[mine.entry].other) * block_tiles +
+                                               Arch::lane() % block_tiles
+                                         : end;
+      }
+      const uint32_t summary = from.tile <= mine.tile && mine.tile < end ? summary_of(mine) : 0;
+      if (const auto shown = Arch::ballot((summary & gpu::some_visible) != 0); shown != 0) {
+        const auto first = [lane = Arch::lowest(shown)](uint32_t value) {
+          return static_cast<int32_t>(Arch::shuffle(value, lane));
+        };
+        return {from.member, first(mine.tile), true, (first(summary) & gpu::some_hidden) != 0,
+                first(mine.entry)};
+      }
+      if (Arch::any(mine.tile >= end)) return {};
+      if (listed) mine.entry += Arch::wave_size / block_tiles;
+    }
   }
 
   REGARD_DEVICE uint32_t summary_of(Step step) const {
     static_assert(!config.general() || gpu::block_tokens % config.columns == 0);
+    static_assert(!config.general() || sparse_block_tokens % config.rows == 0);
     const int32_t other = step.tile * config.columns / gpu::block_tokens;
+    const gpu::PackedBlockMask* mask = block_mask(step);
     uint32_t summary = 0;
     REGARD_UNROLL
     for (int row = 0; row < config.rows; row += gpu::block_tokens) {
       const int32_t own = (first_ + lesser(row, rows() - 1)) / gpu::block_tokens;
-      summary |=
+      const uint32_t by_list =
+          mask != nullptr ? Arch::load(&mask->quarters[own % 2][other % 2]) : gpu::some_visible;
+      const uint32_t by_rest =
           params_.visibility.survey(problem(), batch_, query_head(step), config.owns_keys() ? other : own,
                                     config.owns_keys() ? own : other);
+      summary |= (by_list & by_rest & gpu::some_visible) | ((by_list | by_rest) & gpu::some_hidden);
     }
     return summary;
   }

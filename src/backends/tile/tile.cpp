@@ -2,6 +2,7 @@
 
 #include "backends/decode/kernels.hpp"
 #include "backends/decode/widening.hpp"
+#include "backends/gpu/score_source.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "backends/tile/mixed_batch.hpp"
 #include "backends/tile/passes.hpp"
@@ -10,7 +11,7 @@ namespace regard::tile {
 namespace {
 
 // Tests force these. One keeps to what sm_86, sm_89 and sm_120 give a block, and the other to the kernels
-// that take every option.
+// that take every option and are compiled ahead of time.
 constexpr const char* compact_variant = "compact";
 constexpr const char* general_variant = "general";
 constexpr int compact_shared_bytes = 99 * 1024;
@@ -22,17 +23,14 @@ class TileBackend final : public Backend {
       : platform_(platform), instances_(instances), support_(platform.survey, std::move(variants)) {}
 
   const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
-  Features features() const override { return features_of(Family::general); }
+  Features features() const override { return features_of(Family::interpreted); }
 
-  Plan plan(const Call& call) const override {
-    const arch::DeviceLimits limits = platform_.limits(call.device.index);
-    const int shared_bytes = call.variant == compact_variant
-                                 ? lesser(limits.shared_bytes, compact_shared_bytes)
-                                 : limits.shared_bytes;
-    const Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
-    const bool warpgroups = call.variant.empty() && platform_.has_warpgroups(call.device.index);
-    const Selection selection = select_kernels(call, instances_, family, shared_bytes, warpgroups);
+  Plan plan(const Call& given) const override {
     const auto any_strides = [](const View& /*view*/, const Shape& /*shape*/) { return true; };
+    const gpu::Copies copies = gpu::choose_copies(given, any_strides);
+    const Call call = gpu::with_copies(given, copies);
+    const arch::DeviceLimits limits = platform_.limits(call.device.index);
+    const Selection selection = select(call, limits);
     std::string name = sentence(name_of(call.problem.q.dtype), ", ", selection.description());
     gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
     if (call.variant.empty() && is_mixed_batch(call, limits)) {
@@ -40,11 +38,25 @@ class TileBackend final : public Backend {
       kernels = widens(call, limits) ? decode::plan_widening(call.problem, limits, std::move(kernels))
                                      : plan_mixed_batch(call.problem, limits, std::move(kernels));
     }
-    return gpu::make_plan(platform_, call, std::move(name), gpu::choose_copies(call, any_strides),
-                          std::move(kernels));
+    return gpu::make_plan(platform_, given, std::move(name), copies, std::move(kernels));
   }
 
  private:
+  Selection select(const Call& call, const arch::DeviceLimits& limits) const {
+    const int shared_bytes = call.variant == compact_variant
+                                 ? lesser(limits.shared_bytes, compact_shared_bytes)
+                                 : limits.shared_bytes;
+    const ScoreFunction& function = call.problem.score_function;
+    const bool compiles =
+        function.given() && call.variant != general_variant && platform_.can_compile(call.device.index);
+    Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
+    if (function.given() && !compiles) family = Family::interpreted;
+    const bool warpgroups = call.variant.empty() && platform_.has_warpgroups(call.device.index);
+    Selection selection = select_kernels(call, instances_, family, shared_bytes, warpgroups);
+    if (compiles) selection.function_source = gpu::source_of(function);
+    return selection;
+  }
+
   const gpu::Platform& platform_;
   std::span<const Instance> instances_;
   gpu::SupportByDevice support_;

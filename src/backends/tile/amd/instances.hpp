@@ -49,5 +49,6 @@
   REGARD_AMD_NARROW(X, bfloat16) \
   REGARD_AMD_WIDE(X, float16)    \
   REGARD_AMD_WIDE(X, bfloat16)   \
-  REGARD_AMD_FLOAT32(X, float32)
+  REGARD_AMD_FLOAT32(X, float32) \
+  REGARD_TILE_INTERPRETED(X)
 // clang-format on

@@ -1,0 +1,85 @@
+// A score function on a wave's tile.
+#pragma once
+
+#include "backends/gpu/score_function.hpp"
+#include "backends/tile/fragments.hpp"
+#include "backends/tile/params.hpp"
+
+namespace regard::tile {
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define REGARD_DEVICE_CALL __attribute__((device, noinline))
+#else
+#define REGARD_DEVICE_CALL
+#endif
+
+struct TilePlaces {
+  int32_t batch, head;
+  bool owns_keys;
+  Interval rows, columns;  // from the tile's first to the sequence's end. Those beyond stand for the last
+
+  REGARD_DEVICE ScorePlace at(int row, int column) const {
+    const int32_t own = rows.begin + lesser(row, rows.end - 1 - rows.begin);
+    const int32_t other = columns.begin + lesser(column, columns.end - 1 - columns.begin);
+    return {batch, head, owns_keys ? other : own, owns_keys ? own : other};
+  }
+};
+
+// With no `gradients`, a pass turns dot products into the function's values. Otherwise it turns the gradients
+// of those values into those of the scaled products.
+template <class Arch, class Scores>
+struct FunctionPass {
+  const Params& params;
+  TilePlaces places;
+  Scores& products;
+  Scores* gradients = nullptr;
+  bool adds_to_floats = false;  // only where the rows are queries
+  int32_t spread = 0;
+
+  template <Family family>
+  REGARD_DEVICE void run() const {
+    if constexpr (family == Family::compiled) {
+      // Named through the parameter, since it is incomplete in any other kernel.
+      using Source = std::conditional_t<family == Family::compiled, gpu::CompiledFunction, void>;
+      run_with(CompiledNodes<Source>{});
+    } else {
+      interpret();
+    }
+  }
+
+ private:
+  // It is too long to repeat for each score, or in each kernel.
+  REGARD_DEVICE_CALL void interpret() const {
+    run_with(ListedNodes{params.problem.score_function.nodes, params.problem.score_function.size});
+  }
+
+  template <class Nodes>
+  REGARD_DEVICE void run_with(Nodes nodes) const {
+    ScoreEvaluation<gpu::FunctionMath<Arch>, Nodes> function(params.problem.score_function, nodes);
+    gpu::FloatGradients<Arch, Nodes, Role::query, Scores::lane_rows> floats(params.terms, nodes, spread);
+    const auto visit = [&](int r, int c) {
+      const float value = function.forward(Arch::product(products(r, c), params.problem.scale),
+                                           places.at(Scores::row(r), Scores::column(c)));
+      if (gradients == nullptr) {
+        products(r, c) = value;
+        return;
+      }
+      (*gradients)(r, c) = function.backward(
+          (*gradients)(r, c), [&](int32_t element, float gradient, int32_t number, const ScoreNode& load) {
+            if (adds_to_floats) floats.adder(r)(element, gradient, number, load);
+          });
+      if (adds_to_floats && r == Scores::lane_rows - 1) floats.end_column();
+    };
+    constexpr int count = Scores::lane_rows * Scores::lane_columns;
+    if constexpr (std::is_same_v<Nodes, ListedNodes>) {
+      REGARD_NO_UNROLL
+      for (int n = 0; n < count; ++n) visit(n % Scores::lane_rows, n / Scores::lane_rows);
+    } else {
+      REGARD_UNROLL
+      for (int n = 0; n < count; ++n) visit(n % Scores::lane_rows, n / Scores::lane_rows);
+    }
+    if (adds_to_floats) floats.end_tile();
+  }
+};
+
+}  // namespace regard::tile
