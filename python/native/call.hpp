@@ -16,7 +16,7 @@ class Call : public regard_call {
     options_hash_ = read_options(given[1], problem_);
     problem_.device = read_tensors(given[2], [&](PyObject* name) {
       const Argument& argument = argument_of(name);
-      return std::pair(&tensor(argument), argument.holder == Holder::outputs && operation == REGARD_FORWARD);
+      return std::pair(&add(argument), argument.holder == Holder::outputs && operation == REGARD_FORWARD);
     });
     for (int n = 0; n < checked(PyTuple_Size(given[3])); ++n)
       lay_out(argument_of(PyTuple_GetItem(given[3], n)));
@@ -33,29 +33,34 @@ class Call : public regard_call {
   void require_separate_out() {
     if (operation != REGARD_FORWARD || outputs_.out.data == nullptr) return;
     const auto out = bytes_of(outputs_.out);
-    for (const Argument& argument : arguments) {
-      if (argument.kind != Kind::tensor || argument.holder != Holder::problem) continue;
-      if (const auto [begin, end] = bytes_of(tensor(argument)); begin < out.second && out.first < end)
-        raise(PyExc_ValueError, "out overlaps %s, but must lie apart from every input", c_str(argument.name));
+    for (const Argument* row : std::span(given_, count_)) {
+      const auto [begin, end] = bytes_of(tensor(*row));
+      if (row->holder == Holder::problem && begin < out.second && out.first < end)
+        raise(PyExc_ValueError, "out overlaps %s, but must lie apart from every input", c_str(row->name));
     }
   }
 
   // Of all that a plan depends on.
   size_t hash() {
-    size_t hash = options_hash_;
-    for (const Argument& argument : arguments) {
-      regard_tensor key = argument.kind == Kind::tensor ? tensor(argument) : regard_tensor{};
-      key.data = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(key.data) % REGARD_ALIGNMENT);
-      const std::string_view bytes(reinterpret_cast<char*>(&key), sizeof(key));
-      hash = 31 * hash + (key.dtype == REGARD_ABSENT ? 0 : std::hash<std::string_view>()(bytes));
+    size_t hash = mixed(options_hash_, problem_.device.type + 4 * problem_.device.index);
+    for (const Argument* row : std::span(given_, count_)) {
+      const auto& [data, dtype, rank, shape, strides] = tensor(*row);
+      hash = mixed(mixed(hash, row - arguments),
+                   16 * dtype + reinterpret_cast<uintptr_t>(data) % REGARD_ALIGNMENT);
+      for (int axis = 0; axis < rank; ++axis) hash = mixed(mixed(hash, shape[axis]), strides[axis]);
     }
     return hash;
   }
 
  private:
+  regard_tensor& add(const Argument& argument) {
+    if (tensor(argument).dtype == REGARD_ABSENT) given_[count_++] = &argument;
+    return tensor(argument);
+  }
+
   // Where q or v has too few axes, this reads zeros, and the library then refuses that tensor.
   void lay_out(const Argument& result) {
-    regard_tensor& laid = tensor(result);
+    regard_tensor& laid = add(result);
     const Argument& primal = primal_of(result);
     if (primal.holder == Holder::problem) {
       laid = tensor(primal);
@@ -80,7 +85,8 @@ class Call : public regard_call {
   regard_outputs outputs_{sizeof(outputs_)};
   regard_gradients gradients_{sizeof(gradients_)};
   regard_tangents tangents_{sizeof(tangents_)};
-  size_t options_hash_ = 0;
+  const Argument* given_[std::size(arguments)];  // the tensors
+  size_t count_ = 0, options_hash_ = 0;
 };
 
 }  // namespace regard::python

@@ -1,6 +1,7 @@
 // regard._native: the C ABI for Python. _native.pyi describes its functions.
 #include <array>
 #include <unordered_map>
+#include <utility>
 
 #include "base/environment.hpp"
 #include "call.hpp"
@@ -10,7 +11,7 @@ namespace regard::python {
 namespace {
 
 constexpr const char* states[] = {"chosen", "able", "refused", "not built", "no device"};
-constexpr int most_plans = 1024, most_gpus = 64;
+constexpr int most_plans = 256, most_gpus = 64;
 
 PyObject* unsupported = nullptr;
 
@@ -29,65 +30,65 @@ void check_without_gil(regard_status (*function)(Values...), std::type_identity_
   check(status);
 }
 
-// It is shared, since another thread may evict it during a run.
-using Plan = std::shared_ptr<regard_opaque_plan>;
+struct Plan {
+  std::unique_ptr<regard_opaque_plan, decltype(&regard_plan_destroy)> handle{nullptr, regard_plan_destroy};
+  regard_plan description{sizeof(description)};
+};
 
-Plan plan_for(Call& call) {
-  static std::unordered_map<size_t, Plan> plans;  // guarded by the GIL
+// It is shared, since another thread may evict it during a run. The oldest goes first, and one at a time, so
+// that a new plan gets memory that is already mapped.
+std::shared_ptr<Plan> plan_for(Call& call) {
+  static std::unordered_map<size_t, std::shared_ptr<Plan>> plans;  // guarded by the GIL
+  static size_t hashes[most_plans], made = 0;
   const size_t hash = call.hash();
   const auto found = plans.find(hash);
-  if (found != plans.end() && regard_plan_fits(found->second.get(), &call)) return found->second;
-  regard_plan_handle plan = nullptr;
-  check_without_gil(regard_plan_create, &call, &plan);
-  if (plans.size() == most_plans) plans.clear();
-  return plans[hash] = {plan, regard_plan_destroy};
+  if (found != plans.end() && regard_plan_fits(found->second->handle.get(), &call)) return found->second;
+  regard_plan_handle handle = nullptr;
+  check_without_gil(regard_plan_create, &call, &handle);
+  auto plan = std::make_shared<Plan>();
+  plan->handle.reset(handle);
+  check(regard_plan_describe(handle, &plan->description));
+  plans.erase(std::exchange(hashes[made++ % most_plans], hash));
+  return plans[hash] = std::move(plan);
 }
 
 // While this lives, no other plan can have the same address.
-PyObject* holder_of(const Plan& plan) {
-  return PyCapsule_New(new Plan(plan), nullptr, [](PyObject* holder) {
-    delete static_cast<Plan*>(PyCapsule_GetPointer(holder, nullptr));
+PyObject* holder_of(const std::shared_ptr<Plan>& plan) {
+  return PyCapsule_New(new std::shared_ptr(plan), nullptr, [](PyObject* holder) {
+    delete static_cast<std::shared_ptr<Plan>*>(PyCapsule_GetPointer(holder, nullptr));
   });
 }
 
-regard_plan describe(regard_plan_handle plan) {
-  regard_plan description{sizeof(description)};
-  check(regard_plan_describe(plan, &description));
-  return description;
-}
-
-Object allocate_with(PyObject* allocate, PyObject* q, regard_tensor& tensor) {
-  const auto sizes = [&](const int64_t* values) {
-    return tuple_of(tensor.rank, [&](Py_ssize_t axis) { return own(PyLong_FromLongLong(values[axis])); });
-  };
-  const Object shape = sizes(tensor.shape), strides = sizes(tensor.strides);
-  Object array =
-      own(PyObject_CallFunction(allocate, "OsOO", q, dtype_names[tensor.dtype], shape.get(), strides.get()));
-  read_tensor("a result", array.get(), tensor);
-  return array;
-}
-
 Object run(PyObject* const* given) {
-  PyObject *q = PyDict_GetItemString(given[2], "q"), *results = given[3], *allocate = given[4],
-           *stream = given[6], *work_lists = given[7];
+  PyObject *results = given[3], *stream = given[7], *work_lists = given[8];
+  const auto allocate = [&](regard_tensor& tensor) {
+    const auto sizes = [&](const int64_t* values) {
+      return tuple_of(tensor.rank, [&](Py_ssize_t axis) { return own(PyLong_FromLongLong(values[axis])); });
+    };
+    PyObject* dtype = checked(PyTuple_GetItem(given[5], tensor.dtype - REGARD_FLOAT32));
+    Object array = own(PyObject_CallFunctionObjArgs(given[4], sizes(tensor.shape).get(),
+                                                    sizes(tensor.strides).get(), dtype, nullptr));
+    read_tensor("a result", array.get(), tensor);
+    return array;
+  };
   Call call(given);
   auto plan = plan_for(call);  // refuses bad input before anything is allocated
   call.require_separate_out();
   Object arrays = tuple_of(PyTuple_Size(results), [&](Py_ssize_t place) {
-    return allocate_with(allocate, q, call.tensor(argument_of(PyTuple_GetItem(results, place))));
+    return allocate(call.tensor(argument_of(PyTuple_GetItem(results, place))));
   });
   if (stream != Py_None) plan = plan_for(call);  // a library with no exchange table picks its own strides
   void* queue =
-      stream == Py_None ? current_stream(q, call.problem->device) : checked(PyLong_AsVoidPtr(stream));
+      stream == Py_None ? current_stream(given[2], call.problem->device) : checked(PyLong_AsVoidPtr(stream));
   const Object key = work_lists == Py_None ? nullptr : build("KK", plan.get(), queue);
   PyObject* kept = key ? checked(PyDict_GetItemWithError(work_lists, key.get())) : nullptr;
-  const size_t bytes = describe(plan.get()).workspace_bytes;
+  const size_t bytes = plan->description.workspace_bytes;
   regard_tensor words{nullptr, REGARD_INT32, 1, {static_cast<int64_t>(bytes + 3) / 4}, {1}};
-  const Object workspace = bytes == 0 || kept != nullptr ? nullptr : allocate_with(allocate, q, words);
+  const Object workspace = bytes == 0 || kept != nullptr ? nullptr : allocate(words);
   if (kept != nullptr) read_tensor("a workspace", PyTuple_GetItem(kept, 0), words);
   const regard_execution execution{sizeof(execution),       queue,          words.data, bytes,
-                                   PyLong_AsLong(given[5]), kept != nullptr};
-  check_without_gil(regard_plan_run, plan.get(), &call, checked(&execution));
+                                   PyLong_AsLong(given[6]), kept != nullptr};
+  check_without_gil(regard_plan_run, plan->handle.get(), &call, checked(&execution));
   if (key && workspace)
     checked(PyDict_SetItem(work_lists, key.get(), build("ON", workspace.get(), holder_of(plan)).get()));
   return arrays;
@@ -95,7 +96,7 @@ Object run(PyObject* const* given) {
 
 Object plan(PyObject* const* given) {
   Call call(given);
-  const regard_plan plan = describe(plan_for(call).get());
+  const regard_plan plan = plan_for(call)->description;
   return build("sssk", plan.backend, plan.kernel, plan.copies, plan.workspace_bytes);
 }
 
@@ -119,8 +120,7 @@ Object append(PyObject* const* given) {
   call.layout = choice("layout", given[1], layout_names);
   call.interleaved = checked(PyObject_IsTrue(given[2])) != 0;
   call.q_at_first_position = checked(PyObject_IsTrue(given[3])) != 0;
-  const regard_execution execution{sizeof(execution),
-                                   current_stream(PyDict_GetItemString(given[0], "k"), call.device)};
+  const regard_execution execution{sizeof(execution), current_stream(given[0], call.device)};
   check_without_gil(regard_append, &call, &execution);
   return build("");
 }
@@ -185,7 +185,7 @@ const auto method = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(e
 
 Object create_module(PyObject* const*) {
   static PyMethodDef methods[] = {
-      {"run", method<run, 8>, METH_FASTCALL},
+      {"run", method<run, 9>, METH_FASTCALL},
       {"plan", method<plan, 4>, METH_FASTCALL},
       {"judge", method<judge, 4>, METH_FASTCALL},
       {"append", method<append, 4>, METH_FASTCALL},

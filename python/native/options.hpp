@@ -12,9 +12,15 @@ T& field_at(void* holder, size_t offset) {
 }
 
 inline const Argument& argument_of(PyObject* name) {
-  const auto* found = std::ranges::find(arguments, std::string_view(text_of(name)), &Argument::name);
-  if (found == std::end(arguments)) raise(PyExc_TypeError, "got an unexpected keyword argument %R", name);
-  return *found;
+  static PyObject* const rows = [] {
+    PyObject* by_name = checked(PyDict_New());
+    for (const Argument& row : arguments)
+      checked(PyDict_SetItemString(by_name, c_str(row.name), build("n", &row - arguments).get()));
+    return by_name;
+  }();
+  PyObject* row = PyDict_GetItem(rows, name);
+  if (row == nullptr) raise(PyExc_TypeError, "got an unexpected keyword argument %R", name);
+  return arguments[PyLong_AsSsize_t(row)];
 }
 
 // `kind` is a class of the module `numbers`.
@@ -68,7 +74,7 @@ inline size_t read_options(PyObject* options, regard_problem& problem) {
   for (Py_ssize_t place = 0; PyDict_Next(options, &place, &name, &value) != 0;) {
     const Argument& option = argument_of(name);
     read_option(option, value, problem);
-    hash = 1000003 * hash + checked(PyObject_Hash(value));
+    hash = mixed(hash, checked(PyObject_Hash(value)));
     shifted |= option.feature == Feature::shift && value != Py_None;
   }
   if (shifted) problem.align = REGARD_ALIGN_SHIFT;

@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 #include <span>
 #include <string>
@@ -42,6 +43,8 @@ Object tuple_of(Py_ssize_t size, const Make& make) {
     PyTuple_SetItem(tuple.get(), index, make(index).release());
   return tuple;
 }
+
+constexpr size_t mixed(size_t hash, size_t value) { return std::rotl(hash ^ value, 23) * 0x9e3779b97f4a7c15; }
 
 // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): names are whole literals
 constexpr const char* c_str(std::string_view name) { return name.data(); }

@@ -58,7 +58,7 @@ inline DLTensor borrow(const char* name, PyObject* array, bool written) {
     PyErr_Clear();
     raise(PyExc_TypeError, "%s must be a dense tensor with storage, not a sparse or nested one", name);
   }
-  // DLPack 1 lets a library answer with the capsule that has no version, as JAX does.
+  // JAX exports only the capsule from before DLPack 1, whatever version is asked for.
   if (PyCapsule_IsValid(array, "dltensor"))
     return *static_cast<DLTensor*>(PyCapsule_GetPointer(array, "dltensor"));
   const auto& managed = open_capsule<DLManagedTensorVersioned>(name, array, "dltensor_versioned");
@@ -67,25 +67,29 @@ inline DLTensor borrow(const char* name, PyObject* array, bool written) {
   return managed.dl_tensor;
 }
 
-inline std::string dtype_name(DLDataType type) {
+[[noreturn]] inline void refuse_type(const char* name, const std::string& type) {
+  const char* allowed =
+      "float32, float16, bfloat16 or float8_e4m3fn for data, int32 or int64 for indices, and bool for a mask";
+  raise(PyExc_TypeError, "%s has type %s; Regard takes %s", name, type.c_str(), allowed);
+}
+
+inline regard_dtype dtype_of(const char* name, DLDataType type) {
+  constexpr std::pair<int, int> taken[] = {{kDLFloat, 32}, {kDLFloat, 16}, {kDLBfloat, 16},      {kDLInt, 32},
+                                           {kDLInt, 64},   {kDLBool, 8},   {kDLFloat8_e4m3fn, 8}};
+  const auto* found = std::ranges::find(taken, std::pair<int, int>(type.code, type.bits));
+  if (found != std::end(taken) && type.lanes == 1) return REGARD_FLOAT32 + (found - taken);
+  if (type.code == kDLFloat8_e4m3fnuz) refuse_type(name, "float8_e4m3fnuz");
+  if (type.code == kDLFloat8_e5m2) refuse_type(name, "float8_e5m2");
   constexpr const char* codes[] = {"int", "uint", "float", "handle", "bfloat", "complex", "bool"};
-  if (type.code == kDLFloat8_e4m3fn && type.lanes == 1) return name_of(DType::e4m3);
-  if (type.code == kDLFloat8_e4m3fnuz) return "float8_e4m3fnuz";
-  if (type.code == kDLFloat8_e5m2) return "float8_e5m2";
-  std::string name = type.code < std::size(codes) ? codes[type.code] : "float";
-  if (type.code != kDLBool || type.bits != 8) name += std::to_string(type.bits);
-  return type.lanes == 1 ? name : name + "x" + std::to_string(type.lanes);
+  const std::string lanes = type.lanes == 1 ? "" : std::to_string(type.lanes).insert(0, 1, 'x');
+  refuse_type(
+      name, (type.code < std::size(codes) ? codes[type.code] : "float") + std::to_string(type.bits) + lanes);
 }
 
 // All but the shape and the strides.
-inline regard_tensor begin_tensor(const char* name, void* data, const char* dtype, int rank) {
-  const auto* found = std::ranges::find(dtype_names, std::string_view(dtype));
-  const char* allowed =
-      "float32, float16, bfloat16 or float8_e4m3fn for data, int32 or int64 for indices, and bool for a mask";
-  if (found == std::end(dtype_names))
-    raise(PyExc_TypeError, "%s has type %s; Regard takes %s", name, dtype, allowed);
+inline regard_tensor begin_tensor(const char* name, void* data, regard_dtype dtype, int rank) {
   if (rank > REGARD_MAX_RANK) raise(PyExc_ValueError, "%s has %d axes; it may have 4 at most", name, rank);
-  return {data, static_cast<regard_dtype>(found - dtype_names), rank};
+  return {data, dtype, rank};
 }
 
 inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& tensor) {
@@ -93,7 +97,10 @@ inline regard_device read_spec(const char* name, PyObject* spec, regard_tensor& 
   PyObject *shape, *strides, *type, *address, *owner;
   int index;
   checked(PyArg_ParseTuple(spec, "sOO(Oi)OO", &dtype, &shape, &strides, &type, &index, &address, &owner));
-  tensor = begin_tensor(name, checked(PyLong_AsVoidPtr(address)), dtype, checked(PyTuple_Size(shape)));
+  const auto* found = std::ranges::find(dtype_names, std::string_view(dtype));
+  if (found == std::end(dtype_names)) refuse_type(name, dtype);
+  tensor = begin_tensor(name, checked(PyLong_AsVoidPtr(address)), found - dtype_names,
+                        checked(PyTuple_Size(shape)));
   for (int axis = 0; axis < tensor.rank; ++axis) {
     tensor.shape[axis] = checked(PyLong_AsLongLong(PyTuple_GetItem(shape, axis)));
     tensor.strides[axis] = checked(PyLong_AsLongLong(checked(PyTuple_GetItem(strides, axis))));
@@ -107,7 +114,7 @@ inline regard_device read_tensor(const char* name, PyObject* array, regard_tenso
   if (PyTuple_Check(array)) return read_spec(name, array, tensor);
   const DLTensor given = borrow(name, array, written);
   void* data = static_cast<char*>(given.data) + given.byte_offset;
-  tensor = begin_tensor(name, data, dtype_name(given.dtype).c_str(), given.ndim);
+  tensor = begin_tensor(name, data, dtype_of(name, given.dtype), given.ndim);
   std::copy_n(given.shape, tensor.rank, tensor.shape);
   if (given.strides != nullptr) std::copy_n(given.strides, tensor.rank, tensor.strides);
   if (given.strides == nullptr) make_dense(tensor);
@@ -134,11 +141,15 @@ regard_device read_tensors(PyObject* tensors, Find tensor_named) {
   return shared;
 }
 
-inline void* current_stream(PyObject* q, regard_device device) {
+// That of the library which the dict's first array comes from.
+inline void* current_stream(PyObject* tensors, regard_device device) {
   void* stream = nullptr;
-  if (device.type == REGARD_DEVICE_CPU) return stream;
+  PyObject* first = nullptr;
+  if (Py_ssize_t place = 0;
+      device.type == REGARD_DEVICE_CPU || !PyDict_Next(tensors, &place, nullptr, &first))
+    return stream;
   const DLDeviceType type = device.type == REGARD_DEVICE_HIP ? kDLROCM : kDLCUDA;
-  checked(exchange_table("q", q).current_work_stream(type, device.index, &stream));
+  checked(exchange_table("an input", first).current_work_stream(type, device.index, &stream));
   return stream;
 }
 

@@ -50,6 +50,7 @@ GRADIENT_OF, TANGENT_OF = (
 COTANGENTS = ("dout", "dlse")
 FORWARD_OVER_FORWARD = "attention has no forward-mode derivative of its forward-mode one; make either reverse"
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
+RESULT_TYPES = ("float32", "float16", "bfloat16", "int32")  # in the C ABI's order
 PRECISIONS = (None, "8bit")
 
 # Users give a window as a pair, and only regard.distributed runs a block of a larger problem.

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from regard._arguments import GRADIENTS, OUTPUTS, Options, choice, read_keywords
+from regard._arguments import GRADIENTS, OUTPUTS, RESULT_TYPES, Options, choice, read_keywords
 from regard._dlpack import allocate, export
 from regard._native import run
 
@@ -75,7 +75,7 @@ def _run(
 ) -> dict[str, Any]:
     arrays = []
 
-    def make(q: object, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> object:
+    def make(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:
         arrays.append(allocate(inputs["q"], dtype, shape))
         return export("a result", arrays[-1], stream)
 
@@ -83,5 +83,5 @@ def _run(
         name: export(name, array, stream, written=operation == "forward" and name in OUTPUTS)
         for name, array in inputs.items()
     }
-    run(operation, options, exported, names, make, 0, stream, None)
+    run(operation, options, exported, names, make, RESULT_TYPES, 0, stream, None)
     return dict(zip(names, arrays, strict=False))  # the workspace is made last

@@ -9,17 +9,18 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 _Call: TypeAlias = tuple[str, dict[str, Any], dict[str, Any], tuple[str, ...]]
-_Allocate: TypeAlias = Callable[[Any, str, tuple[int, ...], tuple[int, ...]], Any]
+_Types: TypeAlias = tuple[Any, ...]
+_Allocate: TypeAlias = Callable[[tuple[int, ...], tuple[int, ...], Any], Any]
 
 class Unsupported(RuntimeError): ...
 
 version: str
 table: tuple[tuple[str, str, str, bool, str, str, str, str | None], ...]
 
-def run(*call: *tuple[*_Call, _Allocate, int, int | None, dict[Any, Any] | None]) -> tuple[Any, ...]:
-    """Also takes `allocate(q, dtype, shape, strides)`, the CPU's threads, and a stream or None for q's.
+def run(*call: *tuple[*_Call, _Allocate, _Types, int, int | None, dict[Any, Any] | None]) -> tuple[Any, ...]:
+    """Also takes `allocate(shape, strides, dtype)`, its values for `RESULT_TYPES`, and the CPU's threads.
 
-    A dict at the end keeps each plan's workspace, and so its work list, for later calls.
+    Then comes a stream, or None for q's. A dict at the end keeps each plan's workspace, and so its work list, for later calls.
     """
 
 def plan(*call: *_Call) -> tuple[str, str, str, int]:

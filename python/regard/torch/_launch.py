@@ -3,16 +3,16 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, get_num_threads
 
-from regard._arguments import Options
+from regard._arguments import RESULT_TYPES, Options
 from regard._native import run
-from regard.torch._private import profiled
+from regard.torch._private import allocator_for, profiled
 
 Tensors = dict[str, Tensor]
 Names = tuple[str, ...]
 
-_DTYPES = {name: getattr(torch, name) for name in ("float32", "float16", "bfloat16", "int32")}
+_DTYPES = tuple(getattr(torch, name) for name in RESULT_TYPES)
 _EVENTS = {name: f"regard::attention_{name}" for name in ("backward", "tangent", "second")}
 _EVENTS["forward"] = "regard::attention"
 
@@ -24,13 +24,10 @@ def launch(
     results: Names,
     work_lists: dict[Any, Any] | None = None,
 ) -> tuple[Tensor, ...]:
+    allocate, threads = allocator_for(tensors["q"]), get_num_threads()
     with profiled(_EVENTS[operation]):
-        return run(operation, options, tensors, results, _allocate, torch.get_num_threads(), None, work_lists)
+        return run(operation, options, tensors, results, allocate, _DTYPES, threads, None, work_lists)
 
 
 def result_type(q: Tensor) -> torch.dtype:
     return torch.bfloat16 if q.dtype == torch.float8_e4m3fn else q.dtype
-
-
-def _allocate(q: Tensor, dtype: str, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    return q.new_empty_strided(shape, strides, dtype=_DTYPES[dtype])

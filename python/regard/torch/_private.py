@@ -10,7 +10,8 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.compiler.config
 from torch import DispatchKeySet, Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda  # type: ignore[attr-defined]
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -30,6 +31,8 @@ profiled = torch._C._profiler._RecordFunctionFast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Backward meets wrappers that have no memory after `torch.func.vjp`, and under `is_grads_batched`.
 has_storage = torch._C._has_storage
+# The public `current_device` is this, behind two calls in Python. A build for the CPU lacks it.
+_current_gpu = getattr(torch._C, "_cuda_getDevice", int)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -45,6 +48,15 @@ def needs_dispatcher(tensors: Iterable[Any]) -> bool:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta:
             return True
     return False
+
+
+def allocator_for(q: Tensor) -> Callable[[Any, Any, torch.dtype], Tensor]:
+    """`empty_strided` on q's device. Inductor's skips the dispatcher, and so two thirds of the time."""
+    if q.is_cuda and q.get_device() == _current_gpu():
+        return _empty_strided_cuda
+    if q.is_cpu:
+        return _empty_strided_cpu
+    return lambda shape, strides, dtype: q.new_empty_strided(shape, strides, dtype=dtype)
 
 
 class Derivative(torch.autograd.function._SingleLevelFunction):
@@ -174,7 +186,7 @@ def may_be_recomputed() -> bool:
 
 def is_transformed() -> bool:
     """Under `torch.func` or forward-mode differentiation."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 TRACED_TYPES = (FakeTensor, FunctionalTensor)
