@@ -20,7 +20,8 @@ table: tuple[tuple[str, str, str, bool, str, str, str, str | None], ...]
 def run(*call: *tuple[*_Call, _Allocate, _Types, int, int | None, dict[Any, Any] | None]) -> tuple[Any, ...]:
     """Also takes `allocate(shape, strides, dtype)`, its values for `RESULT_TYPES`, and the CPU's threads.
 
-    Then comes a stream, or None for q's. A dict at the end keeps each plan's workspace, and so its work list, for later calls.
+    Then comes a stream, or None for q's. A dict at the end keeps each plan's workspace, and so its work list,
+    for later calls.
     """
 
 def plan(*call: *_Call) -> tuple[str, str, str, int]:

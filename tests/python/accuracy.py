@@ -7,7 +7,7 @@ from oracle import HUGE_BIAS, unfused
 
 from regard.torch import attention
 
-LEARNED = ("q", "k", "v", "bias", "sinks")
+LEARNED = ("q", "k", "v", "bias", "sinks", "relative_bias", "score_floats")
 _W = 2.0**-24  # float32's unit roundoff
 _APPROXIMATION = 4 * _W  # of one approximate operation
 
@@ -27,10 +27,12 @@ def check_attention(*, learned=LEARNED, dout=None, lse_gradient=True, function=a
 
 
 def assert_accurate(results, call, dout=None, dlse=None):
-    """`results` holds any of out, lse, dq, dk, dv, dbias and dsinks. Gives each one's share of its bound."""
+    """`results` holds out, lse or gradients, such as dq. Gives each one's share of its bound."""
     call = {name: value.detach().cpu() if torch.is_tensor(value) else value for name, value in call.items()}
+    if call["q"].dtype == torch.float8_e4m3fn:  # this is the rule for kernels that widen it
+        call["q"] = call["q"].bfloat16()
     exact, baseline = (_Run(call, dtype, dout, dlse) for dtype in (torch.float64, call["q"].dtype))
-    carried = _carried_errors(exact, call["q"].dtype, call.get("softcap"))
+    carried = _carried_errors(exact, call["q"].dtype)
     shares = {}
     for name, result in results.items():
         dtype = torch.float32 if name == "lse" else call["q" if name == "out" else name[1:]].dtype
@@ -82,6 +84,13 @@ class _Run:
         self.results = {"out": s.out, "lse": s.lse}
         self.results |= {f"d{name}": gradient for name, gradient in zip(given, gradients, strict=True)}
 
+    def slope(self, name):
+        """How steeply each score follows a step that it is a function of."""
+        scores = self.steps.scores
+        return torch.autograd.grad(
+            scores, getattr(self.steps, name), torch.ones_like(scores), retain_graph=True
+        )[0].abs()
+
     def summed(self, name, values):
         """Sums values in the spread form of an input into that input's own form."""
         step = getattr(self.steps, name)
@@ -89,7 +98,7 @@ class _Run:
 
 
 @torch.no_grad()
-def _carried_errors(run, dtype, softcap):
+def _carried_errors(run, dtype):
     """What a correct fused kernel inherits from its own intermediates, for each element of each result.
 
     Errors that a row shares add up at their worst, and independent ones by their root sum of squares.
@@ -105,7 +114,7 @@ def _carried_errors(run, dtype, softcap):
     def squared_error(term, relative):
         return (term.abs() * relative + term.abs().clamp(max=underflow)) ** 2
 
-    bias = s.bias.abs().masked_fill(s.bias.abs() >= HUGE_BIAS, 0)
+    bias = s.bias.abs().masked_fill(s.bias.abs() >= HUGE_BIAS, 0) + s.relative_bias.abs()
     sizes = abs(s.scale) * norm(s.q) * norm(s.k).mT / 2 + 2 * s.scores.abs() + bias + s.penalty.abs()
     score = _W * ((s.weights * sizes).sum(-1, keepdim=True) + s.sink_weights * s.sinks.abs().nan_to_num(0, 0))
     common = _APPROXIMATION + _W * (s.weights != 0).sum(-1, keepdim=True).sqrt() / 4
@@ -118,7 +127,7 @@ def _carried_errors(run, dtype, softcap):
     delta_error += _APPROXIMATION * (norm(dout) * norm(s.kept * norm(s.v).mT) + dlse.abs())
     delta_error += _W * math.sqrt(dout.shape[-1]) * delta
     dx_shared = s.weights * delta_error
-    ds_shared = abs(s.scale) * dx_shared * (1 - (s.scores / softcap) ** 2 if softcap else 1)
+    ds_shared = abs(s.scale) * dx_shared * run.slope("products")
     ds = squared_error(s.scale * run.dproducts, weight)
 
     carried = {
@@ -128,9 +137,10 @@ def _carried_errors(run, dtype, softcap):
         "dk": run.summed("k", ds_shared.mT @ s.q.abs()) + run.summed("k", ds.mT @ peak(s.q) ** 2).sqrt(),
         "dv": run.summed("v", kept.mT @ peak(dout) ** 2).sqrt(),
     }
-    if "bias" in run.leaves:
-        independent = squared_error(run.dx, weight + 2 * u)
-        carried["dbias"] = run.summed("bias", dx_shared) + run.summed("bias", independent).sqrt()
+    for name in run.leaves.keys() & {"bias", "relative_bias", "score_floats"}:
+        slope = run.slope(name) if name == "score_floats" else 1
+        independent = squared_error(slope * run.dx, weight + 2 * u)
+        carried[f"d{name}"] = run.summed(name, slope * dx_shared) + run.summed(name, independent).sqrt()
     if "sinks" in run.leaves:
         sink_error = lse + _W * math.sqrt(s.queries.real.numel())
         carried["dsinks"] = run.summed(

@@ -4,13 +4,15 @@ import math
 
 import torch
 from hypothesis import strategies as st
+from score_functions import SCORE_FUNCTIONS, block_keywords, score_keywords
 from support import FLOATS
 
 
 @st.composite
-def calls(draw, device):
+def calls(draw, device, patterns=False):
+    """With `patterns`, they may have a block-sparse mask, a relative bias and a score function."""
     torch.manual_seed(draw(st.integers(0, 2**32)))
-    return _Call(_CallBuilder(draw, device).build())
+    return _Call(_CallBuilder(draw, device).build(patterns))
 
 
 class _Call(dict):
@@ -38,7 +40,7 @@ class _CallBuilder:
     def sometimes(self):
         return self.one_of(False, False, True)
 
-    def build(self):
+    def build(self, patterns):
         self.add_tokens()
         self.add_positions()
         self.add_score_terms()
@@ -47,6 +49,8 @@ class _CallBuilder:
         if self.sometimes():
             self.call["dropout_p"] = self.one_of(0.1, 0.5, 1.0)
             self.call["rng_state"] = torch.randint(-(2**63), 2**63 - 1, (2,)).to(self.device)
+        if patterns:
+            self.add_patterns()
         return self.call | {"deterministic": self.sometimes()}
 
     def stored(self, tensor):
@@ -138,6 +142,19 @@ class _CallBuilder:
             bias = torch.randn(self.broadcast_shape())
             bias[torch.rand_like(bias) < self.one_of(0, 0.2)] = -math.inf
             self.call["bias"] = self.stored(bias.to(self.one_of(self.dtype, torch.float32)))
+
+    def add_patterns(self):
+        leading, added = [self.one_of(size, 1) for size in (self.batch, self.heads)], {}
+        if self.one_of(True, False):
+            added |= block_keywords(*leading, self.queries, self.keys, masked=self.one_of(True, False))
+        if self.one_of(True, False):
+            packed = self.call["layout"] == "thd"
+            queries = len(self.call["q"]) if packed else self.queries
+            keys = len(self.call["k"]) if packed and "page_table" not in self.call else self.keys
+            added["relative_bias"] = torch.randn(*leading[self.one_of(0, 1, 2) :], max(queries + keys - 1, 0))
+        if self.one_of(True, False):
+            added |= score_keywords(self.one_of(*SCORE_FUNCTIONS))
+        self.call |= {name: self.stored(x) if torch.is_tensor(x) else x for name, x in added.items()}
 
     def add_segments(self):
         positioned = self.sometimes()

@@ -5,6 +5,7 @@ from functools import cache, partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from score_functions import every_pattern
 from support import qkv
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -32,6 +33,9 @@ def _call(kind, kv_heads):
         fixed |= {"alibi_slopes": torch.rand(4, 8), "mask": torch.rand(4, 1, 8, 8) < 0.8}
         fixed |= {"seqlens_q": torch.tensor([8, 3, 5, 0]), "seqlens_kv": torch.tensor([8, 7, 5, 1])}
         fixed |= {"dropout_p": 0.3, "rng_state": torch.tensor([3, 4])}
+    elif kind == "patterns":
+        fixed |= every_pattern(4, 8, 8, 8)
+        learned |= {name: fixed.pop(name) for name in ("relative_bias", "score_floats")}
     elif kind == "thd":
         learned = {name: tensor.flatten(0, 1) for name, tensor in learned.items()}
         fixed |= {"layout": "thd"} | dict.fromkeys(

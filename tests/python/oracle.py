@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
+from score_functions import SCORE_FUNCTIONS
 
 from regard.torch import dropout_mask
 
@@ -26,7 +27,7 @@ def unfused(q, k, v, *, dtype=torch.float64, layout="bshd", **options):
 
     queries = _Side(q, layout, given.cu_seqlens_q, given.seqlens_q)
     keys = _Side(k, layout, given.cu_seqlens_kv, given.seqlens_kv, given.page_table)
-    s = SimpleNamespace(q=queries.spread(q.to(wide)), queries=queries)
+    s = SimpleNamespace(q=_descaled(queries.spread(q.to(wide)), given.q_descale), queries=queries)
     batch, heads, rows, dim = s.q.shape
     s.k, s.v = (keys.spread(t.to(wide)) for t in (k, v))
     s.k, s.v = _descaled(s.k, given.k_descale), _descaled(s.v, given.v_descale)
@@ -43,18 +44,25 @@ def unfused(q, k, v, *, dtype=torch.float64, layout="bshd", **options):
         return torch.where(too_large, x, rounded(x))
 
     s.products = s.scores = rounded_scores(rounded_scores(dots) * s.scale)
+    if given.score_function:
+        scores = _apply(SCORE_FUNCTIONS[given.score_function], s, given)
+        visible = visible & (scores != -math.inf)
+        s.scores = rounded_scores(scores.masked_fill(~visible, 0))
     if given.softcap:
-        s.scores = rounded_scores(given.softcap * torch.tanh(s.products / given.softcap))
+        s.scores = rounded_scores(given.softcap * torch.tanh(s.scores / given.softcap))
 
     s.bias = s.penalty = torch.zeros(shape, dtype=wide)
+    s.relative_bias = _relative(given.relative_bias, len(q) if layout == "thd" else rows, shape).to(wide)
     if given.bias is not None:
         s.bias = _per_score(given.bias.to(wide), shape)
     if given.alibi_slopes is not None:
         s.penalty = given.alibi_slopes.to(wide)[..., None, None] * distance.abs()
     if given.mask is not None:
         visible = visible & _per_score(given.mask, shape)
+    if given.block_indices is not None:
+        visible = visible & _listed(given, shape)
     s.visible = visible & (s.bias != -math.inf)
-    x = s.scores + s.bias.masked_fill(~s.visible, 0) - s.penalty
+    x = s.scores + s.bias.masked_fill(~s.visible, 0) + s.relative_bias - s.penalty
     x = x + torch.where(s.bias.abs() >= HUGE_BIAS, x.float() - x, 0).detach()
     s.x = x.masked_fill(~s.visible, -math.inf)
 
@@ -142,7 +150,48 @@ def _visibility(queries, keys, given):
 
 
 def _descaled(bhsd, descale):
-    return bhsd if descale is None else bhsd * descale[..., None, None]
+    """Query heads share their key-value head's."""
+    if descale is None:
+        return bhsd
+    descale = torch.atleast_2d(descale)
+    return bhsd * descale.repeat_interleave(bhsd.shape[1] // descale.shape[1], 1)[..., None, None]
+
+
+def _relative(table, queries, shape):
+    if table is None:
+        return torch.zeros(())
+    table, places = (
+        table[(None,) * (3 - table.dim())],
+        torch.arange(shape[3]) - torch.arange(shape[2])[:, None],
+    )
+    return table[..., (places + queries - 1).clamp(max=table.shape[2] - 1)].expand(shape)
+
+
+def _apply(function, s, given):
+    def load(index):
+        table = given.score_floats.to(s.products.dtype)
+        s.score_floats = table[index.clamp(0, len(table) - 1)].expand(s.products.shape)
+        return s.score_floats
+
+    indices = torch.meshgrid(*map(torch.arange, s.products.shape), indexing="ij")
+    return function(s.products, *indices, load, given.score_integers)
+
+
+def _listed(given, shape):
+    """What a block-sparse mask shows."""
+    batch, heads, rows, _ = given.block_indices.shape
+    shown = torch.zeros(
+        batch, heads, 128 * rows, shape[3] + 128 * (given.block_indices.max() + 2), dtype=bool
+    )
+    for place in (given.block_indices >= 0).nonzero().tolist():
+        b, h, row, _ = place = tuple(place)
+        column, mask = (
+            given.block_indices[place],
+            -1 if given.block_masks is None else given.block_mask_indices[place],
+        )
+        block = shown[b, h, 128 * row : 128 * (row + 1), 128 * column : 128 * (column + 1)]
+        block[:] = True if mask < 0 else given.block_masks[mask]
+    return _per_score(shown, shape)
 
 
 def _per_score(tensor, shape):

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from accuracy import LEARNED, assert_accurate
 from oracle import unfused
+from score_functions import every_pattern
 from support import assert_same, lazily_negated, qkv, with_gradients
 from torch.utils.data import DataLoader
 
@@ -49,6 +50,7 @@ EXTRAS = {
     "dropout": _dropout,
     "whole tensors": _whole_tensors,
     "scattered segments": _scattered_segments,
+    "patterns": lambda length: every_pattern(2, 12, length, length),
 }
 
 
@@ -107,6 +109,16 @@ def eight_bit_keys(group, strategy):
         for t, descale in zip(inputs[1:], descales.values(), strict=True)
     )
     assert_accurate({"out": unshard(out, length=21, group=group)}, {"q": q, "k": k, "v": v})
+
+
+def eight_bit_products(group, strategy):
+    whole = [tensor.to(torch.float8_e4m3fn) for tensor in qkv("cpu", queries=21, kv_heads=2)]
+    descales = {"q_descale": torch.tensor([0.5, 2.0]), "v_descale": torch.tensor([[4.0], [0.25]])}
+    own = (shard(tensor, group=group) for tensor in whole)
+    out = attention(*own, **descales, group=group, strategy=strategy, length=21)
+    assert_accurate(
+        {"out": unshard(out, length=21, group=group)}, dict(zip("qkv", whole, strict=True)) | descales
+    )
 
 
 def round_trip(group, length):

@@ -61,7 +61,7 @@ def test_compilers_are_told_the_layouts_that_results_have(data):
     def spec_of(tensor):
         return Spec(str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride())
 
-    call = dict(data.draw(calls("cpu")))
+    call = dict(data.draw(calls("cpu", patterns=True)))
     options, tensors = read_keywords(call.pop("q"), call.pop("k"), call.pop("v"), call)
     results = dict(zip(OUTPUTS, launch("forward", options, tensors, OUTPUTS), strict=True))
     if "page_table" not in tensors:

@@ -45,7 +45,7 @@ def simple_call(dtype, device="cpu"):
 @settings(max_examples=20)
 @given(data=st.data())
 def test_any_legal_call_on_numpy(data):
-    check(data.draw(calls("cpu")), to_numpy, from_numpy, np.ndarray)
+    check(data.draw(calls("cpu", patterns=True)), to_numpy, from_numpy, np.ndarray)
 
 
 @settings(max_examples=20)

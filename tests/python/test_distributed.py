@@ -77,7 +77,7 @@ def test_trimmed_blocks(ranks):
     ranks.run(2, split_cases.equals_one_device, "ring", {"window": (15, 9)}, **sizes)
 
 
-@pytest.mark.parametrize("extra", ["whole tensors", "scattered segments"])
+@pytest.mark.parametrize("extra", ["whole tensors", "scattered segments", "patterns"])
 def test_ulysses_takes_what_the_ring_does_not(ranks, extra):
     ranks.run(3, split_cases.equals_one_device, "ulysses", {"causal": True}, length=31, extras=[extra])
 
@@ -119,8 +119,9 @@ def test_lazily_negated_views_and_zero_tensors_have_their_values(ranks, strategy
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-def test_keys_and_values_in_eight_bits(ranks, strategy):
+def test_inputs_in_eight_bits(ranks, strategy):
     ranks.run(4, split_cases.eight_bit_keys, strategy)
+    ranks.run(4, split_cases.eight_bit_products, strategy)
 
 
 def test_shard_and_unshard(ranks):
@@ -176,6 +177,18 @@ REFUSALS = [
     ({"length": 25}, {}, "length is 25"),
     ({"strategy": "ulysses"}, {}, "q has 4 heads; strategy 'ulysses' needs a multiple of the 3 ranks"),
     ({"bias": torch.zeros(24, 24)}, {}, "bias is given, but strategy 'ring' does not take it"),
+    ({"relative_bias": torch.zeros(47)}, {}, "relative_bias is given, but strategy 'ring'"),
+    (
+        {"block_indices": torch.zeros(1, 1, 1, 1, dtype=int)},
+        {},
+        "block_indices is given, but strategy 'ring'",
+    ),
+    ({"score_function": "score"}, {}, "score_function is given, but strategy 'ring'"),
+    (
+        {"precision": "8bit", "q": torch.zeros(2, 8, 4, 16, requires_grad=True)},
+        {},
+        "precision is '8bit', which",
+    ),
     ({"page_table": IDS, "strategy": "ulysses"}, {}, "page_table is given"),
     ({"layout": "thd", **dict.fromkeys("qkv", torch.zeros(8, 4, 16))}, {}, "layout is 'thd'"),
     ({"backend": "reference"}, {}, "partial_keys"),

@@ -14,6 +14,7 @@ CASES = {
     "by token": ("terms", [1, 2], [None, 2], {}),
     "one key-value head": ("bshd", [2], [2], {"kv_heads": 1}),
     "too few key-value heads": ("bshd", [2], [None], {"kv_heads": 2}),
+    "patterns": ("patterns", [0, 2], [0, 2], {}),
     "bhsd": ("bhsd", [1, 0], [1, 0], {}),
     "sbhd": ("sbhd", [1, 2], [1, 2], {}),
     "thd": ("thd", [0, 1], [None, 1], {}),

@@ -256,7 +256,7 @@ ONES = torch.ones(2, 4)
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        ({"q": torch.zeros(2, 19, 4, 16).to(E4M3)}, TypeError, "q has type torch.float8_e4m3fn"),
+        ({"q": torch.zeros(2, 19, 4, 16).to(E4M3)}, TypeError, "must be float8_e4m3fn"),
         ({"q_descale": ONES}, ValueError, "q_descale is given"),
         ({"k_descale": ONES}, ValueError, "k_descale is given"),
         ({"qv": torch.zeros(2, 19, 4, 8)}, ValueError, r"qv has shape \[2, 19, 4, 8\]"),

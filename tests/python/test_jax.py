@@ -53,7 +53,7 @@ def tensors(**arguments):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_legal_call_is_accurate(platform, data):
-    check_against_oracle(data.draw(calls("cpu")))
+    check_against_oracle(data.draw(calls("cpu", patterns=True)))
 
 
 @pytest.mark.parametrize(

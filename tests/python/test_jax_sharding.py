@@ -11,6 +11,7 @@ from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_support import assert_alike, normal, qkv, saved_and_loaded, with_gradients
+from score_functions import every_pattern
 
 import regard.flax
 from regard.jax import attention, dot_product_attention
@@ -54,6 +55,13 @@ def test_batch_and_heads_need_no_communication(axis_type):
     arrays |= {"seqlens_q": np.array([19, 3, 0, 7]), "rng_state": jax.random.key(0)}
     specs = dict.fromkeys("qkv", TOKENS) | {"bias": P("data", "model"), "segment_ids_kv": P("data")}
     assert collectives(with_gradients(dropping), arrays, mesh_of(2, 2, axis_type), **specs) == set()
+
+
+def test_a_score_function_gets_the_whole_calls_batch_entry_and_head():
+    tensors = every_pattern(4, 4, 19, 23)
+    run = with_gradients(partial(attention, score_function=tensors.pop("score_function")))
+    arrays = qkv(batch=4) | {name: tensor.numpy() for name, tensor in tensors.items()}
+    assert "all-reduce" in collectives(run, arrays, mesh_of(2, 2), **dict.fromkeys("qkv", TOKENS))
 
 
 @pytest.mark.parametrize(

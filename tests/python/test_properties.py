@@ -14,7 +14,9 @@ from regard.torch import attention, explain
 @given(data=st.data())
 def test_any_legal_call_meets_the_accuracy_rule(backend, data):
     name, device = backend
-    call = data.draw(calls(device)) | {"backend": name}
+    call = data.draw(calls(device, patterns=data.draw(st.sampled_from([False, False, True])))) | {
+        "backend": name
+    }
     if explain(**call).backend is None:
         assert name == "hopper", "every other back end covers every call"
         with pytest.raises(regard.Unsupported):

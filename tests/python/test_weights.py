@@ -14,8 +14,9 @@ from regard.torch import attention, weights
 
 
 @settings(max_examples=60)
-@given(calls("cpu"))
+@given(calls("cpu", patterns=True))
 def test_they_are_the_oracles_under_any_options(call):
+    call = {name: value for name, value in call.items() if not name.startswith("score_")}
     expected = unfused(**call).kept.float()
     call.pop("v")
     actual = weights(**call)
@@ -61,6 +62,8 @@ def test_bad_calls_get_attentions_errors():
         call(seqlens_kv=torch.tensor([3, 20]))
     with pytest.raises(TypeError, match="return_lse"):
         call(return_lse=True)
+    with pytest.raises(NotImplementedError, match="score_function is given"):
+        call(score_function="score")
 
 
 def test_a_gpu_gives_nan_for_a_sequence_longer_than_its_room(gpu):

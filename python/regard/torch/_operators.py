@@ -20,6 +20,7 @@ from regard._arguments import (
     LAYOUTS,
     OUTPUT_TANGENTS,
     OUTPUTS,
+    PRECISIONS,
     TANGENTS,
     UNCOMPUTED_TANGENTS,
     Options,
@@ -102,6 +103,7 @@ def check(options: Options, tensors: Tensors) -> None:
             check_options({name: value})
     layout, device = options["layout"], tensors["q"].device
     choice("layout", layout, LAYOUTS)
+    choice("precision", options.get("precision"), PRECISIONS)
     for name, tensor in tensors.items():
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor with storage, not a sparse or nested one")
