@@ -39,6 +39,7 @@ def __getattr__(name: str) -> object:
         "flash_attn",
         "flash_attn_interface",
         "flax",
+        "flex_attention",
         "jax",
         "sglang",
         "torch",

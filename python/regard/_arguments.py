@@ -77,6 +77,11 @@ def forward_call(tensors: Mapping[str, Any], *others: str) -> dict[str, Any]:
     return {name: tensor for name, tensor in tensors.items() if name in (*INPUTS, "out", "stats", *others)}
 
 
+def read_by(operation: str, tensors: dict[str, Any]) -> dict[str, Any]:
+    """A tangent keeps forward's results only for its own derivative. Given them, it would write them."""
+    return {n: t for n, t in tensors.items() if n not in OUTPUTS} if operation == "tangent" else tensors
+
+
 def require_derivative(operation: str, options: Options, tensors: Collection[str]) -> None:
     if operation in ("tangent", "second") and ("relative_bias" in tensors or options.get("score_function")):
         name = "relative_bias" if "relative_bias" in tensors else "score_function"

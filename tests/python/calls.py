@@ -91,6 +91,7 @@ class _CallBuilder:
             lengths = rooms.minimum(self.lengths(room))
             self.call[f"seqlens_{side}"] = self.indices(lengths)
         places, uncovered = torch.arange(room), self.one_of(0, 2)
+        uncovered += int(rooms.sum()) + uncovered == room  # or a mask would seem to span the packed tokens
         for name, dim in dims.items():
             tensor = torch.randn(*sizes.values(), dim)
             tensor[places >= lengths[:, None]] = math.nan

@@ -45,11 +45,11 @@ def unfused(q, k, v, *, dtype=torch.float64, layout="bshd", **options):
 
     s.products = s.scores = rounded_scores(rounded_scores(dots) * s.scale)
     if given.score_function:
-        scores = _apply(SCORE_FUNCTIONS[given.score_function], s, given)
-        visible = visible & (scores != -math.inf)
-        s.scores = rounded_scores(scores.masked_fill(~visible, 0))
+        s.scores = rounded_scores(_apply(SCORE_FUNCTIONS[given.score_function], s, given))
     if given.softcap:
         s.scores = rounded_scores(given.softcap * torch.tanh(s.scores / given.softcap))
+    visible = visible & (s.scores != -math.inf)
+    s.scores = s.scores.masked_fill(s.scores == -math.inf, 0)
 
     s.bias = s.penalty = torch.zeros(shape, dtype=wide)
     s.relative_bias = _relative(given.relative_bias, len(q) if layout == "thd" else rows, shape).to(wide)

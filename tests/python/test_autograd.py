@@ -3,6 +3,7 @@
 import pytest
 import torch
 from accuracy import LEARNED, assert_accurate, check_attention
+from score_functions import GATED, score_keywords
 from support import Recorder, assert_same, qkv, with_gradients
 from torch.autograd.functional import jacobian
 
@@ -22,7 +23,9 @@ def everything_learnable(device):
 
 @pytest.mark.parametrize("name", LEARNED)
 def test_only_the_gradients_asked_for_are_computed(device, name):
-    call = everything_learnable(device)
+    tables = {"relative_bias": {"relative_bias": torch.randn(37)}, "score_floats": score_keywords(GATED)}
+    call = everything_learnable(device) | tables.get(name, {})
+    call = {key: value.to(device) if torch.is_tensor(value) else value for key, value in call.items()}
     check_attention(**call, learned=[name])
     call[name].requires_grad_()
     with Recorder() as recorder:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from accuracy import LEARNED
 from calls import calls
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -16,6 +15,8 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 from regard.flash_attn import flash_attn_func
 from regard.torch import attention, scaled_dot_product_attention
+
+MOVED = ("q", "k", "v", "bias", "sinks")
 
 
 def assert_near(actual, expected):
@@ -134,10 +135,10 @@ def with_many_options(device):
 
 @pytest.mark.parametrize("way", WAYS)
 def test_each_way_to_differentiate(device, way):
-    compare(way, with_many_options(device), LEARNED)
+    compare(way, with_many_options(device), MOVED)
 
 
-@pytest.mark.parametrize("name", LEARNED)
+@pytest.mark.parametrize("name", MOVED)
 @pytest.mark.parametrize("way", [dual_numbers, backward_of_backward])
 def test_one_input_moves_alone(device, way, name):
     compare(way, with_many_options(device), [name])
@@ -148,9 +149,9 @@ def test_one_input_moves_alone(device, way, name):
 def test_the_reference_on_any_legal_call(data):
     call = dict(data.draw(calls("cpu")))
     assume("page_table" not in call)
-    call = {name: x.float() if name in LEARNED else x for name, x in call.items()} | {"backend": "reference"}
+    call = {name: x.float() if name in MOVED else x for name, x in call.items()} | {"backend": "reference"}
     way = data.draw(st.sampled_from([forward_mode, backward_of_backward]))
-    compare(way, call, [name for name in LEARNED if name in call])
+    compare(way, call, [name for name in MOVED if name in call])
 
 
 @pytest.mark.parametrize(

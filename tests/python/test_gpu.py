@@ -134,7 +134,7 @@ def test_no_call_waits_for_the_device(gpu):
 
 
 def test_awkward_inputs_are_copied_only_to_reach_a_faster_back_end(gpu):
-    q, k, v = qkv(gpu, torch.bfloat16, queries=130, dim=64)
+    q, k, v = qkv(gpu, torch.bfloat16, queries=530, dim=64)
     assert explain(q, k, v).copies == ()
     call = {"q": torch.cat([q.new_zeros(1), q.flatten()])[1:].view_as(q), "k": k, "v": v.mT.contiguous().mT}
     explanation = explain(**call)

@@ -173,7 +173,10 @@ def test_opcheck(device):
     out, lse, stats = torch.ops.regard.forward(*OPERATORS["forward"].flatten(options, tensors))
     tensors |= {"out": out, "stats": stats, "dout": torch.randn_like(out), "dlse": torch.randn_like(lse)}
     torch.library.opcheck(
-        torch.ops.regard.backward, OPERATORS["backward"].flatten(options, tensors, GRADIENTS)
+        torch.ops.regard.backward,
+        OPERATORS["backward"].flatten(
+            options, tensors, [name for name in GRADIENTS if GRADIENTS[name] in tensors]
+        ),
     )
 
 

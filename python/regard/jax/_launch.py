@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from regard import _native
+from regard._arguments import read_by
 from regard.jax._operation import Arrays, Operation, Shaped, specs
 
 TARGET = "regard"
@@ -21,6 +22,7 @@ PLATFORMS = {"cpu": ("cpu", "cpu"), "cuda": ("CUDA", "cuda"), "rocm": ("ROCM", "
 
 
 def launch(target: str, platform: str, operation: Operation, arrays: Arrays) -> Arrays:
+    arrays = read_by(operation.kind, arrays)
     types = operation.result_types({name: jax.typeof(array) for name, array in arrays.items()})
     # As a result, the workspace is part of XLA's memory plan.
     workspace = jax.ShapeDtypeStruct((_workspace_bytes(platform, operation, arrays),), jnp.uint8)

@@ -25,6 +25,7 @@ from regard._arguments import (
     UNCOMPUTED_TANGENTS,
     Options,
     choice,
+    read_by,
     require_derivative,
 )
 from regard._native import check_options
@@ -77,7 +78,6 @@ OPERATORS = {
     # Saved programs fix forward's results too.
     "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
     "backward": Operator("backward", (*_TENSORS, *_SAVED, *COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
-    # It takes forward's results only for its own derivative.
     "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *_TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
     "second": Operator(
         "second",
@@ -133,7 +133,8 @@ def _define(name: str, operator: Operator) -> None:
     parameters = ", ".join(map(_declare, operator.parameters))
 
     def compute(kernel: Any, *arguments: Any) -> Any:
-        return returned(kernel(operator.operation, *operator.unflatten(arguments)))
+        options, tensors, results = operator.unflatten(arguments)
+        return returned(kernel(operator.operation, options, read_by(operator.operation, tensors), results))
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         mapped = {n: dim for n, dim in zip(operator.parameters, dims, strict=False) if type(dim) is int}
