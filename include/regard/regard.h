@@ -282,7 +282,7 @@ typedef int32_t regard_operation;
 enum {
   REGARD_FORWARD = 1,
   REGARD_BACKWARD = 2,
-  REGARD_TANGENT = 3, /* the forward-mode derivative. It uses none of the outputs */
+  REGARD_TANGENT = 3, /* the forward-mode derivative. It also writes any outputs given, as forward does */
   REGARD_SECOND = 4   /* backward, but for the gradients of dot(dout, tout) + dot(dlse, tlse) */
 };
 

@@ -40,6 +40,7 @@ struct Plan {
   // It must check the index tensors, as `host_plan` and `gpu::make_plan` do, and be safe from many threads.
   std::function<void(const Call&, const Execution&)> run;
   bool rounds_to_8_bits = false;  // as `Problem::may_round_to_8_bits` lets it
+  bool writes_outputs = false;  // of a tangent that has them. If not, forward runs first, and this sees none
 };
 
 // For kernels that run on the CPU, in memory of their own.

@@ -122,7 +122,8 @@ std::string name_of(const Case& spec) {
   write_cache(text, spec);
   write_storage(text, spec);
   if (spec.max_scores) text << " max-scores";
-  if (spec.has_tangents()) text << " tangents=" << spec.tangents;
+  if (spec.has_tangents())
+    text << " tangents=" << spec.tangents << (spec.tangent_writes_outputs ? "+outputs" : "");
   if (!spec.has_backward()) {
     text << " forward";
   } else {

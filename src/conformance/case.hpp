@@ -129,6 +129,7 @@ struct Case {
   std::string gradients = "qkvbs";  // of q, k, v and sinks; b is the biases and the function's floats
   // The inputs that have tangents, named as in `gradients`. With any, the second pass takes backward's place.
   std::string tangents;
+  bool tangent_writes_outputs = false;
   Pattern key_tangents;  // those of k and of the bias
   bool lse = true, dlse = false, max_scores = false;
   bool poisoned = true;  // unused memory and what lies under segment id 0 hold NaN, or else 0

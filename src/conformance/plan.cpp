@@ -10,10 +10,15 @@ Arguments with_setting(Arguments arguments, const Setting& setting) {
   return arguments;
 }
 
+regard_outputs outputs_of(const Arguments& arguments, Pass pass) {
+  return pass == Pass::tangent ? regard_outputs{sizeof(regard_outputs)} : arguments.outputs;
+}
+
 std::optional<PlanHandle> plan_with_tangents(const Arguments& arguments, Pass pass) {
   const auto& [problem, outputs, gradients, tangents] = arguments;
   if (pass == Pass::forward || tangents.tout.dtype == REGARD_ABSENT) return {};
-  if (pass == Pass::tangent) return PlanHandle(REGARD_TANGENT, problem, outputs, nullptr, &tangents);
+  if (pass != Pass::backward)
+    return PlanHandle(REGARD_TANGENT, problem, outputs_of(arguments, pass), nullptr, &tangents);
   return PlanHandle(REGARD_SECOND, problem, outputs, &gradients, &tangents);
 }
 

@@ -7,7 +7,7 @@
 namespace regard::conformance {
 
 // In a case with tangents, `backward` stands for the second pass.
-enum class Pass : uint8_t { forward, backward, tangent };
+enum class Pass : uint8_t { forward, backward, tangent, tangent_with_outputs };
 
 // One way to run a case.
 struct Setting {
@@ -30,6 +30,9 @@ struct Plan {
 
 // The result points into `setting`.
 Arguments with_setting(Arguments arguments, const Setting& setting);
+
+// Those that the pass takes.
+regard_outputs outputs_of(const Arguments& arguments, Pass pass);
 
 // For the passes that only a plan can run; otherwise empty. Throws the library's error.
 std::optional<PlanHandle> plan_with_tangents(const Arguments& arguments, Pass pass);

@@ -13,6 +13,7 @@ constexpr size_t workspace_guard = guard_bytes + REGARD_WORKSPACE_ALIGNMENT;
 constexpr std::array changing_inputs{Field::rng_state, Field::lengths_q, Field::offsets_q, Field::lengths_kv};
 
 bool written_by(Pass pass, Field field) {
+  if (pass == Pass::tangent_with_outputs) return !is_gradient(field);
   return pass == (is_gradient(field) ? Pass::backward : is_derivative(field) ? Pass::tangent : Pass::forward);
 }
 
@@ -72,8 +73,8 @@ void Resident::launch(Pass pass, const Setting& setting) {
                                    scratch.bytes, setting.threads};
   try {
     if (const auto handle = plan_with_tangents(set, pass))
-      return handle->run(problem, outputs, pass == Pass::backward ? &gradients : nullptr, execution,
-                         &tangents);
+      return handle->run(problem, outputs_of(set, pass), pass == Pass::backward ? &gradients : nullptr,
+                         execution, &tangents);
   } catch (const Error& error) {
     fail(error.status(), error.what());
   }

@@ -46,7 +46,7 @@ class Resident {
   std::vector<std::shared_ptr<std::byte>> allocations_;
   ByField<std::byte*> buffers_;
   Arguments arguments_;
-  std::array<Scratch, 3> scratch_;  // by pass
+  std::array<Scratch, 4> scratch_;  // by pass
 };
 
 // The results that a case has and that this pass writes.

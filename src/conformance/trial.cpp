@@ -74,9 +74,10 @@ class Trial {
       ran = true;
       run_pass(Pass::forward, forward, setting(deterministic));
       if (spec_.has_tangents()) {
-        const Plan tangent = resident_.plan(Pass::tangent, setting(deterministic));
+        const Pass pass = spec_.tangent_writes_outputs ? Pass::tangent_with_outputs : Pass::tangent;
+        const Plan tangent = resident_.plan(pass, setting(deterministic));
         if (!accepted(tangent, "tangent ", deterministic)) continue;
-        run_pass(Pass::tangent, tangent, setting(deterministic));
+        run_pass(pass, tangent, setting(deterministic));
       }
       if (spec_.has_backward() && accepted(backward, "backward ", deterministic))
         run_pass(Pass::backward, backward, setting(deterministic));

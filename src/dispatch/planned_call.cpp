@@ -38,6 +38,20 @@ PlannedCall::PlannedCall(const Description& given) : candidacy_(given) {
   plan_ = choice.backend->plan(candidacy_.call());
   if (candidacy_.call().problem.may_round_to_8_bits && !plan_.rounds_to_8_bits)
     plan_.kernel += ", in 16 bits";
+  if (given.operation == Operation::tangent && candidacy_.call().outputs.out.given() && !plan_.writes_outputs)
+    plan_forward_apart(*choice.backend);
+}
+
+// The two run one after the other, so they share the workspace.
+void PlannedCall::plan_forward_apart(const Backend& backend) {
+  const Description& given = candidacy_.given();
+  forward_ =
+      std::make_unique<const PlannedCall>(Description{Operation::forward, given.problem, given.outputs});
+  Call tangent = candidacy_.call();
+  tangent.outputs = {};
+  plan_ = backend.plan(tangent);
+  plan_.kernel = sentence(forward_->plan_.kernel, "; ", plan_.kernel);
+  plan_.workspace_bytes = std::max(plan_.workspace_bytes, forward_->plan_.workspace_bytes);
 }
 
 bool PlannedCall::is_for(const Description& given) const { return are_alike(candidacy_.given(), given); }
@@ -59,6 +73,13 @@ void PlannedCall::run(const Description& given, const regard_execution& executio
   throw_pending_error(call.device);
   checked.pending = &pending_fault(call.device);
   if (environment_flag("REGARD_LOG")) log();
+  if (forward_) {
+    Call forward = forward_->candidacy_.call();
+    bind({Operation::forward, given.problem, given.outputs}, forward);
+    checked.reuses_work_list = false;
+    forward_->plan_.run(forward, checked);
+    call.outputs = {};
+  }
   plan_.run(call, checked);
 }
 

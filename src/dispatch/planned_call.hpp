@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "dispatch/choose.hpp"
 
@@ -24,12 +25,14 @@ class PlannedCall {
   static constexpr std::array steering_variables{"REGARD_BACKEND", "REGARD_CPU_ISA", "REGARD_EXPERIMENTAL"};
 
   bool is_for(const Description& given) const;
+  void plan_forward_apart(const Backend& backend);
   void log() const;
 
   std::array<std::string, steering_variables.size()> steering_;
   Candidacy candidacy_;
   std::string_view backend_;
   Plan plan_;
+  std::unique_ptr<const PlannedCall> forward_;  // for a tangent whose own kernels do not write its outputs
 };
 
 }  // namespace regard

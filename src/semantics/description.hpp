@@ -34,7 +34,7 @@ constexpr bool has_tangents(Operation operation) {
 constexpr bool is_written(const Argument& argument, Operation operation) {
   if (operation == Operation::forward) return argument.holder == Holder::outputs;
   if (operation == Operation::tangent)
-    return argument.holder == Holder::tangents && primal_of(argument).holder == Holder::outputs;
+    return argument.holder != Holder::gradients && primal_of(argument).holder == Holder::outputs;
   return argument.holder == Holder::gradients && primal_of(argument).holder == Holder::problem;
 }
 

@@ -75,7 +75,9 @@ class TensorReader {
 
     const bool positions = is_given(given_.segment_pos_q) || is_given(given_.segment_pos_kv);
     const bool segments = positions || is_given(given_.segment_ids_q) || is_given(given_.segment_ids_kv);
-    require("out", operation != Operation::tangent);
+    const regard_outputs& outputs = description_.outputs;
+    require("out", operation != Operation::tangent || is_given(outputs.lse) || is_given(outputs.stats) ||
+                       is_given(outputs.max_scores));
     require("stats", has_gradients(operation));
     require("dout", has_gradients(operation));
     require("tout", has_tangents(operation));

@@ -34,6 +34,30 @@ void add_plain_tangents(Catalogue& all) {
   });
 }
 
+void add_tangents_with_outputs(Catalogue& all) {
+  const std::array<Shaper, 4> shapes{[](Case& c) { c.gradients = "qkv"; },
+                                     [](Case& c) {
+                                       c.causal = true;
+                                       c.group = 2;
+                                     },
+                                     [](Case& c) {
+                                       c.sinks = Pattern{};
+                                       c.tangents = "qkvs";
+                                       c.max_scores = true;
+                                     },
+                                     [](Case& c) { pack(c, {70, 0, 131, 5}, {200, 3, 129, 0}, 3, 2); }};
+  for (const Shaper& shape : shapes) {
+    for (const int64_t dim : {64, 128}) {
+      all.add("with-outputs", all_types.at(dim / 128), {all.edge(), all.edge(), dim}, [&](Case& c) {
+        c.tangents = "qkv";
+        c.tangent_writes_outputs = true;
+        c.gradients = "";
+        shape(c);
+      });
+    }
+  }
+}
+
 void add_hard_tangents(Catalogue& all) {
   // A row's scores all move together, which changes no weight.
   all.in_each_dim("large-mean", [](Case& c) {
@@ -77,6 +101,7 @@ void add_tangent_cases(Catalogue& catalogue) {
   add_plain_tangents(catalogue);
   add_hard_tangents(catalogue);
   add_tangent_combinations(catalogue);
+  add_tangents_with_outputs(catalogue);
 }
 
 }  // namespace regard::conformance

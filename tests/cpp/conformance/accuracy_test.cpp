@@ -20,7 +20,7 @@ std::string complaints_about(const Case& spec, Shortcut shortcut) {
 }
 
 TEST(Accuracy, AdmitsACorrectFusedKernel) {
-  // The model knows nothing of bad calls or NaN.
+  // The model knows nothing of bad calls, NaN or score functions.
   const std::vector<Case> cases = matching(standard_cases(), "^(?!.*(/bad-|/nan-|/more-values|function/))");
   for (const Case& spec : within_budget(cases, 3e8)) {
     EXPECT_EQ(complaints_about(spec, Shortcut::none), "") << name_of(spec);
@@ -48,6 +48,27 @@ TEST(Accuracy, CatchesShortcuts) {
   const std::vector<Case> cases = standard_cases();
   for (const auto& [shortcut, pattern] : exposed_by) {
     const Case spec = matching(cases, pattern).at(0);
+    EXPECT_EQ(complaints_about(spec, Shortcut::none), "") << pattern;
+    EXPECT_NE(complaints_about(spec, shortcut), "") << pattern;
+  }
+}
+
+TEST(Accuracy, AdmitsCorrectEightBitKernels) {
+  const char* hard = "^(e4m3|8bit)/(one-key|outlier|peaked|rising|mean-in|whole-range|softcap|sinks)";
+  for (Case spec : matching(standard_cases(), hard)) {
+    spec.sq = 6;  // the model is scalar code
+    EXPECT_EQ(complaints_about(spec, Shortcut::none), "") << name_of(spec);
+  }
+}
+
+TEST(Accuracy, CatchesShortcutsInEightBits) {
+  const std::pair<Shortcut, const char*> exposed_by[] = {{Shortcut::never_promoted, "e4m3/131072-keys"},
+                                                         {Shortcut::never_promoted, "8bit/131072-keys"},
+                                                         {Shortcut::uncentred_keys, "8bit/mean-in-k"}};
+  for (const auto& [shortcut, pattern] : exposed_by) {
+    Case spec = matching(standard_cases(), pattern).at(0);
+    spec.sq = std::min(spec.sq, 1 + 20'000 / spec.skv);  // the model is scalar code
+    spec.dim_v = 16;
     EXPECT_EQ(complaints_about(spec, Shortcut::none), "") << pattern;
     EXPECT_NE(complaints_about(spec, shortcut), "") << pattern;
   }
