@@ -9,6 +9,32 @@
 namespace regard::cli {
 namespace {
 
+struct GpuCode {
+  const char* vendor;
+  const char* architectures;  // with spaces between
+  const char* build_switch;
+};
+
+constexpr GpuCode gpu_code[] = {{"NVIDIA", REGARD_NVIDIA_CODE, "REGARD_TILE_CUDA"},
+                                {"AMD", REGARD_AMD_CODE, "REGARD_TILE_HIP"}};
+
+Json gpu_code_to_json() {
+  Json::Members vendors;
+  for (const GpuCode& code : gpu_code) {
+    std::istringstream words(code.architectures);
+    std::vector<Json> names;
+    for (std::string word; words >> word;) names.emplace_back(word);
+    vendors.emplace_back(code.vendor, Json::array(names));
+  }
+  return Json::object(vendors);
+}
+
+void print_gpu_code(const GpuCode& code) {
+  const std::string none = sentence("none; its build switch is ", code.build_switch);
+  std::printf("Code for %s GPUs: %s\n", code.vendor,
+              *code.architectures != '\0' ? code.architectures : none.c_str());
+}
+
 Json backend_to_json(const regard_backend_info& backend) {
   const std::vector<std::string> variants = conformance::variants_of(backend);
   return Json::object(
@@ -48,10 +74,13 @@ int info(std::span<char*> arguments) {
   if (json) {
     std::vector<Json> items(backends.size());
     std::ranges::transform(backends, items.begin(), backend_to_json);
-    Json::object({{"version", regard_version()}, {"backends", Json::array(items)}}).print();
+    Json::object(
+        {{"version", regard_version()}, {"backends", Json::array(items)}, {"gpu_code", gpu_code_to_json()}})
+        .print();
   } else {
     std::printf("Regard %s\n", regard_version());
     std::ranges::for_each(backends, print_backend);
+    std::ranges::for_each(gpu_code, print_gpu_code);
   }
   return exit_success;
 }

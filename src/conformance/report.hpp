@@ -9,7 +9,7 @@ namespace regard::conformance {
 
 struct Failure {
   std::string target, case_name, kernel, complaint;
-  bool foreign = false;  // another library's fault, which does not fail the check
+  bool foreign = false;  // another library's known fault, which does not fail the check
 
   std::string line() const;
 };

@@ -49,8 +49,15 @@ bool Target::is_named_by(const std::string& text) const {
   return text == name || text == name + ':' || name.starts_with(text + ':');
 }
 
+bool Target::has_known_fault(const Case& spec, const std::string& complaint) const {
+  const bool only_keys = complaint.starts_with("dk[") || complaint.starts_with("dv[");
+  return is_foreign() && spec.kind == "hard/low-scores" && spec.sq == 1 && only_keys &&
+         complaint.find("NaN") != std::string::npos;
+}
+
 bool Target::must_run(const Case& spec, bool deterministic) const {
-  if (is_variant() || is_foreign() || name == "short") return false;
+  if (is_variant() || is_foreign()) return false;
+  if (name == "short") return spec.kind.starts_with("short/");
   if (name != "hopper" && name != "decode") return true;
   // hopper needs NVRTC for a function, and this machine may have none.
   if (spec.has_tangents() || spec.function.given()) return false;

@@ -15,8 +15,10 @@ struct Target {
   bool is_variant() const { return name.find(':') != std::string::npos; }
   // A back end's name covers its variants too, and "name:" is the back end alone.
   bool is_named_by(const std::string& text) const;
-  // Its wrong results are another library's, and do not fail the check.
+  // It runs another library's kernels.
   bool is_foreign() const { return name.starts_with("cudnn"); }
+  // Whether docs/cudnn.md lists this wrong result as that library's, which then does not fail the check.
+  bool has_known_fault(const Case& spec, const std::string& complaint) const;
   // Whether the documented contract forbids it to refuse this case.
   bool must_run(const Case& spec, bool deterministic) const;
 };

@@ -20,12 +20,8 @@ GpuTurn& gpu_turn() {
   return turn;
 }
 
-struct Mismatch : std::runtime_error {
-  using runtime_error::runtime_error;
-};
-
 void insist(const std::string& complaint, std::string_view context = "") {
-  if (!complaint.empty()) throw Mismatch(sentence(context, complaint));
+  if (!complaint.empty()) throw std::runtime_error(sentence(context, complaint));
 }
 
 class Trial {
@@ -46,7 +42,7 @@ class Trial {
     } catch (const std::runtime_error& error) {
       if (!on_host() && gpu_is_lost() && !report_.cut_short) return;  // another trial's doing
       ++tally_.failed;
-      const bool foreign = target_.is_foreign() && dynamic_cast<const Mismatch*>(&error) != nullptr;
+      const bool foreign = target_.has_known_fault(spec_, error.what());
       report_.failures.push_back({target_.name, name_of(spec_), running_, error.what(), foreign});
     }
   }

@@ -21,7 +21,7 @@ constexpr const char* introduction = R"(# What each back end supports
 Each row changes one thing in a call with bfloat16, batch 2, 8 heads, 1,024 tokens and head dim 128. A cell is that back
 end's own answer for forward and backward, with the code of a refusal. The last column is what runs on an H100 when no
 back end is named. Other GPUs run `tile` in place of `hopper`. [serving.md](serving.md#which-calls-it-takes) says
-which calls `decode` takes.
+which calls `decode` takes, and [short.md](short.md#which-calls-it-takes) which go to `short`.
 
 | Call | `cpu` | `tile` | `hopper` | `cudnn` | On an H100 |
 |---|---|---|---|---|---|
@@ -74,6 +74,14 @@ std::vector<Row> rows() {
       {"`mask`", [](Case& c) { c.mask = {"bhqk"}; }},
       {"`bias` `[1, h, sq, skv]`, and its gradient", [](Case& c) { c.bias = {"1hqk"}; }},
       {"`bias` `[b, 1, 1, skv]`, and its gradient", [](Case& c) { c.bias = {"b11k"}; }},
+      {"`relative_bias`, and its gradient", [](Case& c) { c.relative_bias = {"1ht"}; }},
+      {"`block_indices` and `block_masks`", [](Case& c) { c.blocks = {"bh"}; }},
+      {"`score_function`, and the gradient of `score_floats`",
+       [](Case& c) {
+         c.floats = c.skv;
+         const auto gate = c.function("load_float", c.function("key"));
+         c.function("multiply", c.function("score"), gate);
+       }},
       {"`alibi_slopes`", [](Case& c) { c.slopes = conformance::Slopes::by_head; }},
       {"`softcap`", [](Case& c) { c.softcap = 50; }},
       {"`sinks`, and their gradient", [](Case& c) { c.sinks.emplace(); }},
@@ -86,6 +94,8 @@ std::vector<Row> rows() {
        }},
       {"`draft_mask`, which is forward only", [](Case& c) { c.drafts = 8; }},
       {"k and v in e4m3, which is forward only", [](Case& c) { c.e4m3_cache = true; }},
+      {"q, k and v in e4m3, which is forward only", [](Case& c) { c.e4m3_queries = c.e4m3_cache = true; }},
+      {"`precision=\"8bit\"`, which is forward only", [](Case& c) { c.eight_bit_precision = true; }},
       {"latent decode: head dim 576, and 512 for v",
        [](Case& c) {
          c.sq = 1;
@@ -111,6 +121,7 @@ Description description_of(const Case& spec, regard_device device, Operation ope
   given.problem.backend = backend;
   if (spec.has_tangents())
     given.operation = operation == Operation::forward ? Operation::tangent : Operation::second;
+  if (given.operation == Operation::tangent) given.outputs = {};
   if (has_gradients(given.operation)) given.gradients = arguments.gradients;
   given.tangents = arguments.tangents;
   return given;
@@ -130,7 +141,9 @@ std::string answer_of(const NamedBackend& backend, const Description& given) {
   if (verdict.state == REGARD_REFUSED) return sentence("no: ", verdict.code);
   if (verdict.state != REGARD_CHOSEN)
     fail(REGARD_UNSUPPORTED, backend.name, " cannot answer: ", verdict.reason);
-  return PlannedCall(given).plan().copies.empty() ? "yes" : "by a copy";
+  const PlannedCall planned(given);
+  if (candidacy.call().problem.may_round_to_8_bits && !planned.plan().rounds_to_8_bits) return "in 16 bits";
+  return planned.plan().copies.empty() ? "yes" : "by a copy";
 }
 
 template <class Ask>

@@ -15,6 +15,7 @@ std::vector<Case> standard_cases(uint64_t seed) {
   add_plain_cases(catalogue);
   add_option_cases(catalogue);
   add_decode_cases(catalogue);
+  add_short_cases(catalogue);
   add_step_cases(catalogue);
   add_cache_cases(catalogue);
   add_tangent_cases(catalogue);

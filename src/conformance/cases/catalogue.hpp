@@ -69,6 +69,7 @@ void add_option_cases(Catalogue& catalogue);
 void add_hard_cases(Catalogue& catalogue);
 void add_padding_cases(Catalogue& catalogue);
 void add_decode_cases(Catalogue& catalogue);
+void add_short_cases(Catalogue& catalogue);
 void add_step_cases(Catalogue& catalogue);
 void add_cache_cases(Catalogue& catalogue);
 void add_tangent_cases(Catalogue& catalogue);
