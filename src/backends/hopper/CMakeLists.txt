@@ -15,15 +15,12 @@ function(regard_hopper_part name)
 endfunction()
 
 regard_hopper_part(regard_hopper
-  choice.cpp estimates.cpp hopper.cpp launch.cpp passes.cpp work_list.cpp
-  small/finish.cu small/work_list.cu
+  choice.cpp estimates.cpp hopper.cpp launch.cpp needs.cpp passes.cpp work_list.cpp
+  small/finish.cu small/work_list.cu tangents/launch.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 
 # Some kernels of other back ends need the same instructions.
 regard_hopper_part(regard_decode_latent ../decode/latent.cu)
-if(REGARD_WITH_TILE_CUDA)
-  regard_hopper_part(regard_tile_warpgroups ../tile/kernels/warpgroups.cu)
-endif()
 
 set(elements BFloat16)
 if(NOT REGARD_HOPPER_TUNING)

@@ -10,6 +10,7 @@
 #include "backends/hopper/cursor.cuh"
 #include "backends/hopper/derivative.cuh"
 #include "backends/hopper/fused_dq.cuh"
+#include "backends/hopper/line_gradients.cuh"
 
 namespace regard::hopper {
 
@@ -126,6 +127,8 @@ class Backward {
     if constexpr (T.makes_ds()) pin_all(dqk_, ds);
     release_late(n);
     if constexpr (T.fused()) dq_.end_step(dq, n, flags.first());
+    if (derivative_.extras().has(Extras::line_gradients))
+      add_line_gradients<Element, T>(params_, shared_.steps[n], consumer_, derivative_.extras(), ds);
   }
 
   REGARD_SM90 void look_ahead(uint32_t n, StepFlags flags) {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <charconv>
+#include <tuple>
 
 #include "backends/hopper/estimates.hpp"
+#include "backends/hopper/needs.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -24,10 +26,6 @@ const Tiling* end_of_purpose(const Tiling& first) {
                       [&](const Tiling& row) { return !same_purpose(first, row); });
 }
 
-Family family_for(const Call& call) {
-  return features_of(Family::plain).includes(call.features) ? Family::plain : Family::general;
-}
-
 int candidate_in(std::string_view variant) {
   int number = 0;
   std::from_chars(variant.data() + lesser(variant.find_first_of("123456789"), variant.size()),
@@ -35,21 +33,24 @@ int candidate_in(std::string_view variant) {
   return number;
 }
 
-// The smallest that fits, since the table is in order of size.
+// The smallest that takes the call, and of those the first of the simplest family.
 const Tiling* find_tiling(const Call& call, Job job) {
-  const Problem& problem = call.problem;
-  const Family family = family_for(call);
-  const Tiling* first = std::ranges::find_if(tilings, [&](const Tiling& tiling) {
-    return tiling.job == job && tiling.family == family && tiling.dim >= problem.dim &&
-           tiling.dim_v >= problem.dim_v;
-  });
-  if (first == std::end(tilings)) return nullptr;
-  return first + lesser<ptrdiff_t>(candidate_in(call.variant), end_of_purpose(*first) - first - 1);
+  const auto rank = [](const Tiling& row) { return std::tuple(row.dim, row.dim_v, row.family); };
+  const Tiling* best = nullptr;
+  for (const Tiling& row : tilings) {
+    if (row.job == job && (best == nullptr || rank(row) < rank(*best)) && takes(row, call)) best = &row;
+  }
+  if (best == nullptr) return nullptr;
+  const Tiling* named =
+      best + lesser<ptrdiff_t>(candidate_in(call.variant), end_of_purpose(*best) - best - 1);
+  return takes(*named, call) ? named : best;
 }
 
-const Tiling* find_alternate(const Tiling& usual) {
-  const Tiling* found = std::find_if(end_of_purpose(usual), std::end(tilings),
-                                     [&](const Tiling& row) { return same_purpose(usual, row); });
+const Tiling* find_alternate(const Call& call, const Tiling* usual) {
+  if (usual == nullptr) return nullptr;
+  const Tiling* found = std::find_if(end_of_purpose(*usual), std::end(tilings), [&](const Tiling& row) {
+    return same_purpose(*usual, row) && takes(row, call);
+  });
   return found != std::end(tilings) ? found : nullptr;
 }
 
@@ -58,7 +59,7 @@ const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
   constexpr double alternate_speed = 0.92;
   const Problem& problem = call.problem;
   const Tiling* usual = find_tiling(call, Job::forward);
-  const Tiling* alternate = find_alternate(*usual);
+  const Tiling* alternate = find_alternate(call, usual);
   if (call.variant == alternate_variant) return alternate;
   // With `deterministic`, a sequence's bits must not depend on the size of its batch.
   if (alternate == nullptr || !call.variant.empty() || problem.deterministic || problem.queries.ragged() ||
@@ -71,10 +72,16 @@ const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
              : usual;
 }
 
+bool sums_key_bias(const Call& call, const Tiling* of_keys) {
+  return of_keys != nullptr && has_key_bias_gradient(call) &&
+         extras_for(call, *of_keys).has(Extras::key_bias);
+}
+
 bool can_fuse(const Call& call) {
   const Gradients& wanted = call.gradients;
+  const Tiling* fused = find_tiling(call, Job::dqdkdv);
   return !call.problem.deterministic && wanted.dq.given() && (wanted.dk.given() || wanted.dv.given()) &&
-         !wanted.dbias.given() && find_tiling(call, Job::dqdkdv) != nullptr;
+         fused != nullptr && (!wanted.dbias.given() || sums_key_bias(call, fused));
 }
 
 // From where zeroing and rounding the sum costs less than the work that it saves, as measured on an H100.
@@ -82,7 +89,10 @@ int64_t least_keys_to_fuse(const Call& call) {
   const Problem& problem = call.problem;
   const int32_t dim = greater(problem.dim, problem.dim_v);
   // Here the arithmetic on scores costs the most, and fusing halves it.
-  if (problem.dropout.active || (dim <= 64 && family_for(call) == Family::general)) return 384;
+  if (problem.dropout.active || problem.score_function.given() ||
+      (dim <= 64 && !features_of(Family::plain).includes(call.features)))
+    return 384;
+  if (problem.blocks.given()) return 768;  // the fastest dq kernels cannot take it
   if (dim <= 64) return 1024;
   return dim <= 96 ? 3072 : 1536;  // dq is summed 128 wide either way
 }
@@ -110,20 +120,11 @@ std::vector<std::string> variant_names() {
   return names;
 }
 
-Features features_of(Family family) {
-  using enum Feature;
-  constexpr Features plain{forward, backward,     float16,      bfloat16,      sinks,     lengths,
-                           packing, segments,     pages,        causal,        window,    determinism,
-                           shift,   partial_keys, lse_gradient, sink_gradient, max_scores};
-  if (family == Family::plain) return plain;
-  return plain | Features{scattered_segments, extreme_scale, mask, bias, alibi, softcap, dropout, drafts,
-                          bias_gradient,      e4m3_cache};
-}
-
 std::optional<Refusal> check_variant(const Call& call) {
   if (call.variant == alternate_variant &&
-      (call.operation != Operation::forward || find_alternate(*find_tiling(call, Job::forward)) == nullptr)) {
-    return refuse("variant", "only some plain forward kernels have an alternate");
+      (call.operation != Operation::forward ||
+       find_alternate(call, find_tiling(call, Job::forward)) == nullptr)) {
+    return refuse("variant", "only some forward kernels have an alternate");
   }
   if (call.operation == Operation::forward || !call.variant.starts_with(fused_variant) || can_fuse(call))
     return {};
@@ -132,29 +133,40 @@ std::optional<Refusal> check_variant(const Call& call) {
       "the fused backward needs dq with dk or dv, head dims up to 128, no dbias and no determinism");
 }
 
-Choice choose_kernels(const Call& call, int32_t multiprocessors) {
-  if (call.operation == Operation::forward) return {.of_queries = choose_forward(call, multiprocessors)};
-  if (call.variant.starts_with(fused_variant) ||
-      (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
-    return {.of_keys = find_tiling(call, Job::dqdkdv)};
-  }
-  const Gradients& wanted = call.gradients;
+std::optional<Choice> choose_kernels(const Call& call, int32_t multiprocessors) {
   Choice choice;
-  if (wanted.dq.given() || wanted.dbias.given()) choice.of_queries = find_tiling(call, Job::dq);
-  if (wanted.dk.given() || wanted.dv.given()) choice.of_keys = find_tiling(call, Job::dkdv);
-  if (choice.of_keys == nullptr && wanted.dk.given()) choice.of_keys = find_tiling(call, Job::dk);
-  if (wanted.dv.given() && (choice.of_keys == nullptr || !choice.of_keys->makes_dv()))
-    choice.of_values = find_tiling(call, Job::dv);
-  return choice;
+  bool complete = true;
+  const auto require = [&](const Tiling* tiling) {
+    complete &= tiling != nullptr;
+    return tiling;
+  };
+  const Gradients& wanted = call.gradients;
+  if (call.operation == Operation::forward) {
+    choice.of_queries = require(choose_forward(call, multiprocessors));
+  } else if (call.variant.starts_with(fused_variant) ||
+             (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
+    choice.of_keys = require(find_tiling(call, Job::dqdkdv));
+  } else {
+    const bool needs_ds = wanted.dk.given() || wanted.drelative_bias.given() || wanted.dscore_floats.given();
+    if (needs_ds || wanted.dv.given()) choice.of_keys = find_tiling(call, Job::dkdv);
+    if (choice.of_keys == nullptr && needs_ds) choice.of_keys = require(find_tiling(call, Job::dk));
+    if (wanted.dv.given() && (choice.of_keys == nullptr || !choice.of_keys->makes_dv()))
+      choice.of_values = require(find_tiling(call, Job::dv));
+    if (wanted.dq.given() || (wanted.dbias.given() && !sums_key_bias(call, choice.of_keys)))
+      choice.of_queries = require(find_tiling(call, Job::dq));
+  }
+  choice.sums_key_bias = sums_key_bias(call, choice.of_keys);
+  return complete ? std::optional(choice) : std::nullopt;
 }
 
 std::string describe(const Choice& choice) {
   constexpr const char* jobs[] = {"forward", "dq", "dkdv", "dk", "dv", "dqdkdv"};
+  constexpr const char* families[] = {"plain", "lean", "general"};
   std::string text;
   for (const Tiling* tiling : {choice.of_queries, choice.of_keys, choice.of_values}) {
     if (tiling == nullptr) continue;
-    text += sentence(text.empty() ? "" : " + ", jobs[static_cast<int>(tiling->job)],
-                     tiling->general() ? " general d" : " plain d", tiling->dim, "/", tiling->dim_v, " ",
+    text += sentence(text.empty() ? "" : " + ", jobs[static_cast<int>(tiling->job)], ' ',
+                     families[static_cast<int>(tiling->family)], " d", tiling->dim, "/", tiling->dim_v, " ",
                      tiling->rows(), "x", tiling->columns);
   }
   return text.empty() ? "row sums only" : text;

@@ -4,6 +4,7 @@
 #include "arch/cuda/sm90/wgmma.cuh"
 #include "backends/hopper/dropout.cuh"
 #include "backends/hopper/hiding.cuh"
+#include "backends/hopper/score_function.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/terms.cuh"
 
@@ -25,12 +26,12 @@ class Derivative {
     terms_.begin_item(params_, shared_, shared_.steps[n], consumer_, own);
   }
   REGARD_SM90 void skip(uint32_t n) const { changes_.skip(n, extras_); }
-  REGARD_SM90 Extras extras() const { return extras_; }
+  REGARD_SM90 ExtrasOf<T> extras() const { return extras_; }
 
   // What needs neither product.
   REGARD_SM90 void begin_step(uint32_t n) {
     terms_.begin_step(shared_, n);
-    if constexpr (!T.general() && !T.has(folded)) fetch(0);
+    if constexpr (T.plain() && !T.has(folded)) fetch(0);
   }
 
   // To be called as the last part of each product.
@@ -53,7 +54,8 @@ class Derivative {
       if (subtracts_early()) subtract_deltas(scores, dp);
     }
     changes_.add_terms(scores, n, extras_);
-    if constexpr (T.general()) fetch(0);
+    if constexpr (T.has_function()) apply_function(scores, dp, n, masked);
+    if constexpr (!T.plain() && !T.has(folded)) fetch(0);
     if (masked) [[unlikely]] {
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
@@ -100,6 +102,22 @@ class Derivative {
     if constexpr (T.makes_ds()) deltas_ = terms_.deltas(slice);
   }
 
+  REGARD_SM90 void apply_function(Tile& scores, Tile& dp, uint32_t n, bool masked) const {
+    const Step& step = shared_.steps[n];
+    TileFunction<T> function(params_, step, consumer_);
+    if constexpr (!T.makes_ds()) {
+      function.apply(scores);
+    } else {
+      if (masked) Hiding<T>(params_, step, consumer_).apply(dp, 0);
+      function.apply(scores, dp, [&](float score, int i) {
+        if (terms_.huge()) [[unlikely]] {
+          score -= QueryTermSource(params_, step, step.other).stats(lane_column() + column_of(i)).max;
+        }
+        return fast_exp2(fmaf(score, log2_e, -terms_.offsets(i / 8)[i]));
+      });
+    }
+  }
+
   REGARD_SM90 void subtract_maxima(Tile& scores, uint32_t n) {
     keep_branch(n);
     each_query(scores, n, [&](float& x, QueryTerms query) {
@@ -124,7 +142,9 @@ class Derivative {
     });
   }
 
-  REGARD_SM90 bool subtracts_early() const { return extras_.has(Extras::dropout | Extras::cap_slope); }
+  REGARD_SM90 bool subtracts_early() const {
+    return T.has_function() || extras_.has(Extras::dropout | Extras::cap_slope);
+  }
 
   // The cap's slope goes into dp before a bias overwrites the tanh: there are no registers to keep it in.
   REGARD_SM90 void subtract_deltas(const Tile& tanh, Tile& dp) const {
@@ -143,7 +163,7 @@ class Derivative {
   Consumer consumer_;
   ScoreChanges<Element, T> changes_;
   TermReader<Element, T> terms_;
-  Extras extras_;
+  ExtrasOf<T> extras_;
   KeptBits<T> kept_;
 
   float factor_ = 0;

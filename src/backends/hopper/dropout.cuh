@@ -10,7 +10,7 @@ template <Tiling T>
 class KeptBits {
  public:
   REGARD_SM90 void draw(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer,
-                        Extras extras) {
+                        ExtrasOf<T> extras) {
     if (!extras.has(Extras::dropout_off_grid)) {
       draw_cells(dropout, key, step, consumer);
     } else {

@@ -28,7 +28,8 @@ int32_t packed_heads(const Problem& problem, const View& out, const Tiling& tili
   constexpr int32_t rows = 64;
   constexpr int32_t most_spare_rows = 4;
   const bool has_rows_of_one_head = problem.mask.given() || problem.bias.given() || problem.slopes.given() ||
-                                    problem.dropout.active || problem.segmented();
+                                    problem.dropout.active || problem.segmented() || problem.blocks.given() ||
+                                    problem.relative_bias.given() || problem.score_function.given();
   if (tiling.job != Job::forward || has_rows_of_one_head || problem.q.head_stride <= 0 ||
       out.head_stride <= 0)
     return 1;
@@ -41,7 +42,9 @@ int32_t packed_heads(const Problem& problem, const View& out, const Tiling& tili
 int64_t keys_seen(const Problem& problem) {
   const int64_t keys =
       lesser<int64_t>(typical_length(problem.keys, problem.batch), problem.segmented() ? 2048 : INT32_MAX);
-  return lesser(problem.band.left + problem.band.right, problem.band.bounded() ? keys / 2 : keys);
+  const int64_t listed = problem.blocks.given() ? int64_t{problem.blocks.width} * sparse_block_tokens : keys;
+  return lesser(lesser(problem.band.left + problem.band.right, listed),
+                problem.band.bounded() ? keys / 2 : keys);
 }
 
 double forward_time(const Problem& problem, const View& out, const Tiling& tiling, int32_t multiprocessors) {

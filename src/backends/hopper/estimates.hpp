@@ -9,7 +9,7 @@ namespace regard::hopper {
 // Where it may not, every item is as long as any other.
 inline bool may_hide_pairs(const Problem& problem) {
   return problem.band.bounded() || problem.queries.ragged() || problem.keys.ragged() ||
-         problem.mask.given() || problem.segmented();
+         problem.mask.given() || problem.blocks.given() || problem.segmented();
 }
 
 inline int64_t typical_length(const Side& side, int32_t batch) {

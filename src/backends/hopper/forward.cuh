@@ -8,6 +8,8 @@
 #include "backends/hopper/cursor.cuh"
 #include "backends/hopper/dropout.cuh"
 #include "backends/hopper/hiding.cuh"
+#include "backends/hopper/row_results.cuh"
+#include "backends/hopper/score_function.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/softmax.cuh"
 #include "semantics/softmax.hpp"
@@ -50,6 +52,7 @@ class Forward {
   REGARD_SM90 void begin_item() {
     softmax_ = {};
     out_.clear();
+    if constexpr (descales_by_unit<T>) unit_ = shared_.steps[cursor_.number()].unit;
     shared_.own_ring.wait(own_);
   }
 
@@ -105,18 +108,25 @@ class Forward {
   }
 
   REGARD_SM90 void change(Scores& scores, uint32_t n, StepFlags flags) {
-    if (extras_.has(~Extras::dropout)) {
-      if (extras_.has(Extras::k_descale)) {
-        const float descale = descale_in(params_.problem.k_descale, shared_.steps[n]);
-        scores.each([&](float& x, int) { x *= descale; });
+    if constexpr (T.has_function()) TileFunction<T>(params_, shared_.steps[n], consumer_).apply(scores);
+    if (extras_.has(~(Extras::dropout | Extras::dropout_off_grid))) {
+      if (extras_.has(Extras::k_descale)) [[unlikely]] {
+        multiply(scores, descale_in(params_.problem.k_descale, shared_.steps[n]));
       }
       changes_.cap(scores, extras_);
       changes_.add_terms(scores, n, extras_);
     }
     if (flags.masked(consumer_.group)) [[unlikely]] {
+      if (descales_by_unit<T> && params_.problem.k_descale.given() && unit_ == params_.units.last)
+        multiply(scores, descale_in(params_.problem.k_descale, shared_.steps[n]));
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
     }
-    softmax_.admit(scores, params_.units.last, wants_max(), out_, flags.first());
+    softmax_.admit(scores, unit(), wants_max(), out_, flags.first());
+  }
+
+  REGARD_SM90 void multiply(Scores& scores, float factor) const {
+    keep_branch(cursor_.number());
+    scores.each([&](float& x, int) { x *= factor; });
   }
 
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
@@ -156,13 +166,14 @@ class Forward {
         start_slice(out_, weights, values, slice);
       }
       if (beat >= 1 && beat <= Scores::slices) softmax_.make_weights(scores, beat - 1);
-      if (beat < Scores::slices) softmax_.make_exponents(scores, beat, params_.units.last);
+      if (beat < Scores::slices) softmax_.make_exponents(scores, beat, unit());
       if (T.has(paced) && beat >= 1 && beat < Scores::slices) keep_order();
     });
     commit_products();
     cursor_.look_for_next_tile();
   }
 
+  REGARD_SM90 float unit() const { return descales_by_unit<T> ? unit_ : params_.units.last; }
   REGARD_SM90 bool wants_max() const { return params_.outputs.max_scores.given(); }
 
   REGARD_SM90 static float descale_in(const View& descale, const Step& step) {
@@ -171,16 +182,18 @@ class Forward {
 
   REGARD_SM90 void finish(const Step& step) {
     const Problem& problem = params_.problem;
-    const float common = T.general() ? problem.dropout.keep_scale * descale_in(problem.v_descale, step) : 1;
+    const float common = (T.plain() ? 1 : problem.dropout.keep_scale) * descale_in(problem.v_descale, step);
     float scale[2] = {common, common};
-    if (wants_max()) unrolled<2>([&](int half) { scale[half] *= softmax_.settle(half, params_.units.last); });
+    if (wants_max()) unrolled<2>([&](int half) { scale[half] *= softmax_.settle(half, unit()); });
     if (step.buffer >= 0) [[unlikely]] {
       return store_part(step, scale);
     }
+    float sinks[2] = {-infinity, -infinity};
+    if (problem.sinks.given())
+      unrolled<2>([&](int half) { sinks[half] = sink_of(step, own_row<T>(params_, consumer_, half)); });
     FinishedRow<float> rows[2];
     unrolled<2>([&](int half) {
-      rows[half] =
-          finish_row<FastMath>(softmax_.total(half), sink_of(step, own_row<T>(params_, consumer_, half)));
+      rows[half] = finish_row<FastMath>(softmax_.total(half), sinks[half]);
       scale[half] *= rows[half].factor;
     });
     if constexpr (T.stages_results()) {
@@ -194,7 +207,9 @@ class Forward {
     // Of a row's four lanes, two take one row each.
     const int half = lane() % 2;
     const OwnRow row = own_row<T>(params_, consumer_, half);
-    if (lane() % 4 < 2 && row.token < step.own.count) store_stats(half == 0 ? rows[0] : rows[1], step, row);
+    if (lane() % 4 < 2 && row.token < step.own.count)
+      store_row_results(params_.outputs, half == 0 ? rows[0] : rows[1], step.batch, step.head + row.head,
+                        step.own.row + row.token);
   }
 
   REGARD_SM90 void store_part(const Step& step, const float (&scale)[2]) {
@@ -219,24 +234,10 @@ class Forward {
 
   REGARD_SM90 float sink_of(const Step& step, OwnRow row) const {
     const Problem& problem = params_.problem;
-    if (!problem.sinks.given()) return -infinity;
     const bool padding =
         problem.segmented() &&
         own_token<T>(params_, step.batch, step.own.begin + row.token).segment == SegmentToken::padding;
     return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step.batch, step.head + row.head));
-  }
-
-  REGARD_SM90 void store_stats(FinishedRow<float> finished, const Step& step, OwnRow row) const {
-    const View& lse = params_.outputs.lse;
-    const View& max_scores = params_.outputs.max_scores;
-    const View& saved = params_.outputs.stats;
-    if (lse.given()) *lse.at<float>(offset_in(lse, step, row)) = finished.lse;
-    if (max_scores.given()) *max_scores.at<float>(offset_in(max_scores, step, row)) = finished.max_score;
-    if (saved.given()) {
-      float* pair = saved.at<float>(offset_in(saved, step, row));
-      pair[0] = finished.stats.max;
-      pair[saved.column_stride] = finished.stats.sum;
-    }
   }
 
   const Params& params_;
@@ -245,9 +246,10 @@ class Forward {
   StepCursor<T> cursor_;
   ScoreChanges<Element, T> changes_;
   PingPong<T.groups, T.has(ping_pong)> ping_pong_;
-  Extras extras_;
+  ExtrasOf<T> extras_;
 
   uint32_t own_;  // this group's current use of the own ring
+  float unit_ = 0;
   bool values_landed_ = false;
   RunningSoftmax softmax_;
 

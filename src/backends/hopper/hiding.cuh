@@ -30,8 +30,13 @@ class Hiding {
     unrolled<2>([&](int half) {
       const int row = own_row<T>(params, consumer, half).token;
       visible_[half] = by_interval(params, step, row);
-      if constexpr (T.general()) {
+      if constexpr (T.takes_blocks()) {
+        if (step.block_mask >= 0) visible_[half] &= by_block_mask(params, step, row);
+      }
+      if constexpr (T.takes_masks()) {
         if (params.problem.mask.given()) visible_[half] &= by_mask(params, step, row);
+      }
+      if constexpr (T.general()) {
         if (params.visibility.queries.blocks != nullptr) visible_[half] &= by_segments(params, step, row);
       }
       if constexpr (takes_drafts<T>) {
@@ -40,11 +45,11 @@ class Hiding {
     });
   }
 
-  REGARD_SM90 void apply(Fragment<T.columns>& scores) const {
+  REGARD_SM90 void apply(Fragment<T.columns>& scores, float hidden = -infinity) const {
     // Row by row, so that one instruction can turn a byte of bits into predicates.
     unrolled<2>([&](int half) {
       scores.each([&](float& x, int i) {
-        if (half_of(i) == half) x = (visible_[half] >> bit_of(i) & 1) != 0 ? x : -infinity;
+        if (half_of(i) == half) x = (visible_[half] >> bit_of(i) & 1) != 0 ? x : hidden;
       });
     });
   }
@@ -63,8 +68,21 @@ class Hiding {
            ~bits_before<T.columns>(clamped(sees.begin, 0, count));
   }
 
+  // From the bits of the tile's nth 32 columns. The product gathers the lane's two of each byte in the top
+  // byte.
+  REGARD_SM90 static Bits lane_bits(uint32_t word, int n) {
+    return Bits{(word >> lane_column() & 0x03030303U) * 0x01041040U >> 24} << 8 * n;
+  }
+
+  REGARD_SM90 static Bits by_block_mask(const Params& params, const Step& step, int row) {
+    const gpu::PackedBlockMask& mask = block_lists<T>(params).masks[step.block_mask];
+    const uint32_t first = static_cast<uint32_t>(step.other.begin) % sparse_block_tokens / 32;
+    Bits bits = 0;
+    unrolled<T.columns / 32>([&](int n) { bits |= lane_bits(__ldg(&mask.words[first + n][row]), n); });
+    return bits;
+  }
+
   REGARD_SM90 static Bits by_mask(const Params& params, const Step& step, int row) {
-    static_assert(!T.general() || T.columns % 32 == 0);
     const View& words =
         T.owns_queries() ? params.visibility.mask_bits_by_query : params.visibility.mask_bits_by_key;
     Bits bits = 0;
@@ -72,8 +90,7 @@ class Hiding {
       if (row >= step.own.count || 32 * word >= step.other.count) return;
       const uint32_t all = *words.at<uint32_t>(
           words.offset(step.batch, step.head, step.other.begin / 32 + word, step.own.begin + row));
-      // The product gathers the lane's two bits of each byte in the top byte.
-      bits |= Bits{(all >> lane_column() & 0x03030303U) * 0x01041040U >> 24} << 8 * word;
+      bits |= lane_bits(all, word);
     });
     return bits;
   }

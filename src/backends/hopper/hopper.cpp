@@ -4,7 +4,9 @@
 #include "backends/decode/widening.hpp"
 #include "backends/gpu/plan.hpp"
 #include "backends/gpu/support_by_device.hpp"
+#include "backends/hopper/needs.hpp"
 #include "backends/hopper/passes.hpp"
+#include "backends/hopper/tangents/launch.hpp"
 #include "semantics/views.hpp"
 
 namespace regard::hopper {
@@ -38,6 +40,18 @@ bool gains_by_aligned_bias(const Call& call) {
          int64_t{stored.batch} * stored.heads < int64_t{problem.batch} * problem.heads;
 }
 
+gpu::Copies copies_for(const Call& call) {
+  return gpu::choose_copies(call, is_addressable, gains_by_aligned_bias(call));
+}
+
+std::optional<Refusal> check_tangents(const Call& call) {
+  if (!call.variant.empty()) return refuse("variant", "it has none for ", name_of(call.operation));
+  if (!tangents::features().includes(call.features))
+    return refuse("option", "in ", name_of(call.operation),
+                  " it takes only causal, window, lengths, packing and sinks");
+  return gpu::check_head_dims(call.problem, tangents::largest_dim);
+}
+
 std::optional<Refusal> check_size(const Problem& problem) {
   for (const Side* side : {&problem.queries, &problem.keys}) {
     const double tiles =
@@ -53,21 +67,36 @@ std::optional<Refusal> check_size(const Problem& problem) {
 class Hopper final : public Backend {
  public:
   const DeviceSupport& support(int device_index) const override { return support_[device_index]; }
-  Features features() const override { return features_of(Family::general); }
+  Features features() const override { return features_of(Family::general) | tangents::features(); }
 
   std::optional<Refusal> check(const Call& call) const override {
     if (auto refusal = gpu::check_head_dims(call.problem, largest_dim)) return refusal;
     if (auto refusal = gpu::check_alignment(call, is_addressable)) return refusal;
     if (auto refusal = check_size(call.problem)) return refusal;
+    if (has_tangents(call.operation)) return check_tangents(call);
+    if (call.problem.score_function.given() && !gpu::cuda_platform.can_compile(call.device.index))
+      return refuse("option", "it needs NVRTC for a score_function");
     if (call.problem.has_e4m3_cache()) {
       if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;
     }
-    return check_variant(call);
+    const Call copied = gpu::with_copies(call, copies_for(call));
+    if (auto refusal = check_variant(copied)) return refusal;
+    if (choose_kernels(copied, 1)) return {};
+    return refuse("option", "it has no kernel for ",
+                  call.problem.score_function.given() ? "score_function" : "relative_bias",
+                  " with these head dims and other terms of the score");
   }
 
   Plan plan(const Call& call) const override {
     const arch::DeviceLimits limits = cuda::limits_of(call.device.index);
-    const Choice choice = choose_kernels(call, limits.multiprocessors);
+    gpu::Copies copies = copies_for(call);
+    if (has_tangents(call.operation)) {
+      Plan plan = gpu::make_plan(gpu::cuda_platform, call, tangents::kernel_names(call), std::move(copies),
+                                 tangents::launch_kernels);
+      plan.writes_outputs = true;
+      return plan;
+    }
+    const Choice choice = choose_kernels(gpu::with_copies(call, copies), limits.multiprocessors).value();
     const auto queue = call.operation == Operation::forward ? launch_forward : launch_backward;
     std::string name = describe(choice);
     gpu::Kernels kernels = [=](const gpu::Context& context) { queue(context, choice); };
@@ -75,9 +104,7 @@ class Hopper final : public Backend {
       name += " + " + decode::kernel_name(call.problem);
       kernels = decode::plan_widening(call.problem, limits, std::move(kernels));
     }
-    return gpu::make_plan(gpu::cuda_platform, call, std::move(name),
-                          gpu::choose_copies(call, is_addressable, gains_by_aligned_bias(call)),
-                          std::move(kernels));
+    return gpu::make_plan(gpu::cuda_platform, call, std::move(name), std::move(copies), std::move(kernels));
   }
 
  private:

@@ -9,15 +9,16 @@ namespace regard::hopper {
 namespace {
 
 template <class Element, int Row>
-void instance(arch::Launcher& launcher, int32_t blocks, const Params& params) {
-  constexpr int shared_bytes = sizeof(Shared<tilings[Row]>);
-  static_assert(shared_bytes <= 227 * 1024, "this tiling needs too much shared memory");
-  launch<attend<Element, Row>>(launcher, {blocks, tilings[Row].threads() / warp_size, shared_bytes}, params);
+void instance(arch::Launcher& launcher, const arch::Grid& grid, const Params& params) {
+  static_assert(sizeof(Shared<tilings[Row]>) <= most_shared_bytes,
+                "this tiling needs too much shared memory");
+  launch<attend<Element, Row>>(launcher, grid, params);
 }
 
 template <class Element, int Object, int... Nth>
 Instance nth_instance(int nth, std::integer_sequence<int, Nth...> /*all*/) {
-  static constexpr Instance all[] = {instance<Element, Nth * objects + Object>...};
+  static constexpr Instance all[] = {
+      {instance<Element, Nth * objects + Object>, sizeof(Shared<tilings[Nth * objects + Object]>)}...};
   return all[nth];
 }
 

@@ -6,8 +6,10 @@
 
 namespace regard::hopper {
 
-// Launches one of them.
-using Instance = void (*)(arch::Launcher& launcher, int32_t blocks, const Params& params);
+struct Instance {
+  void (*launch)(arch::Launcher& launcher, const arch::Grid& grid, const Params& params);
+  int shared_bytes;
+};
 
 // The rows are dealt out to this many object files for each type, to compile side by side.
 inline constexpr int objects = 4;

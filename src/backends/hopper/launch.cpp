@@ -2,8 +2,10 @@
 
 #include <numeric>
 
-#include "backends/hopper/choice.hpp"
+#include "backends/gpu/clear_kernel.hpp"
+#include "backends/gpu/score_source.hpp"
 #include "backends/hopper/instances.hpp"
+#include "backends/hopper/needs.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -34,6 +36,19 @@ Instance instance_of(const Tiling& tiling, DType dtype) {
   fail(REGARD_UNSUPPORTED, "this build of hopper has no kernels for ", name_of(dtype));
 }
 
+std::string source_with_function(const Tiling& tiling, const Params& params) {
+  return sentence(
+      gpu::source_of(params.problem.score_function),
+      "#include \"backends/hopper/kernel.cuh\"\n"
+      "using namespace regard::hopper;\n"
+      "constexpr Tiling tiling = tilings[",
+      &tiling - tilings, "].with(Function::", params.term_gradients.floats.wanted() ? "learned" : "applied",
+      ");\n"
+      "extern \"C\" __global__ void __launch_bounds__(tiling.threads(), 1)\n"
+      "attend_with_function(const __grid_constant__ Params params) { run_block<regard::",
+      params.problem.q.dtype == DType::float16 ? "Float16" : "BFloat16", ", tiling>(params); }\n");
+}
+
 }  // namespace
 
 KernelLaunch::KernelLaunch(const gpu::Context& context, const gpu::VisibilitySummary& visibility,
@@ -54,26 +69,10 @@ KernelLaunch::KernelLaunch(const gpu::Context& context, const gpu::VisibilitySum
 
 void KernelLaunch::choose_extras() {
   const Problem& problem = params_.problem;
-  const bool capped = problem.softcap != 0;
-  const bool floats = problem.bias.dtype == DType::float32;
-  const bool mapped = tiling_.bias_stages > 0 && other_.max_length > 0 &&
-                      problem.keys.max_length < INT32_MAX / 4 &&
-                      sm90::is_mappable(sm90::as_16_bits(problem.bias));
-  Extras& extras = params_.extras;
-  extras.set(Extras::cap | Extras::cap_slope, capped);
-  // The hardware's tanh errs by 2^-11 of a score. That is within the scores' own rounding, unless they are so
-  // large, or lie beside so large a term, that they are held to float32's.
-  extras.set(Extras::precise_cap,
-             capped && (problem.softcap >= 64 || problem.bias.given() || problem.slopes.given()));
-  extras.set(Extras::scale, !capped && context_.call.features.has(Feature::extreme_scale));
-  extras.set(floats ? Extras::mapped_float_bias : Extras::mapped_bias, mapped);
-  extras.set(Extras::strided_bias, problem.bias.given() && !mapped);
-  extras.set(problem.segmented() ? Extras::alibi_in_segments : Extras::alibi, problem.slopes.given());
-  extras.set(Extras::k_descale, problem.k_descale.given());
-  extras.set(Extras::dropout, problem.dropout.active);
-  extras.set(Extras::dropout_off_grid,
-             (problem.dropout.origin_query | problem.dropout.origin_key) % 16 != 0 && problem.dropout.active);
-  params_.units = ScoreUnits::deferred(problem, extras.has(Extras::scale));
+  params_.extras = extras_for(context_.call, tiling_);
+  params_.units =
+      ScoreUnits::deferred(problem, params_.extras.has(Extras::scale) || problem.score_function.given());
+  if (problem.relative_bias.given()) params_.units.last = 1;
 }
 
 void KernelLaunch::schedule(int32_t parts) {
@@ -106,7 +105,7 @@ void KernelLaunch::list_work() {
                   .group_tokens = Divisor(schedule.group_tokens),
                   .tile_tokens = Divisor(tiling_.groups * schedule.group_tokens),
                   .columns = Divisor(tiling_.columns)};
-  if (forward) rules.buffers = buffers_for_parts(rules);
+  if (forward && !problem.blocks.given()) rules.buffers = buffers_for_parts(rules);
   listed_ = own_.ragged() || rules.buffers > 0;
   if (!listed_) return;
   if (rules.buffers > 0) blocks_ = rules.blocks;
@@ -118,8 +117,11 @@ void KernelLaunch::order_densely() {
   const Problem& problem = params_.problem;
   Schedule& schedule = params_.schedule;
   schedule.tiles = ceil_div(own_.max_length, tiling_.groups * schedule.group_tokens);
+  const int32_t head_sets = problem.batch * schedule.head_sets;
+  const bool leads = problem.blocks.given() && schedule.tiles > 1;
+  schedule.leading = leads ? head_sets : 0;
   schedule.order =
-      schedule.limits.order<Divisor>(problem.batch * schedule.head_sets, schedule.tiles, other_.max_length);
+      schedule.limits.order<Divisor>(head_sets, schedule.tiles - (leads ? 1 : 0), other_.max_length);
   // It costs something, since neighbouring heads share lines of memory.
   const View& bias = problem.bias;
   const double bias_bytes = 1.0 * size_of(bias.dtype) * problem.heads * problem.keys.max_length *
@@ -199,6 +201,14 @@ bool KernelLaunch::needs_counter() const {
   return params_.schedule.items > blocks_ && !(listed_ && tiling_.job == Job::forward);
 }
 
+uint32_t* KernelLaunch::take_counter() const {
+  if (!needs_counter()) return nullptr;
+  const Workspace::Mark start = context_.workspace.mark();
+  auto* counter = context_.workspace.take<uint32_t>(1);
+  gpu::clear(context_.workspace.since(start), context_.launcher);
+  return counter;
+}
+
 int32_t KernelLaunch::blocks_to_launch(uint32_t* counter) {
   params_.schedule.counter = needs_counter() ? counter : nullptr;
   return sm90::is_live(context_.launcher) && params_.schedule.items > 0 ? blocks_ : 0;
@@ -207,7 +217,11 @@ int32_t KernelLaunch::blocks_to_launch(uint32_t* counter) {
 void KernelLaunch::launch(uint32_t* counter) {
   if (blocks_to_launch(counter) == 0) return;
   map_tensors();
-  instance_of(tiling_, params_.problem.q.dtype)(context_.launcher, blocks_, params_);
+  const Instance instance = instance_of(tiling_, params_.problem.q.dtype);
+  const arch::Grid grid{blocks_, tiling_.threads() / context_.launcher.limits().wave_size,
+                        instance.shared_bytes};
+  if (!params_.problem.score_function.given()) return instance.launch(context_.launcher, grid, params_);
+  context_.launcher.launch(arch::KernelSource{source_with_function(tiling_, params_)}, grid, params_);
 }
 
 }  // namespace regard::hopper

@@ -18,6 +18,8 @@ class KernelLaunch {
 
   // Whether `launch` needs a counter, which must hold 0.
   bool needs_counter() const;
+  // One of its own, cleared, or null.
+  uint32_t* take_counter() const;
   // For a tiling of the table.
   void launch(uint32_t* counter);
   // For any other, whose caller maps the tensors and launches. It gives the blocks, or 0 for no launch.

@@ -15,20 +15,28 @@ class Loaders {
   template <bool Qk, bool Vo>
   REGARD_SM90 void run() {
     shared_.follow_steps([&](uint32_t n, StepFlags flags) {
+      if constexpr (Qk && T.takes_blocks()) prefetch_block_mask(shared_.steps[n]);
       // Forward hides scores by selecting, which drops a NaN of k's.
       const bool padded = (Vo || T.job != Job::forward) && has_padding(n, flags);
       // With one buffer, a bias would hold up the tiles that must be multiplied before it is read.
-      if constexpr (Vo && T.bias_stages > 1) load_bias(n);
+      if constexpr (Vo && T.bias_buffers() > 1) load_bias(n);
       if constexpr (Qk)
         stream<true>(n, params_.other_qk, shared_.other_qk[n], shared_.qk_ring, shared_.qk_scrub, padded);
       if constexpr (Vo)
         stream<false>(n, params_.other_vo, shared_.other_vo[n], shared_.vo_ring, shared_.vo_scrub, padded);
-      if constexpr (Vo && T.bias_stages == 1) load_bias(n);
+      if constexpr (Vo && T.bias_buffers() == 1) load_bias(n);
     });
   }
 
  private:
   using Scrubber = PaddingScrubber<T.owns_queries() ? Role::key : Role::query>;
+
+  // The consumers read it just when they need it.
+  REGARD_SM90 void prefetch_block_mask(const Step& step) const {
+    if (step.block_mask < 0) return;
+    const auto& words = block_lists<T>(params_).masks[step.block_mask].words;
+    prefetch(&words[0][0] + lane() * (sizeof(words) / sizeof(uint32_t) / warp_size));
+  }
 
   REGARD_SM90 bool has_padding(uint32_t n, StepFlags flags) const {
     const Step& step = shared_.steps[n];
@@ -66,6 +74,15 @@ class Loaders {
   }
 
   REGARD_SM90 void load_bias(uint32_t n) {
+    if (ExtrasOf<T>{params_.extras.bits}.has(Extras::bias_lines)) {
+      shared_.bias_ring.acquire(n);
+      shared_.bias_lines(n).start_loading(params_.problem, shared_.steps[n], params_.extras);
+      shared_.bias_ring.full(n).arrive_after_copies();
+    }
+    if constexpr (T.bias_stages > 0) load_bias_tiles(n);
+  }
+
+  REGARD_SM90 void load_bias_tiles(uint32_t n) {
     const Step& step = shared_.steps[n];
     const TokenTile& queries = T.owns_queries() ? step.own : step.other;
     const TokenTile& keys = T.owns_queries() ? step.other : step.own;

@@ -72,11 +72,14 @@ class ItemOrder {
 
   REGARD_SM90 bool find_dense(int32_t item_id, Item& item) const {
     if (item_id >= schedule_.items) return false;
-    const auto place = schedule_.order.find(item_id);
+    const int32_t leading = T.takes_blocks() ? schedule_.leading : 0;
+    const auto place = item_id < leading ? gpu::TileOrder<Divisor>::Place{item_id, 0}
+                                         : schedule_.order.find(item_id - leading);
+    const int32_t led = leading > 0 ? 1 : 0;
     const int32_t slow = place.head / schedule_.fastest;
     const int32_t fast = place.head % schedule_.fastest;
     item = {schedule_.batch_fastest ? fast : slow, schedule_.batch_fastest ? slow : fast,
-            longest_first(place.rank, schedule_.tiles)};
+            item_id < leading ? 0 : led + longest_first(place.rank, schedule_.tiles - led)};
     return true;
   }
 

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "arch/cuda/sm90/tensor_map.hpp"
+#include "backends/gpu/scatter.hpp"
 #include "backends/gpu/visibility.hpp"
+#include "backends/hopper/extras.hpp"
 #include "backends/hopper/schedule.hpp"
 #include "semantics/scores.hpp"
 
@@ -29,6 +31,12 @@ struct BiasGradient {
   int64_t batch_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;  // in blocks
   uint32_t* largest = nullptr;
   double terms = 1;  // the most that one sum gets
+
+  // In mode `add`, for a bias that is the same for all queries.
+  REGARD_INLINE float* sum_of_key(int32_t batch, int32_t head, int32_t key) const {
+    const int64_t block = batch * batch_stride + head * head_stride + key / 8 * column_stride;
+    return static_cast<float*>(sums) + block * 16 * 8 + key % 8 / 2 * 4 + key % 2;
+  }
 };
 
 // Where fused backward sums dq: floats, for each head and each tile of queries in the order of the registers.
@@ -41,29 +49,6 @@ struct DqSums {
   REGARD_INLINE int64_t tile(int32_t batch, int32_t head, int32_t row, int32_t tile_rows) const {
     return head * tiles_per_head + int64_t{batch} * greater(tiles_per_entry, 1) + row / tile_rows;
   }
-};
-
-// What a general kernel does to each tile, as bits that one register can hold.
-struct Extras {
-  static constexpr uint32_t cap = 1;
-  static constexpr uint32_t scale = 2;        // it is not safely positive, so it cannot be a unit
-  static constexpr uint32_t cap_slope = 4;    // which every gradient but the bias's goes through
-  static constexpr uint32_t mapped_bias = 8;  // arrives in shared memory
-  static constexpr uint32_t strided_bias = 16;
-  static constexpr uint32_t alibi = 32;
-  static constexpr uint32_t alibi_in_segments = 64;
-  static constexpr uint32_t dropout = 128;
-  static constexpr uint32_t dropout_off_grid = 256;  // its origin is not on a cell's edge
-  static constexpr uint32_t bias_gradient = 512;
-  static constexpr uint32_t mapped_float_bias =
-      1024;                                      // arrives in two halves, each the size of a 16-bit tile
-  static constexpr uint32_t precise_cap = 2048;  // the hardware's tanh will not do
-  static constexpr uint32_t k_descale = 4096;
-
-  uint32_t bits = 0;
-
-  REGARD_INLINE bool has(uint32_t any) const { return (bits & any) != 0; }
-  REGARD_INLINE void set(uint32_t bit, bool on) { bits = on ? bits | bit : bits & ~bit; }
 };
 
 struct Params {
@@ -83,6 +68,7 @@ struct Params {
 
   DqSums dq_sums;
   BiasGradient bias_gradient;
+  gpu::TermGradients term_gradients;
 };
 
 }  // namespace regard::hopper

@@ -3,6 +3,7 @@
 #include "backends/gpu/backward.hpp"
 #include "backends/gpu/merge.hpp"
 #include "backends/gpu/summary.hpp"
+#include "backends/gpu/term_gradients.hpp"
 
 namespace regard::hopper {
 namespace {
@@ -104,8 +105,15 @@ View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace&
   return {workspace.take<float>(entries * entry), entries > 1 ? entry : 0, head, dim, 1, DType::float32};
 }
 
+// What a kernel that owns keys adds to, beside dk and dv.
+struct SharedSums {
+  DqSums dq;
+  BiasGradient key_bias;
+  gpu::TermGradients terms;
+};
+
 void launch_keys(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
-                 const View& delta, const DqSums& dq_sums, uint32_t* counter) {
+                 const View& delta, const SharedSums& sums, uint32_t* counter) {
   const Problem& problem = context.call.problem;
   const Gradients& wanted = context.call.gradients;
   const int32_t parts = parts_of_group(problem, tiling, context.launcher.limits().multiprocessors);
@@ -114,13 +122,18 @@ void launch_keys(const Context& context, const VisibilitySummary& visibility, co
   KernelLaunch kernel(context, visibility, tiling, parts);
   Params& params = kernel.params();
   params.delta = delta;
-  params.dq_sums = dq_sums;
+  params.dq_sums = sums.dq;
+  params.bias_gradient = sums.key_bias;
+  params.term_gradients = sums.terms;
+  params.extras.set(Extras::key_bias_gradient, sums.key_bias.mode != Mode::none);
+  params.extras.set(Extras::relative_bias_gradient, sums.terms.relative.wanted());
   if (sums_dk) params.gradients.dk = take_partial(problem, parts, problem.dim, context.workspace);
   if (sums_dv) params.gradients.dv = take_partial(problem, parts, problem.dim_v, context.workspace);
   kernel.launch(counter);
   if (tiling.fused())
-    finish_dq(problem, dq_sums, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.launcher);
-
+    finish_dq(problem, sums.dq, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.launcher);
+  if (sums.key_bias.mode != Mode::none) finish_dbias(sums.key_bias, wanted, context.launcher);
+  gpu::write_term_gradients(context, sums.terms);
   if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.launcher);
   if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.launcher);
 }
@@ -129,13 +142,7 @@ void launch_keys(const Context& context, const VisibilitySummary& visibility, co
 
 void launch_forward(const Context& context, const Choice& choice) {
   KernelLaunch kernel(context, gpu::summarise_visibility(context, {.by_query = true}), *choice.of_queries);
-  uint32_t* counter = nullptr;
-  if (kernel.needs_counter()) {
-    const Workspace::Mark start = context.workspace.mark();
-    counter = context.workspace.take<uint32_t>(1);
-    gpu::clear(context.workspace.since(start), context.launcher);
-  }
-  kernel.launch(counter);
+  kernel.launch(kernel.take_counter());
   gpu::merge_parts(context, kernel.params().parts);
 }
 
@@ -157,13 +164,17 @@ void launch_backward(const Context& context, const Choice& choice) {
     if (bias.mode != Mode::none || may_need_counters(context))
       gpu::clear(workspace.since(cleared), context.launcher);
     // The dq kernel makes delta on its way.
-    launch_queries(context, visibility, *choice.of_queries, delta, bias, counters);
+    launch_queries(context, visibility, *choice.of_queries, delta,
+                   choice.sums_key_bias ? BiasGradient{} : bias, counters);
   } else {
     gpu::compute_deltas(context, delta, workspace.since(cleared));
   }
 
-  if (choice.of_keys != nullptr)
-    launch_keys(context, visibility, *choice.of_keys, delta, dq_sums, &counters->of_keys);
+  if (choice.of_keys != nullptr) {
+    const SharedSums sums{dq_sums, choice.sums_key_bias ? bias : BiasGradient{},
+                          gpu::start_term_gradients(context)};
+    launch_keys(context, visibility, *choice.of_keys, delta, sums, &counters->of_keys);
+  }
   if (choice.of_values != nullptr)
     launch_keys(context, visibility, *choice.of_values, delta, {}, &counters->of_values);
   gpu::sum_sink_gradients(context, delta);

@@ -41,6 +41,9 @@ struct Schedule {
   int32_t items = 0;
   int32_t tiles = 0;  // in a head set
   gpu::TileOrder<Divisor> order;
+  // Items that come before that order: each head set's first tile. Under a block-sparse mask they often see,
+  // or are seen by, all tokens, and would end far too late.
+  int32_t leading = 0;
   bool batch_fastest = false;  // so that a bias that the batch shares is reused while in L2
   Divisor fastest;
   int32_t period = 1;  // in tiles; see Scheduler::skipped_tiles

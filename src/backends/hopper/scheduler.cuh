@@ -23,7 +23,11 @@ class Scheduler {
       // balance.
       const bool early = tiles.size() * params_.schedule.heads_per_set.value() <= step_stages;
       if (early) item_id = order.claim_id(item_id);
-      walk(tiles);
+      if (T.takes_blocks() && params_.problem.blocks.given()) [[unlikely]] {
+        walk_lists();
+      } else {
+        walk(tiles);
+      }
       if (!early) item_id = order.claim_id(item_id);
       item_id = uniform(item_id);
     }
@@ -37,6 +41,13 @@ class Scheduler {
   // The other tokens that any of a warpgroup's rows sees, and those that all of them see.
   struct Reach {
     Interval any, all;
+  };
+
+  // What a lane prepares of a step.
+  struct Draft {
+    int32_t head, tile, block_mask;
+    Interval band;
+    float diagonal, slope;
   };
 
   using Plan = ItemPlan<T.groups>;
@@ -54,10 +65,15 @@ class Scheduler {
     __syncwarp();
     plan.batch = item.batch;
     plan.kv_head = item.head_set / params_.schedule.head_sets_per_kv_head;
-    plan.head_set = item.head_set;
+    plan.first_head =
+        item.head_set *
+        (T.owns_queries() ? params_.schedule.packed_heads : params_.schedule.heads_per_set).value();
     plan.own = {begin, own.first_row + begin, lesser(own.length - begin, tile_tokens)};
-    if constexpr (T.job == Job::forward)
+    if constexpr (T.job == Job::forward) {
       plan.buffer = item.parts > 1 ? item.first_buffer + item.part * own.length + begin : -1;
+    } else {
+      plan.head_set = item.head_set;
+    }
     plan.shift = T.owns_queries() ? sequence.shift : -sequence.shift;
     plan.other_first_row = other.first_row;
     plan.other_length = other.length;
@@ -67,11 +83,21 @@ class Scheduler {
     reach.all.end = lesser(reach.all.end, first_draft);
     const Interval touched = reach.any.tiles_touched(T.columns);
     // In forward, rows beyond the length reach no other row.
-    const bool whole = T.job == Job::forward || plan.own.count >= (group + 1) * group_rows;
+    bool whole = T.job == Job::forward || plan.own.count >= (group + 1) * group_rows;
+    if constexpr (descales_by_unit<T>) whole &= plan_unit();
     if (group < T.groups)
       plan.tiles[group] = {touched, whole ? reach.all.tiles_covered(T.columns) : Interval{}};
     __syncwarp();
     return part_of(hull(touched), item);
+  }
+
+  // Returns whether the unit is all that the scores need.
+  REGARD_SM90 bool plan_unit() {
+    Plan& plan = shared_.plan;
+    const float descale = descale_of(params_.problem.k_descale, plan.batch, plan.kv_head);
+    const bool fits = descale > 0x1p-40F && descale < 0x1p40F;
+    plan.unit = params_.units.last * (fits ? descale : 1);
+    return fits;
   }
 
   REGARD_SM90 static Interval part_of(Interval tiles, const Item& item) {
@@ -127,29 +153,49 @@ class Scheduler {
       const int32_t pair = first + lane();
       const int32_t back = pair / heads + skipped;
       const int32_t tile = tiles.end - 1 - back + (back >= tiles.size() ? tiles.size() : 0);
-      const int32_t head = first_head() + pair % heads;
-      const uint32_t flags = pair < pairs ? classify(head, tile) : 0;
-      Step step = describe(head, tile, flags != 0);
-      for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
-        if (opening == 0) publish();
-        step.flags = flags | opening;
-        draft(step, (left & -left) == 1U << lane());
-        opening = 0;
+      const int32_t head = shared_.plan.first_head + pair % heads;
+      offer(head, tile, pair < pairs ? classify(head, tile) : 0, -1, opening);
+    }
+    end_item(opening);
+  }
+
+  // The same over the blocks that a block-sparse mask lists, head by head.
+  REGARD_SM90 void walk_lists() {
+    constexpr int tiles_per_block = sparse_block_tokens / T.columns;
+    const gpu::BlockLists& lists = block_lists<T>(params_);
+    const int32_t end_head = shared_.plan.first_head + params_.schedule.heads_per_set.value();
+    uint32_t opening = StepFlags::first_bit;
+    for (int32_t head = shared_.plan.first_head; head < end_head; ++head) {
+      const Interval row = *lists.row(shared_.plan.batch, head, shared_.plan.own.begin / sparse_block_tokens);
+      for (int32_t left = row.size() * tiles_per_block; left > 0; left -= warp_size) {
+        const int32_t place = greater(left - 1 - lane(), 0);
+        const auto [block, mask] = lists.entries[row.begin + place / tiles_per_block];
+        const int32_t tile = block * tiles_per_block + place % tiles_per_block;
+        uint32_t flags = lane() < left ? classify(head, tile) : 0;
+        if (mask >= 0) flags = narrow_to_block_mask(flags, lists.masks[mask], tile);
+        offer(head, tile, flags, mask, opening);
       }
     }
+    end_item(opening);
+  }
+
+  // Queues the steps of the lanes that have flags, in their order. The item's first takes `opening`.
+  REGARD_SM90 void offer(int32_t head, int32_t tile, uint32_t flags, int32_t block_mask, uint32_t& opening) {
+    const Draft draft =
+        describe(flags != 0 ? head : shared_.plan.first_head, flags != 0 ? tile : 0, block_mask);
+    for (uint32_t left = __ballot_sync(all_lanes, flags != 0); left != 0; left &= left - 1) {
+      if (opening == 0) publish();
+      write(draft, flags | opening, shared_.plan.other_length, (left & -left) == 1U << lane());
+      opening = 0;
+    }
+  }
+
+  REGARD_SM90 void end_item(uint32_t opening) {
     // An item that sees nothing still has results to write.
-    if (opening != 0)
-      draft({.flags = opening, .head = first_head(), .other = {0, shared_.plan.other_first_row, 0}},
-            lane() == 0);
+    if (opening != 0) write({shared_.plan.first_head, 0, -1}, opening, 0, lane() == 0);
     __syncwarp();
     if (lane() == 0) shared_.steps[steps_].flags |= StepFlags::last_bit;
     publish();
-  }
-
-  REGARD_SM90 int32_t first_head() const {
-    const Schedule& schedule = params_.schedule;
-    return shared_.plan.head_set *
-           (T.owns_queries() ? schedule.packed_heads : schedule.heads_per_set).value();
   }
 
   // Items that share tiles would reach them at different times, too far apart for L2. So each begins part-way
@@ -169,18 +215,32 @@ class Scheduler {
       if (touched.contains(tile))
         flags |= StepFlags::visible_bit(group) | (covered.contains(tile) ? 0 : StepFlags::masked_bit(group));
     });
-    return T.general() && params_.visibility.has_blocks() ? narrow(flags, head, tile) : flags;
+    return T.takes_masks() && params_.visibility.has_blocks() ? narrow_to_masks(flags, head, tile) : flags;
   }
 
-  REGARD_SM90 uint32_t narrow(uint32_t flags, int32_t head, int32_t tile) const {
+  REGARD_SM90 uint32_t narrow_to_masks(uint32_t flags, int32_t head, int32_t tile) const {
 #pragma unroll 1
     for (int group = 0; group < T.groups; ++group) {
-      if ((flags & StepFlags::visible_bit(group)) == 0) continue;
-      const uint32_t found = survey(head, shared_.plan.own.begin / block_tokens + group, tile);
-      if ((found & gpu::some_hidden) != 0) flags |= StepFlags::masked_bit(group);
-      if ((found & gpu::some_visible) == 0)
-        flags &= ~(StepFlags::visible_bit(group) | StepFlags::masked_bit(group));
+      if ((flags & StepFlags::visible_bit(group)) != 0)
+        flags = narrow(flags, group, survey(head, shared_.plan.own.begin / block_tokens + group, tile));
     }
+    return flags;
+  }
+
+  // By what a mask shows and hides of a warpgroup's tile.
+  REGARD_SM90 static uint32_t narrow(uint32_t flags, int group, uint32_t found) {
+    if ((found & gpu::some_visible) == 0 || (flags & StepFlags::visible_bit(group)) == 0)
+      return flags & ~(StepFlags::visible_bit(group) | StepFlags::masked_bit(group));
+    return (found & gpu::some_hidden) != 0 ? flags | StepFlags::masked_bit(group) : flags;
+  }
+
+  REGARD_SM90 static uint32_t narrow_to_block_mask(uint32_t flags, const gpu::PackedBlockMask& mask,
+                                                   int32_t tile) {
+    const int first = tile * T.columns / block_tokens % 2;
+    const int last = T.columns > block_tokens ? 1 : first;
+    unrolled<lesser(T.groups, 2)>([&](int group) {
+      flags = narrow(flags, group, mask.quarters[group][first] | mask.quarters[group][last]);
+    });
     return flags;
   }
 
@@ -200,28 +260,33 @@ class Scheduler {
     return found;
   }
 
-  // The fields that differ within an item.
-  REGARD_SM90 Step describe(int32_t head, int32_t tile, bool real) const {
+  REGARD_SM90 Draft describe(int32_t head, int32_t tile, int32_t block_mask) const {
     const Plan& plan = shared_.plan;
-    const int32_t begin = real ? tile * T.columns : 0;
-    const int64_t diagonal = int64_t{plan.own.begin} + plan.shift - begin;
-    return {.head = head,
-            .other = {begin, plan.other_first_row + begin, lesser(plan.other_length - begin, T.columns)},
-            .diagonal = T.general() ? static_cast<float>(diagonal) : 0,
-            .band = band_seen<T>(params_.problem).around(diagonal, {-T.rows(), T.columns}),
-            .slope = T.general() && real ? slope_of(head) : 0};
+    const int64_t diagonal = int64_t{plan.own.begin} + plan.shift - tile * T.columns;
+    return {head,
+            tile,
+            block_mask,
+            band_seen<T>(params_.problem).around(diagonal, {-T.rows(), T.columns}),
+            T.plain() ? 0 : static_cast<float>(diagonal),
+            T.plain() ? 0 : slope_of(head)};
   }
 
   // A step is published only once it is known whether it is its item's last.
-  REGARD_SM90 void draft(Step step, bool writes) {
+  REGARD_SM90 void write(const Draft& draft, uint32_t flags, int32_t length, bool mine) {
     const Plan& plan = shared_.plan;
-    step.batch = plan.batch;
-    step.kv_head = plan.kv_head;
-    step.head_set = plan.head_set;
-    step.own = plan.own;
-    if constexpr (T.job == Job::forward) step.buffer = plan.buffer;
+    Step& step = shared_.steps[steps_];
     shared_.step_ring.acquire(steps_);
-    if (writes) shared_.steps[steps_] = step;
+    if (lane() < sizeof(ItemFields) / sizeof(int32_t))
+      reinterpret_cast<int32_t*>(&step)[lane()] = reinterpret_cast<const int32_t*>(&plan)[lane()];
+    if (!mine) return;
+    const int32_t begin = draft.tile * T.columns;
+    step.flags = flags;
+    step.head = draft.head;
+    step.other = {begin, plan.other_first_row + begin, lesser(length - begin, T.columns)};
+    step.block_mask = draft.block_mask;
+    step.band = draft.band;
+    step.diagonal = draft.diagonal;
+    (descales_by_unit<T> ? step.unit : step.slope) = descales_by_unit<T> ? plan.unit : draft.slope;
   }
 
   REGARD_SM90 float slope_of(int32_t head) const {

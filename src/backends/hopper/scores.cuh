@@ -15,7 +15,7 @@ class ScoreChanges {
       : params_(params), problem_(params.problem), shared_(shared), consumer_(consumer) {}
 
   // With a softcap, leaves the tanh.
-  REGARD_SM90 void cap(Scores& scores, Extras extras) const {
+  REGARD_SM90 void cap(Scores& scores, ExtrasOf<T> extras) const {
     if (!extras.has(Extras::cap | Extras::scale)) return;
     if (extras.has(Extras::precise_cap)) [[unlikely]] {
       scale_and_cap<PreciseMath>(problem_, Terms{*this, scores, 0, extras, true}, params_.units);
@@ -24,17 +24,17 @@ class ScoreChanges {
     }
   }
 
-  REGARD_SM90 void add_terms(Scores& scores, uint32_t n, Extras extras) const {
+  REGARD_SM90 void add_terms(Scores& scores, uint32_t n, ExtrasOf<T> extras) const {
     add_bias_and_alibi<FastMath>(Terms{*this, scores, n, extras}, params_.units);
   }
 
   // In place of `add_terms`, for a step that this warp has no part in.
-  REGARD_SM90 void skip(uint32_t n, Extras extras) const {
+  REGARD_SM90 void skip(uint32_t n, ExtrasOf<T> extras) const {
     const auto pass_over = [&](uint32_t use) {
       shared_.bias_ring.wait(use);
       shared_.bias_ring.release(use);
     };
-    if (extras.has(Extras::mapped_bias)) pass_over(n);
+    if (extras.has(Extras::mapped_bias | Extras::bias_lines)) pass_over(n);
     if (extras.has(Extras::mapped_float_bias)) unrolled<2>([&](int part) { pass_over(2 * n + part); });
   }
 
@@ -44,12 +44,13 @@ class ScoreChanges {
     const ScoreChanges& changes;
     Scores& scores;
     uint32_t n;
-    Extras extras;
+    ExtrasOf<T> extras;
     bool in_pieces = false;
 
     REGARD_SM90 bool has(Term term) const {
       if (term == Term::bias)
-        return extras.has(Extras::mapped_bias | Extras::mapped_float_bias | Extras::strided_bias);
+        return extras.has(Extras::mapped_bias | Extras::mapped_float_bias | Extras::strided_bias |
+                          Extras::bias_lines);
       if (term == Term::alibi) return extras.has(Extras::alibi | Extras::alibi_in_segments);
       return extras.has(term == Term::cap ? Extras::cap : Extras::scale);
     }
@@ -66,6 +67,7 @@ class ScoreChanges {
     REGARD_SM90 void each_with_bias(Change change) const {
       if (extras.has(Extras::mapped_bias)) changes.with_shared_bias(scores, n, change);
       if (extras.has(Extras::mapped_float_bias)) changes.with_shared_float_bias(scores, n, change);
+      if (extras.has(Extras::bias_lines)) changes.with_lines(scores, n, extras, change);
       if (extras.has(Extras::strided_bias)) [[unlikely]] {
         if (changes.problem_.bias.dtype == DType::float32) {
           changes.template with_global_bias<float>(scores, changes.shared_.steps[n], change);
@@ -129,6 +131,22 @@ class ScoreChanges {
         });
         shared_.bias_ring.release(2 * n + part);
       });
+    }
+  }
+
+  template <class Change>
+  REGARD_SM90 void with_lines(Scores& scores, uint32_t n, ExtrasOf<T> extras, Change change) const {
+    if constexpr (T.bias_buffers() > 0) {
+      const BiasLines<T>& lines = shared_.bias_lines(n);
+      shared_.bias_ring.wait(n);
+      if (!extras.has(Extras::key_bias)) {
+        lines.with_distances(scores, consumer_, change);
+      } else {
+        lines.with_keys(scores, consumer_, change);
+        if (extras.has(Extras::relative_bias))
+          lines.with_distances(scores, consumer_, [](float& x, float bias) { x += bias; });
+      }
+      shared_.bias_ring.release(n);
     }
   }
 

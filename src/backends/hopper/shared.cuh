@@ -2,6 +2,7 @@
 #pragma once
 
 #include "arch/cuda/sm90/shared_tile.cuh"
+#include "backends/hopper/bias_lines.cuh"
 #include "backends/hopper/step_queue.cuh"
 
 namespace regard::hopper {
@@ -44,10 +45,9 @@ struct ScrubBarrier {
 };
 
 template <Tiling T>
-struct Buffers {
+struct Shared : StepQueue<T.groups> {
   static constexpr int consumer_warps = T.groups * group_warps;
   static constexpr int own_tiles = T.own_stages * T.groups;
-  using Terms = std::conditional_t<T.has(folded), FoldedTerms<T.columns>, ColumnTerms<T.columns>>;
   // Queries run down a bias tile, whichever side owns them.
   using BiasTile =
       std::conditional_t<T.owns_queries(), SharedTile<T.rows(), T.columns>, SharedTile<T.columns, T.rows()>>;
@@ -55,6 +55,23 @@ struct Buffers {
   // Half of the other tokens, with two columns to a float.
   using FloatBiasTile =
       std::conditional_t<T.owns_queries(), BiasTile, SharedTile<T.columns / 2, 2 * T.rows()>>;
+  using Terms = std::conditional_t<T.has(folded), FoldedTerms<T.columns>, ColumnTerms<T.columns>>;
+
+  [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.qk_stages> terms;
+  // Where there are bias tiles, these take their place.
+  [[no_unique_address]] Stages<BiasLines<T>, T.bias_stages == 0 ? T.bias_buffers() : 0> lines;
+  // Whether a tile's terms have a huge maximum, or one that cannot be folded.
+  Stages<uint32_t, T.qk_stages> huge;
+
+  // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
+  Ring<own_tiles> own_ring;
+  Ring<T.qk_stages> qk_ring;  // guards the terms too
+  Ring<T.vo_stages> vo_ring;
+  Ring<greater(T.bias_buffers(), 1)> bias_ring;
+  Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
+  Mbarrier ds_written;
+  ScrubBarrier own_scrub, qk_scrub, vo_scrub;
+  PhiloxKey dropout_key;
 
   Stages<SharedTile<group_rows, T.dim>, own_tiles> own_qk;
   [[no_unique_address]] Stages<SharedTile<group_rows, T.dim_v>, T.makes_ds() ? own_tiles : 0> own_vo;
@@ -63,26 +80,18 @@ struct Buffers {
   [[no_unique_address]] Stages<BiasTile, T.bias_stages> bias;
   [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
   [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
-  [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.qk_stages> terms;
-  // compute-sanitizer believes that a product reads twice the folded terms' size, and would report that as
-  // out of bounds. With up to 64 columns, the members below are margin enough.
-  [[no_unique_address]] Stages<uint4, T.has(folded) && (T.columns > 64) ? T.columns : 0> margin;
-  Stages<uint32_t, T.qk_stages>
-      huge;  // whether a tile's terms have a huge maximum, or one that cannot be folded
 
-  REGARD_SM90 FloatBiasTile& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
+  REGARD_SM90 BiasLines<T>& bias_lines(uint32_t use) {
+    if constexpr (T.bias_stages == 0 && T.bias_buffers() > 0) {
+      return lines[use];
+    } else {
+      return reinterpret_cast<BiasLines<T>&>(bias[use]);
+    }
+  }
 
-  // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
-  Ring<own_tiles> own_ring;
-  Ring<T.qk_stages> qk_ring;  // guards the terms too
-  Ring<T.vo_stages> vo_ring;
-  Ring<greater(T.bias_stages, 1)> bias_ring;
-  Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
-  Mbarrier ds_written;
-  ScrubBarrier own_scrub, qk_scrub, vo_scrub;
-  PhiloxKey dropout_key;
+  REGARD_SM90 auto& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
 
-  REGARD_SM90 void init_rings() {
+  REGARD_SM90 void init() {
     own_ring.init(1, T.fused() ? consumer_warps : group_warps);  // for dq, all read all of k
 
     qk_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
@@ -93,14 +102,6 @@ struct Buffers {
     own_scrub.init();
     qk_scrub.init();
     vo_scrub.init();
-  }
-};
-
-// The tiles come first, for their alignment.
-template <Tiling T>
-struct Shared : Buffers<T>, StepQueue<T.groups> {
-  REGARD_SM90 void init() {
-    this->init_rings();
     this->init_steps(3);
     fence_async_proxy();
   }

@@ -43,6 +43,9 @@ struct TokenTile {
 template <Tiling T>
 inline constexpr bool takes_drafts = T.general() && T.job == Job::forward;
 
+template <Tiling T>
+inline constexpr bool descales_by_unit = T.plain() && T.job == Job::forward;
+
 // Of one warpgroup.
 template <Tiling T>
 REGARD_SM90 int32_t group_tokens(const Params& params) {
@@ -56,17 +59,30 @@ REGARD_SM90 BasicBox<T.job == Job::forward> own_box(const Params& params, const 
   return {map, batch, head, rows.row, rows.count};
 }
 
-// Readers fetch a field when they need it, and so hold almost nothing in registers.
-struct alignas(16) Step {
-  int32_t batch, kv_head, head_set;
+// What the steps of one item have in common.
+struct ItemFields {
+  int32_t batch, kv_head;
+  union {
+    int32_t head_set;  // in backward
+    int32_t buffer;    // in forward: for the first token's results, where keys are split; otherwise -1
+  };
   TokenTile own;
+};
+
+// Readers fetch a field when they need it, and so hold almost nothing in registers.
+struct alignas(16) Step : ItemFields {
   uint32_t flags;
   int32_t head;  // of the queries; the first, where several are packed
   TokenTile other;
-  float diagonal;  // row 0's, as a column
-  Interval band;   // the columns that token 0 sees, moving right by one with each token
-  float slope;     // ALiBi's, in the scores' unit
-  int32_t buffer;  // for the first token's results, where keys are split; otherwise -1
+  int32_t block_mask;  // its number, where a block-sparse mask hides some of the step's block; otherwise -1
+  Interval band;       // the columns that token 0 sees, moving right by one with each token
+  float diagonal;      // row 0's, as a column
+  union {
+    float slope;  // ALiBi's, in the scores' unit
+    // The scores' unit in a plain forward kernel, with k's descale. Where that does not fit in a unit, it is
+    // left out, and every step counts as masked.
+    float unit;
+  };
 };
 
 template <Tiling T>
@@ -102,14 +118,27 @@ REGARD_SM90 const SegmentToken& other_token(const Params& params, int32_t batch,
   return segment_token<T.owns_queries() ? Role::key : Role::query>(params, batch, index);
 }
 
+template <Tiling T>
+REGARD_SM90 const gpu::BlockLists& block_lists(const Params& params) {
+  return T.owns_queries() ? params.visibility.lists_by_query : params.visibility.lists_by_key;
+}
+
+// Those that a kernel can have, so that the code of any other is left out.
+template <Tiling T>
+struct ExtrasOf {
+  uint32_t bits;
+
+  REGARD_SM90 bool has(uint32_t any) const {
+    constexpr uint32_t possible = T.extras().bits;
+    return (bits & (any & possible)) != 0;
+  }
+};
+
 // A shuffle makes the compiler keep them at hand, where it would fetch them again before each test.
 template <Tiling T>
-REGARD_SM90 Extras extras_of(const Params& params) {
-  if constexpr (!T.general()) {
-    return {};
-  } else {
-    return T.has_spare_registers() ? Extras{uniform(lane() == 0 ? params.extras.bits : 0)} : params.extras;
-  }
+REGARD_SM90 ExtrasOf<T> extras_of(const Params& params) {
+  const uint32_t bits = params.extras.bits;
+  return {!T.plain() && T.has_spare_registers() ? uniform(lane() == 0 ? bits : 0) : bits};
 }
 
 // Where a consumer warp works in the own tile.

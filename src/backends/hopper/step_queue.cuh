@@ -19,19 +19,20 @@ struct Stages {
 template <class Item>
 struct Stages<Item, 0> {};
 
-// What the steps of one item have in common. The scheduler keeps it here, since it has few registers.
+// The scheduler keeps its item here, since it has few registers.
 template <int Groups>
-struct alignas(16) ItemPlan {
-  int32_t batch, kv_head, head_set;
-  TokenTile own;
-  int32_t shift, buffer;
+struct alignas(16) ItemPlan : ItemFields {
+  int32_t first_head, shift;
   int32_t other_first_row, other_length;
+  float unit;
   // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
   struct alignas(16) {
     Interval touched, covered;
   } tiles[Groups];
 };
 
+// It must be the only base of a block's memory: nvcc reads any other through generic addresses, and then
+// takes the consumers' loops for divergent.
 template <int Groups>
 struct StepQueue {
   Stages<Step, step_stages> steps;

@@ -40,7 +40,7 @@ REGARD_SM90 void load_terms(const Params& params, Shared<T>& shared, uint32_t n)
     const int column = k * warp_size + me;
     if (column >= T.columns) return;
     if constexpr (T.has(folded)) {
-      terms.row[column] = huge ? uint4{} : in_parts(query[k], params.units.last);
+      terms.row[column] = huge ? uint4{} : in_parts(query[k], params.units.capped);
     } else {
       terms.offset[terms.place(column)] = query[k].offset(huge);
       terms.delta[terms.place(column)] = query[k].live_delta();

@@ -81,6 +81,13 @@ REGARD_SM90 void copy_chunk(uint32_t destination, const void* source, bool prese
                : "memory");
 }
 
+// The same for 4 bytes.
+REGARD_SM90 void copy_word(uint32_t destination, const void* source, bool present) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(present ? 4 : 0)
+               : "memory");
+}
+
 REGARD_SM90 void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
 // Starts adding floats in shared memory to floats in global memory, each atomically.
