@@ -1,6 +1,6 @@
 #include "backends/hopper/needs.hpp"
 
-#include "arch/cuda/sm90/tensor_map.hpp"
+#include "arch/cuda/sm90/layout.hpp"
 
 namespace regard::hopper {
 namespace {

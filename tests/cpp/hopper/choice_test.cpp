@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "backends/hopper/needs.hpp"
+
 namespace regard::hopper {
 namespace {
 
@@ -17,14 +19,17 @@ Call call_of(Operation operation, int32_t tokens, int32_t dim, int32_t dim_v) {
   return call;
 }
 
-Choice on_h100(const Call& call) { return choose_kernels(call, 132); }
+Choice on_h100(const Call& call) { return choose_kernels(call, 132).value(); }
 
 void expect_fit(const Tiling* tiling, const Call& call) {
   const Problem& problem = call.problem;
   ASSERT_NE(tiling, nullptr);
   EXPECT_GE(tiling->dim, problem.dim);
   EXPECT_GE(tiling->dim_v, problem.dim_v);
-  EXPECT_EQ(tiling->general(), call.features.has(Feature::softcap));
+  EXPECT_TRUE(features_of(tiling->family).includes(call.features));
+  EXPECT_TRUE(tiling->takes_blocks() || !problem.blocks.given());
+  EXPECT_TRUE(tiling->takes_masks() || !problem.mask.given());
+  EXPECT_FALSE(extras_for(call, *tiling).has(~tiling->extras().bits));
 }
 
 void expect_every_result(Call call) {
@@ -38,14 +43,57 @@ void expect_every_result(Call call) {
   expect_fit(choice.of_keys->makes_dv() ? choice.of_keys : choice.of_values, call);
 }
 
-TEST(Choice, CoversEveryPairOfHeadDims) {
+void give_blocks(Call& call) {
+  call.features.add(Feature::blocks);
+  call.problem.blocks = {.indices = {.dtype = DType::int32}, .width = 9};
+}
+
+void give_key_bias(Call& call) {
+  call.features.add(Feature::bias);
+  call.problem.bias = {.column_stride = 1, .dtype = DType::float32};
+}
+
+constexpr void (*options[])(Call&) = {
+    [](Call& /*call*/) {},
+    give_key_bias,
+    [](Call& call) { call.features.add(Feature::softcap), call.problem.softcap = 30; },
+    [](Call& call) { call.features.add(Feature::dropout), call.problem.dropout.active = true; },
+    [](Call& call) { call.features.add(Feature::mask), call.problem.mask.dtype = DType::boolean; },
+    [](Call& call) { call.features.add(Feature::bias), call.problem.bias = given; },
+};
+
+TEST(Choice, SumsAKeyBiasBesideDkUnlessBitsMustRepeat) {
+  Call call = call_of(Operation::backward, 8192, 128, 128);
+  give_key_bias(call);
+  call.gradients.dbias = call.problem.bias;
+  call.gradients.bias_shape = {.columns = 8192};
+  EXPECT_TRUE(on_h100(call).fused() && on_h100(call).sums_key_bias);
+  call.problem.deterministic = true;
+  EXPECT_FALSE(on_h100(call).fused() || on_h100(call).sums_key_bias);
+}
+
+TEST(Choice, HasNoKernelForARelativeBiasUnderACap) {
+  Call call = call_of(Operation::forward, 1000, 64, 64);
+  call.features.add(Feature::relative_bias);
+  call.problem.relative_bias.dtype = DType::float32;
+  EXPECT_TRUE(choose_kernels(call, 132).has_value());
+  call.problem.softcap = 30;
+  EXPECT_FALSE(choose_kernels(call, 132).has_value());
+}
+
+TEST(Choice, CoversEveryPairOfHeadDimsWithEachOption) {
   for (int32_t dim = 8; dim <= 256; dim += 8) {
     for (int32_t dim_v = 8; dim_v <= 256; dim_v += 8) {
       for (const int32_t tokens : {100, 10000}) {
         Call call = call_of(Operation::forward, tokens, dim, dim_v);
         expect_every_result(call);
-        call.features = {Feature::softcap};
-        expect_every_result(call);
+        for (const auto give : options) {
+          Call with_option = call;
+          give(with_option);
+          expect_every_result(with_option);
+          give_blocks(with_option);
+          expect_every_result(with_option);
+        }
       }
     }
   }
@@ -55,7 +103,7 @@ TEST(Choice, GivesThePlainKernelsNothingThatTheyHaveNotDeclared) {
   Call call = call_of(Operation::forward, 1000, 64, 64);
   for (const Argument& argument : arguments) {
     call.features = {argument.feature};
-    EXPECT_EQ(on_h100(call).of_queries->general(), !features_of(Family::plain).has(argument.feature))
+    EXPECT_EQ(on_h100(call).of_queries->plain(), features_of(Family::plain).has(argument.feature))
         << argument.name;
   }
 }

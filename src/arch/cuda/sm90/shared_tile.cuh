@@ -1,55 +1,10 @@
-// A 16-bit matrix in shared memory, laid out as TMA writes it and the tensor cores read it:
-// panels of 64 columns, in which the 16-byte pieces of row r are permuted by XOR with r % 8.
+// A 16-bit matrix in shared memory, as layout.hpp places it.
 #pragma once
 
 #include "arch/cuda/sm90/fragment.cuh"
 #include "arch/cuda/sm90/tensor_map.hpp"
 
 namespace regard::sm90 {
-
-inline constexpr int panel_row_bytes = 2 * panel_columns;
-
-// Which axis of a tile a product sums over.
-enum class Depth : uint8_t { columns, rows };
-
-// A tile as an operand of wgmma.
-template <int Rows, Depth Along>
-struct SharedOperand {
-  static constexpr int transposed = Along == Depth::rows ? 1 : 0;
-  uint32_t address;
-
-  // For 16 of the depth: the address, the distance between panels, that between groups of 8 rows (all in
-  // units of 16 bytes), and the swizzle.
-  REGARD_SM90 uint64_t descriptor(int step) const {
-    constexpr uint32_t panel = Rows * panel_row_bytes / 16;
-    const uint32_t offset = Along == Depth::rows ? step * panel_row_bytes : step / 4 * panel + step % 4 * 2;
-    const uint32_t low = (address & 0x3FFFFU) / 16 + (offset + (panel << 16));
-    return uint64_t{1U << 30 | 8 * panel_row_bytes / 16} << 32 | low;
-  }
-};
-
-// Tiles that lie one after another, as one operand that is summed over all their rows.
-template <class Tile>
-struct StackedOperand {
-  static constexpr int transposed = 1;
-  uint32_t address;
-
-  REGARD_SM90 uint64_t descriptor(int step) const {
-    constexpr int steps = Tile::rows / 16;
-    return SharedOperand<Tile::rows, Depth::rows>{address}.descriptor(step % steps +
-                                                                      step / steps * Tile::panels * steps);
-  }
-};
-
-// Rows of just 8 columns, one after another. They stand for both halves of a slice's depth.
-struct NarrowOperand {
-  static constexpr int transposed = 0;
-  uint32_t address;
-
-  REGARD_SM90 uint64_t descriptor(int /*step*/) const {
-    return uint64_t{8} << 32 | (address & 0x3FFFFU) / 16;
-  }
-};
 
 template <int Rows, int Columns>
 struct alignas(1024) SharedTile {
@@ -118,9 +73,7 @@ struct alignas(1024) SharedTile {
   // One lane's read of 16 bytes or fewer, from an aligned place.
   template <class Value>
   REGARD_SM90 Value at(uint32_t row, uint32_t column) const {
-    const uint32_t in_row = column % panel_columns * 2 ^ row % 8 * 16;
-    return *reinterpret_cast<const Value*>(storage + (column / panel_columns * Rows + row) * panel_row_bytes +
-                                           in_row);
+    return *reinterpret_cast<const Value*>(storage + swizzled_offset(Rows, row, column));
   }
 
  private:

@@ -7,8 +7,6 @@
 namespace regard::sm90 {
 namespace {
 
-constexpr int64_t element_bytes = 2;
-
 CUresult encode(CUtensorMap& map, const View& view, int32_t columns, int32_t box_rows,
                 int32_t box_heads = 0) {
   static const auto encode_tiled = REGARD_DRIVER_FUNCTION(cuTensorMapEncodeTiled);
@@ -44,21 +42,6 @@ bool driver_takes_tensor_maps(int device_index) {
            CUDA_SUCCESS;
   };
   return takes(1024) && takes(0);
-}
-
-bool is_mappable(const View& view) {
-  constexpr int64_t stride_limit = (int64_t{1} << 40) / element_bytes;
-  return size_of(view.dtype) == element_bytes && view.column_stride == 1 &&
-         reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
-         (view.batch_stride | view.head_stride | view.row_stride) % 8 == 0 && view.row_stride >= 0 &&
-         greater(view.row_stride, view.head_stride) < stride_limit;
-}
-
-View as_16_bits(View view) {
-  if (view.dtype != DType::float32) return view;
-  view.dtype = DType::float16;
-  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
-  return view;
 }
 
 TensorMap make_tensor_map(const View& view, int32_t columns, int32_t box_rows, int32_t box_heads) {

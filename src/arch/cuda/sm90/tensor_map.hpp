@@ -3,17 +3,9 @@
 
 #include <cuda.h>
 
-#include "base/view.hpp"
+#include "arch/cuda/sm90/layout.hpp"
 
 namespace regard::sm90 {
-
-inline constexpr int panel_columns = 64;
-
-// Whether TMA can address the view. Its rows must be contiguous and aligned to 16 bytes.
-bool is_mappable(const View& view);
-
-// The same memory, with each float32 as two elements.
-View as_16_bits(View view);
 
 // TMA gives zeros for what lies outside a tensor, but a sequence may end in the middle of one. So TMA is
 // shown a tensor of just one box's rows, which two more axes can move to any address. To get n rows and then

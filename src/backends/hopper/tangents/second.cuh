@@ -35,6 +35,7 @@ class SecondItem {
     PackedTile ds;
     PackedTile tds;
     PackedTile tweights;
+    dqk_.pin();
     unrolled<Tile::slices>([&](int slice) {
       x.each_in(slice, [&](float& score, int i) { differentiate(terms_of(i), score, tx[i], dp[i], tdp[i]); });
       ds.pack(dp, slice);

@@ -1,0 +1,78 @@
+// How a 16-bit matrix lies in shared memory, as TMA writes it and the tensor cores read it: in panels of 64
+// columns, in which the 16-byte pieces of row r are permuted by XOR with r % 8.
+#pragma once
+
+#include "base/view.hpp"
+
+namespace regard::sm90 {
+
+inline constexpr int element_bytes = 2;
+inline constexpr int panel_columns = 64;
+inline constexpr int panel_row_bytes = element_bytes * panel_columns;
+
+// In bytes, in a tile of so many rows.
+REGARD_INLINE constexpr uint32_t swizzled_offset(uint32_t rows, uint32_t row, uint32_t column) {
+  return (column / panel_columns * rows + row) * panel_row_bytes +
+         (column % panel_columns * element_bytes ^ row % 8 * 16);
+}
+
+// Which axis of a tile a product sums over.
+enum class Depth : uint8_t { columns, rows };
+
+// A tile as an operand of wgmma.
+template <int Rows, Depth Along>
+struct SharedOperand {
+  static constexpr int transposed = Along == Depth::rows ? 1 : 0;
+  uint32_t address;
+
+  // For 16 of the depth: the address, the distance between panels, that between groups of 8 rows (all in
+  // units of 16 bytes), and the swizzle.
+  REGARD_INLINE uint64_t descriptor(int step) const {
+    constexpr uint32_t panel = Rows * panel_row_bytes / 16;
+    const uint32_t offset = Along == Depth::rows ? step * panel_row_bytes : step / 4 * panel + step % 4 * 2;
+    const uint32_t low = (address & 0x3FFFFU) / 16 + (offset + (panel << 16));
+    return uint64_t{1U << 30 | 8 * panel_row_bytes / 16} << 32 | low;
+  }
+};
+
+// Tiles that lie one after another, as one operand that is summed over all their rows.
+template <class Tile>
+struct StackedOperand {
+  static constexpr int transposed = 1;
+  uint32_t address;
+
+  REGARD_INLINE uint64_t descriptor(int step) const {
+    constexpr int steps = Tile::rows / 16;
+    return SharedOperand<Tile::rows, Depth::rows>{address}.descriptor(step % steps +
+                                                                      step / steps * Tile::panels * steps);
+  }
+};
+
+// Rows of just 8 columns, one after another. They stand for both halves of a slice's depth.
+struct NarrowOperand {
+  static constexpr int transposed = 0;
+  uint32_t address;
+
+  REGARD_INLINE uint64_t descriptor(int /*step*/) const {
+    return uint64_t{8} << 32 | (address & 0x3FFFFU) / 16;
+  }
+};
+
+// Whether TMA can address the view. Its rows must be contiguous and aligned to 16 bytes.
+inline bool is_mappable(const View& view) {
+  constexpr int64_t stride_limit = (int64_t{1} << 40) / element_bytes;
+  return size_of(view.dtype) == element_bytes && view.column_stride == 1 &&
+         reinterpret_cast<uintptr_t>(view.data) % 16 == 0 &&
+         (view.batch_stride | view.head_stride | view.row_stride) % 8 == 0 && view.row_stride >= 0 &&
+         greater(view.row_stride, view.head_stride) < stride_limit;
+}
+
+// The same memory, with each float32 as two elements.
+inline View as_16_bits(View view) {
+  if (view.dtype != DType::float32) return view;
+  view.dtype = DType::float16;
+  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
+  return view;
+}
+
+}  // namespace regard::sm90
