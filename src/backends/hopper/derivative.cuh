@@ -109,11 +109,12 @@ class Derivative {
       function.apply(scores);
     } else {
       if (masked) Hiding<T>(params_, step, consumer_).apply(dp, 0);
+      // A huge maximum is not in the offset. For any other, the source has no rows and gives 0.
+      const QueryTermSource huge(params_, step, terms_.huge() ? step.other : TokenTile{});
+      const int first = lane_column();
       function.apply(scores, dp, [&](float score, int i) {
-        if (terms_.huge()) [[unlikely]] {
-          score -= QueryTermSource(params_, step, step.other).stats(lane_column() + column_of(i)).max;
-        }
-        return fast_exp2(fmaf(score, log2_e, -terms_.offsets(i / 8)[i]));
+        return fast_exp2(
+            fmaf(score - huge.stats(first + column_of(i)).max, log2_e, -terms_.offsets(i / 8)[i]));
       });
     }
   }

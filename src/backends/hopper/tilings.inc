@@ -38,7 +38,7 @@
 {Job::dkdv,    Family::plain,   128, 128, 2,  64, 1, 4, 4, 0, folded},
 {Job::dkdv,    Family::plain,   192, 128, 2,  48, 1, 4, 4, 0, ping_pong | paced},
 {Job::dkdv,    Family::lean,     32,  32, 3,  64, 2, 3, 3, 3, folded},
-{Job::dkdv,    Family::lean,     64,  64, 2, 128, 2, 2, 2, 2, folded},
+{Job::dkdv,    Family::lean,     64,  64, 2,  96, 2, 3, 3, 3, folded},
 {Job::dkdv,    Family::lean,    128, 128, 2,  64, 1, 3, 3, 3, folded},
 {Job::dkdv,    Family::general,  64,  64, 2,  96, 2, 3, 3, 3, 0},
 {Job::dkdv,    Family::general, 128, 128, 2,  64, 1, 3, 3, 2, 0},

@@ -71,7 +71,9 @@ inline bool is_mappable(const View& view) {
 inline View as_16_bits(View view) {
   if (view.dtype != DType::float32) return view;
   view.dtype = DType::float16;
-  for (int64_t* stride : {&view.batch_stride, &view.head_stride, &view.row_stride}) *stride *= 2;
+  view.batch_stride *= 2;
+  view.head_stride *= 2;
+  view.row_stride *= 2;
   return view;
 }
 
