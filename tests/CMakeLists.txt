@@ -43,7 +43,8 @@ endif()
 
 regard_test(semantics ALSO arm sanitized
   SOURCES cpp/arch/cuda_code_test.cpp
-    cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/visibility_test.cpp
+    cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/score_function_test.cpp
+    cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
 regard_test(decode ALSO sanitized
   SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/decode/plan.cpp"

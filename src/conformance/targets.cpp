@@ -43,6 +43,12 @@ bool has_only_options_of_eight_bit_kernels(const Case& spec) {
          std::max({spec.q.storage, spec.k.storage, spec.v.storage}) <= Storage::padded;
 }
 
+bool has_only_options_of_relative_kernels(const Case& spec) {
+  const bool bias_fits = !spec.bias.given() || (spec.float32_bias && spec.bias.axes.ends_with("1k"));
+  return std::max(spec.dim, spec.dim_v) <= 128 && bias_fits && !spec.softcap && !spec.scale &&
+         spec.queries.ids.empty() && (spec.dropout == 0 || !spec.has_backward());
+}
+
 }  // namespace
 
 bool Target::is_named_by(const std::string& text) const {
@@ -62,6 +68,8 @@ bool Target::must_run(const Case& spec, bool deterministic) const {
   // hopper needs NVRTC for a function, and this machine may have none.
   if (spec.has_tangents() || spec.function.given()) return false;
   if (name == "hopper" && spec.e4m3_cache && !has_only_options_of_eight_bit_kernels(spec)) return false;
+  if (name == "hopper" && spec.relative_bias.given() && !has_only_options_of_relative_kernels(spec))
+    return false;
   if (name == "decode" && (spec.e4m3_queries || spec.blocks.given() || spec.relative_bias.given()))
     return false;
   const int64_t widest = name == "decode" && device.type != REGARD_DEVICE_HIP ? 576 : 256;

@@ -12,7 +12,7 @@ const char* suffix_of(Role role) { return role == Role::query ? "_q" : "_kv"; }
 
 constexpr const char* offset_rule = "offsets never fall, nor pass the last token";
 constexpr const char* coverage_rule =
-    "bias, mask, block_indices and segments must cover the longest sequence";
+    "block_indices, bias, mask and segments must cover the longest sequence";
 constexpr const char* run_rule =
     "with causal, window or alibi_slopes each id must form one run, unless segment_pos_q and segment_pos_kv "
     "are given";

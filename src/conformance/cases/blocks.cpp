@@ -158,6 +158,14 @@ void add_relative_biases(Catalogue& all) {
     c.dropout = 0.1;
     pack(c, {70, 0, 150, 1}, {200, 3, 150, 128}, 3, 2);
   });
+  for (const int64_t dim : {64, 128}) {
+    all.add("blocks-and-key-bias", DType::bfloat16, {300, 400, dim}, [](Case& c) {
+      c.relative_bias = {"1ht"};
+      c.blocks = {"11", 70};
+      c.bias = {"1h1k"};
+      c.float32_bias = c.causal = true;
+    });
+  }
   add("alone", [](Case& c) { c.gradients = "b"; });
   add("paged", [](Case& c) { serve(c, {1, 70}, {300, 200}, 16); });
 }

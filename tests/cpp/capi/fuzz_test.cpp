@@ -59,6 +59,12 @@ class Fuzzer : public SmallCall {
             &p.segment_pos_kv,
             &p.page_table,
             &p.rng_state,
+            &p.block_indices,
+            &p.block_mask_indices,
+            &p.block_masks,
+            &p.relative_bias,
+            &p.score_floats,
+            &p.score_integers,
             &outputs.out,
             &outputs.lse,
             &outputs.stats,
@@ -68,7 +74,9 @@ class Fuzzer : public SmallCall {
             &gradients.dk,
             &gradients.dv,
             &gradients.dbias,
-            &gradients.dsinks};
+            &gradients.dsinks,
+            &gradients.drelative_bias,
+            &gradients.dscore_floats};
   }
 
   void add_options() {
@@ -88,12 +96,27 @@ class Fuzzer : public SmallCall {
     if (sometimes()) problem.alibi_slopes = input({2, 4});
     if (sometimes()) problem.seqlens_q = indices({2}, {2, 1});
     if (sometimes()) problem.rng_state = indices({2}, {5, 6});
+    add_patterns(packed ? 6 : 3, keys == 7 ? 10 : keys);
     if (!sometimes()) return;
     problem.segment_ids_q = tensor(nullptr, REGARD_INT32, {2, queries});
     problem.segment_ids_kv = tensor(nullptr, REGARD_INT32, {2, keys});
     if (sometimes()) return;
     problem.segment_pos_q = problem.segment_ids_q;
     problem.segment_pos_kv = problem.segment_ids_kv;
+  }
+
+  void add_patterns(int64_t query_room, int64_t key_room) {
+    if (sometimes()) gradients.drelative_bias = problem.relative_bias = input({4, query_room + key_room - 1});
+    if (sometimes()) {
+      problem.score_function = "score; key; load_integer 1; floor_divide 1 2; load_float 3; multiply 0 4";
+      gradients.dscore_floats = problem.score_floats = input({3});
+      problem.score_integers = indices({3}, {-1, 0, INT64_MIN});
+    }
+    if (!sometimes()) return;
+    problem.block_indices = indices({2, 1, 1, 2}, {0, -1, 0, -1});
+    problem.block_mask_indices = tensor(nullptr, REGARD_INT32, {2, 1, 1, 2});
+    problem.block_masks =
+        tensor(nullptr, REGARD_BOOL, {4, REGARD_BLOCK_TOKENS, REGARD_BLOCK_TOKENS}, {3, 2, 1});
   }
 
   void spoil(regard_tensor& tensor) {
@@ -141,7 +164,8 @@ class Fuzzer : public SmallCall {
     int64_t lowest = 0;
     int64_t highest = 0;
     for (int axis = 0; axis < std::min<int>(tensor.rank, REGARD_MAX_RANK); ++axis) {
-      if (tensor.shape[axis] > 16 || tensor.strides[axis] > 1000 || tensor.strides[axis] < -1000)
+      if (tensor.shape[axis] > REGARD_BLOCK_TOKENS || tensor.strides[axis] > 1000 ||
+          tensor.strides[axis] < -1000)
         return false;
       const int64_t reach = (std::max<int64_t>(tensor.shape[axis], 1) - 1) * tensor.strides[axis];
       (reach < 0 ? lowest : highest) += reach;

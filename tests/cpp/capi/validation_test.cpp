@@ -50,7 +50,7 @@ class Validation : public testing::Test, protected SmallCall {
 
 TEST_F(Validation, Types) {
   problem.q.dtype = REGARD_INT32;
-  refuses_type("q is int32, but must be float32, float16 or bfloat16");
+  refuses_type("q is int32, but must be float32, float16, bfloat16 or float8_e4m3fn");
   problem.v.dtype = REGARD_FLOAT16;
   refuses_type("v is float16, but must be float32, as q is");
   problem.k.dtype = 262;
@@ -110,6 +110,158 @@ TEST_F(Validation, Memory) {
   refuses("no two of its elements may share an address");
   outputs.out.strides[0] = 1;
   refuses("no two of its elements may share an address");
+}
+
+TEST_F(Validation, EightBitProducts) {
+  problem.precision = 2;
+  refuses("precision is 2");
+  problem.precision = REGARD_PRECISION_8BIT;
+  refuses("precision is 8bit, which is for q in float16 or bfloat16, but q is float32");
+  problem.precision = REGARD_PRECISION_8BIT;
+  refuses_backward("precision 8bit is given to backward");
+  problem.q_descale = input({2, 2});
+  refuses("q_descale is given, but is only for q in float8_e4m3fn");
+  problem.q.dtype = REGARD_FLOAT8_E4M3;
+  refuses_type("k is float32, but must be float8_e4m3fn, as q is");
+
+  problem.q.dtype = problem.k.dtype = problem.v.dtype = REGARD_FLOAT8_E4M3;
+  keep();
+  refuses_type("out is float32, but must be bfloat16");
+  refuses_backward("q is given to backward in float8_e4m3fn");
+  problem.q_descale = input({2, 4});
+  outputs.out.dtype = REGARD_BFLOAT16;
+  refuses("q_descale has shape [2, 4], but must broadcast to [2, 2]");
+}
+
+TEST_F(Validation, APlanSaysThatItKeepsSixteenBits) {
+  problem.q.dtype = problem.k.dtype = problem.v.dtype = outputs.out.dtype = REGARD_BFLOAT16;
+  problem.precision = REGARD_PRECISION_8BIT;
+  EXPECT_STREQ(plan(problem, outputs).kernel, "unfused float64 forward, in 16 bits");
+}
+
+TEST_F(Validation, BlockSparseMasks) {
+  std::vector<uint8_t> flags(size_t{REGARD_BLOCK_TOKENS} * REGARD_BLOCK_TOKENS);
+  const regard_tensor one_mask =
+      tensor(flags.data(), REGARD_BOOL, {1, REGARD_BLOCK_TOKENS, REGARD_BLOCK_TOKENS});
+  problem.block_masks = one_mask;
+  refuses("block_indices is not given");
+  problem.block_indices = indices({1, 1}, {0});
+  refuses("block_indices has shape [1, 1], but must be [batch, heads, query blocks, entries]");
+  problem.block_indices = indices({1, 1, 2, 1}, {0, 0});
+  refuses("must have 1 rows, one for each 128 of the 3 queries");
+  problem.block_indices = indices({1, 2, 1, 1}, {0, 0});
+  refuses("block_indices has shape [1, 2, 1, 1], but must broadcast to [2, 4, 1, 1]");
+  problem.block_indices = input({1, 1, 1, 1});
+  refuses_type("block_indices is float32");
+  problem.block_indices = indices({2, 1, 1, 1}, {0, 1});
+  refuses("block_indices[1, 0, 0, 0] is 1, but each row must list blocks of keys that exist");
+  problem.block_indices = indices({1, 1, 1, 2}, {0, 0});
+  refuses("block_indices[0, 0, 0, 1] is 0");
+  problem.block_indices = indices({1, 1, 1, 2}, {-1, 0});
+  refuses("block_indices[0, 0, 0, 1] is 0");
+  problem.block_indices = indices({1, 1, 1, 2}, {0, -2});
+  refuses_backward("block_indices[0, 0, 0, 1] is -2");
+
+  problem.block_indices = indices({1, 1, 1, 2}, {0, -1});
+  problem.block_mask_indices = indices({1, 1, 1, 2}, {0, 99});
+  problem.block_masks = one_mask;
+  keep();
+  problem.block_masks = {};
+  refuses("block_masks is not given");
+  problem.block_masks.shape[2] = 64;
+  refuses("block_masks has shape [1, 128, 64], but must be [1, 128, 128]");
+  problem.block_mask_indices = indices({1, 1, 1, 1}, {0});
+  refuses("must be [1, 1, 1, 2], as block_indices is");
+  problem.block_mask_indices = indices({1, 1, 1, 2}, {1, -1});
+  refuses("block_mask_indices[0, 0, 0, 0] is 1, but must be -1 or number one of block_masks");
+  accepts();
+}
+
+TEST_F(Validation, BlocksMustCoverPackedQueriesButMayPassTheKeys) {
+  pack();
+  keep();
+  problem.block_indices = indices({1, 1, 0, 1}, {});
+  refuses("block_indices, bias, mask and segments must cover the longest sequence");
+  problem.block_indices = indices({1, 1, 1, 2}, {0, 5});
+  accepts();
+}
+
+TEST_F(Validation, RelativeBias) {
+  problem.relative_bias = input({4, 8});
+  refuses("relative_bias has shape [4, 8], but must broadcast to [2, 4, 7]");
+  gradients.drelative_bias = result({4, 7});
+  refuses_backward("relative_bias is not given");
+}
+
+TEST_F(Validation, ScoreFunctions) {
+  const std::pair<const char*, const char*> bad[] = {
+      {"score;", "node 1 is '', but must begin with the name of an operation"},
+      {"score; system 0", "node 1 is 'system 0', but must begin"},
+      {"score; add 0", "needs a node's number"},
+      {"score; exp -1", "needs a node's number"},
+      {"score; exp 0x0", "needs a node's number"},
+      {"score; exp 1", "may use only earlier nodes"},
+      {"score; exp 0 0", "has more words than exp takes"},
+      {"score; key; add 0 1", "node 1 must then be a real"},
+      {"score; select 0 0 0", "node 0 must then be an integer"},
+      {"real 1,5", "needs a number"},
+      {"real nan", "must not be NaN"},
+      {"integer 9223372036854775808; to_real 0", "needs an int64"},
+      {"key", "ends with an integer"},
+      {"key; load_float 0", "score_floats is not given"},
+      {"key; load_integer 0; to_real 1", "score_integers is not given"}};
+  for (const auto& [text, message] : bad) {
+    problem.score_function = text;
+    refuses(message);
+  }
+  problem.score_floats = input({3});
+  refuses("score_function is not given");
+
+  std::string text = "real -inf";
+  for (int nodes = 1; nodes < 128; ++nodes) text += ";\n score";
+  const std::string too_long = text + "; score";
+  problem.score_function = too_long.c_str();
+  refuses("score_function has 129 nodes, but may have at most 128");
+  problem.score_function = text.c_str();
+  accepts();
+}
+
+TEST_F(Validation, APlanOwnsItsScoreFunction) {
+  std::string text = "real 0";
+  problem.score_function = text.c_str();
+  const PlanHandle handle(REGARD_FORWARD, problem, outputs);
+  text.back() = '1';
+  EXPECT_THROW(handle.run(problem, outputs, nullptr, {}), Error);
+  problem.score_function = "real 0";
+  handle.run(problem, outputs, nullptr, {});
+  EXPECT_FLOAT_EQ(*static_cast<float*>(outputs.lse.data), std::log(5.0F));
+}
+
+TEST_F(Validation, TermsWithoutHigherDerivatives) {
+  const regard_tangents tangents{
+      .struct_size = sizeof tangents, .tout = result({2, 3, 4, 6}), .tlse = result({2, 4, 3})};
+  const regard_call call{sizeof call, REGARD_TANGENT, &problem, &outputs, nullptr, &tangents};
+  regard_plan_handle handle = nullptr;
+  problem.relative_bias = input({7});
+  expect_refusal(regard_plan_create(&call, &handle), "relative_bias is given to tangent");
+  problem.score_function = "score";
+  expect_refusal(regard_plan_create(&call, &handle), "score_function is given to tangent");
+  outputs.out = {};
+  expect_refusal(regard_plan_create(&call, &handle), "out is not given");
+}
+
+TEST_F(Validation, AnEmptyBatchGivesTheRelativeBiasAGradientOfZero) {
+  for (regard_tensor* of_batch :
+       {&problem.q, &problem.k, &problem.v, &outputs.out, &outputs.lse, &outputs.stats, &gradients.dout,
+        &gradients.dq, &gradients.dk, &gradients.dv})
+    of_batch->shape[0] = 0;
+  problem.relative_bias = input({1, 4, 7});
+  for (const char* backend : {"reference", ""}) {
+    problem.backend = backend;
+    gradients.drelative_bias = result({1, 4, 7});
+    if (backward() == REGARD_UNSUPPORTED) continue;  // a build with no cpu back end
+    EXPECT_EQ(results().back(), std::vector<float>(28)) << backend;
+  }
 }
 
 TEST_F(Validation, OptionValues) {
@@ -225,7 +377,7 @@ TEST_F(Validation, LengthsAndOffsets) {
   problem.seqlens_q = indices({2}, {3, 1});
   refuses("seqlens_q[0] is 3, but must be from 0 to 2");
   problem.bias = input({4, 6});
-  refuses("sequence 0 has 7 tokens, but bias, mask and segments must cover the longest");
+  refuses("sequence 0 has 7 tokens, but block_indices, bias, mask and segments must cover the longest");
   problem.bias = input({4, 7});
   problem.max_seqlen_kv = 1;
   accepts();

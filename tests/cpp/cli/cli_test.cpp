@@ -43,6 +43,7 @@ TEST(Cli, HelpsWithEveryCommand) {
 
 TEST(Cli, InfoListsEveryBackEnd) {
   expect("info", 0, R"(hopper[^]*reference +on cpu)");
+  expect("info", 0, R"(NVIDIA GPUs: (sm_|none)[^]*AMD GPUs: (gfx|none))");
   expect("info --json", 0,
          R"(^\{"version": .*\{"name": "reference", "state": "able", "device": "cpu".*\}\n$)");
 }

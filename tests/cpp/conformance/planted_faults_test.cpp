@@ -48,6 +48,19 @@ TEST(PlantedFault, WrongSemantics) {
   expect_complaint("hard/nan-past-length bf16 d16", {[](regard_problem& p) { p.seqlens_kv = {}; }}, "NaN");
 }
 
+TEST(PlantedFault, AnOptionThatIsIgnored) {
+  const auto ignoring = [](regard_tensor regard_problem::* tensor) {
+    return Fault{[tensor](regard_problem& p) { p.*tensor = {}; }};
+  };
+  expect_complaint("blocks/whole f32", ignoring(&regard_problem::block_indices), "out[");
+  expect_complaint("relative/broadcast bf16", ignoring(&regard_problem::relative_bias), "out[");
+  expect_complaint("e4m3/small", ignoring(&regard_problem::q_descale), "out[");
+  expect_complaint("function/gate bf16", {[](regard_problem& p) { p.score_function = "score"; }}, "out[");
+  const Fault one_percent_off{
+      .after_backward = [](const regard_gradients& g) { element(g.dscore_floats, 3) *= 1.01F; }};
+  expect_complaint("function/random-0 f32", one_percent_off, "dscore_floats[");
+}
+
 TEST(PlantedFault, OneWrongElementIsLocated) {
   const Fault fault{
       .after_backward = [](const regard_gradients& g) { element(g.dk, 8 * 2 * 3 + 8 + 5) += 1e-3F; }};
@@ -81,6 +94,18 @@ TEST(PlantedFault, ARefusalFailsWhereTheContractForbidsIt) {
   const std::vector<Case> cases = matching(standard_cases(), "plain/one-tile b?f16 d64 ");
   EXPECT_FALSE(run_check(cases, {{"hopper"}}).passed());
   EXPECT_TRUE(run_check(cases, {{"cudnn"}}).passed());
+}
+
+TEST(PlantedFault, OnlyAListedFaultIsCudnns) {
+  const std::vector<Case> cases = standard_cases();
+  const Case listed = matching(cases, "hard/low-scores.* 1x128").at(0);
+  const std::string nan_in_dk = "dk[b0 h0 r0 c0] got nan want 0.1 bound 0.01, 9/9 bad (9 NaN)";
+  const Target cudnn{"cudnn"};
+  EXPECT_TRUE(cudnn.has_known_fault(listed, nan_in_dk));
+  EXPECT_FALSE(
+      cudnn.has_known_fault(listed, "out[b0 h0 r0 c0] got nan want 0.1 bound 0.01, 9/9 bad (9 NaN)"));
+  EXPECT_FALSE(cudnn.has_known_fault(matching(cases, "plain/whole-tiles").at(0), nan_in_dk));
+  EXPECT_FALSE(Target{"tile"}.has_known_fault(listed, nan_in_dk));
 }
 
 }  // namespace
