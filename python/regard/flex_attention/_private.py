@@ -1,0 +1,48 @@
+"""The private names of PyTorch's that only this package needs, each with the reason for it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
+from torch.nn.attention import flex_attention as stock
+
+from regard.torch._private import TRACED_TYPES, outside_dispatch_modes
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether it has no values to read."""
+    return torch.compiler.is_compiling() or isinstance(tensor, TRACED_TYPES) or tensor.is_meta
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """It counts the changes in place, and has no public name. An inference tensor has none."""
+    return None if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """What outlives a call must not belong to its modes or transforms. No public switch leaves them."""
+    with outside_dispatch_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def run_through_wrapper(wrapper: Callable[..., Any], call: Callable[[], list[Tensor]]) -> list[Tensor]:
+    """Dynamo makes a graph of `call`, and what runs is `wrapper(graph)`. Nothing public hands over a graph."""
+    return list(dynamo_bypassing_wrapper(wrapper, call))
+
+
+def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Inside that `call`, Dynamo otherwise refuses to enter a `TorchFunctionMode`."""
+    return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
+
+
+def add_dq_write_order(block_mask: stock.BlockMask, order: bool) -> None:
+    """Only PyTorch's own `create_block_mask` offers this in public."""
+    compute = getattr(stock, "_compute_dq_write_order_from_block_mask", None)
+    if compute is None:
+        raise NotImplementedError(f"compute_dq_write_order: PyTorch {torch.__version__} has no such order")
+    block_mask.dq_write_order, block_mask.dq_write_order_full = compute(block_mask, dq_kv_order=order)
+    block_mask.dq_kv_order_spt = order

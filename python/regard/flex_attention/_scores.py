@@ -1,0 +1,117 @@
+"""A score function as arguments of `attention`. Each term of it takes the cheapest option that can hold it."""
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from regard.flex_attention._evaluation import Program, Sizes, view_of
+from regard.flex_attention._graph import Node, in_order, read, signature
+from regard.flex_attention._keeping import Recent
+from regard.flex_attention._masks import Band
+from regard.flex_attention._terms import Term, as_scale_and_cap, as_slopes, terms_of, total
+from regard.flex_attention._text import MOST_NODES, ScoreFunction
+from regard.flex_attention._symbols import Trace
+
+Maker = Callable[[Sequence[Tensor]], dict[str, Tensor]]
+
+_PLANS = Recent()
+_MOST_PLANS = 256
+_MOST_KEPT_ELEMENTS = 2**25
+
+
+class ScorePlan:
+    def __init__(self, result: Node, sizes: Sizes, band: Band, dtype: torch.dtype, device: torch.device) -> None:
+        self._sizes, self._device = sizes, device
+        self._makers: list[Maker] = []
+        self.factor = 1.0
+        """It multiplies `scale`."""
+        self.options: dict[str, Any] = {}
+
+        kinds: dict[str, list[Term]] = {kind: [] for kind in ("score", "query", "key", "distance", "dense", "other")}
+        for term in terms_of(result):
+            kinds[self._kind_of(term.node)].append(term)
+        scores, of_query, of_key, of_distance, dense, others = kinds.values()
+        # A sum that is larger than any of its terms is better left to the kernel.
+        if dense and not any(total(dense + of_key).inputs == term.node.inputs for term in dense):
+            dense, others = [], others + dense
+        dense += self._add_function(scores, others)
+        self._add_bias(dense + of_key, dtype)
+        self._add_distances(of_distance, band)
+
+        self.hides_rows = False
+        """Whether the query's term may be -inf."""
+        if of_query:
+            shift = total(of_query)
+            self._add_table("shift", shift, sizes.every_pair(), lambda table: table[..., 0])
+            is_infinite = (node.op == "number" and math.isinf(node.value) for node in in_order([shift]))
+            self.hides_rows = not shift.learned or any(is_infinite)
+
+    def arguments(self, captured: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Among them may be `shift`, the query's term, which changes no weight."""
+        return {name: tensor for make in self._makers for name, tensor in make(captured).items()}
+
+    def _kind_of(self, node: Node) -> str:
+        if "score" in node.inputs:
+            return "score"
+        for token in ("query", "key"):
+            if node.depends_only_on(token):
+                return token
+        return "distance" if node.drift == 0 else "dense" if view_of(node, self._sizes.every_pair()) else "other"
+
+    def _add_function(self, scores: list[Term], others: list[Term]) -> list[Term]:
+        """Returns the terms that it has no room for."""
+        if not others and (plain := as_scale_and_cap(scores)):
+            self.factor, self.options["softcap"] = plain
+            return []
+        function = ScoreFunction(total(scores + others), self._sizes, self._device)
+        if len(function.lines) <= MOST_NODES:
+            self.options["score_function"] = "; ".join(function.lines)
+            self._makers.append(function.arguments())
+            return []
+        problem = f"score_mod takes {len(function.lines)} steps for each score, and the kernels at most {MOST_NODES}"
+        if not others:
+            raise NotImplementedError(problem)
+        self._add_function(scores, [])
+        warnings.warn(f"{problem}. What it adds to the score becomes a dense bias", stacklevel=2)
+        return others
+
+    def _add_bias(self, terms: list[Term], dtype: torch.dtype) -> None:
+        if not terms:
+            return
+        bias, places = total(terms), self._sizes.every_pair()
+        view, slot = view_of(bias, places), bias.value
+        if view is None or "query" not in bias.inputs:
+            self._add_table("bias", bias, places, lambda table: table)
+            return
+
+        def as_it_is(captured: Sequence[Tensor]) -> dict[str, Tensor]:
+            table = view(captured[slot])
+            return {"bias": table if table.dtype == dtype else table.float()}
+
+        self._makers.append(as_it_is)
+
+    def _add_distances(self, terms: list[Term], band: Band) -> None:
+        sizes = self._sizes
+        if len(terms) == 1 and (slopes := as_slopes(terms[0], band)):
+            shape = (sizes.batch, sizes.head)
+            self._add_table("alibi_slopes", slopes, sizes.every_pair(), lambda table: table[:, :, 0, 0].expand(shape))
+        elif terms:
+            self._add_table("relative_bias", total(terms), sizes.every_distance(), lambda table: table[:, :, 0])
+
+    def _add_table(self, name: str, node: Node, places: dict[str, range], shaped: Callable[[Tensor], Tensor]) -> None:
+        def is_small(node: Node) -> bool:
+            return len(places["query"]) == 1 or not {"query", "key"} <= node.inputs
+
+        program = Program([node], places, self._device, is_small)
+        self._makers.append(lambda captured: {name: shaped(program(captured)[0])})
+
+
+def plan_score(trace: Trace, sizes: Sizes, band: Band, query: Tensor) -> ScorePlan:
+    dtype, device = query.dtype, query.device
+    key = (signature(trace), sizes, band, dtype, device)
+    weight = max(1 / _MOST_PLANS, sizes.head * (sizes.query + sizes.key) / _MOST_KEPT_ELEMENTS)
+    return _PLANS.get(key, device, lambda: ScorePlan(read(trace), sizes, band, dtype, device), weight)

@@ -1,0 +1,134 @@
+"""Takes a score function apart into the terms of a sum, and recognises those that `attention` has an option for."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import torch
+
+from regard.flex_attention._graph import Line, Node, apply, cast, number
+from regard.flex_attention._masks import Band
+
+
+class Term(NamedTuple):
+    node: Node
+    sign: int = 1
+
+
+def terms_of(node: Node) -> list[Term]:
+    if not node.dtype.is_floating_point or _is_one_table(node):
+        return [Term(node)]
+    if node.op == "cast":
+        return terms_of(node.operands[0])
+    if node.op == "neg":
+        return _negated(terms_of(node.operands[0]))
+    if node.op in ("add", "sub"):
+        left, right = map(terms_of, node.operands)
+        return left + (right if node.op == "add" else _negated(right))
+    if (scaled := _scaled_by_number(node)) and "score" in node.inputs:
+        terms = terms_of(scaled[0])
+        if len(terms) > 1:
+            return [Term(apply("mul", term.node, number(scaled[1])), term.sign) for term in terms]
+    if node.op == "where" and "score" not in node.operands[0].inputs:
+        return _outside_the_choice(*node.operands) or [Term(node)]
+    return [Term(node)]
+
+
+def total(terms: Sequence[Term]) -> Node:
+    """In float32."""
+    if not terms:
+        return cast(number(0), torch.float32)
+    first, *others = sorted(terms, key=lambda term: -term.sign)
+    result = first.node if first.node.dtype.is_floating_point else cast(first.node, torch.float32)
+    result = result if first.sign > 0 else apply("neg", result)
+    for node, sign in others:
+        result = apply("add" if sign > 0 else "sub", result, node)
+    return cast(result, torch.float32)
+
+
+def _is_one_table(node: Node) -> bool:
+    return node.depends_only_on("query") or node.depends_only_on("key") or node.drift == 0
+
+
+def _negated(terms: Sequence[Term]) -> list[Term]:
+    return [Term(node, -sign) for node, sign in terms]
+
+
+def _number_in(node: Node) -> float | None:
+    if node.op == "cast" and node.dtype.is_floating_point:
+        return _number_in(node.operands[0])
+    return float(node.value) if node.op == "number" else None
+
+
+def _scaled_by_number(node: Node) -> tuple[Node, float] | None:
+    if node.op not in ("mul", "div"):
+        return (node.operands[0], -1.0) if node.op == "neg" else None
+    a, b = node.operands
+    for rest, factor in ((a, _number_in(b)), (b, _number_in(a) if node.op == "mul" else None)):
+        if factor and math.isfinite(factor):
+            return rest, factor if node.op == "mul" else 1 / factor
+    return None
+
+
+def _outside_the_choice(condition: Node, *branches: Node) -> list[Term]:
+    """where(c, s + x, s + y) is s + where(c, x, y). So is a branch of -inf, which is s + -inf."""
+    scores, rests = [], []
+    for branch in branches:
+        terms = terms_of(branch)
+        if _number_in(branch) != -math.inf:
+            scores.append([term for term in terms if "score" in term.node.inputs])
+        rests.append([term for term in terms if "score" not in term.node.inputs])
+    if not scores or not scores[0] or scores[0] != scores[-1]:
+        return []
+    return [*scores[0], Term(apply("where", condition, *map(total, rests)))]
+
+
+def _factor_out(node: Node) -> tuple[Node, float]:
+    if scaled := _scaled_by_number(node):
+        rest, factor = _factor_out(scaled[0])
+        return rest, factor * scaled[1]
+    return node, 1.0
+
+
+def as_scale_and_cap(terms: Sequence[Term]) -> tuple[float, float | None] | None:
+    """For the terms that depend on the score: what multiplies `scale`, and `softcap`."""
+    parts = [_factor_out(term.node) for term in terms]
+    outer = sum(factor * term.sign for term, (_, factor) in zip(terms, parts, strict=True))
+    if all(node.op == "score" for node, _ in parts):
+        return outer, None
+    if len(parts) == 1 and parts[0][0].op == "tanh":
+        node, inner = _factor_out(parts[0][0].operands[0])
+        return (outer * inner, abs(outer)) if node.op == "score" else None
+    return None
+
+
+def _factors(node: Node) -> list[Node]:
+    """Down to those that depend on neither token, or cannot be split."""
+    if node.depends_only_on() or node.line is not None:
+        return [node]
+    if node.op == "mul":
+        return [factor for operand in node.operands for factor in _factors(operand)]
+    if node.op == "div" and node.operands[1].depends_only_on():
+        return [*_factors(node.operands[0]), apply("div", number(1), node.operands[1])]
+    if node.op == "neg":
+        return [*_factors(node.operands[0]), number(-1)]
+    is_exact = node.op == "cast" and node.dtype.is_floating_point
+    return _factors(node.operands[0]) if is_exact else [node]
+
+
+def as_slopes(term: Term, band: Band) -> Node | None:
+    """ALiBi's, if the term is a multiple of the distance from the band's diagonal on all that it shows."""
+    factors = _factors(term.node)
+    moving = [factor for factor in factors if not factor.depends_only_on()]
+    if term.node.learned or len(moving) != 1:  # slopes have no gradient
+        return None
+    is_absolute = moving[0].op == "abs"
+    line = (moving[0].operands[0] if is_absolute else moving[0]).line
+    if line is None or line != Line().plus(Line(query=1, key=-1, constant=band.shift), line.query):
+        return None
+    if not is_absolute and band.right != 0:
+        return None
+    slope = -term.sign * (abs(line.query) if is_absolute else line.query)
+    fixed = [factor for factor in factors if factor.depends_only_on()]
+    return cast(reduce(lambda a, b: apply("mul", a, b), fixed, number(float(slope))), torch.float32)
