@@ -53,7 +53,7 @@ def unfused(q, k, v, score_mod=None, block_mask=None, scale=None):
 
 
 def check(qkv, score_mod=None, block_mask=None, captured=(), function=flex_attention, **options):
-    """Holds results and gradients to the oracle's. `score_mod` takes the `captured` tensors after its own five."""
+    """Holds results and gradients to the oracle's. `score_mod` takes the `captured` tensors last."""
     leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in (*qkv, *captured)]
     wide = [t.detach().double().requires_grad_() if t.is_floating_point() else t for t in leaves]
 
@@ -66,18 +66,34 @@ def check(qkv, score_mod=None, block_mask=None, captured=(), function=flex_atten
     assert (out.dtype, aux.lse.dtype, aux.max_scores.requires_grad) == (qkv[0].dtype, torch.float32, False)
     seeds = torch.randn_like(out), torch.randn_like(aux.lse)
     gradients = (
-        torch.autograd.grad(results[:2], [t for t in tensors if t.requires_grad], seeds, materialize_grads=True)
+        torch.autograd.grad(
+            results[:2], [t for t in tensors if t.requires_grad], seeds, materialize_grads=True
+        )
         for results, tensors in (((out, *aux), leaves), (expected, wide))
     )
-    names = ("out", "lse", "max_scores", "dq", "dk", "dv", *(f"captured gradient {n}" for n in range(len(captured))))
-    for name, actual, right in zip(names, (out, *aux, *next(gradients)), (*expected, *next(gradients)), strict=False):
+    names = (
+        "out",
+        "lse",
+        "max_scores",
+        "dq",
+        "dk",
+        "dv",
+        *(f"captured gradient {n}" for n in range(len(captured))),
+    )
+    for name, actual, right in zip(
+        names, (out, *aux, *next(gradients)), (*expected, *next(gradients)), strict=False
+    ):
         assert_close(actual, right, qkv[0].dtype, name)
 
 
 def assert_close(actual, expected, dtype=torch.float32, name="out"):
     largest = max(float(expected.detach().nan_to_num(0, 0, 0).abs().max()), 1)
     torch.testing.assert_close(
-        actual.double(), expected.double(), rtol=0, atol=_TOLERANCE[dtype] * largest, msg=lambda m: f"{name}: {m}"
+        actual.double(),
+        expected.double(),
+        rtol=0,
+        atol=_TOLERANCE[dtype] * largest,
+        msg=lambda m: f"{name}: {m}",
     )
 
 

@@ -10,7 +10,14 @@ _INTEGERS = (
     "{I}.clamp(-{n}, {n})", "torch.minimum({I}, {I})", "torch.where({T}, {I}, {I})", "{T}.int()",
     "torch.div({I}, {n}, rounding_mode='trunc')", "ids[b, {I} % 512 - 256]",
 )  # fmt: skip
-_TRUTHS = ("({T} & {T})", "({T} | {T})", "({T} ^ {T})", "(~{T})", "({T} == {T})", "torch.where({T}, {T}, {T})")
+_TRUTHS = (
+    "({T} & {T})",
+    "({T} | {T})",
+    "({T} ^ {T})",
+    "(~{T})",
+    "({T} == {T})",
+    "torch.where({T}, {T}, {T})",
+)
 _COMPARISONS = (
     "({I} < {I})", "({I} >= {I})", "({I} == {I})", "({I} != {I})", "({I} <= {n})", "({n} > {I})",
     "({I}.float() * 0.25 > {I})",
@@ -25,7 +32,16 @@ _REALS = (
 )  # fmt: skip
 _LEAVES = {
     "I": ("i", "j", "i", "j", "(i - j)", "ids[b, i]", "ids[0, j]", "h", "b"),
-    "R": ("s", "s", "s", "tokens[b, h, i]", "tokens[0, h, j]", "table[h, 3]", "table[1, (i - j) // 9]", "pairs[h, i, j]"),
+    "R": (
+        "s",
+        "s",
+        "s",
+        "tokens[b, h, i]",
+        "tokens[0, h, j]",
+        "table[h, 3]",
+        "table[1, (i - j) // 9]",
+        "pairs[h, i, j]",
+    ),
 }
 
 
@@ -72,7 +88,9 @@ def random_mask(random, device):
 def random_score(random, device):
     """For up to 2 batch entries, 4 heads and 288 tokens; and the tensors that it takes last."""
     terms = [f"{_Expression(random, 'R', random.randint(0, 3))}" for _ in range(random.randint(1, 2))]
-    source = f"lambda s, b, h, i, j, tokens, table, pairs: {' + '.join(['s', *terms][random.random() < 0.3 :])}"
+    source = (
+        f"lambda s, b, h, i, j, tokens, table, pairs: {' + '.join(['s', *terms][random.random() < 0.3 :])}"
+    )
     tensors = [torch.randn(shape).to(device) for shape in ((2, 4, 288), (4, 64), (4, 288, 288))]
     return _compiled(source, ids=_ids(device)), tensors
 
@@ -90,4 +108,6 @@ def random_lists(random, device, shape, mask_mod):
         order = ((states == state) + torch.rand(states.shape) / 2).argsort(descending=True)
         order = order.masked_fill(torch.arange(columns) >= counts[..., None], random.choice((0, -1, 999)))
         lists += [counts.int().to(device), order.int().to(device)]
-    return BlockMask.from_kv_blocks(*lists, BLOCK_SIZE=block_size, mask_mod=mask_mod, seq_lengths=tuple(lengths))
+    return BlockMask.from_kv_blocks(
+        *lists, BLOCK_SIZE=block_size, mask_mod=mask_mod, seq_lengths=tuple(lengths)
+    )

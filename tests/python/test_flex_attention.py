@@ -28,7 +28,12 @@ def documents(device, tokens=150):
 def everything(s, b, h, i, j, tokens, table):
     """A function, and a term of each kind."""
     gated = F.silu(s) * torch.sigmoid(tokens[b, h, j]) / (2 + abs(i - j).clamp(max=3).to(s.dtype))
-    return torch.where(~(5 < j) | (-j != -9), gated, -math.inf) + tokens[b, h, i] - tokens[b, 0, j] + table[h, i - j]
+    return (
+        torch.where(~(j > 5) | (-j != -9), gated, -math.inf)
+        + tokens[b, h, i]
+        - tokens[b, 0, j]
+        + table[h, i - j]
+    )
 
 
 def captured(device, tokens=150):
@@ -38,15 +43,28 @@ def captured(device, tokens=150):
 def test_names_and_signatures_are_pytorchs():
     assert set(ours.__all__) >= set(stock.__all__)
     for name in ("flex_attention", "create_block_mask"):
-        own, theirs = (inspect.signature(getattr(module, name)).parameters.values() for module in (ours, stock))
-        assert [(p.name, p.kind, p.default) for p in own][: len(theirs)] == [(p.name, p.kind, p.default) for p in theirs]
+        own, theirs = (
+            inspect.signature(getattr(module, name)).parameters.values() for module in (ours, stock)
+        )
+        assert [(p.name, p.kind, p.default) for p in own][: len(theirs)] == [
+            (p.name, p.kind, p.default) for p in theirs
+        ]
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
 def test_results_are_pytorchs(device):
     (q, k, v), tensors = inputs(device, kv_heads=1), captured(device)
     mask = stock.create_block_mask(documents(device), 2, None, 150, 150, device)
-    call = (q, k[:1], v[:1, ..., :8], lambda s, b, h, i, j: everything(s, b, h, i, j, *tensors), mask, 0.3, True, True)
+    call = (
+        q,
+        k[:1],
+        v[:1, ..., :8],
+        lambda s, b, h, i, j: everything(s, b, h, i, j, *tensors),
+        mask,
+        0.3,
+        True,
+        True,
+    )
     for actual, expected in zip(flex_attention(*call), stock.flex_attention(*call), strict=True):
         assert_close(actual, expected)
 
@@ -107,20 +125,29 @@ def test_new_lengths_and_values_need_no_new_graph(device):
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=True)
     def attend(q, k, v, table, ids):
         tokens = q.shape[2]
-        mask = create_block_mask(lambda b, h, i, j: (ids[i] == ids[j]) & (j < tokens - 9), None, None, tokens, tokens, q.device)
+        mask = create_block_mask(
+            lambda b, h, i, j: (ids[i] == ids[j]) & (j < tokens - 9), None, None, tokens, tokens, q.device
+        )
         return flex_attention(q, k, v, lambda s, b, h, i, j: s + table[h, j - i + tokens], mask), mask
 
     for tokens in (150, 290, 400):
         qkv, table = inputs(device, batch=3, queries=tokens), captured(device, tokens)[1]
         out, mask = attend(*qkv, table, torch.arange(tokens, device=device) // 77)
-        assert_close(out, unfused(*qkv, lambda s, b, h, i, j, t=table, n=tokens: s + t[h, j - i + n], mask)[0])
+        assert_close(
+            out, unfused(*qkv, lambda s, b, h, i, j, t=table, n=tokens: s + t[h, j - i + n], mask)[0]
+        )
     assert len(graphs) == 1
 
 
 def test_a_compiled_graph_may_refill_lists_unnoticed(device):
     """As Inductor does, when it uses a buffer again."""
-    qkv, compiled = inputs(device, queries=256), torch.compile(flex_attention, backend="eager", fullgraph=True)
-    counts, indices = (torch.ones(shape, dtype=torch.int32, device=device) for shape in ((1, 1, 2), (1, 1, 2, 2)))
+    qkv, compiled = (
+        inputs(device, queries=256),
+        torch.compile(flex_attention, backend="eager", fullgraph=True),
+    )
+    counts, indices = (
+        torch.ones(shape, dtype=torch.int32, device=device) for shape in ((1, 1, 2), (1, 1, 2, 2))
+    )
     mask = BlockMask.from_kv_blocks(counts, indices)
     for block in (1, 0):
         indices.data.fill_(block)
@@ -134,7 +161,12 @@ def test_dynamo_traces_what_python_does():
         m = j + 1
         for n in (3, whole):
             m += (n - j) * (n // (j + 1)) + j // n + n % (j + 1) + (j - n) % n + (n & j) + (j | n) + (n ^ j)
-            m -= (n < j).int() + (n >= j).int() * (j > n) - (j <= n).long() + ((n == j) | (j != n)) * (n << j % 2)
+            m -= (
+                (n < j).int()
+                + (n >= j).int() * (j > n)
+                - (j <= n).long()
+                + ((n == j) | (j != n)) * (n << j % 2)
+            )
             m //= 2
             m %= 50
         for x in (0.5, real):
@@ -152,7 +184,9 @@ def test_a_graph_break_in_a_function_runs_it_eagerly(capsys):
         return s * j
 
     qkv = inputs("cpu", queries=9)
-    assert_same(torch.compile(flex_attention, backend="eager")(*qkv, score_mod), flex_attention(*qkv, score_mod))
+    assert_same(
+        torch.compile(flex_attention, backend="eager")(*qkv, score_mod), flex_attention(*qkv, score_mod)
+    )
     assert capsys.readouterr().out == "traced\n" * 2
 
 

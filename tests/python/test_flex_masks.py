@@ -11,9 +11,22 @@ from flex_random import random_lists, random_mask
 from torch.nn.attention import flex_attention as stock
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from regard.flex_attention import BlockMask, _grids, and_masks, create_block_mask, flex_attention, noop_mask, or_masks
+from regard.flex_attention import (
+    BlockMask,
+    _grids,
+    and_masks,
+    create_block_mask,
+    flex_attention,
+    noop_mask,
+    or_masks,
+)
 
-LISTS = [f"{kind}{side}_{part}" for kind in ("", "full_") for side in ("kv", "q") for part in ("num_blocks", "indices")]
+LISTS = [
+    f"{kind}{side}_{part}"
+    for kind in ("", "full_")
+    for side in ("kv", "q")
+    for part in ("num_blocks", "indices")
+]
 
 
 def causal(b, h, i, j):
@@ -76,10 +89,13 @@ def test_a_long_mask_is_evaluated_only_where_it_changes(device, monkeypatch):
     tokens, evaluated, pieces = 32768, [], _grids.pieces
     document = (torch.arange(tokens, device=device) // 3000).int()
     monkeypatch.setattr(
-        "regard.flex_attention._creation.pieces", lambda blocks, sides: evaluated.append(len(blocks)) or pieces(blocks, sides)
+        "regard.flex_attention._creation.pieces",
+        lambda blocks, sides: evaluated.append(len(blocks)) or pieces(blocks, sides),
     )
     with Elements() as elements:
-        mask = create_block_mask(lambda b, h, i, j: (document[i] == document[j]) & (i >= j), 1, 1, tokens, tokens, device)
+        mask = create_block_mask(
+            lambda b, h, i, j: (document[i] == document[j]) & (i >= j), 1, 1, tokens, tokens, device
+        )
     assert evaluated == [mask.kv_num_blocks.sum()]
     assert elements.largest <= 2**24
 
@@ -120,7 +136,10 @@ def test_random_lists_agree_with_the_oracle(backend, seed, monkeypatch):
     ],
 )
 def test_a_band_needs_no_lists(device, monkeypatch, mask_mod, keys, expected):
-    qkv, mask = inputs(device, queries=200, keys=keys), create_block_mask(mask_mod, None, None, 200, keys, device)
+    qkv, mask = (
+        inputs(device, queries=200, keys=keys),
+        create_block_mask(mask_mod, None, None, 200, keys, device),
+    )
     arguments = arguments_of(monkeypatch, *qkv, None, mask)
     assert "block_indices" in arguments if expected is None else arguments == expected
     check(qkv, None, mask)
@@ -147,7 +166,9 @@ def test_equal_blocks_are_shared_and_kept(device, monkeypatch):
 
 def test_present_values_count(device):
     ids, state = torch.arange(200, device=device) // 30, {"reach": 5}
-    mask = create_block_mask(lambda b, h, i, j: (ids[i] == ids[j]) | (i - j == state["reach"]), 1, 1, 200, 200, device)
+    mask = create_block_mask(
+        lambda b, h, i, j: (ids[i] == ids[j]) | (i - j == state["reach"]), 1, 1, 200, 200, device
+    )
     qkv = inputs(device, queries=200)
     check(qkv, None, mask)
     ids.data //= 2  # which `_version` misses
@@ -185,7 +206,9 @@ def test_a_slice_decodes(device):
 
 def test_bad_masks_are_named(device):
     qkv, mask = inputs(device), create_block_mask(causal, None, None, 150, 150, device)
-    with pytest.raises(RuntimeError, match="created for 150 queries and 150 keys, and the call has 149 and 149"):
+    with pytest.raises(
+        RuntimeError, match="created for 150 queries and 150 keys, and the call has 149 and 149"
+    ):
         flex_attention(*inputs(device, queries=149), None, mask)
     mask.kv_indices[0, 0, 0, 0] = 2
     with pytest.raises(ValueError, match="kv_indices lists block 2; there are 2"):
@@ -193,7 +216,7 @@ def test_bad_masks_are_named(device):
     mask.kv_num_blocks = mask.kv_num_blocks[..., :1]
     with pytest.raises(ValueError, match=r"kv_num_blocks has shape \[1, 1, 1\]"):
         flex_attention(*qkv, None, mask)
-    with pytest.raises(TypeError, match="mask_mod returns torch.int"):
+    with pytest.raises(TypeError, match=r"mask_mod returns torch\.int"):
         create_block_mask(lambda b, h, i, j: i - j, 1, 1, 8, 8, device)
     with pytest.raises(ValueError, match="BLOCK_SIZE is 0"):
         create_block_mask(causal, 1, 1, 8, 8, device, 0)

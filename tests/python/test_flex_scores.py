@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from flex_oracle import arguments_of, assert_close, check, inputs, unfused
 from flex_random import random_mask, random_score
-from support import assert_same
+from support import assert_same, with_gradients
 
 from regard.flex_attention import create_block_mask, flex_attention
 from regard.flex_attention._pointwise import POINTWISE
@@ -19,22 +19,28 @@ TEXT = {"score_function", "score_floats", "score_integers"}
 
 def captured(device):
     """tokens, table and pairs."""
-    return [torch.randn(shape, device=device) for shape in ((2, 2, TOKENS), (2, 2 * TOKENS), (2, 2, TOKENS, TOKENS))]
+    return [
+        torch.randn(shape, device=device)
+        for shape in ((2, 2, TOKENS), (2, 2 * TOKENS), (2, 2, TOKENS, TOKENS))
+    ]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_random_functions_agree_with_the_oracle(backend, seed, monkeypatch):
-    (name, device), random = backend, Random(seed)
-    if device == "cuda" and seed % 10:  # each takes seconds to compile
-        pytest.skip("a GPU runs every tenth")
+def test_random_functions_agree_with_the_oracle(backend, monkeypatch):
+    name, device = backend
     monkeypatch.setenv("REGARD_BACKEND", name)
-    torch.manual_seed(seed)
-    queries, keys = random.choice(((1, 140), (33, 70), (70, 33), (130, 130)))
     dtype = torch.bfloat16 if name == "hopper" else torch.float32
-    qkv = inputs(device, dtype, kv_heads=random.choice((1, 2)), queries=queries, keys=keys)
-    score_mod, tensors = random_score(random, device)
-    mask = create_block_mask(random_mask(random, device), 2, 2, queries, keys, device) if seed % 3 == 0 else None
-    check(qkv, score_mod, mask, tensors, scale=random.choice((None, 0.1)))
+    for seed in range(40 if device == "cpu" else 4):  # a GPU compiles each
+        random = Random(seed)
+        torch.manual_seed(seed)
+        queries, keys = random.choice(((1, 140), (33, 70), (70, 33), (130, 130)))
+        qkv = inputs(device, dtype, kv_heads=random.choice((1, 2)), queries=queries, keys=keys)
+        score_mod, tensors = random_score(random, device)
+        mask = (
+            create_block_mask(random_mask(random, device), 2, 2, queries, keys, device)
+            if seed % 3 == 0
+            else None
+        )
+        check(qkv, score_mod, mask, tensors, scale=random.choice((None, 0.1)))
 
 
 SUMS = {
@@ -50,7 +56,10 @@ SUMS = {
     "relative": (lambda s, b, h, i, j, _, t, __: s + t[h, j - i + TOKENS], {"relative_bias"}),
     "reversed": (lambda s, b, h, i, j, _, t, __: s + t[h, i - j + TOKENS], {"relative_bias"}),
     "wrapping": (lambda s, b, h, i, j, _, t, __: s + t[-1, i - j], {"relative_bias"}),
-    "buckets": (lambda s, b, h, i, j, _, t, __: s + t[h, (i - j).abs().add(1).log().long()], {"relative_bias"}),
+    "buckets": (
+        lambda s, b, h, i, j, _, t, __: s + t[h, (i - j).abs().add(1).log().long()],
+        {"relative_bias"},
+    ),
     "alibi": (lambda s, b, h, i, j, *_: s - (i - j).abs() / 2 ** (h + 2), {"alibi_slopes"}),
     "signed alibi": (lambda s, b, h, i, j, *_: s + (j - i) * torch.exp2(-h - 2), {"relative_bias"}),
     "learned alibi": (lambda s, b, h, i, j, _, t, __: s + (i - j).abs() * t[h, 0] / 20, {"relative_bias"}),
@@ -80,16 +89,54 @@ def test_signed_alibi_needs_a_causal_mask(device, monkeypatch):
         def alibi(s, b, h, i, j, offset=TOKENS - queries):
             return s + (j - (i + offset)) * torch.exp2(-8 * (h + 1) / 4)
 
-        mask = create_block_mask(lambda b, h, i, j, n=TOKENS - queries: i + n >= j, 1, 1, queries, TOKENS, device)
+        mask = create_block_mask(
+            lambda b, h, i, j, n=TOKENS - queries: i + n >= j, 1, 1, queries, TOKENS, device
+        )
         qkv = inputs(device, queries=queries, keys=TOKENS)
         assert set(arguments_of(monkeypatch, *qkv, alibi, mask)) == {"causal", "alibi_slopes"}
         check(qkv, alibi, mask)
 
 
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j: s - (i - j + 1).log(),
+        lambda s, b, h, i, j: s / (i - j + 1).sqrt(),
+    ],
+    ids=["table", "function"],
+)
+@pytest.mark.parametrize(
+    "mask_mod", [lambda b, h, i, j: i >= j, lambda b, h, i, j: (i >= j) & (j != 3)], ids=["band", "lists"]
+)
+def test_a_hidden_score_may_be_nan(backend, monkeypatch, score_mod, mask_mod):
+    name, device = backend
+    monkeypatch.setenv("REGARD_BACKEND", name)
+    qkv = inputs(device, torch.bfloat16 if name == "hopper" else torch.float32)
+    mask = create_block_mask(mask_mod, None, None, 150, 150, device)
+    actual = with_gradients(lambda *qkv: flex_attention(*qkv, score_mod, mask), *qkv)
+    expected = with_gradients(
+        lambda *qkv: unfused(*qkv, lambda s, b, h, i, j: score_mod(s, b, h, i, j.minimum(i)), mask)[0],
+        *(tensor.double() for tensor in qkv),
+    )
+    for pair in zip(actual, expected, strict=True):
+        assert_close(*pair, qkv[0].dtype)
+
+
+def test_a_choice_hides_nan(device):
+    qkv = inputs(device, queries=TOKENS)
+
+    def score_mod(s, b, h, i, j):
+        return torch.where(i >= j, s / (i - j + 1).sqrt(), -math.inf)
+
+    assert_close(flex_attention(*qkv, score_mod), unfused(*qkv, score_mod)[0])
+
+
 def test_a_table_that_is_only_added_is_not_copied(device, monkeypatch):
     qkv, (_, table, pairs) = inputs(device, torch.bfloat16, queries=TOKENS), captured(device)
     pairs = pairs.bfloat16()
-    arguments = arguments_of(monkeypatch, *qkv, lambda s, b, h, i, j: s + pairs[b][0][i][j] + table[h, j - i + TOKENS])
+    arguments = arguments_of(
+        monkeypatch, *qkv, lambda s, b, h, i, j: s + pairs[b][0][i][j] + table[h, j - i + TOKENS]
+    )
     assert arguments["bias"].data_ptr() == pairs.data_ptr()
     assert arguments["relative_bias"].data_ptr() == table[0, 1:].data_ptr()
 
@@ -100,18 +147,21 @@ def test_a_querys_term_gets_zeros_for_a_gradient(device):
     assert_same(shift.grad, torch.zeros_like(shift))
 
 
+EXPONENTIAL = ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sinh", "cosh", "asinh", "atanh")
+OTHER_FUNCTIONS = ("sqrt", "rsqrt", "erfc", "tan", "detach")
 # Each on a real in (0.1, 0.9) that follows the score, and on integers of both tokens.
 OPERATIONS = [
-    *(
-        lambda x, m, n, name=name: POINTWISE[name](x)
-        for name in "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt erfc tan sinh cosh asinh atanh detach".split()
-    ),
+    *(lambda x, m, n, name=name: POINTWISE[name](x) for name in (*EXPONENTIAL, *OTHER_FUNCTIONS)),
     lambda x, m, n: (x + 1).acosh() + x**3 + x**0.3 + 2**x + x ** (n % 3) + (m % 4) ** (n % 3) / 9,
     lambda x, m, n: x + ((m / 4).round() + (m / 4).ceil() + (m / 4).trunc() + (m / 4).frac() + m.sign()) / 20,
-    lambda x, m, n: x + (m.fmod(-7) + (m / 2).fmod(3) + m % -5 + (m / 2) % 3 + (m / 2) // 3 + (m / 3).long()) / 20,
+    lambda x, m, n: (
+        x + (m.fmod(-7) + (m / 2).fmod(3) + m % -5 + (m / 2) % 3 + (m / 2) // 3 + (m / 3).long()) / 20
+    ),
     lambda x, m, n: x + ((m << 2) + (m >> n % 3) + (m | n) + (1 << n % 4)) / 200,
     lambda x, m, n: x * (torch.logical_xor(m, n % 2) + (m > 0)) + torch.logical_not(m) + (m < n).to(x.dtype),
-    lambda x, m, n: F.elu(x - 1) + F.mish(x) + F.logsigmoid(x) + F.gelu(x, approximate="tanh") + F.softplus(x, 3),
+    lambda x, m, n: (
+        F.elu(x - 1) + F.mish(x) + F.logsigmoid(x) + F.gelu(x, approximate="tanh") + F.softplus(x, 3)
+    ),
     lambda x, m, n: F.leaky_relu(x * m / 40) + F.relu(x * m / 40) + F.hardtanh(x * m / 4).detach(),
     lambda x, m, n: torch.logaddexp(x, m / 9) + torch.lerp(x, x * x, 0.25) + torch.add(x, x, alpha=2) + 1 / x,
     lambda x, m, n: x.where(m > 0, torch.full_like(x, 2)) + torch.max(x, (m > 9).type_as(x)) + x.new_ones(()),
@@ -169,18 +219,27 @@ def test_present_values_count(device):
         lambda s, b, h, i, j: s * state["factor"] + tokens[b, h, j].sin() + (i - j).abs() * table[h, 0] / 9,
         lambda s, b, h, i, j: (s * state["factor"]).sin() * tokens[b, h, j].sin(),
     ):
-        for change in (lambda: None, tokens.data.neg_, table.data.neg_, lambda: state.update(factor=-state["factor"])):
+        for change in (
+            lambda: None,
+            tokens.data.neg_,
+            table.data.neg_,
+            lambda: state.update(factor=-state["factor"]),
+        ):
             change()
             assert_close(flex_attention(*qkv, score_mod), unfused(*qkv, score_mod)[0])
 
 
-@pytest.mark.parametrize("index", [lambda i, j: 9 * j - 99, lambda i, j: 9 * (i - j), lambda i, j: (i - 9) * j])
+@pytest.mark.parametrize(
+    "index", [lambda i, j: 9 * j - 99, lambda i, j: 9 * (i - j), lambda i, j: (i - 9) * j]
+)
 def test_an_index_out_of_range_stays_in_its_tensor(device, index):
     fenced = torch.full((3, 30), torch.nan, device=device)
     table, qkv = fenced[1, 10:20].normal_(), inputs(device, queries=TOKENS)
     for join in (torch.add, torch.mul):
         out = flex_attention(*qkv, lambda s, b, h, i, j, join=join: join(s, table[index(i, j)]))
-        assert_close(out, unfused(*qkv, lambda s, b, h, i, j, join=join: join(s, table[index(i, j).clamp(-10, 9)]))[0])
+        assert_close(
+            out, unfused(*qkv, lambda s, b, h, i, j, join=join: join(s, table[index(i, j).clamp(-10, 9)]))[0]
+        )
 
 
 def test_the_default_type_changes_nothing():

@@ -52,7 +52,9 @@ def flex_attention(
         raise TypeError(f"kernel_options has type {type(kernel_options).__name__}; it must be a dict")
     device = query.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        query, key, value = [tensor.to(torch.get_autocast_dtype(device.type)) for tensor in (query, key, value)]
+        query, key, value = [
+            tensor.to(torch.get_autocast_dtype(device.type)) for tensor in (query, key, value)
+        ]
     if key.shape[0] != query.shape[0]:
         key, value = [tensor.expand(query.shape[0], -1, -1, -1) for tensor in (key, value)]
 
@@ -85,7 +87,9 @@ def _check(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
     if query.shape[1] != key.shape[1] and not enable_gqa:
         raise ValueError(f"query has {query.shape[1]} heads and key {key.shape[1]}; set enable_gqa=True")
     if key.shape[0] != query.shape[0] and key.shape[0] != 1:
-        raise ValueError(f"query has {query.shape[0]} batch entries and key {key.shape[0]}, and not as many or 1")
+        raise ValueError(
+            f"query has {query.shape[0]} batch entries and key {key.shape[0]}, and not as many or 1"
+        )
 
 
 def _lists_of(block_mask: BlockMask, query: Tensor, key: Tensor, traced: bool) -> Lists:

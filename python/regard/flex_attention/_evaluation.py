@@ -30,7 +30,7 @@ class Sizes(NamedTuple):
 
 
 class View(NamedTuple):
-    """A load that only slices and turns its tensor. It launches nothing, and its gradient needs no sorting."""
+    """A load that only slices and turns its tensor. It is cheaper than a gather, above all in backward."""
 
     slices: tuple[int | slice, ...]
     flipped: list[int]
@@ -78,13 +78,17 @@ def _gather(tensor: Tensor, *indices: Tensor | int) -> Tensor:
 
 
 def _within(size: int, index: Any) -> Any:
-    return index.long().clamp(-size, size - 1) if isinstance(index, Tensor) else max(-size, min(index, size - 1))
+    return (
+        index.long().clamp(-size, size - 1) if isinstance(index, Tensor) else max(-size, min(index, size - 1))
+    )
 
 
 def _cast(dtype: torch.dtype, device: torch.device, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value.to(dtype)
-    return torch.full((1, 1, 1, 1), value if dtype.is_floating_point else int(value), dtype=dtype, device=device)
+    return torch.full(
+        (1, 1, 1, 1), value if dtype.is_floating_point else int(value), dtype=dtype, device=device
+    )
 
 
 def _index(node: Node, values: Tensor | range, device: torch.device) -> Tensor:
@@ -141,7 +145,9 @@ class Program:
         for node in reversed(nodes):
             if node not in self._kept:
                 view = views.get(node)
-                function = partial(_widened_view, view, node.dtype) if view else function_of(node, places, device)
+                function = (
+                    partial(_widened_view, view, node.dtype) if view else function_of(node, places, device)
+                )
                 slot = (node.value,) if node.op == "load" and type(node.value) is int else ()
                 operands = slot if view else (*slot, *node.operands)
                 self._steps.append((node, function, operands, set(operands) - needed))
@@ -158,5 +164,7 @@ class Program:
         return [values[root] for root in self._roots]
 
 
-def evaluate(roots: Sequence[Node], places: Places, device: torch.device, tensors: Sequence[Tensor]) -> list[Any]:
+def evaluate(
+    roots: Sequence[Node], places: Places, device: torch.device, tensors: Sequence[Tensor]
+) -> list[Any]:
     return Program(roots, places, device, keeps=lambda node: False)(tensors)

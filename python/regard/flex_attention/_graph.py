@@ -38,7 +38,12 @@ class Node:
     """
 
     def __init__(
-        self, op: str, operands: Sequence["Node"], dtype: torch.dtype, value: Any = None, learned: bool = False
+        self,
+        op: str,
+        operands: Sequence["Node"],
+        dtype: torch.dtype,
+        value: Any = None,
+        learned: bool = False,
     ) -> None:
         self.op, self.operands, self.dtype, self.value = op, tuple(operands), dtype, value
         self.serial = next(_SERIALS)
@@ -102,7 +107,7 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 def apply(op: str, *operands: Node) -> Node:
     if all(operand.op == "number" for operand in operands):
         operands = (cast(operands[0], operands[0].dtype), *operands[1:])
-    kinds = tuple(type(o.value) if o.op == "number" else o.dtype for o in operands)
+    kinds: tuple[Any, ...] = tuple(type(o.value) if o.op == "number" else o.dtype for o in operands)
     dtype = _result_type(op, kinds)
     if dtype.is_floating_point and not any(o.dtype.is_floating_point and o.op != "number" for o in operands):
         # Otherwise `torch.set_default_dtype` would decide.
@@ -113,7 +118,9 @@ def apply(op: str, *operands: Node) -> Node:
 
 @cache
 def _result_type(op: str, kinds: tuple[Any, ...]) -> torch.dtype:
-    samples = (kind(1) if isinstance(kind, type) else torch.ones(1, dtype=kind, device="cpu") for kind in kinds)
+    samples = (
+        kind(1) if isinstance(kind, type) else torch.ones(1, dtype=kind, device="cpu") for kind in kinds
+    )
     dtype: torch.dtype = POINTWISE[op](*samples).dtype
     return dtype
 
@@ -123,7 +130,9 @@ def load(source: int | Tensor, like: Tensor, indices: Sequence[Node]) -> Node:
         raise IndexError(f"a score_mod or mask_mod indexes an empty tensor, of shape {list(like.shape)}")
     for index in indices:
         if index.dtype.is_floating_point or index.dtype == torch.bool:
-            raise IndexError(f"a score_mod or mask_mod indexes a tensor by {index.dtype}, and not by an integer")
+            raise IndexError(
+                f"a score_mod or mask_mod indexes a tensor by {index.dtype}, and not by an integer"
+            )
     places = [Node("within", [index], torch.int64, n) for index, n in zip(indices, like.shape, strict=True)]
     return Node("load", places, widened(like.dtype), source, like.requires_grad)
 
@@ -161,11 +170,11 @@ def read(trace: Trace) -> Node:
     nodes: list[Node] = []
     known: dict[Hashable, Node] = {}
     for name, *places in lines:
-        key = (name, *(nodes[int(place)] for place in places))
+        operands = tuple(nodes[int(place)] for place in places)
         # Numbers stay apart even where they are equal, so that the graph's form does not depend on them.
-        if not places or key not in known:
-            known[key] = make(*key)
-        nodes.append(known[key])
+        if not operands or (name, operands) not in known:
+            known[name, operands] = make(name, *operands)
+        nodes.append(known[name, operands])
     return nodes[-1]
 
 

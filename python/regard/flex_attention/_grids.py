@@ -1,7 +1,7 @@
 """A mask as a grid, [b or 1, h or 1, rows, columns], that says of each block how much of it is visible."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,7 +60,9 @@ def shape_for(mask: Node, sizes: Sizes, sides: Sides) -> tuple[int, ...]:
     return *leading, *(side.blocks for side in sides)
 
 
-def estimate(mask: Node, sizes: Sizes, sides: Sides, device: torch.device, tensors: Sequence[Tensor]) -> Tensor:
+def estimate(
+    mask: Node, sizes: Sizes, sides: Sides, device: torch.device, tensors: Sequence[Tensor]
+) -> Tensor:
     """The mask's grid, but that a block which is PARTIAL here may really be anything."""
     grid = torch.empty(shape_for(mask, sizes, sides), dtype=torch.uint8, device=device)
     queries, keys = (side.tokens(device) for side in sides)
@@ -73,7 +75,7 @@ def estimate(mask: Node, sizes: Sizes, sides: Sides, device: torch.device, tenso
 
 
 def pieces(blocks: Tensor, sides: Sides) -> Iterator[tuple[int, Places]]:
-    """For blocks given by their places in a grid: how many each piece has, and their indices, [n, 1, q, kv]."""
+    """For blocks given by their places in a grid: each piece's count, and its indices, [n, 1, q, kv]."""
     queries, keys = (side.tokens(blocks.device) for side in sides)
     step = max(_PAIRS_IN_A_PIECE[blocks.device.type] // (queries.shape[1] * keys.shape[1]), 1)
     for first in range(0, len(blocks), step):
@@ -100,13 +102,13 @@ def regrid(grid: Tensor, old: Sides, new: Sides) -> tuple[Tensor, Tensor]:
         if before != after:
             first, last = (end[:, None] // before.block for end in after.ends(grid.device))
             span = torch.arange(min((after.block - 2) // before.block + 2, before.blocks), device=grid.device)
-            overlapped = (*[slice(None)] * axis, torch.minimum(first + span, last))
+            overlapped: Any = (*[slice(None)] * axis, torch.minimum(first + span, last))
             least, most = least[overlapped].amin(axis + 1), most[overlapped].amax(axis + 1)
     return least, most
 
 
 def to_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """How many columns each row has chosen, and the columns: those first, and then the others, both rising."""
+    """Each row's count, and its columns: the chosen ones first and then the others, both rising."""
     width = chosen.shape[-1]
     columns = torch.arange(width, dtype=torch.int32, device=chosen.device)
     so_far = chosen.cumsum(-1, dtype=torch.int32)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regard.flex_attention._evaluation import Sizes, evaluate, function_of
+from regard.flex_attention._evaluation import Places, Sizes, evaluate, function_of
 from regard.flex_attention._graph import Node, in_order
 
 Function = Callable[..., Any]
@@ -39,7 +39,7 @@ class Interval(NamedTuple):
 def bound(
     mask: Node, sizes: Sizes, queries: Tensor, keys: Tensor, tensors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Whether each block is surely whole, and whether it may show anything. Both broadcast to [b, h, rows, columns].
+    """Whether each block of a grid is surely whole, and whether it may show anything.
 
     `queries` and `keys` hold each block's tokens in a row.
     """
@@ -50,14 +50,16 @@ def bound(
 
     nodes = in_order([mask], is_one_sided)
     leaves = [node for node in nodes if is_one_sided(node)]
-    places = {**sizes.every_pair(), "query": queries[None, None], "key": keys[None, None]}
+    places: Places = {**sizes.every_pair(), "query": queries[None, None], "key": keys[None, None]}
     intervals = {}
     for node, values in zip(leaves, evaluate(leaves, places, device, tensors), strict=True):
         if node.depends_only_on():
             intervals[node] = _checked(node, Interval(values, values))
         else:
             ends = values.amin(-1, keepdim=True), values.amax(-1, keepdim=True)
-            intervals[node] = _checked(node, Interval(*(end.mT if "key" in node.inputs else end for end in ends)))
+            intervals[node] = _checked(
+                node, Interval(*(end.mT if "key" in node.inputs else end for end in ends))
+            )
     for node in nodes:
         if node not in intervals:
             operands = [intervals[operand] for operand in node.operands]
@@ -97,14 +99,20 @@ def _through(node: Node, function: Function, operands: list[Interval]) -> Interv
     if op == "bitwise_not":
         return Interval(~a.high, ~a.low, known)
     if op == "where":
-        return _span([function(c, x, y) for c in a.ends() for x, y in zip(operands[1][:2], b[:2], strict=True)], known)
+        return _span(
+            [function(c, x, y) for c in a.ends() for x, y in zip(operands[1][:2], b[:2], strict=True)], known
+        )
     if op == "abs" and node.dtype.is_signed:
         known = known if node.dtype.is_floating_point else _both(known, a.low > torch.iinfo(node.dtype).min)
         return Interval(torch.maximum(a.low, -a.high).clamp(min=0), torch.maximum(-a.low, a.high), known)
     if op == "remainder" and by_positive_number and not node.dtype.is_floating_point:
         wraps = a.low // b.low != a.high // b.low
-        return Interval((a.low % b.low).masked_fill(wraps, 0), (a.high % b.low).masked_fill(wraps, b.low - 1), known)
-    if (op in _MONOTONIC and node.dtype != torch.bool) or (op in ("div", "floor_divide") and by_positive_number):
+        return Interval(
+            (a.low % b.low).masked_fill(wraps, 0), (a.high % b.low).masked_fill(wraps, b.low - 1), known
+        )
+    if (op in _MONOTONIC and node.dtype != torch.bool) or (
+        op in ("div", "floor_divide") and by_positive_number
+    ):
         return _at_corners(function, operands, _both(known, _fits(node, function, operands)))
     return _at_points(function, operands)
 
@@ -130,6 +138,9 @@ def _fits(node: Node, function: Function, operands: list[Interval]) -> Any:
 def _at_points(function: Function, operands: list[Interval]) -> Interval:
     """Any operation is known where each operand has one value. Elsewhere it gets ones, which all take."""
     points = [operand.is_point() for operand in operands]
-    values = [o.low if p is True else torch.where(p, o.low, o.low.new_ones(())) for o, p in zip(operands, points, strict=True)]
+    values = [
+        o.low if p is True else torch.where(p, o.low, o.low.new_ones(()))
+        for o, p in zip(operands, points, strict=True)
+    ]
     value = function(*values)
     return Interval(value, value, reduce(_both, points))

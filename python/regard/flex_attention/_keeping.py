@@ -43,7 +43,9 @@ class Recent:
                 self._entries[key] = entry
         if is_capturing(device):
             if entry is None:
-                raise RuntimeError("make this call of flex_attention once before capturing it in a CUDA graph")
+                raise RuntimeError(
+                    "make this call of flex_attention once before capturing it in a CUDA graph"
+                )
             _CAPTURED[id(entry)] = entry
         elif entry is None:
             with plain_tensors():

@@ -50,6 +50,12 @@ class Band(NamedTuple):
     left: int | None = None
     right: int | None = None
 
+    def nearest(self, distances: range, device: torch.device) -> Tensor:
+        """For each key minus query, the nearest that is visible."""
+        low = distances.start if self.left is None else self.shift - self.left
+        high = distances.stop if self.right is None else self.shift + self.right
+        return torch.arange(distances.start, distances.stop, device=device).clamp_(low, high)
+
     def options(self) -> dict[str, Any]:
         causal = self.right == 0
         return {
@@ -133,7 +139,9 @@ def _plan(lists: Lists, mask: Node, sizes: Sizes) -> MaskPlan:
     numbers = torch.arange(len(blocks), device=grid.device)
     programs, masks = [], {}
     if mask.captures:
-        programs = [(n, Program([mask], places, grid.device, _is_small)) for n, places in pieces(blocks, sides)]
+        programs = [
+            (n, Program([mask], places, grid.device, _is_small)) for n, places in pieces(blocks, sides)
+        ]
     else:
         numbers, distinct = _evaluate_once(mask, blocks, sides)
         masks = {"block_masks": _full_size(distinct)}
@@ -157,13 +165,17 @@ def _to_grid(lists: Sequence[Tensor], sizes: Sizes, sides: Sides) -> Tensor:
         listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., :rows, None]
         indices = indices[..., :rows, :]
         if (outside := listed & ((indices < 0) | (indices >= columns))).any():
-            raise ValueError(f"block_mask's {_NAMES[n + 1]} lists block {indices[outside][0]}; there are {columns}")
+            raise ValueError(
+                f"block_mask's {_NAMES[n + 1]} lists block {indices[outside][0]}; there are {columns}"
+            )
         grid = torch.zeros((*counts.shape[:-1], rows, columns + 1), dtype=torch.uint8, device=indices.device)
         grid = grid.scatter_(-1, torch.where(listed, indices, columns).long(), state)[..., :columns]
         grid = grid[(None,) * (4 - grid.dim())]
         for axis in (0, 1):
             if grid.shape[axis] not in (1, sizes[axis]):  # PyTorch's kernels go round
-                grid = grid.index_select(axis, torch.arange(sizes[axis], device=grid.device) % grid.shape[axis])
+                grid = grid.index_select(
+                    axis, torch.arange(sizes[axis], device=grid.device) % grid.shape[axis]
+                )
         grids.append(grid)
     return torch.maximum(*grids) if len(grids) == 2 else grids[0]
 
@@ -190,13 +202,17 @@ def _as_band(mask: Node, grid: Tensor, sizes: Sizes, sides: Sides) -> Band | Non
     if ((touched & (grid == HIDDEN)) | (~covered & (grid == WHOLE))).any():
         return None
     shift = high if high in shifts else shifts[0]
-    return Band(shift, None if low_is_open else shift - low, None if high_is_open and high != shift else high - shift)
+    return Band(
+        shift, None if low_is_open else shift - low, None if high_is_open and high != shift else high - shift
+    )
 
 
 def _within_lists(mask: Node, grid: Tensor, sides: Sides) -> Node:
     """For blocks of the core's that span several of the lists'."""
     batch, head, *tokens = (Node(index, (), torch.int32) for index in INDICES)
-    leading = [index if size > 1 else number(0) for index, size in zip((batch, head), grid.shape, strict=False)]
+    leading = [
+        index if size > 1 else number(0) for index, size in zip((batch, head), grid.shape, strict=False)
+    ]
     blocks = [apply("floor_divide", t, number(side.block)) for t, side in zip(tokens, sides, strict=True)]
     state = load(grid, grid, [*leading, *blocks])
     listed, whole = (apply("ge", state, number(least)) for least in (PARTIAL, WHOLE))
@@ -242,7 +258,9 @@ def _full_size(masks: Tensor) -> Tensor:
 
 def _to_arguments(states: Tensor, mask_indices: Tensor | None = None) -> dict[str, Tensor]:
     if mask_indices is not None:
-        states, mask_indices = torch.broadcast_tensors(states, torch.where(states == PARTIAL, mask_indices, -1))
+        states, mask_indices = torch.broadcast_tensors(
+            states, torch.where(states == PARTIAL, mask_indices, -1)
+        )
     counts, columns = to_lists(states != HIDDEN)
     columns = columns[..., : max(int(counts.max()), 1)]
     unused = torch.arange(columns.shape[-1], device=states.device) >= counts[..., None]

@@ -1,4 +1,4 @@
-"""A call as one operator, for compilers. What it runs depends on the values in the mask's lists, which they lack."""
+"""A call as one operator, for compilers, which lack the values in the lists that decide what it runs."""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -15,7 +15,7 @@ from regard.flex_attention._symbols import Trace
 from regard.torch._autograd import RegardAttention, with_determinism
 from regard.torch._launch import Tensors, launch
 
-# `inputs` are q, k, v and the score function's tensors. `fixed` are the mask's lists, and then its function's.
+# `inputs` are q, k, v and the score function's tensors. `fixed` are the mask's lists and tensors.
 _CALL = (
     "Tensor[] inputs, Tensor[] fixed, float? scale, str score, SymInt[] score_integers, float[] score_reals, "
     "str mask, SymInt[] mask_integers, float[] mask_reals, int list_count, SymInt[] block_size, bool are_own"
@@ -82,7 +82,12 @@ def _forward(*arguments: Any) -> list[Tensor]:
 
 
 def _backward(
-    saved: list[Tensor], dout: Tensor, dlse: Tensor | None, wanted: list[bool], inputs: list[Tensor], *rest: Any
+    saved: list[Tensor],
+    dout: Tensor,
+    dlse: Tensor | None,
+    wanted: list[bool],
+    inputs: list[Tensor],
+    *rest: Any,
 ) -> list[Tensor]:
     """Makes the tables again, with their history, around forward's results."""
 
@@ -93,10 +98,11 @@ def _backward(
     with torch.inference_mode(False), torch.enable_grad():  # the first lets autograd run inside an operator
         inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(inputs, wanted, strict=True)]
         leaves = list(compress(inputs, wanted))
-        results, seeds = run(_unflatten(inputs, *rest), attend), (dout, dlse)
-        used = [result.requires_grad and seed is not None for result, seed in zip(results, seeds, strict=True)]
-        roots, root_seeds = (list(compress(tensors, used)) for tensors in (results, seeds))
-        gradients = torch.autograd.grad(roots, leaves, root_seeds, materialize_grads=True)
+        results = run(_unflatten(inputs, *rest), attend)
+        seeds = [dout] if dlse is None else [dout, dlse]
+        if not results[0].requires_grad:  # the function only compares the tensors, say
+            return list(map(torch.zeros_like, leaves))
+        gradients = torch.autograd.grad(results[: len(seeds)], leaves, seeds, materialize_grads=True)
     # A captured tensor's may be a view of another's.
     own = sum(wanted[:3])
     return [
@@ -117,8 +123,12 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     wanted = ctx.needs_input_grad[0]
     inputs, fixed = tensors[: len(wanted)], tensors[len(wanted) :]
     dout, dlse = torch.zeros_like(out) if gradients[0] is None else gradients[0], gradients[1]
-    found = iter(torch.ops.regard.flex_backward([out, lse, stats], dout, dlse, wanted, inputs, fixed, *ctx.rest))
-    others = [[] if value == [] else None for value in ctx.rest]  # an empty list counts as one of tensors
+    found = iter(
+        torch.ops.regard.flex_backward([out, lse, stats], dout, dlse, wanted, inputs, fixed, *ctx.rest)
+    )
+    others: list[Any] = [
+        [] if value == [] else None for value in ctx.rest
+    ]  # an empty list counts as one of tensors
     return [next(found) if flag else None for flag in wanted], [None] * len(fixed), *others, None
 
 
@@ -130,5 +140,7 @@ def _define(name: str, function: Any, parameters: str) -> Any:
 _FORWARD = _define("flex_forward", _forward, f"{_CALL}, bool with_max_scores")
 _FORWARD.register_fake(lambda inputs, *rest: _empty_results(inputs, rest[-1]))
 _FORWARD.register_autograd(_differentiate, setup_context=_save)
-_BACKWARD = _define("flex_backward", _backward, f"Tensor[] saved, Tensor dout, Tensor? dlse, bool[] wanted, {_CALL}")
+_BACKWARD = _define(
+    "flex_backward", _backward, f"Tensor[] saved, Tensor dout, Tensor? dlse, bool[] wanted, {_CALL}"
+)
 _BACKWARD.register_fake(lambda *arguments: list(map(torch.empty_like, compress(arguments[4], arguments[3]))))

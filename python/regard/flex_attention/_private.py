@@ -30,7 +30,7 @@ def plain_tensors() -> Iterator[None]:
 
 
 def run_through_wrapper(wrapper: Callable[..., Any], call: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Dynamo makes a graph of `call`, and what runs is `wrapper(graph)`. Nothing public hands over a graph."""
+    """Dynamo makes a graph of `call`, and what runs is `wrapper(graph)`. No public name gives the graph."""
     return list(dynamo_bypassing_wrapper(wrapper, call))
 
 

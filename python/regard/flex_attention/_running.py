@@ -61,7 +61,7 @@ def run(call: Call, attend: Callable[[Options, Tensors], Sequence[Tensor]]) -> l
 
 
 class _WithZeroGradient(torch.autograd.Function):
-    """`out`, as a function of the query's term too. An optimiser treats no gradient and a zero one differently."""
+    """`out`, as a function of the query's term too. An optimiser tells a gradient of 0 from none."""
 
     generate_vmap_rule = True
 

@@ -1,4 +1,4 @@
-"""A score function as arguments of `attention`. Each term of it takes the cheapest option that can hold it."""
+"""A score function as arguments of `attention`. Each term takes the cheapest option that can hold it."""
 
 import math
 import warnings
@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard.flex_attention._evaluation import Program, Sizes, view_of
+from regard.flex_attention._evaluation import Places, Program, Sizes, view_of
 from regard.flex_attention._graph import Node, in_order, read, signature
 from regard.flex_attention._keeping import Recent
 from regard.flex_attention._masks import Band
+from regard.flex_attention._symbols import Trace
 from regard.flex_attention._terms import Term, as_scale_and_cap, as_slopes, terms_of, total
 from regard.flex_attention._text import MOST_NODES, ScoreFunction
-from regard.flex_attention._symbols import Trace
 
 Maker = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
@@ -24,14 +24,18 @@ _MOST_KEPT_ELEMENTS = 2**25
 
 
 class ScorePlan:
-    def __init__(self, result: Node, sizes: Sizes, band: Band, dtype: torch.dtype, device: torch.device) -> None:
+    def __init__(
+        self, result: Node, sizes: Sizes, band: Band, dtype: torch.dtype, device: torch.device
+    ) -> None:
         self._sizes, self._device = sizes, device
         self._makers: list[Maker] = []
         self.factor = 1.0
         """It multiplies `scale`."""
         self.options: dict[str, Any] = {}
 
-        kinds: dict[str, list[Term]] = {kind: [] for kind in ("score", "query", "key", "distance", "dense", "other")}
+        kinds: dict[str, list[Term]] = {
+            kind: [] for kind in ("score", "query", "key", "distance", "dense", "other")
+        }
         for term in terms_of(result):
             kinds[self._kind_of(term.node)].append(term)
         scores, of_query, of_key, of_distance, dense, others = kinds.values()
@@ -60,7 +64,9 @@ class ScorePlan:
         for token in ("query", "key"):
             if node.depends_only_on(token):
                 return token
-        return "distance" if node.drift == 0 else "dense" if view_of(node, self._sizes.every_pair()) else "other"
+        return (
+            "distance" if node.drift == 0 else "dense" if view_of(node, self._sizes.every_pair()) else "other"
+        )
 
     def _add_function(self, scores: list[Term], others: list[Term]) -> list[Term]:
         """Returns the terms that it has no room for."""
@@ -72,7 +78,7 @@ class ScorePlan:
             self.options["score_function"] = "; ".join(function.lines)
             self._makers.append(function.arguments())
             return []
-        problem = f"score_mod takes {len(function.lines)} steps for each score, and the kernels at most {MOST_NODES}"
+        problem = f"score_mod takes {len(function.lines)} steps, and the kernels at most {MOST_NODES}"
         if not others:
             raise NotImplementedError(problem)
         self._add_function(scores, [])
@@ -98,11 +104,19 @@ class ScorePlan:
         sizes = self._sizes
         if len(terms) == 1 and (slopes := as_slopes(terms[0], band)):
             shape = (sizes.batch, sizes.head)
-            self._add_table("alibi_slopes", slopes, sizes.every_pair(), lambda table: table[:, :, 0, 0].expand(shape))
+            self._add_table(
+                "alibi_slopes", slopes, sizes.every_pair(), lambda table: table[:, :, 0, 0].expand(shape)
+            )
         elif terms:
-            self._add_table("relative_bias", total(terms), sizes.every_distance(), lambda table: table[:, :, 0])
+            bias, places = total(terms), sizes.every_distance()
+            own: Places = places
+            if band != Band() and not view_of(
+                bias, places
+            ):  # a hidden distance may give NaN, as under a logarithm
+                own = {**places, "key": band.nearest(places["key"], self._device).view(1, 1, 1, -1)}
+            self._add_table("relative_bias", bias, own, lambda table: table[:, :, 0])
 
-    def _add_table(self, name: str, node: Node, places: dict[str, range], shaped: Callable[[Tensor], Tensor]) -> None:
+    def _add_table(self, name: str, node: Node, places: Places, shaped: Callable[[Tensor], Tensor]) -> None:
         def is_small(node: Node) -> bool:
             return len(places["query"]) == 1 or not {"query", "key"} <= node.inputs
 

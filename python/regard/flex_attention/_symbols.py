@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from regard.flex_attention._pointwise import ARITHMETIC, OPERATORS, POINTWISE, UNARY, untraceable
+from regard.flex_attention._pointwise import (
+    ALIASES,
+    ARITHMETIC,
+    COMPOSITES,
+    IN_PLACE,
+    OPERATORS,
+    POINTWISE,
+    REFLECTED,
+    UNARY,
+    untraceable,
+)
 
 INDICES = ("batch", "head", "query", "key")
 _MOST_UNROLLED = 4096
@@ -17,7 +27,7 @@ _MOST_UNROLLED = 4096
 
 class Trace(NamedTuple):
     text: str
-    """Lines parted by `;`. Each is an operation and the numbers of its operands' lines. The last is the result."""
+    """Lines parted by `;`. Each is an operation and its operands' lines. The last is the result."""
     integers: Sequence[int]
     reals: Sequence[float]
     """What the lines `integer` and `real` stand for, in order."""
@@ -32,7 +42,9 @@ def on_device(trace: Trace, device: torch.device) -> Trace:
 
     def moved(tensor: Tensor) -> Tensor:
         if tensor.device != device and (tensor.dim() or not tensor.is_cpu):
-            raise ValueError(f"a score_mod or mask_mod captures a tensor on {tensor.device}, and runs on {device}")
+            raise ValueError(
+                f"a score_mod or mask_mod captures a tensor on {tensor.device}, and runs on {device}"
+            )
         if tensor.device == device or tensor.requires_grad:
             return tensor.to(device)
         return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)  # a copy would wait
@@ -125,7 +137,7 @@ class Symbol:
         return index(self, parts)
 
     def where(self, condition: Any, other: Any) -> Any:
-        return _where(condition, self, other)
+        return _pointwise("where", condition, self, other)
 
     def __bool__(self) -> bool:
         raise untraceable(
@@ -151,7 +163,7 @@ class Symbol:
 
 
 class Array(Symbol):
-    """Stands for a tensor with axes, such as a row of a captured one. Only the elements that are used get traced."""
+    """Stands for a tensor with axes, such as a row of a captured one. Its elements are traced on use."""
 
     def __init__(self, recorder: Recorder, shape: tuple[int, ...], element: Callable[[Any], Symbol]) -> None:
         super().__init__(recorder, 0)
@@ -307,27 +319,10 @@ def _full(like: Symbol, size: Sequence[int], fill_value: Any, dtype: Any = None,
     return _array(recorder, size, lambda place: filled)
 
 
-def _clamp(value: Any, min: Any = None, max: Any = None) -> Any:
-    value = value if min is None else _pointwise("clamp_min", value, min)
-    return value if max is None else _pointwise("clamp_max", value, max)
-
-
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
-        return _pointwise("floor_divide", _pointwise("sub", a, _pointwise("fmod", a, b)), b)
+        return (a - _pointwise("fmod", a, b)) // b
     return _pointwise({None: "div", "floor": "floor_divide"}[rounding_mode], a, b)
-
-
-def _scaled(value: Any, factor: Any) -> Any:
-    return value if factor is None else value * factor
-
-
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    return _pointwise("where", condition, a, b)
-
-
-def _truth(value: Any) -> Any:
-    return _cast(value, torch.bool)
 
 
 def _sum(value: Any, dim: Any = None, keepdim: bool = False) -> Any:
@@ -348,34 +343,22 @@ def _extreme(operation: str) -> Callable[..., Any]:
     return extreme
 
 
-def _gelu(x: Any, approximate: str = "none") -> Any:
-    if approximate == "tanh":
-        return 0.5 * x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).tanh())
-    return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
-
-
 def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
     smooth = _pointwise("softplus", x) if beta == 1 else _pointwise("softplus", x * beta) / beta
-    return smooth if threshold == 20 else _where(x * beta > threshold, x, smooth)
+    return smooth if threshold == 20 else torch.where(x * beta > threshold, x, smooth)
 
 
 def _unsqueeze(value: Any, dim: int) -> Any:
     return value[(*[slice(None)] * (dim % (len(value.shape) + 1)), None)]
 
 
-# What is traced as other operations.
 _COMPOSITES: dict[str, Callable[..., Any]] = {
+    **COMPOSITES,
     "__getitem__": index,
     "unsqueeze": _unsqueeze,
     "to": _to,
     "type": _to,
     "type_as": _to,
-    "bool": _truth,
-    "int": lambda x: _cast(x, torch.int32),
-    "long": lambda x: _cast(x, torch.int64),
-    "double": lambda x: _cast(x, torch.float64),
-    **dict.fromkeys(("float", "half", "bfloat16"), lambda x: _cast(x, torch.float32)),
-    **dict.fromkeys(("clone", "contiguous", "positive"), lambda x: _cast(x, x.dtype)),
     "new_full": _full,
     "new_ones": lambda x, size, **keywords: _full(x, size, 1, **keywords),
     "new_zeros": lambda x, size, **keywords: _full(x, size, 0, **keywords),
@@ -383,69 +366,31 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "full_like": lambda x, fill_value, **keywords: _full(x, x.shape, fill_value, **keywords),
     "ones_like": lambda x, **keywords: _full(x, x.shape, 1, **keywords),
     "zeros_like": lambda x, **keywords: _full(x, x.shape, 0, **keywords),
-    "add": lambda a, b, alpha=None: _pointwise("add", a, _scaled(b, alpha)),
-    "sub": lambda a, b, alpha=None: _pointwise("sub", a, _scaled(b, alpha)),
+    "add": lambda a, b, alpha=None: _pointwise("add", a, b if alpha is None else b * alpha),
+    "sub": lambda a, b, alpha=None: _pointwise("sub", a, b if alpha is None else b * alpha),
     "div": _divide,
-    "square": lambda x: x * x,
-    "reciprocal": lambda x: 1 / x,
-    "frac": lambda x: x - x.trunc(),
-    "lerp": lambda start, end, weight: start + weight * (end - start),
-    "hypot": lambda a, b: (a * a + b * b).sqrt(),
-    "logaddexp": lambda a, b: torch.maximum(a, b) + (-(a - b).abs()).exp().log1p(),
-    "clamp": _clamp,
-    "clamp_min": lambda x, min: _clamp(x, min=min),
-    "clamp_max": lambda x, max: _clamp(x, max=max),
-    "masked_fill": lambda x, mask, value: _cast(_where(mask, value, x), x.dtype),
-    "isnan": lambda x: x != x,
-    "isinf": lambda x: x.abs() == math.inf,
-    "isfinite": lambda x: x.abs() < math.inf,
-    "isneginf": lambda x: x == -math.inf,
-    "isin": lambda x, among: (x.unsqueeze(-1) == among.flatten()).any(-1),
-    "logical_and": lambda a, b: _truth(a) & _truth(b),
-    "logical_or": lambda a, b: _truth(a) | _truth(b),
-    "logical_xor": lambda a, b: _truth(a) ^ _truth(b),
-    "logical_not": lambda x: ~_truth(x),
-    "relu": lambda x, inplace=False: _where(x <= 0, 0, x),
-    "leaky_relu": lambda x, negative_slope=0.01, inplace=False: _where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0, inplace=False: _where(x > 0, x, alpha * x.clamp(max=0).expm1()),
-    "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: _clamp(x, min_val, max_val),
-    "silu": lambda x, inplace=False: x * x.sigmoid(),
-    "mish": lambda x, inplace=False: x * _softplus(x).tanh(),
-    "log_sigmoid": lambda x: -_softplus(-x),
+    "clamp_min": lambda x, min: _pointwise("clamp_min", x, min),
+    "clamp_max": lambda x, max: _pointwise("clamp_max", x, max),
     "softplus": _softplus,
-    "gelu": _gelu,
     "sum": _sum,
     "mean": _mean,
-    "dot": lambda a, b: _sum(a * b),
-    "any": lambda x, dim=None, keepdim=False: _reduce("bitwise_or", _truth(x), dim, keepdim),
-    "all": lambda x, dim=None, keepdim=False: _reduce("bitwise_and", _truth(x), dim, keepdim),
+    "any": lambda x, dim=None, keepdim=False: _reduce("bitwise_or", x.bool(), dim, keepdim),
+    "all": lambda x, dim=None, keepdim=False: _reduce("bitwise_and", x.bool(), dim, keepdim),
     "amin": lambda x, dim=None, keepdim=False: _reduce("minimum", x, dim, keepdim),
     "amax": lambda x, dim=None, keepdim=False: _reduce("maximum", x, dim, keepdim),
     "min": _extreme("minimum"),
     "max": _extreme("maximum"),
 }
 
-# fmt: off
-_ALIASES = {
-    **{f"__{python_name}__": name for python_name, name in OPERATORS.items()},
-    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
-    "absolute": "abs", "clip": "clamp", "less": "lt", "less_equal": "le", "greater": "gt",
-    "greater_equal": "ge", "not_equal": "ne", "fix": "trunc", "sgn": "sign", "special_expit": "sigmoid",
-    "special_exp2": "exp2", "special_erf": "erf", "arctan": "atan", "arctan2": "atan2",
-}
-# fmt: on
-_REFLECTED = {f"__r{python_name}__": name for python_name, name in ARITHMETIC.items()}
-_REFLECTED |= {"rsub": "sub", "__rdiv__": "div"}
-_IN_PLACE = {f"__i{python_name}__": name for python_name, name in ARITHMETIC.items()} | {"__idiv__": "div"}
 _OPERANDS = ("condition", "input", "other", "exponent")
 
 
 def _call(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if name in _REFLECTED:
-        return _pointwise(_REFLECTED[name], arguments[1], arguments[0])
-    name = _ALIASES.get(name, name)
-    if (name in _IN_PLACE or name.endswith("_")) and arguments and type(arguments[0]) is Symbol:
-        arguments[0].line = _call(_IN_PLACE.get(name, name[:-1]), arguments, keywords).line
+    if name in REFLECTED:
+        return _pointwise(REFLECTED[name], arguments[1], arguments[0])
+    name = ALIASES.get(name, name)
+    if (name in IN_PLACE or name.endswith("_")) and arguments and type(arguments[0]) is Symbol:
+        arguments[0].line = _call(IN_PLACE.get(name, name[:-1]), arguments, keywords).line
         return arguments[0]
     if keywords:
         arguments = [*arguments, *[keywords[operand] for operand in _OPERANDS if operand in keywords]]

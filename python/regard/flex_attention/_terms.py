@@ -1,4 +1,4 @@
-"""Takes a score function apart into the terms of a sum, and recognises those that `attention` has an option for."""
+"""Takes a score function apart into the terms of a sum, and recognises those that have an option."""
 
 import math
 from collections.abc import Sequence
@@ -79,7 +79,8 @@ def _outside_the_choice(condition: Node, *branches: Node) -> list[Term]:
         if _number_in(branch) != -math.inf:
             scores.append([term for term in terms if "score" in term.node.inputs])
         rests.append([term for term in terms if "score" not in term.node.inputs])
-    if not scores or not scores[0] or scores[0] != scores[-1]:
+    # Any other function of the score may be NaN where the choice hides it.
+    if not scores or not scores[0] or scores[0] != scores[-1] or not as_scale_and_cap(scores[0]):
         return []
     return [*scores[0], Term(apply("where", condition, *map(total, rests)))]
 

@@ -36,7 +36,9 @@ class Text:
 
     def alike(self, operands: Sequence["Value | float"], is_real: bool = False) -> tuple[str, bool]:
         """The operands' lines once they have one type, and whether that is real."""
-        is_real = is_real or any(o.is_real if isinstance(o, Value) else isinstance(o, float) for o in operands)
+        is_real = is_real or any(
+            o.is_real if isinstance(o, Value) else isinstance(o, float) for o in operands
+        )
         return " ".join(str(self.value(operand, is_real).line) for operand in operands), is_real
 
 
@@ -182,7 +184,9 @@ class _Memory:
 
     def load(self, place: Value | int) -> Value:
         is_real = self.dtype.is_floating_point
-        return self.text.write(f"load_{'float' if is_real else 'integer'} {self.text.value(place).line}", is_real)
+        return self.text.write(
+            f"load_{'float' if is_real else 'integer'} {self.text.value(place).line}", is_real
+        )
 
     def number(self, name: Hashable, value: Any) -> Value:
         self.numbers[name] = value
@@ -219,7 +223,9 @@ class ScoreFunction:
         return None
 
     def _length(self, axis: str) -> int:
-        return self._sizes.query + self._sizes.key - 1 if axis == "distance" else int(getattr(self._sizes, axis))
+        return (
+            self._sizes.query + self._sizes.key - 1 if axis == "distance" else int(getattr(self._sizes, axis))
+        )
 
     def _table(self, node: Node) -> Value:
         axes = self._axes_of(node) or ()
@@ -259,7 +265,9 @@ class ScoreFunction:
             if index.op in INDICES and self._length(index.op) <= node.value:
                 return operands[0]
             if index.op == "number":
-                return self._integers.number(index, max(-node.value, min(index.value, node.value - 1)) % node.value)
+                return self._integers.number(
+                    index, max(-node.value, min(index.value, node.value - 1)) % node.value
+                )
             size = self._size_of(node)
             return _wrapped(maximum(minimum(operands[0], size - 1), -size), size)
         if op == "load":
@@ -282,7 +290,7 @@ class ScoreFunction:
             return a * factor if op == "bitwise_left_shift" else a // factor
         if op not in _FORMULAS:
             raise NotImplementedError(
-                f"Regard cannot apply `{op}` to a score, or to what depends on both tokens and not on their distance"
+                f"Regard cannot apply `{op}` to a score, but only to what one token or the distance decides"
             )
         return _FORMULAS[op](*operands)
 
@@ -290,12 +298,16 @@ class ScoreFunction:
         """Exactly, which `power` is not."""
         numbers = self._integers.numbers
         numbers.update({(2, n): 2**n for n in range(63)})
-        return self._integers.load(maximum(minimum(self._values[exponent], 62), 0) + list(numbers).index((2, 0)))
+        return self._integers.load(
+            maximum(minimum(self._values[exponent], 62), 0) + list(numbers).index((2, 0))
+        )
 
     def arguments(self) -> Callable[[Sequence[Tensor]], dict[str, Tensor]]:
         """What makes the two tensors from the captured ones."""
         memories = {"score_floats": self._floats, "score_integers": self._integers}
-        fillers = {name: self._filler(memory) for name, memory in memories.items() if memory.numbers or memory.parts}
+        fillers = {
+            name: self._filler(memory) for name, memory in memories.items() if memory.numbers or memory.parts
+        }
         return lambda captured: {name: fill(captured) for name, fill in fillers.items()}
 
     def _filler(self, memory: _Memory) -> Callable[[Sequence[Tensor]], Tensor]:

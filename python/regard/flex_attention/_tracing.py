@@ -1,7 +1,7 @@
 """Traces a user's function. This happens in every call, so that the present values of its closure count.
 
 Under `torch.compile`, Dynamo follows the function on tensors, as it does for PyTorch's FlexAttention, and so
-guards all that it captures. Its graph of the function is later run on symbols, and the trace put into the operator's call.
+guards all that it captures. Its graph is later run on symbols, and the trace put into the operator's call.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ def trace_mask(mask_mod: Callable[..., Any], device: torch.device) -> Trace:
 
 
 def with_tracing(call: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Runs what traces functions, and gives them to an operator: each one's text, integers and reals in a row."""
+    """`call` traces functions, and gives an operator each one's text, integers and reals in a row."""
     return run_through_wrapper(_on_symbols, call) if torch.compiler.is_dynamo_compiling() else call()
 
 
@@ -54,11 +54,15 @@ class _IndexingByTensors(TorchFunctionMode):
             tensor, parts = arguments[0], arguments[1] if isinstance(arguments[1], tuple) else (arguments[1],)
             ranks = [part.dim() for part in parts if isinstance(part, Tensor)]
             if ranks and max(ranks) == 0:
-                parts = spelled_out(parts, tensor.dim())
+                parts = tuple(spelled_out(parts, tensor.dim()))
                 if not all(isinstance(part, Tensor) for part in parts):
-                    tensor = tensor[tuple(slice(None) if isinstance(part, Tensor) else part for part in parts)]
+                    tensor = tensor[
+                        tuple(slice(None) if isinstance(part, Tensor) else part for part in parts)
+                    ]
                 axes = [part for part in parts if not isinstance(part, (int, torch.SymInt))]
-                return torch.ops.aten.index.Tensor(tensor, [p if isinstance(p, Tensor) else None for p in axes])
+                return torch.ops.aten.index.Tensor(
+                    tensor, [p if isinstance(p, Tensor) else None for p in axes]
+                )
         return function(*arguments, **keywords or {})
 
 
@@ -89,7 +93,9 @@ def _with_traces(arguments: list[Any]) -> list[Any]:
             traces.append(trace)
             arguments[n] = [*argument[:-1], *trace.tensors]
     for trace in traces:
-        n = next(n for n, argument in enumerate(arguments) if isinstance(argument, str) and argument == _PENDING)
+        n = next(
+            n for n, argument in enumerate(arguments) if isinstance(argument, str) and argument == _PENDING
+        )
         arguments[n : n + 3] = trace.text, trace.integers, trace.reals
     return arguments
 
