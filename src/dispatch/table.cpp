@@ -5,6 +5,7 @@
 #include "backends/decode/decode.hpp"
 #include "backends/hopper/hopper.hpp"
 #include "backends/reference/reference.hpp"
+#include "backends/short/short.hpp"
 #include "backends/tile/tile.hpp"
 
 // The build defines each switch as 0 or 1. A back end that is off is declared, but not there to link.
@@ -18,6 +19,12 @@ namespace regard {
 std::span<const NamedBackend> backend_table() {
   static const Implementation cpu[] = {
       {REGARD_DEVICE_CPU, "REGARD_CPU", REGARD_BACKEND_IF(REGARD_WITH_CPU, cpu_backend())}};
+  static const Implementation short_keys[] = {
+#if REGARD_WITH_EMULATOR
+      {REGARD_DEVICE_CPU, "", &short_backend<gpu::emulated_platform>()},
+#endif
+      {REGARD_DEVICE_CUDA, "REGARD_TILE_CUDA",
+       REGARD_BACKEND_IF(REGARD_WITH_CUDA, short_backend<gpu::cuda_platform>())}};
   static const Implementation decode[] = {
 #if REGARD_WITH_EMULATOR
       {REGARD_DEVICE_CPU, "", &decode_backend<gpu::emulated_platform>()},
@@ -41,6 +48,7 @@ std::span<const NamedBackend> backend_table() {
 
   static const NamedBackend table[] = {
       {.name = "cpu", .implementations = cpu},
+      {.name = "short", .implementations = short_keys},
       {.name = "decode", .implementations = decode},
       {.name = "hopper", .implementations = hopper},
       {.name = "tile", .implementations = tile},

@@ -1,0 +1,1 @@
+regard_test(short SOURCES short_test.cpp LIBRARIES regard_conformance regard_emulated)
