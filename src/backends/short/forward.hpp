@@ -40,7 +40,7 @@ class Forward {
 
   REGARD_DEVICE void walk() const {
     Step step = walk_.first_step();
-    fetch(step);
+    Rows queries = fetch(step);
     REGARD_NO_UNROLL
     while (walk_.exists(step)) {
       if (walk_.needs_new_table(step)) fill_table(step);
@@ -49,9 +49,10 @@ class Forward {
       const typename Tokens::Held q = own(q_place).hold();
       Arch::wave_barrier();
       const Step next = walk_.after(step);
-      if (walk_.exists(next)) fetch(next);
-      attend(step, q);
+      const Rows next_queries = walk_.exists(next) ? fetch(next) : Rows{};
+      if (!queries.empty()) attend(step, queries, q);
       step = next;
+      queries = next_queries;
     }
   }
 
@@ -61,14 +62,17 @@ class Forward {
     return {params_.schedule.shared.queries + walk_.wave() * query_tile_bytes(false, Dim), place};
   }
 
-  REGARD_DEVICE void fetch(const Step& step) const {
-    own(q_place).fetch(problem_.q, walk_.queries(step, walk_.wave()), problem_.dim);
+  // Returns this wave's queries.
+  REGARD_DEVICE Rows fetch(const Step& step) const {
+    const Rows queries = walk_.queries(step, walk_.wave());
+    own(q_place).fetch(problem_.q, queries, problem_.dim);
     if (walk_.begins_sequence(step)) {
       REGARD_NO_UNROLL
       for (int tile = walk_.wave(); tile * side < step.sequence.keys.length; tile += params_.schedule.waves)
         Keys(params_, step).fetch(problem_, walk_.keys(step, tile));
     }
     Arch::commit_copies();
+    return queries;
   }
 
   // With a table, a block has one step in each sequence.
@@ -80,9 +84,7 @@ class Forward {
       table_.fill(step.batch, tile, key_tile);
   }
 
-  REGARD_DEVICE void attend(const Step& step, const typename Tokens::Held& q) const {
-    const Rows queries = walk_.queries(step, walk_.wave());
-    if (queries.empty()) return;
+  REGARD_DEVICE void attend(const Step& step, const Rows& queries, const typename Tokens::Held& q) const {
     Pass pass{step.first_tile + walk_.wave(), q, Keys(params_, step),
               Sight<Arch>(step.sequence.keys_seen(problem_.band), queries),
               tile::RunningSoftmax<Arch, side>(has_table(problem_) ? 1 : problem_.scale)};
@@ -113,26 +115,45 @@ class Forward {
 
   REGARD_DEVICE void write_results(Pass& pass, const Rows& queries) const {
     const Outputs& outputs = params_.outputs;
-    const View& sinks = problem_.sinks;
-    const float sink =
-        sinks.given() ? gpu::load_float<Arch>(sinks, sinks.offset(0, queries.head)) : -infinity;
-    const FinishedRow<float> rows[] = {pass.softmax.finish(0, sink), pass.softmax.finish(1, sink)};
-    pass.out.for_each([&](float& x, int r, int) { x *= rows[r].factor; });
+    const Finished rows = finish(pass, queries);
+    pass.out.for_each([&](float& x, int r, int) { x *= rows.at[r].factor; });
     own(out_place).write(pass.out, outputs.out, queries, problem_.dim_v);
+    write_rows(outputs.stats, queries, rows, [&](float* to, const FinishedRow<float>& row) {
+      Arch::store(to, row.stats.max);
+      Arch::store(to + outputs.stats.column_stride, row.stats.sum);
+    });
+    if (!outputs.lse.given() && !outputs.max_scores.given()) return;
+    // Finishing again here spares the other calls its logarithms.
+    const Finished again = finish(pass, queries);
+    write_rows(outputs.lse, queries, again,
+               [](float* to, const FinishedRow<float>& row) { Arch::store(to, row.lse); });
+    write_rows(outputs.max_scores, queries, again,
+               [](float* to, const FinishedRow<float>& row) { Arch::store(to, row.max_score); });
+  }
 
-    // Of the four lanes that hold the same two rows, two take a row each.
+  // A lane's two rows.
+  struct Finished {
+    FinishedRow<float> at[2];
+  };
+
+  REGARD_DEVICE Finished finish(const Pass& pass, const Rows& queries) const {
+    const View& sinks = problem_.sinks;
+    if (!sinks.given()) return {pass.softmax.finish(0, -infinity), pass.softmax.finish(1, -infinity)};
+    const float sink = gpu::load_float<Arch>(sinks, sinks.offset(0, queries.head));
+    return {pass.softmax.finish(0, sink), pass.softmax.finish(1, sink)};
+  }
+
+  // Of the four lanes that hold the same two rows, two take a row each.
+  template <class Write>
+  REGARD_DEVICE static void write_rows(const View& view, const Rows& queries, const Finished& rows,
+                                       Write write) {
     const int r = Arch::lane() & Arch::Layout::row_lanes;
-    const FinishedRow<float> mine = r == 0 ? rows[0] : rows[1];
-    const int row = pass.out.row(r % 2);
-    if (r >= 2 || row >= queries.count) return;
-    const auto at = [&](const View& view) {
-      return view.at<float>(view.offset(queries.batch, queries.head, queries.first + row));
-    };
-    if (outputs.lse.given()) Arch::store(at(outputs.lse), mine.lse);
-    if (outputs.max_scores.given()) Arch::store(at(outputs.max_scores), mine.max_score);
-    if (!outputs.stats.given()) return;
-    Arch::store(at(outputs.stats), mine.stats.max);
-    Arch::store(at(outputs.stats) + outputs.stats.column_stride, mine.stats.sum);
+    const int row = Tokens::Result::row(r % 2);
+    if (!view.given() || r >= 2 || row >= queries.count) return;
+    const FinishedRow<float> first = rows.at[0];
+    const FinishedRow<float> second = rows.at[1];
+    write(view.at<float>(view.offset(queries.batch, queries.head, queries.first + row)),
+          FinishedRow<float>(r == 0 ? first : second));
   }
 
   const Params& params_;

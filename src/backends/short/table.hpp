@@ -21,9 +21,9 @@ class LaneFragments {
     Sums sums;
     REGARD_UNROLL
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      const auto elements = bits_as<Elements>(Arch::template load_shared<arch::Chunk>(at(fragment, chunk)));
+      const auto bits = Arch::template load_shared<arch::Chunk>(at(fragment, chunk));
       REGARD_UNROLL
-      for (int n = 0; n < Elements::count; ++n) element(sums, chunk, n) = gpu::to_float<Arch>(elements.at[n]);
+      for (int n = 0; n < Elements::count; ++n) element(sums, chunk, n) = widen(bits, n);
     }
     return sums;
   }
@@ -46,6 +46,12 @@ class LaneFragments {
 
   REGARD_DEVICE arch::SharedAddress at(int fragment, int chunk) const {
     return start_ + ((fragment * chunks + chunk) * Arch::wave_size + Arch::lane()) * arch::Chunk::bytes;
+  }
+
+  // The upper bfloat16 of a word takes one instruction this way, and two by the general one.
+  REGARD_DEVICE static float widen(const arch::Chunk& bits, int n) {
+    if (std::is_same_v<E, BFloat16> && n % 2 == 1) return bits_as<float>(bits.word[n / 2] & 0xFFFF0000U);
+    return gpu::to_float<Arch>(bits_as<Elements>(bits).at[n]);
   }
 
   REGARD_DEVICE static float& element(Sums& sums, int chunk, int n) {

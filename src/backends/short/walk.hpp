@@ -125,14 +125,21 @@ class Sight {
  public:
   REGARD_DEVICE Sight(const BandMask& mask, const Rows& rows) {
     if (rows.empty()) return;
-    const bool bounded = mask.band.bounded();
-    const Interval everything{0, mask.others};
-    any_ = bounded ? mask.of_any(rows.indices()) : everything;
-    if (rows.count == side) all_ = bounded ? mask.of_all(rows.indices()) : everything;
+    if (mask.band.bounded()) {
+      any_ = mask.of_any(rows.indices());
+      all_ = mask.of_all(rows.indices());
+      REGARD_UNROLL
+      for (int r = 0; r < lane_rows; ++r) of_row_[r] = mask.of(rows.first + Fragment::row(r));
+    } else {
+      any_ = all_ = {0, mask.others};
+      REGARD_UNROLL
+      for (Interval& seen : of_row_) seen = all_;
+    }
+    if (rows.count == side) return;
+    all_ = {};
     REGARD_UNROLL
     for (int r = 0; r < lane_rows; ++r) {
-      const int row = Tile<Arch, side, side>::row(r);
-      if (row < rows.count) of_row_[r] = bounded ? mask.of(rows.first + row) : everything;
+      if (Fragment::row(r) >= rows.count) of_row_[r] = {};
     }
   }
 
@@ -145,13 +152,14 @@ class Sight {
     if (all_.begin <= first && first + Columns <= all_.end) return;
     const int32_t lane_first = first + scores.column(0);
     scores.for_each([&](float& x, int r, int c) {
-      const auto place = static_cast<uint32_t>(lane_first - of_row_[r].begin + scores.column_step(c));
-      if (place >= static_cast<uint32_t>(of_row_[r].size())) x = -infinity;
+      const Interval seen{of_row_[r].begin - lane_first, of_row_[r].end - lane_first};
+      x = seen.contains(scores.column_step(c)) ? x : -infinity;
     });
   }
 
  private:
-  static constexpr int lane_rows = Arch::Layout::rows;
+  using Fragment = Tile<Arch, side, side>;
+  static constexpr int lane_rows = Fragment::lane_rows;
 
   Interval any_, all_;
   Interval of_row_[lane_rows];
