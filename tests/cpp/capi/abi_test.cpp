@@ -106,13 +106,17 @@ TEST_F(Abi, ListsEveryBackEndWhetherBuiltOrNot) {
     names += std::string(info.name) + " ";
     EXPECT_STRNE(info.detail, "");
   }
-  EXPECT_EQ(names, "cpu decode hopper tile cudnn reference ");
+  EXPECT_EQ(names, "cpu short decode hopper tile cudnn reference ");
 }
 
 TEST_F(Abi, ExplainSaysNotBuiltExactlyWhereASwitchIsOff) {
-  const int built[] = {REGARD_WITH_CPU,    REGARD_WITH_CUDA | REGARD_WITH_TILE_HIP,
-                       REGARD_WITH_HOPPER, REGARD_WITH_TILE,
-                       REGARD_WITH_CUDNN,  1};
+  const int built[] = {REGARD_WITH_CPU,
+                       REGARD_WITH_CUDA,
+                       REGARD_WITH_CUDA | REGARD_WITH_TILE_HIP,
+                       REGARD_WITH_HOPPER,
+                       REGARD_WITH_TILE,
+                       REGARD_WITH_CUDNN,
+                       1};
   const std::vector<regard_verdict> verdicts = explain(problem, outputs);
   for (size_t n = 0; n < std::size(built); ++n) {
     EXPECT_EQ(verdicts.at(n).state == REGARD_NOT_BUILT, built[n] == 0) << verdicts[n].backend;

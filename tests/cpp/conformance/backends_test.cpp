@@ -33,7 +33,7 @@ TEST_P(Conformance, HoldsForEveryVariant) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, Conformance,
-                         testing::Values("reference", "cpu", "decode", "tile", "hopper", "cudnn"),
+                         testing::Values("reference", "cpu", "short", "decode", "tile", "hopper", "cudnn"),
                          [](const auto& test) { return test.param; });
 
 }  // namespace
