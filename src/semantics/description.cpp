@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <span>
+#include <utility>
 
 namespace regard {
 namespace {
@@ -13,15 +14,36 @@ constexpr size_t bytes_of(Kind option) {
   return option == Kind::origin ? sizeof(regard_problem::dropout_origin) : sizeof(int64_t);
 }
 
-// `a` is valid, so its rank is in range.
-bool are_alike(const regard_tensor& a, const regard_tensor& b) {
+// `a` is given and valid, so its rank is in range.
+[[gnu::noinline]] bool are_alike(const regard_tensor& a, const regard_tensor& b) {
   const auto misalignment = [](const void* data) {
     return reinterpret_cast<uintptr_t>(data) % REGARD_ALIGNMENT;
   };
-  if (a.dtype != b.dtype || a.rank != b.rank) return false;
-  if (a.dtype == REGARD_ABSENT) return a.data == b.data;
-  return misalignment(a.data) == misalignment(b.data) && std::equal(a.shape, a.shape + a.rank, b.shape) &&
-         std::equal(a.strides, a.strides + a.rank, b.strides);
+  bool alike = a.dtype == b.dtype && a.rank == b.rank && misalignment(a.data) == misalignment(b.data);
+  for (int axis = 0; axis < a.rank; ++axis)
+    alike &= a.shape[axis] == b.shape[axis] && a.strides[axis] == b.strides[axis];
+  return alike;
+}
+
+// Every run of a plan asks this, so the table is read at compile time.
+template <size_t row>
+bool agree_on(const Description& a, const Description& b) {
+  static constexpr Argument argument = arguments[row];
+  if constexpr (argument.kind == Kind::tensor) {
+    const regard_tensor &planned = a.tensor(argument), &given = b.tensor(argument);
+    if (planned.dtype != REGARD_ABSENT) return are_alike(planned, given);
+    return given.dtype == REGARD_ABSENT && given.rank == 0 && given.data == nullptr;
+  } else if constexpr (argument.kind == Kind::text) {
+    return a.text(argument) == b.text(argument);
+  } else {
+    return (argument.flag == Argument::no_flag || a.gives(argument) == b.gives(argument)) &&
+           std::memcmp(a.field(argument), b.field(argument), bytes_of(argument.kind)) == 0;
+  }
+}
+
+template <size_t... rows>
+bool agree_on(const Description& a, const Description& b, std::index_sequence<rows...> /*table*/) {
+  return (agree_on<rows>(a, b) && ...);
 }
 
 }  // namespace
@@ -39,14 +61,9 @@ bool Description::gives(const Argument& argument) const {
 }
 
 bool are_alike(const Description& a, const Description& b) {
-  const auto agree_on = [&](const Argument& argument) {
-    if (argument.kind == Kind::tensor) return are_alike(a.tensor(argument), b.tensor(argument));
-    if (argument.kind == Kind::text) return a.text(argument) == b.text(argument);
-    return a.gives(argument) == b.gives(argument) &&
-           std::memcmp(a.field(argument), b.field(argument), bytes_of(argument.kind)) == 0;
-  };
   return a.operation == b.operation && a.problem.device.type == b.problem.device.type &&
-         a.problem.device.index == b.problem.device.index && std::ranges::all_of(arguments, agree_on);
+         a.problem.device.index == b.problem.device.index &&
+         agree_on(a, b, std::make_index_sequence<std::size(arguments)>());
 }
 
 }  // namespace regard

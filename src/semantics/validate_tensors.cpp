@@ -378,7 +378,7 @@ void validate_tensors(const Description& given, Operands& operands) { TensorRead
 
 void bind(const Description& given, Operands& operands) {
   for (const Argument& argument : arguments) {
-    if (argument.kind != Kind::tensor || !given.gives(argument)) continue;
+    if (argument.kind != Kind::tensor || !is_given(given.tensor(argument))) continue;
     const regard_tensor& tensor = given.tensor(argument);
     require_data(argument.name, tensor);
     if (has_index_view(argument)) {
