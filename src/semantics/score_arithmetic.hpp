@@ -176,9 +176,9 @@ struct ScoreArithmetic {
       }
       // NaN wins, on either side.
       case ScoreOp::minimum:
-        return a < b || a != a ? a : b;
+        return a < b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
       case ScoreOp::maximum:
-        return a > b || a != a ? a : b;
+        return a > b || a != a ? a : b;  // NOLINT(misc-redundant-expression)
       case ScoreOp::absolute:
         return a < 0 ? -a : a;
       case ScoreOp::divide:

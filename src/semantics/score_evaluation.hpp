@@ -17,18 +17,30 @@ struct ListedNodes {
   }
 };
 
+// With the operation in its type, a compiler inlines only that one's arithmetic, and is several times
+// quicker.
+template <ScoreOp known>
+struct KnownNode : ScoreNode {
+  static constexpr ScoreOp op = known;
+};
+
 // `Source` has `static constexpr ScoreNode nodes[]`. An evaluation is then straight code, on registers.
 template <class Source>
 struct CompiledNodes {
   static constexpr int32_t size = sizeof(Source::nodes) / sizeof(ScoreNode);
   static constexpr int32_t capacity = size;
 
-  template <bool reversed, int32_t n = 0, class Step>
+  // By halves, since a chain would be inlined into itself once for each node.
+  template <bool reversed, int32_t first = 0, int32_t count = size, class Step>
   REGARD_DEVICE void each(Step& step) const {
-    constexpr int32_t number = reversed ? size - 1 - n : n;
-    constexpr ScoreNode node = Source::nodes[number];
-    step(number, node);
-    if constexpr (n + 1 < size) each<reversed, n + 1>(step);
+    if constexpr (count > 1) {
+      each<reversed, first, count / 2>(step);
+      each<reversed, first + count / 2, count - count / 2>(step);
+    } else {
+      constexpr int32_t number = reversed ? size - 1 - first : first;
+      constexpr KnownNode<Source::nodes[number].op> node{Source::nodes[number]};
+      step(number, node);
+    }
   }
 };
 
@@ -74,7 +86,8 @@ class ScoreEvaluation {
     Real score;
     const ScorePlace& place;
 
-    REGARD_DEVICE void operator()(int32_t number, const ScoreNode& node) const {
+    template <class Node>
+    REGARD_DEVICE void operator()(int32_t number, const Node& node) const {
       auto& values = self.values_;
       values[number] =
           Arithmetic::value(node.op, node, self.function_, score, place, values[node.operands[0]],
@@ -97,7 +110,8 @@ class ScoreEvaluation {
     Real* gradients;
     Real of_score = -Real{0};
 
-    REGARD_DEVICE void operator()(int32_t number, const ScoreNode& node) {
+    template <class Node>
+    REGARD_DEVICE void operator()(int32_t number, const Node& node) {
       if ((node.derivatives & wanted) == 0) return;
       const auto& values = self.values_;
       const uint8_t* operands = node.operands;
