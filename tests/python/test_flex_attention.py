@@ -97,6 +97,8 @@ def test_bad_calls_are_named():
         ((q[0], k, v), {}, NotImplementedError, "query must be a dense tensor of 4 axes"),
         ((q, None, v), {}, TypeError, "key has type NoneType"),
         ((q, k, v), {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "both"),
+        ((q, k, v), {"block_mask": q > 0}, TypeError, "block_mask has type Tensor"),
+        ((q, k, v), {"return_aux": True}, TypeError, "return_aux has type bool"),
         ((q, k, v), {"kernel_options": 64}, TypeError, "kernel_options has type int"),
     ):
         with pytest.raises(error, match=message):

@@ -48,8 +48,13 @@ def flex_attention(
     _check(query, key, value, enable_gqa)
     if return_lse and return_aux is not None:
         raise ValueError("Cannot specify both return_lse and return_aux")
-    if not (kernel_options is None or isinstance(kernel_options, Mapping)):
-        raise TypeError(f"kernel_options has type {type(kernel_options).__name__}; it must be a dict")
+    for name, given, kind in (
+        ("block_mask", block_mask, BlockMask),
+        ("kernel_options", kernel_options, Mapping),
+        ("return_aux", return_aux, AuxRequest),
+    ):
+        if given is not None and not isinstance(given, kind):
+            raise TypeError(f"{name} has type {type(given).__name__}; it must be {kind.__name__} or None")
     device = query.device
     if device.type != "meta" and torch.is_autocast_enabled(device.type):
         query, key, value = [

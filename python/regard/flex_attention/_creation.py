@@ -53,8 +53,8 @@ def create_block_mask(
     sizes = [1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN]
     block_size = tuple(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else (BLOCK_SIZE, BLOCK_SIZE)
     for name, size in zip(("B", "H", "Q_LEN", "KV_LEN"), sizes, strict=True):
-        if size < 0:
-            raise ValueError(f"{name} is {size}; it must not be negative")
+        if isinstance(size, float) or size < 0:
+            raise ValueError(f"{name} is {size}; it must be an integer, and not negative")
     if len(block_size) != 2 or min(block_size) < 1:
         raise ValueError(f"BLOCK_SIZE is {BLOCK_SIZE}; it must be a positive integer, or two")
     if not isinstance(dq_kv_order, bool):

@@ -77,7 +77,7 @@ def _gather(tensor: Tensor, *indices: Tensor | int) -> Tensor:
     return values if values.dim() else values.view(1, 1, 1, 1)
 
 
-def _within(size: int, index: Any) -> Any:
+def clamped(size: int, index: Any) -> Any:
     return (
         index.long().clamp(-size, size - 1) if isinstance(index, Tensor) else max(-size, min(index, size - 1))
     )
@@ -107,7 +107,7 @@ def function_of(node: Node, places: Places, device: torch.device) -> Callable[..
     if node.op in INDICES:
         return partial(_index, node, places[node.op], device)
     if node.op == "within":
-        return partial(_within, node.value)
+        return partial(clamped, node.value)
     return partial(_cast, node.dtype, device) if node.op == "cast" else POINTWISE[node.op]
 
 

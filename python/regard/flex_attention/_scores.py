@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from regard.flex_attention._evaluation import Places, Program, Sizes, view_of
+from regard.flex_attention._functions import ScoreFunction
 from regard.flex_attention._graph import Node, in_order, read, signature
 from regard.flex_attention._keeping import Recent
 from regard.flex_attention._masks import Band
 from regard.flex_attention._symbols import Trace
 from regard.flex_attention._terms import Term, as_scale_and_cap, as_slopes, terms_of, total
-from regard.flex_attention._text import MOST_NODES, ScoreFunction
+from regard.flex_attention._text import MOST_NODES
 
 Maker = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
