@@ -74,7 +74,8 @@ def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[
 
 def forward_call(tensors: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """The problem's inputs, forward's results, and these others."""
-    return {name: tensor for name, tensor in tensors.items() if name in (*INPUTS, "out", "stats", *others)}
+    kept = {*INPUTS, "out", "stats", *others}
+    return {name: tensor for name, tensor in tensors.items() if name in kept}
 
 
 def read_by(operation: str, tensors: dict[str, Any]) -> dict[str, Any]:

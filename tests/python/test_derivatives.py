@@ -279,3 +279,12 @@ def test_the_example_trains_as_unfused_attention_does(device):
     ours, theirs = (example["train"](attend, 4, device) for attend in example["ATTENTIONS"].values())
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)
     assert ours[0] != ours[-1]
+
+
+@pytest.mark.parametrize("way", [forward_mode, dual_numbers])
+def test_one_pass_makes_the_results_and_their_tangents(way):
+    inputs = qkv("cpu")
+    with torch.profiler.profile() as profile:
+        way(lambda *inputs: attention(*inputs, return_lse=True), inputs, inputs)
+    passes = [event.name for event in profile.events() if event.name.startswith("regard::attention")]
+    assert passes == ["regard::attention_tangent"]

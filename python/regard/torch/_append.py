@@ -9,7 +9,7 @@ from regard import _native
 from regard._arguments import LAYOUTS, choice
 from regard.torch._launch import Tensors
 from regard.torch._operators import LIBRARY
-from regard.torch._private import has_tangent, needs_dispatcher, profiled
+from regard.torch._private import needs_dispatcher, profiled, tangent_of
 
 _WRITTEN = ("k_cache", "v_cache", "q_out", "new_seqlens_kv")
 _READ = ("k", "v", "k_descale", "v_descale", "seqlens_kv", "cu_seqlens", "page_table", "slots")
@@ -88,7 +88,7 @@ def _checked(name: str, tensor: object) -> Tensor:
         raise TypeError(f"{name} has type {type(tensor).__name__}; it must be a torch.Tensor")
     if torch.is_grad_enabled() and tensor.requires_grad:
         raise ValueError(f"{name} requires a gradient, but none flows through a cache; use torch.no_grad()")
-    if has_tangent(tensor):
+    if tangent_of(tensor) is not None:
         raise ValueError(f"{name} has a tangent, but none flows through a cache; detach it")
     return tensor
 

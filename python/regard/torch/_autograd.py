@@ -8,16 +8,26 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from regard._arguments import GRADIENT_OF, Options, environment_flag, results_for
+from regard._arguments import (
+    GRADIENT_OF,
+    OUTPUT_TANGENTS,
+    OUTPUTS,
+    Options,
+    environment_flag,
+    forward_call,
+    results_for,
+)
 from regard._native import quick_environment_flag
-from regard.torch._higher_order import saved_for_jvp, tangents_in, tangents_of_outputs
+from regard.torch._higher_order import attach_tangents, saved_for_jvp, tangents_in, tangents_of_outputs
 from regard.torch._launch import Names, Tensors, launch
 from regard.torch._operators import LIBRARY, OPERATORS, Operator, dispatch
 from regard.torch._private import (
     Derivative,
+    below_autograd,
     has_storage,
     needs_dispatcher,
     register_derivative,
+    tangent_of,
 )
 
 
@@ -96,27 +106,42 @@ class RegardAttention(Derivative):
 
 
 class RegardOperator(RegardAttention):
-    """The same for the operator, which alone meets forward mode."""
+    """The same for the operators, which alone meet forward mode. The call may end with tout and tlse."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        _, tensors, results = arguments[-1]
+        options, tensors, results, ctx.followed = arguments[-1]
         ctx.save_for_forward(*tensors.values(), results[0], results[-1])
-        return RegardAttention.forward(ctx, *arguments)
+        return RegardAttention.forward(ctx, (options, tensors, results))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        with saved_for_jvp(ctx) as tensors:
-            return tuple(
-                tangents_of_outputs(ctx.options, tensors | tangents_in(ctx.names, tangents)).values()
+        followed, ctx.followed = ctx.followed, ()
+        with saved_for_jvp(ctx) as saved:
+            tensors = saved | tangents_in(ctx.names, tangents)
+            if followed:
+                return attach_tangents(ctx.options, tensors, followed)
+            return tuple(tangents_of_outputs(ctx.options, tensors).values())
+
+
+def _attach(operator: Operator, compute: Callable[[], Any], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    options, tensors, names = operator.unflatten(arguments)
+    inputs = forward_call(tensors)
+    tangents = tangents_in(inputs, list(map(tangent_of, inputs.values()))) if names == OUTPUTS else {}
+    if tangents:  # one pass makes the results and their tangents
+        with below_autograd():
+            out, lse, stats, *followed = dispatch(
+                "tangent", options, inputs | tangents, names + OUTPUT_TANGENTS
             )
-
-
-def _attach(operator: Operator, results: tuple[Tensor, ...], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-    options, tensors, _ = operator.unflatten(arguments)
-    return *RegardOperator.apply(*tensors.values(), (options, tensors, results[:3])), *results[2:]
+        others: Sequence[Tensor] = ()
+    else:
+        (out, lse, stats, *others), followed = compute(), []
+    out, lse = RegardOperator.apply(*inputs.values(), (options, inputs, (out, lse, stats), followed))
+    if operator.operation == "tangent":
+        others = attach_tangents(options, tensors | {"out": out, "stats": stats}, others)
+    return out, lse, stats, *others
 
 
 RegardAttention.fix_backward()
-for _name in ("forward", "forward_with_max"):
+for _name in ("forward", "forward_with_max", "forward_with_tangent"):
     register_derivative(LIBRARY, _name, partial(_attach, OPERATORS[_name]))

@@ -4,7 +4,7 @@ The second pass is the whole tangent of backward, and the whole gradient of the 
 through the results that it reuses: out, stats, tout and tlse.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import compress
@@ -191,9 +191,20 @@ class RegardSecond(_Node):
         return tuple(found[name] for name in _primals(ctx))
 
 
-def _attach(name: str, node: type[_Node], results: Sequence[Tensor], arguments: Sequence[Any]) -> Any:
+def attach_tangents(options: Options, tensors: Tensors, results: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Gives tout and tlse their history. `tensors` has forward's results too."""
+    return RegardTangents.attach(
+        _seen(tensors), options, tensors, dict(zip(OUTPUT_TANGENTS, results, strict=True))
+    )
+
+
+def _seen(tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name not in _REUSED}
+
+
+def _attach(name: str, node: type[_Node], compute: Callable[[], Any], arguments: Sequence[Any]) -> Any:
     options, tensors, names = OPERATORS[name].unflatten(arguments)
-    seen = {name: tensor for name, tensor in tensors.items() if name not in _REUSED}
+    seen, results = _seen(tensors), compute()
     if node is RegardSecond:
         (third,) = _ThirdOrder.apply(*(tensor for name, tensor in seen.items() if name not in TANGENTS))
         seen = {name: tensor for name, tensor in seen.items() if name in TANGENTS} | {"third": third}

@@ -79,6 +79,9 @@ OPERATORS = {
     "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
     "backward": Operator("backward", (*_TENSORS, *_SAVED, *COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
     "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *_TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
+    "forward_with_tangent": Operator(
+        "tangent", (*_TENSORS, *_TANGENTS, *_OPTIONS, *_LATER), (*OUTPUTS, *OUTPUT_TANGENTS)
+    ),
     "second": Operator(
         "second",
         (*_TENSORS, *_SAVED, *COTANGENTS, *_TANGENTS, *OUTPUT_TANGENTS, *_OPTIONS, "wanted", *_LATER),
@@ -91,6 +94,7 @@ def dispatch(operation: str, options: Options, tensors: Tensors, results: Names)
     require_derivative(operation, options, tensors)
     check(options, tensors)
     name = "forward_with_max" if "max_scores" in results else operation
+    name = "forward_with_tangent" if operation == "tangent" and "out" in results else name
     computed = getattr(torch.ops.regard, name)(*OPERATORS[name].flatten(options, tensors, results))
     order = OPERATORS[name].results or [gradient for gradient in GRADIENTS if gradient in results]
     return [computed[order.index(result)] for result in results]

@@ -71,12 +71,9 @@ class Derivative(torch.autograd.function._SingleLevelFunction):
         cls._backward_cls.apply = cls.backward  # type: ignore[attr-defined]
 
 
-def has_tangent(tensor: Tensor) -> bool:
-    return (
-        forward_ad._current_level >= 0
-        and tensor.is_floating_point()
-        and forward_ad.unpack_dual(tensor).tangent is not None
-    )
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    is_dual = forward_ad._current_level >= 0 and tensor.is_floating_point()
+    return forward_ad.unpack_dual(tensor).tangent if is_dual else None
 
 
 def primal_of(tensor: Tensor) -> Tensor:
@@ -88,18 +85,24 @@ def primal_of(tensor: Tensor) -> Tensor:
 with_outer_forward_mode = partial(forward_ad._set_fwd_grad_enabled, True)
 
 
+# Inside, an operator skips the derivative of the innermost transform.
+below_autograd = torch._C._AutoDispatchBelowAutograd
+
+
 def register_derivative(library: torch.library.Library, name: str, attach: Callable[..., Any]) -> None:
-    """`attach(results, arguments)` gives an operator's results their history, through a `Derivative`.
+    """`attach(compute, arguments)` gives the results of `compute()` their history, through a `Derivative`.
 
     The public `register_autograd` fails under `torch.func`, and gives a tangent of 0 in forward mode.
     """
     operator = getattr(getattr(torch.ops, library.ns), name).default
 
     def kernel(keys: DispatchKeySet, *arguments: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            results = operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+        def compute() -> Any:
+            with below_autograd():
+                return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+
         with enable_single_level_autograd_function():
-            return attach(results, arguments)
+            return attach(compute, arguments)
 
     library.impl(name, kernel, "Autograd", with_keyset=True)
 
