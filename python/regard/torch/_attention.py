@@ -18,8 +18,6 @@ from regard.torch._private import is_any_autocast_enabled
 
 Keywords = dict[str, Any]
 
-_OPTIONS = frozenset(DEFAULTS)
-
 # The types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
@@ -173,11 +171,14 @@ def attention(  # type: ignore[misc]
 
 
 def attend_by_keywords(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> Tensor:
-    """`attention`, in less host time where all keywords are options. They need `layout` and `dropout_p`."""
-    if keywords.keys() <= _OPTIONS:
-        return attend_as_given(keywords, {"q": q, "k": k, "v": v}, False)[0]
-    out: Tensor = attention(q, k, v, **keywords)
-    return out
+    """`attention`, in less host time for a caller with few keywords. They need `layout` and `dropout_p`."""
+    options: Options = {}
+    given = {"q": q, "k": k, "v": v}
+    for name, value in keywords.items():
+        (options if name in DEFAULTS else given)[name] = value
+    if "window" in given:
+        options["window_left"], options["window_right"] = window_sides(given.pop("window"))
+    return attend_as_given(options, given, False)[0]
 
 
 @torch.fx.wrap
