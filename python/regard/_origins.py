@@ -18,9 +18,8 @@ def at_origin(options: Options, batch: int, head: int) -> Options:
     renumbered: dict[str, str] = {}
     for number, node in enumerate(options["score_function"].split(";")):
         name, *words = node.split() or [""]
-        nodes.append(
-            node if name in ("real", "integer") else " ".join([name, *map(renumbered.get, words, words)])
-        )
+        operands = words if name in ("real", "integer") else [renumbered.get(word, word) for word in words]
+        nodes.append(" ".join([name, *operands]))
         if start := {"batch": batch, "head": head}.get(name):
             nodes += [f"integer {start}", f"add {len(nodes) - 1} {len(nodes)}"]
         renumbered[str(number)] = str(len(nodes) - 1)

@@ -189,6 +189,7 @@ REFUSALS = [
         {},
         "precision is '8bit', which",
     ),
+    ({"score_function": "head;" * 127 + "score", "strategy": "ulysses"}, {}, "score_function has"),
     ({"page_table": IDS, "strategy": "ulysses"}, {}, "page_table is given"),
     ({"layout": "thd", **dict.fromkeys("qkv", torch.zeros(8, 4, 16))}, {}, "layout is 'thd'"),
     ({"backend": "reference"}, {}, "partial_keys"),

@@ -34,6 +34,7 @@ def test_importing_regard_imports_no_framework(tmp_path):
     [
         ("torch", "torch"),
         ("flash_attn", "torch"),
+        ("flex_attention", "torch"),
         ("xformers", "torch"),
         ("transformers", "transformers"),
         ("distributed", "torch"),

@@ -10,6 +10,7 @@ from torch.distributed import ProcessGroup
 
 from regard._arguments import ARGUMENTS, INPUTS, Options, choice
 from regard._native import Unsupported
+from regard._origins import at_origin
 from regard._reports import explain_call
 from regard.distributed._agreement import agreeing, place_in
 from regard.distributed._ring import Ring, ring_attention
@@ -171,6 +172,8 @@ def _check_whole_call(
     explanation = explain_call(options, whole, ("out",))
     if explanation.backend is None:
         raise Unsupported(str(explanation))
+    if options["score_function"]:  # later ranks count its heads with more nodes, which must fit too
+        explain_call(at_origin(options, 0, 1), whole, ("out",))
     heads = tensors["q"].shape[options["layout"].index("h")]
     if strategy == "ulysses" and heads % split.ranks:
         raise ValueError(

@@ -118,7 +118,8 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
     together = packed is new.cu_seqlens_k_new
     if rotary and not together:
         q = _rotated(q, packed, rotary)
-    k, v, descales = new.k, new.v, {name: keywords.get(name) for name in ("k_descale", "v_descale")}
+    k, v = new.k, new.v
+    descales: Keywords = {name: keywords.get(name) for name in ("k_descale", "v_descale")}
     if k.dtype == v.dtype == cache.k.dtype == torch.float8_e4m3fn:  # they are stored as they are
         k, v, descales = k.bfloat16(), v.bfloat16(), {}
     rotated, new_lengths = append(

@@ -50,8 +50,8 @@ def needs_dispatcher(tensors: Iterable[Any]) -> bool:
     return False
 
 
-def allocator_for(q: Tensor) -> Callable[[Any, Any, torch.dtype], Tensor]:
-    """`empty_strided` on q's device. Inductor's skips the dispatcher, and so two thirds of the time."""
+def allocator_for(q: Tensor) -> Any:
+    """`empty_strided(shape, strides, dtype)` on q's device. Inductor's takes a third of the public time."""
     if q.is_cuda and q.get_device() == _current_gpu():
         return _empty_strided_cuda
     if q.is_cpu:

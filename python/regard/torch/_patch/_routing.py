@@ -60,13 +60,13 @@ def _attention(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -
     patches = _patches
     if not _checkpoints.is_patched(patches.values()):
         return stock(*arguments, **keywords)
-    call = Call(*arguments, **keywords | {"precision": _precision_of(patches)})
+    call = Call(*arguments, **keywords)
     if (reason := why_not(call)) is None:
         backend = _private.stock_backend(call.query.is_cpu, *arguments, **keywords)
         reason = why_not_unfused(call) if backend == _private.MATH else None
     for patch in patches:
         patch._count(reason)
-    return stock(*arguments, **keywords) if reason else serve(call, backend)
+    return stock(*arguments, **keywords) if reason else serve(call, backend, _precision_of(patches))
 
 
 @_private.hidden_from_dynamo

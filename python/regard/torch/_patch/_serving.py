@@ -35,7 +35,9 @@ class Call(NamedTuple):
         return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in self.tensors())
 
 
-def serve(call: Call, backend: int) -> Tensor:
+def serve(call: Call, backend: int, precision: str | None) -> Tensor:
+    if precision and call.query.itemsize == 2:
+        call = call._replace(precision=precision)
     if backend == _private.MATH:
         return _train_as_unfused(call) if call.needs_gradient() else _fused(call).contiguous()
     if call.attn_mask is not None and call.attn_mask.dtype == torch.bool and call.needs_gradient():
@@ -68,7 +70,7 @@ def _copy(tensor: Tensor) -> Tensor:
 def _fused(call: Call, rng_state: Tensor | None = None) -> Tensor:
     q, k, v, mask, dropout_p, causal, scale, enable_gqa, precision = call
     options: dict[str, Any] = {"layout": "bhsd", "align": "top_left", "causal": causal, "scale": scale}
-    options |= {"dropout_p": dropout_p, "precision": precision if q.itemsize == 2 else None}
+    options |= {"dropout_p": dropout_p, "precision": precision}
     if rng_state is None:
         return attend_as_pytorch(q, k, v, mask, options, enable_gqa)
     if mask is not None:
