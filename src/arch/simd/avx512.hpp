@@ -17,6 +17,7 @@ namespace regard::simd::REGARD_ISA {
 REGARD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 REGARD_INLINE Floats larger(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 
+// x * 2^n for a whole n, and 0 for n < -125, whatever x is: never a subnormal, where x is near 1.
 REGARD_INLINE Floats times_power_of_two(Floats x, Floats n) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-125.0F), _CMP_NLT_UQ), x, n);
 }

@@ -10,17 +10,10 @@ REGARD_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return a * b + c;
 }
 
-// With a NaN, either operand.
+// NaN where b is. Where only a is, either operand.
 template <class = void>
 REGARD_INLINE Floats larger(Floats a, Floats b) {
   return a > b ? a : b;
-}
-
-// x * 2^n for a whole n <= 127, and 0 for n < -125, whatever x is: never a subnormal, where x is near 1.
-template <class = void>
-REGARD_INLINE Floats times_power_of_two(Floats x, Floats n) {
-  const auto power = bits_as<Floats>(bits_as<Bits>(n + (0x1.8p23F + 127)) << 23);
-  return n < -125.0F ? Floats{} : x * power;
 }
 
 template <class = void>

@@ -15,21 +15,31 @@ REGARD_INLINE Floats polynomial(Floats x, float constant, Higher... higher) {
   }
 }
 
-// For x < 88. Exactly 1 at 0, and exactly 0 below -87 and at -inf. NaN stays NaN.
+// unit * 2^x, for x from -0.5 to 0.5.
+template <int unit>
+REGARD_INLINE Floats power_of_two(Floats x) {
+  const auto with = [x](auto... coefficients) { return polynomial(x, unit, unit * coefficients...); };
+  if constexpr (isa == Isa::avx2 || isa == Isa::avx512_bf16) {  // within 1e-7
+    return with(0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151765F, 0.00132647424F);
+  } else {  // within 2e-9
+    return with(0.693147182F, 0.240226477F, 0.0555033237F, 0.00961843692F, 0.00133988785F, 0.000153533751F);
+  }
+}
+
+// For x < 88. Exactly 1 at 0, exactly 0 below -87 and at -inf, and never subnormal. NaN stays NaN.
 REGARD_INLINE Floats exponential(Floats x) {
   // Beside this number a float's last place is 1, so adding it rounds.
   constexpr float rounder = 0x1.8p23F;
+#ifdef __AVX512F__
   const Floats whole = multiply_add(x, splat(log2_e), splat(rounder)) - rounder;
-  const Floats fraction = multiply_add(x, splat(log2_e), -whole);
-  if constexpr (isa == Isa::avx512_bf16) {  // within 1e-7
-    return times_power_of_two(
-        polynomial(fraction, 1, 0.693147004F, 0.240222424F, 0.0555073358F, 0.00967151765F, 0.00132647424F),
-        whole);
-  } else {  // within 2e-9
-    return times_power_of_two(polynomial(fraction, 1, 0.693147182F, 0.240226477F, 0.0555033237F,
-                                         0.00961843692F, 0.00133988785F, 0.000153533751F),
-                              whole);
-  }
+  return times_power_of_two(power_of_two<1>(multiply_add(x, splat(log2_e), -whole)), whole);
+#else
+  // The sum's last bits are the exponent field of 2^(whole - 1). At the lowest x that field is 0.
+  x = larger(splat(-87.3F), x);
+  const Floats sum = multiply_add(x, splat(log2_e), splat(rounder + 126));
+  const Floats fraction = multiply_add(x, splat(log2_e), rounder + 126 - sum);
+  return power_of_two<2>(fraction) * bits_as<Floats>(bits_as<Bits>(sum) << 23);
+#endif
 }
 
 REGARD_INLINE Floats hyperbolic_tangent(Floats x) {

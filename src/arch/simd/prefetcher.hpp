@@ -28,29 +28,32 @@ class Prefetcher {
   REGARD_INLINE int wishes() const { return static_cast<int>(newest_ - wishes_); }
   REGARD_INLINE void keep_oldest(int count) { newest_ = wishes_ + lesser(wishes(), count); }
 
-  // Starts to fetch this many cache lines.
+  // Starts to fetch this many cache lines, into the first or the second level of cache.
+  template <int level>
   REGARD_INLINE void advance(int lines) {
-    for (; lines > 0 && newest_ != wishes_; --lines) {
+    while (lines > 0 && newest_ != wishes_) {
       Wish& wish = *newest_;
-      fetch(wish.next);
-      wish.next += line;
-      if (wish.next < wish.row_end) continue;
-      wish.row_end += wish.stride;
+      const uintptr_t row_end = wish.row_end;
+      uintptr_t next = wish.next;
+      for (; lines > 0 && next < row_end; --lines, next += line) fetch<level>(next);
+      wish.next = next;
+      if (next < row_end) return;
+      wish.row_end = row_end + wish.stride;
       wish.next = (wish.row_end - wish.bytes) & -line;
       if (--wish.rows == 0) --newest_;
     }
   }
 
-  // The same, for innermost loops.
+  // For innermost loops, and lines that are read soon.
   template <int lines>
-  REGARD_INLINE void advance() {
+  REGARD_INLINE void step() {
     const uintptr_t next = newest_->next;
     if (__builtin_expect(next + lines * line < newest_->row_end, true)) {
 #pragma GCC unroll 4
-      for (int n = 0; n < lines; ++n) fetch(next + n * line);
+      for (int n = 0; n < lines; ++n) fetch<1>(next + n * line);
       newest_->next = next + lines * line;
     } else {
-      advance(lines);
+      advance<1>(lines);
     }
   }
 
@@ -63,8 +66,9 @@ class Prefetcher {
     int64_t bytes, stride, rows;
   };
 
+  template <int level>
   REGARD_INLINE static void fetch(uintptr_t address) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address));
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - level);
   }
 
   Wish wishes_[1 + capacity];  // the first is empty, and stays

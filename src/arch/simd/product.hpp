@@ -46,29 +46,29 @@ namespace register_tile {
 
 inline constexpr int max_rows = 6;
 inline constexpr int max_vectors = registers / 8;
+// Then the processor finds no runs of cache lines in a tile's walk over b and c.
+inline constexpr bool one_line_wide = max_vectors * sizeof(Floats) <= 64;
 // Slow enough for memory to keep up, even where every line is on another page.
 inline constexpr int multiplies_per_line = 80;
 
 template <int rows, int vectors>
 REGARD_INLINE void write(const Product& product, int row, int column, const Floats (&sums)[rows][vectors]) {
   const Matrix<float> c = product.c.from(row, column);
-  if (product.accumulates) {
-    const float* factors = product.row_factors;
+  const auto each = [&](auto result) __attribute__((always_inline)) {
 #pragma GCC unroll 8
     for (int r = 0; r < rows; ++r) {
-      const Floats factor = splat(factors != nullptr ? factors[row + r] : 1.0F);
 #pragma GCC unroll 8
-      for (int v = 0; v < vectors; ++v) {
-        store(c[r] + v * lanes, multiply_add(load<Floats>(c[r] + v * lanes), factor, sums[r][v]));
-      }
+      for (int v = 0; v < vectors; ++v)
+        store(c[r] + v * lanes, result(r, sums[r][v], load<Floats>(c[r] + v * lanes)));
     }
+  };
+  if (!product.accumulates) {
+    each([scale = splat(product.scale)](int, Floats sum, Floats) { return sum * scale; });
+  } else if (product.row_factors == nullptr) {
+    each([](int, Floats sum, Floats old) { return old + sum; });
   } else {
-    const Floats scale = splat(product.scale);
-#pragma GCC unroll 8
-    for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 8
-      for (int v = 0; v < vectors; ++v) store(c[r] + v * lanes, sums[r][v] * scale);
-    }
+    const float* factors = product.row_factors + row;
+    each([=](int r, Floats sum, Floats old) { return multiply_add(old, splat(factors[r]), sum); });
   }
 }
 
@@ -79,6 +79,10 @@ __attribute__((noinline)) void compute(const Product& product, int row, int colu
   const Word* a = product.a.data + row * row_step;
   const Word* b = product.b.data + column;
   Floats sums[rows][vectors] = {};
+  if constexpr (one_line_wide) {
+#pragma GCC unroll 8
+    for (int r = 0; r < rows; ++r) __builtin_prefetch(product.c[row + r] + column);
+  }
   int left = product.depth;
   do {
     Words b_row[vectors];
@@ -111,7 +115,7 @@ REGARD_INLINE void compute_all(const Product& product, Prefetcher& ahead,
     const int vectors = next_size(ceil_div(product.columns - column, lanes), max_vectors);
     for (int row = 0; row < product.rows;) {
       const int rows = next_size(product.rows - row, max_rows);
-      ahead.advance(rows * vectors * product.depth / multiplies_per_line);
+      ahead.advance<2>(rows * vectors * product.depth / multiplies_per_line);
       by_shape[(vectors - 1) * max_rows + rows - 1](product, row, column);
       row += rows;
     }

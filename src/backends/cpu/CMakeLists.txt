@@ -10,7 +10,8 @@ function(regard_cpu_kernels isa)
     REGARD_ISA=${isa} REGARD_ISA_HEADER="arch/simd/${isa}.hpp" REGARD_ISA_KERNELS=${isa}_kernels)
   # Optimised in every build, so that nothing shared is left out of line. Without contraction, forward and
   # backward round alike. Traps and errno would keep the loops of score functions scalar.
-  target_compile_options(regard_cpu_${isa} PRIVATE -O2 -ffp-contract=off -fno-trapping-math -fno-math-errno ${ARGN})
+  target_compile_options(regard_cpu_${isa} PRIVATE
+    -O2 $<$<CXX_COMPILER_ID:GNU>:-funswitch-loops> -ffp-contract=off -fno-trapping-math -fno-math-errno ${ARGN})
 endfunction()
 
 regard_cpu_kernels(baseline)

@@ -216,8 +216,9 @@ class BackwardPass {
              clamped(ceil_div(ceil_div(length, tile), cuts), 1, by_pair ? most_tiles : INT32_MAX / tile);
     };
     // A cell's part of dbias has to stay in the cache.
-    grid.cell_queries =
-        cell_size(grid.queries.end, backward_panel_rows, bias.heads == 1 ? 3 : ceil_div(3, problem_.group));
+    const int32_t panels = sums_in_place(gradients_.dbias) ? 8 : 3;
+    grid.cell_queries = cell_size(grid.queries.end, backward_panel_rows,
+                                  bias.heads == 1 ? panels : ceil_div(panels, problem_.group));
     grid.cell_keys = cell_size(grid.keys.end, backward_block_keys, 4);
 
     int64_t floats = 0;
@@ -264,11 +265,13 @@ class BackwardPass {
     const Interval keys = grid.keys_of(column);
     if (bias_form_ == BiasForm::by_pair) {
       Scratch scratch;
-      const BiasCell dbias(scratch, call_, grid.set->kv_heads, queries, keys);
       const Entry& first = grid.set->entries[0];
-      expect_pairs(ahead, first, gradients_.dbias, {rows_of(first, grid.set->kv_heads).heads, queries}, keys);
+      const BiasCell dbias(scratch, call_, first.batch, grid.set->kv_heads, queries, keys);
+      if (!sums_in_place(gradients_.dbias))
+        expect_pairs(ahead, first, gradients_.dbias, {rows_of(first, grid.set->kv_heads).heads, queries},
+                     keys);
       for (const HeadSums& head : grid.heads) accumulate(head, queries, keys, dbias.sums(), ahead);
-      dbias.write(kernels_, first.batch);
+      dbias.write(kernels_);
     } else {
       const HeadSums& head = grid.heads[0];
       accumulate(head, queries, keys, bias_by_key_ ? bias_by_key_->sums(*head.entry) : BiasSums{}, ahead);
@@ -288,7 +291,7 @@ class BackwardPass {
     const int copies = kernels_.operand_bytes == 2 ? 2 : 1;
     const int row_bytes =
         (problem_.dim + problem_.dim_v) * kernels_.operand_bytes * copies + problem_.dim * 4;
-    const int64_t fitting = greater(task_cache_bytes / (panels.rows() * row_bytes), 3);
+    const int64_t fitting = greater(kernels_.task_bytes / (panels.rows() * row_bytes), 3);
     const int64_t first = panels.first_from(queries.begin);
     for (int64_t end = panels.first_from(queries.end); end > first;) {
       const int64_t count = ceil_div(end - first, ceil_div(end - first, fitting));

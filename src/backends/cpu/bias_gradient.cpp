@@ -1,5 +1,6 @@
 #include "backends/cpu/bias_gradient.hpp"
 
+#include <algorithm>
 #include <cmath>
 
 namespace regard::cpu {
@@ -46,11 +47,20 @@ BiasForm bias_form_of(const Gradients& gradients) {
   return gradients.bias_shape.rows == 1 ? BiasForm::by_key : BiasForm::by_pair;
 }
 
-BiasCell::BiasCell(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys)
-    : dbias_(call.gradients.dbias), queries_(queries), keys_(keys) {
+BiasCell::BiasCell(Scratch& scratch, const Call& call, int32_t batch, Interval kv_heads, Interval queries,
+                   Interval keys)
+    : dbias_(call.gradients.dbias), batch_(batch), queries_(queries), keys_(keys) {
   const bool shared = call.gradients.bias_shape.heads == 1;
   const int32_t group = call.problem.group;
   heads_ = shared ? Interval{0, 1} : Interval{kv_heads.begin * group, kv_heads.end * group};
+  if (sums_in_place(dbias_)) {
+    sums_ = {dbias_.at<float>(dbias_.offset(batch, 0)), dbias_.head_stride, dbias_.row_stride};
+    for (int32_t head = heads_.begin; head < heads_.end; ++head) {
+      for (int32_t i = queries.begin; i < queries.end; ++i)
+        std::fill_n(sums_.at(head, i, keys.begin), keys.size(), 0.0F);
+    }
+    return;
+  }
   const int64_t pitch = pitch_for(keys.size());
   const int64_t plane = pitch * queries.size();
   sums_ = {scratch.take_zeros<float>(plane * heads_.size()),
@@ -61,10 +71,11 @@ BiasCell::BiasCell(Scratch& scratch, const Call& call, Interval kv_heads, Interv
            keys.begin};
 }
 
-void BiasCell::write(const Kernels& kernels, int32_t batch) const {
+void BiasCell::write(const Kernels& kernels) const {
+  if (sums_in_place(dbias_)) return;
   for (int32_t head = heads_.begin; head < heads_.end; ++head) {
     for (int32_t i = queries_.begin; i < queries_.end; ++i) {
-      kernels.write_row(dbias_, dbias_.offset(batch, head, i, keys_.begin), sums_.at(head, i, keys_.begin),
+      kernels.write_row(dbias_, dbias_.offset(batch_, head, i, keys_.begin), sums_.at(head, i, keys_.begin),
                         keys_.size(), 1);
     }
   }

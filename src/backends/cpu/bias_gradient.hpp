@@ -17,16 +17,23 @@ enum class BiasForm : uint8_t {
 
 BiasForm bias_form_of(const Gradients& gradients);
 
+// Whether a `by_pair` dbias can hold its own sums.
+inline bool sums_in_place(const View& dbias) {
+  return dbias.dtype == DType::float32 && dbias.column_stride == 1;
+}
+
 // The sums of a `by_pair` dbias over some queries and keys, for the heads that read some key-value heads.
 class BiasCell {
  public:
-  BiasCell(Scratch& scratch, const Call& call, Interval kv_heads, Interval queries, Interval keys);
+  BiasCell(Scratch& scratch, const Call& call, int32_t batch, Interval kv_heads, Interval queries,
+           Interval keys);
 
   const BiasSums& sums() const { return sums_; }
-  void write(const Kernels& kernels, int32_t batch) const;
+  void write(const Kernels& kernels) const;
 
  private:
   const View& dbias_;
+  int32_t batch_;
   Interval heads_, queries_, keys_;
   BiasSums sums_;
 };

@@ -1,6 +1,7 @@
 // Forward's tasks. A query's result depends on its panel and on how its keys are split, which follow from its
 // own sequence alone. The thread count only decides how many panels make a task.
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "backends/cpu/entries.hpp"
@@ -13,6 +14,8 @@ namespace {
 
 // Enough for the last ones to even out the threads' loads.
 constexpr int tasks_per_thread = 6;
+// A decoding task reads the faster, the more neighbouring heads it has.
+constexpr int decoding_tasks_per_thread = 2;
 
 // Where few queries meet many keys, the keys are split into parts whose results are merged.
 struct KeySplit {
@@ -135,11 +138,13 @@ class ForwardPass {
     // In decode a panel is a head, and a page of memory for each key is as good as more.
     const int64_t fitting = entry.decodes(problem_)
                                 ? ceil_div(4096, problem_.dim * size_of(problem_.k.dtype))
-                                : greater(task_cache_bytes / (grid.rows() * row_bytes), 4);
+                                : greater(kernels_.task_bytes / (grid.rows() * row_bytes), 4);
     if (threads_.count() == 1) return fitting;
     const double panel_work =
         work_of_head(problem_, entry) / static_cast<double>(grid.count() * split.count());
-    const double fair = entries_.work() / (tasks_per_thread * threads_.count()) / panel_work;
+    const int tasks =
+        threads_.count() * (entry.decodes(problem_) ? decoding_tasks_per_thread : tasks_per_thread);
+    const double fair = std::round(entries_.work() / tasks / panel_work);
     return static_cast<int64_t>(clamped(fair, 1.0, static_cast<double>(fitting)));
   }
 

@@ -8,6 +8,7 @@ namespace regard::cpu {
 
 struct Kernels {
   int operand_bytes;  // of a packed element of q, k or v
+  int task_bytes;     // what a task may keep in the caches, beside its block of keys
   void (*forward)(const Call& call, const ForwardTask& task, Prefetcher& ahead);
   void (*merge)(const Call& call, const MergeTask& task);
   // delta = dot(dout, out) - dlse, for each row of the panel, by `Entry::row_number`. For the second

@@ -20,7 +20,7 @@ struct Panel {
   }
 };
 
-// Consecutive panels. A task keeps them in the second-level cache while the keys stream past.
+// Consecutive panels. A task keeps them in the cache while the keys stream past.
 struct Panels {
   int64_t first = 0;
   int32_t count = 0;

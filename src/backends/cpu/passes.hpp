@@ -10,7 +10,4 @@ namespace regard::cpu {
 void run_forward(const Call& call, const Kernels& kernels, int threads);
 void run_backward(const Call& call, const Kernels& kernels, int threads);
 
-// What a task may keep in the second-level cache, beside its block of keys.
-inline constexpr int task_cache_bytes = 384 << 10;
-
 }  // namespace regard::cpu

@@ -12,6 +12,7 @@ std::atomic<int64_t> tiles;
 
 const Kernels counting_kernels{
     .operand_bytes = 4,
+    .task_bytes = 384 << 10,
     .forward = [](const Call&, const ForwardTask& task,
                   Prefetcher&) { tiles += task.panels.count * task.blocks.count; },
     .merge = [](const Call&, const MergeTask&) {},

@@ -144,6 +144,7 @@ class Backward {
 
   // The tile starts at key `first` of the packed block.
   virtual void differentiate_tile(const Tile& tile, int first, const PanelState& state) {
+    if (task_.dbias.row_stride != 0) expect_bias_sums(tile);
     recompute_scores(tile, first, state);
     kept_.draw(tile);
     if (needs_dx_) dot_values(tile, state, v_transposed_.from(0, first), dx_);
@@ -234,18 +235,29 @@ class Backward {
     }
   }
 
+  void expect_bias_sums(const Tile& tile) const {
+    const auto [heads, queries] = tile.panel;
+    for (int32_t head = heads.begin; head < heads.end; ++head) {
+      ahead_.expect(task_.dbias.at(head, queries.begin, tile.keys.begin),
+                    tile.columns() * int64_t{sizeof(float)}, queries.size(),
+                    task_.dbias.row_stride * int64_t{sizeof(float)});
+    }
+  }
+
+  // The sums may be the caller's own, so nothing beyond the tile's keys is touched.
   void add_to_bias(const Tile& tile, Matrix<float> gradients) const {
     const BiasSums& dbias = task_.dbias;
-    const int queries = tile.panel.queries.size();
     // Rows that share a sum are added up first, which keeps the chain of roundings short.
-    const int together = dbias.row_stride == 0 ? queries : 1;
+    const int together = dbias.row_stride == 0 ? tile.panel.queries.size() : 1;
+    const int columns = tile.columns();
     tile.panel.for_each_row([&](int row, int32_t head, int32_t i) {
       if (together > 1 && i != tile.panel.queries.begin) return;
       const Matrix<float> dx = gradients.from(row);
-      update_row(dbias.at(head, i, tile.keys.begin), tile.columns(), [&](Floats sum, int column) {
+      float* sums = dbias.at(head, i, tile.keys.begin);
+      in_column_groups<lanes>(columns, [=](int column, int count) __attribute__((always_inline)) {
         auto part = load<Floats>(dx[0] + column);
         for (int n = 1; n < together; ++n) part += load<Floats>(dx[n] + column);
-        return sum + part;
+        store_floats(sums + column, load_floats(sums + column, count) + part, count);
       });
     });
   }

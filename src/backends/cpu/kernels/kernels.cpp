@@ -35,6 +35,8 @@ void backward(const Call& call, const BackwardTask& task, Prefetcher& ahead) {
 
 const Kernels REGARD_ISA_KERNELS = {
     .operand_bytes = sizeof(REGARD_ISA::Operand),
+    // The wide products need their panels in the second level. For the others the third keeps up.
+    .task_bytes = REGARD_ISA::lanes == 16 ? 384 << 10 : 1 << 20,
     .forward = REGARD_ISA::forward,
     .merge = REGARD_ISA::merge,
     .compute_deltas = REGARD_ISA::compute_deltas,

@@ -12,7 +12,10 @@ using namespace simd::REGARD_ISA;
 
 template <class T>
 REGARD_INLINE Matrix<T> take_matrix(Scratch& scratch, int64_t rows, int columns) {
-  return {scratch.take<T>(rows * pitch_for(columns)), pitch_for(columns)};
+  // A column of single lines meets all of the cache's sets only at an odd number of lines to a row.
+  const int pitch =
+      register_tile::one_line_wide ? (ceil_div(columns, line_floats) | 1) * line_floats : pitch_for(columns);
+  return {scratch.take<T>(rows * pitch), pitch};
 }
 
 // Calls `visit(n, offset)` with the place of each key in head 0 of k or v.
@@ -149,6 +152,14 @@ class Rows {
   const void* rows_[max_block_keys];
 };
 
+// Covers `columns` with calls of `step(first, count)`. All but the last are compiled for a constant count.
+template <int size, class Step>
+REGARD_INLINE void in_column_groups(int columns, Step step) {
+  int first = 0;
+  for (; first + size <= columns; first += size) step(first, size);
+  if (first < columns) step(first, columns - first);
+}
+
 inline constexpr int vector_operands = lanes * word_operands;
 
 // One vector of operands; zeros after the first `count`.
@@ -173,9 +184,9 @@ REGARD_INLINE void with_operand_type(DType dtype, Action action) {
 
 template <class T>
 REGARD_INLINE void copy_row(const T* from, int columns, Word* to) {
-  for (int column = 0; column < columns; column += vector_operands) {
-    store(to + column / word_operands, load_operands(from + column, columns - column));
-  }
+  in_column_groups<vector_operands>(columns, [&](int column, int count) __attribute__((always_inline)) {
+    store(to + words_for(column), load_operands(from + column, count));
+  });
 }
 
 // to[row][word]: the left operand of a product whose depth runs along the rows.
@@ -192,15 +203,16 @@ inline void pack_transposed(const Rows& rows, Matrix<Word> to) {
     for (int first = 0; first < rows.count(); first += lanes) {
       const T* from[lanes];
       for (int n = 0; n < lanes; ++n) from[n] = rows.row<T>(first + n);
-      for (int column = 0; column < columns; column += vector_operands) {
+      in_column_groups<vector_operands>(columns, [&](int column, int count) __attribute__((always_inline)) {
         Words square[lanes];
 #pragma GCC unroll 16
-        for (int n = 0; n < lanes; ++n) square[n] = load_operands(from[n] + column, columns - column);
+        for (int n = 0; n < lanes; ++n) square[n] = load_operands(from[n] + column, count);
 
         transpose(square);
+        const Matrix<Word> square_at = to.from(words_for(column), first);
 #pragma GCC unroll 16
-        for (int n = 0; n < lanes; ++n) store(to[column / word_operands + n] + first, square[n]);
-      }
+        for (int n = 0; n < lanes; ++n) store(square_at[n], square[n]);
+      });
     }
   });
 }
@@ -241,8 +253,9 @@ inline void write_row(const View& view, int64_t offset, const float* sums, int c
   }
   with_type(view.dtype, [&]<class T>(T) {
     T* to = view.at<T>(offset);
-    for (int n = 0; n < columns; n += lanes)
-      store_floats(to + n, load<Floats>(sums + n) * factor, columns - n);
+    in_column_groups<lanes>(columns, [=](int column, int count) __attribute__((always_inline)) {
+      store_floats(to + column, load<Floats>(sums + column) * factor, count);
+    });
   });
 }
 

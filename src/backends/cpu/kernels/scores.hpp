@@ -25,9 +25,11 @@ void update_with_pairs(Matrix<float> x, const Tile& tile, const Entry& entry, Ro
   with_type(rows.dtype(), [&]<class T>(T) {
     for (int row = 0; row < rows.count(); ++row) {
       const T* elements = rows.row<T>(row);
-      update_row(x[row], columns, [&](Floats value, int column) {
-        change(value, load_floats(elements + column, columns - column));
-        return value;
+      float* values = x[row];
+      in_column_groups<lanes>(columns, [&](int column, int count) __attribute__((always_inline)) {
+        auto value = load<Floats>(values + column);
+        change(value, load_floats(elements + column, count));
+        store(values + column, value);
       });
     }
   });

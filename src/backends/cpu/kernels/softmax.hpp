@@ -116,10 +116,16 @@ class OnlineSoftmax {
     const int columns = tile.columns();
     float found[max_panel_rows] = {};
     for (int row = 0; row < rows; ++row) {
-      Floats max = splat(maxima[row]);
-      for (int column = 0; column < columns; column += lanes)
-        max = larger(load<Floats>(x[row] + column), max);
-      found[row] = reduce(max, [](Floats a, Floats b) { return larger(a, b); });
+      // Two chains. In the first pair of an odd count, the same vector goes into both.
+      const float* scores = x[row];
+      const int second = ceil_div(columns, lanes) % 2 == 0 ? lanes : 0;
+      Floats max = larger(load<Floats>(scores), splat(maxima[row]));
+      Floats other = larger(load<Floats>(scores + second), splat(maxima[row]));
+      for (int column = second + lanes; column < columns; column += 2 * lanes) {
+        max = larger(load<Floats>(scores + column), max);
+        other = larger(load<Floats>(scores + column + lanes), other);
+      }
+      found[row] = reduce(larger(max, other), [](Floats a, Floats b) { return larger(a, b); });
     }
     for (int row = 0; row < rows; row += lanes) {
       store(shrink + row, exponential(load<Floats>(maxima + row) - load<Floats>(found + row)));
@@ -136,6 +142,7 @@ class OnlineSoftmax {
       const KeptRow kept = kept_[row];
       float* scores = x[row];
       Floats sum{};
+#pragma GCC unroll 2
       for (int column = 0; column < columns; column += lanes) {
         const Floats weight = exponential(load<Floats>(scores + column) - max);
         sum += weight;

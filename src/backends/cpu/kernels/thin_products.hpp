@@ -32,20 +32,12 @@ REGARD_INLINE void in_row_groups(int rows, Step step, int first = 0) {
   if constexpr (count > 1) in_row_groups<count / 2>(rows, step, first);
 }
 
-// Covers `columns` with calls of `step(first, count)`. All but the last are compiled for a constant count.
-template <int size, class Step>
-REGARD_INLINE void in_column_groups(int columns, Step step) {
-  int first = 0;
-  for (; first + size <= columns; first += size) step(first, size);
-  if (first < columns) step(first, columns - first);
-}
-
 template <int rows, class T>
 void dot_keys(Matrix<Word> q, const Strip k, float scale, Matrix<float> x, Prefetcher& ahead) {
   for (int first = 0; first < k.keys; first += 4) {
     Floats sums[rows][4] = {};
     in_column_groups<vector_operands>(k.columns, [&](int column, int count) __attribute__((always_inline)) {
-      ahead.advance<lines_in_four_reads<T>>();
+      ahead.step<lines_in_four_reads<T>>();
       Words keys[4];
 #pragma GCC unroll 4
       for (int n = 0; n < 4; ++n) keys[n] = k.read<T>(first + n, column, count);
@@ -96,7 +88,7 @@ void add_weighted_values(Matrix<Word> weights, const Strip v, Matrix<float> valu
   in_column_groups<vectors * lanes>(v.columns, [&](int column, int count) __attribute__((always_inline)) {
     Floats sums[rows][vectors] = {};
     for (int word = 0; word < words_for(v.keys); ++word) {
-      ahead.advance<lines_in_four_reads<T>>();
+      ahead.step<lines_in_four_reads<T>>();
       Words value[vectors];
       read_stacked<T>(v, word, column, count, value);
 #pragma GCC unroll 4
