@@ -104,7 +104,9 @@ class ScoreInterpreter {
   template <class Step>
   REGARD_INLINE static void for_each_column(int columns, Step step) {
     for (int first = 0; first < columns; first += lanes) {
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
       for (int lane = 0; lane < lanes; ++lane) step(int64_t{first} + lane);
     }
   }
