@@ -29,6 +29,7 @@ endfunction()
 
 add_subdirectory(cpp/conformance)
 add_subdirectory(cpp/emulator)
+add_subdirectory(cpp/decode)
 add_subdirectory(cpp/hopper)
 add_subdirectory(cpp/short)
 if(REGARD_WITH_CPU)
@@ -47,9 +48,6 @@ regard_test(semantics ALSO arm sanitized
     cpp/semantics/base_test.cpp cpp/semantics/dropout_test.cpp cpp/semantics/score_function_test.cpp
     cpp/semantics/visibility_test.cpp
   LIBRARIES regard_semantics)
-regard_test(decode ALSO sanitized
-  SOURCES cpp/decode/schedule_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/decode/plan.cpp"
-    "${PROJECT_SOURCE_DIR}/src/backends/gpu/merge.cpp")
 regard_test(cli ALSO sanitized SOURCES cpp/cli/cli_test.cpp)
 target_compile_definitions(cli_test PRIVATE "REGARD_COMMAND=\"$<TARGET_FILE:regard_cli>\"")
 add_dependencies(cli_test regard_cli)

@@ -14,6 +14,7 @@ struct Attend {
   static constexpr Tiling tiling{Dim, std::is_same_v<T, Float8>};
   static constexpr int waves = block_waves;
   static constexpr int resident_blocks = tiling.resident_blocks();
+  static constexpr bool is_small = true;
 
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     for_each_item<Arch, tiling>(params, block, [&](const WorkItem& item, const Roles& roles) {
@@ -155,8 +156,10 @@ struct Attend {
       } else {
         const Row row = params.parts.row_of(roles.kv_head, roles.first_row + n);
         const int32_t query = item.sequence.queries.first_row + item.queries.begin + row.query;
-        partial.template write_result<std::conditional_t<is_e4m3, void, T>>(
-            params.problem.sinks, params.outputs, item.batch, row.head, query, column);
+        const gpu::ResultRow<Arch> result(partial.stats, params.problem.sinks, params.outputs, item.batch,
+                                          row.head, query);
+        result.template write<std::conditional_t<is_e4m3, void, T>>(partial, column);
+        if (column == 0) result.write_stats();
       }
     }
   }

@@ -2,7 +2,7 @@
 
 #include "backends/decode/append_kernel.hpp"
 #include "backends/decode/kernels.hpp"
-#include "backends/decode/widening.hpp"
+#include "backends/decode/mixed_batch.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "base/environment.hpp"
 

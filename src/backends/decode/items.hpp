@@ -27,6 +27,7 @@ REGARD_DEVICE void for_each_item(const Params& params, int64_t block, Attend att
   const int32_t partition = static_cast<int32_t>(block) / params.head_tiles;
   const int32_t head_tile = static_cast<int32_t>(block) % params.head_tiles;
   const bool writes_joins = params.parts.joins != nullptr && head_tile == 0 && Arch::thread() == 0;
+  if (writes_joins && partition == 0) Arch::store(params.parts.checks_passed, uint64_t{0});
   if (writes_joins && params.schedule.splits_freely()) Arch::store(params.parts.joins + partition, Join{});
 
   Walk walk = PartitionSearch<Arch>::start_walk(params, partition);

@@ -58,7 +58,7 @@ std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLim
 }
 
 std::string kernel_name(const Problem& problem, Tiling tiling) {
-  return sentence("decode_", tiling.e4m3 ? "e4m3" : name_of(problem.q.dtype), '_',
+  return sentence("decode_", tiling.e4m3 ? "e4m3" : name_of(problem.result_type()), '_',
                   tiling.latent ? "latent" : sentence(tiling.dim));
 }
 

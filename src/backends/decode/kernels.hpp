@@ -8,9 +8,9 @@ namespace regard::decode {
 
 inline constexpr Features features = [] {
   using enum Feature;
-  return Features{forward,     float16, bfloat16,     extreme_scale, mask,       bias,      alibi,
-                  sinks,       lengths, packing,      pages,         causal,     window,    softcap,
-                  determinism, shift,   partial_keys, drafts,        e4m3_cache, max_scores};
+  return Features{forward,     float16, bfloat16,     extreme_scale, mask,       bias,       alibi,
+                  sinks,       lengths, packing,      pages,         causal,     window,     softcap,
+                  determinism, shift,   partial_keys, drafts,        e4m3_cache, max_scores, e4m3_queries};
 }();
 
 bool is_addressable(const View& view, const Shape& shape);

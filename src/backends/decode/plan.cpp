@@ -151,14 +151,15 @@ Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_pe
 
 void take_parts(Params& params, Workspace& workspace) {
   const Schedule& schedule = params.schedule;
+  const int32_t batch = params.problem.batch;
   if (schedule.splits_freely()) {
     gpu::take_buffers(params.parts, int64_t{2} * schedule.partitions, schedule.partitions, workspace);
-    return;
-  }
-  params.buffers_per_sequence = schedule.parts_allowed(most_tiles(params));
-  const int32_t batch = params.problem.batch;
-  if (params.buffers_per_sequence > 1)
+  } else {
+    params.buffers_per_sequence = schedule.parts_allowed(most_tiles(params));
+    if (params.buffers_per_sequence < 2) return;
     gpu::take_buffers(params.parts, int64_t{batch} * params.buffers_per_sequence, batch, workspace);
+  }
+  params.parts.checks_passed = workspace.take<uint64_t>(1);
 }
 
 }  // namespace regard::decode

@@ -1,6 +1,6 @@
 #include "arch/entry.hpp"
 #include "backends/decode/append_kernel.hpp"
-#include "backends/decode/widening_kernels.hpp"
+#include "backends/decode/mixed_batch_kernels.hpp"
 
 namespace regard::decode {
 

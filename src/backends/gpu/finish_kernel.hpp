@@ -1,20 +1,12 @@
 // The last kernel of a call that has index tensors. Its first blocks check the sequences, and give NaN to the
-// tokens of those at fault. The others write the padding.
+// tokens of those at fault. The next write the padding, and the last may merge the parts of split sequences.
 #pragma once
 
-#include "backends/gpu/elements.hpp"
-#include "backends/gpu/offsets_kernel.hpp"
+#include "backends/gpu/fault_search.hpp"
+#include "backends/gpu/merge_kernel.hpp"
 #include "backends/gpu/search.hpp"
-#include "backends/gpu/segment_kernels.hpp"
 
 namespace regard::gpu {
-
-// What the kernels before attention leave for the checks.
-struct SequenceChecks {
-  OffsetsParams::Offsets offsets[2];  // by `Role`
-  const SegmentFindings* segments = nullptr;
-  int64_t kernels = 0;  // that the launcher had started by then
-};
 
 struct Result {
   View view;
@@ -28,7 +20,6 @@ struct Result {
 
 struct FinishParams {
   static constexpr int most_results = 7;
-  static constexpr int32_t pages_per_wave = 256;
 
   Problem problem;
   SequenceChecks checks;
@@ -39,17 +30,21 @@ struct FinishParams {
   Result results[most_results];
   int64_t checking_blocks = 0;
   int64_t padding_blocks[2] = {};  // by `Role`. Each tests as many rows as a wave has lanes
+  MergeParams merge;
+
+  REGARD_INLINE int64_t checking_waves() const { return int64_t{problem.batch} * waves_per_sequence; }
 };
 
 template <class Arch>
 struct FinishResults : SmallKernel {
   using Params = FinishParams;
-
+  static constexpr int resident_blocks = merging_blocks;
   static constexpr bool waits_itself = true;
 
   // It waits for attention only before it writes. One block waits anyway, so that the kernel ends last.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     if (!params.checks_early) Arch::wait_for_earlier_kernels();
+    Arch::let_next_kernel_start();
     finish(params, block);
     if (block == 0) Arch::wait_for_earlier_kernels();
   }
@@ -60,56 +55,41 @@ struct FinishResults : SmallKernel {
   REGARD_DEVICE static void finish(const Params& params, int64_t block) {
     if (block < params.checking_blocks) return check(params, block * waves + Arch::wave());
     block -= params.checking_blocks;
-    const bool of_queries = block < params.padding_blocks[0];
-    pad(params, of_queries ? Role::query : Role::key, of_queries ? block : block - params.padding_blocks[0]);
+    const auto [of_queries, of_keys] = params.padding_blocks;
+    if (block >= of_queries + of_keys) return merge(params, block - of_queries - of_keys);
+    pad(params, block < of_queries ? Role::query : Role::key,
+        block < of_queries ? block : block - of_queries);
+  }
+
+  REGARD_DEVICE static FaultSearch<Arch> faults_of(const Params& params, int32_t batch) {
+    return {params.problem, params.checks, batch};
+  }
+
+  // Nothing orders a merged row against the NaN of a sequence at fault, so such a sequence is not merged. The
+  // checks have mostly passed while attention ran. Otherwise each wave here checks its own sequence.
+  REGARD_DEVICE static void merge(const Params& params, int64_t block) {
+    Arch::wait_for_earlier_kernels();
+    const uint64_t passed = Arch::load(params.merge.parts.checks_passed);
+    MergeParts<Arch>::merge(params.merge, static_cast<int32_t>(block), [&](int32_t batch) {
+      return Arch::any(passed == static_cast<uint64_t>(params.checking_waves())) ||
+             !Arch::any(static_cast<bool>(faults_of(params, batch).in_share(0, 1)));
+    });
   }
 
   // ---- Faults ----
 
-  REGARD_DEVICE static IndexFault fault_of_side(const Params& params, Role role, int32_t batch) {
-    const Side& side = side_of(params.problem, role);
-    for (int64_t end = batch; side.packed() && end <= int64_t{batch} + 1; ++end) {
-      const OffsetsParams::Offsets& offsets = params.checks.offsets[static_cast<int>(role)];
-      if (!offsets.is_sound(end)) return {Rule::offset, role, batch, offsets.given(end)};
-    }
-    return length_fault(side, role, batch);
-  }
-
-  // Of every rule but that for pages, which takes a search.
-  REGARD_DEVICE static IndexFault fault_of(const Params& params, int32_t batch) {
-    if (const IndexFault fault = fault_of_side(params, Role::query, batch)) return fault;
-    if (const IndexFault fault = fault_of_side(params, Role::key, batch)) return fault;
-    if (!params.problem.segmented()) return {};
-    const SegmentFindings found = Arch::load(params.checks.segments + batch);
-    return found.fault ? found.fault
-                       : padding_fault(params.problem, batch, found.padded[0] != 0, found.padded[1] != 0);
-  }
-
-  // Of this lane's entries in one part of a sequence's row of the table.
-  REGARD_DEVICE static IndexFault page_fault(const Problem& problem, int32_t batch, int32_t part) {
-    const Paging& paging = problem.paging;
-    if (paging.pages_per_sequence == 0) return {};
-    const int32_t length = span_of(problem.keys, batch).length;
-    IndexFault fault;
-    REGARD_UNROLL
-    for (int n = 0; n < Params::pages_per_wave; n += Arch::wave_size) {
-      const int64_t entry = int64_t{part} * Params::pages_per_wave + n + Arch::lane();
-      const int64_t page = paging.table(batch, lesser<int64_t>(entry, paging.pages_per_sequence - 1));
-      if (entry * paging.page_size < length && !is_page(paging, page))
-        fault = {Rule::page, Role::key, batch, page};
-    }
-    return fault;
-  }
-
   REGARD_DEVICE static void check(const Params& params, int64_t task) {
     const Problem& problem = params.problem;
-    if (task >= int64_t{problem.batch} * params.waves_per_sequence) return;
+    if (task >= params.checking_waves()) return;
     const auto batch = static_cast<int32_t>(task / params.waves_per_sequence);
-    const auto part = static_cast<int32_t>(task % params.waves_per_sequence);
-    IndexFault fault = page_fault(problem, batch, part);
-    if (const IndexFault other = fault_of(params, batch)) fault = part == 0 ? other : IndexFault{};
+    const auto share = static_cast<int32_t>(task % params.waves_per_sequence);
+    const IndexFault fault = faults_of(params, batch).in_share(share, params.waves_per_sequence);
     const auto finders = Arch::ballot(static_cast<bool>(fault));
-    if (finders == 0) return;
+    if (finders == 0) {
+      if (params.merge.blocks > 0 && Arch::lane() == 0)
+        Arch::atomic_add(params.merge.parts.checks_passed, uint64_t{1});
+      return;
+    }
     Arch::wait_for_earlier_kernels();
     if (Arch::lane() == Arch::lowest(finders)) store_fault<Arch>(params.pending, fault);
 
@@ -142,7 +122,7 @@ struct FinishResults : SmallKernel {
       const Span span = span_of(side, sequence);
       is_padding &= row < span.first_row || row - span.first_row >= span.length;
       // Rows that a bad length leaves out are not known to be padding.
-      at_fault = is_padding && fault_of(params, sequence);
+      at_fault = is_padding && faults_of(params, sequence).at_once();
     }
     const auto faulty_rows = Arch::ballot(at_fault);
     for (auto rows = Arch::ballot(is_padding); rows != 0; rows &= rows - 1) {

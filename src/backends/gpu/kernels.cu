@@ -22,8 +22,7 @@ REGARD_KERNEL(deltas_float16, ComputeDeltas<arch::Target, Float16>);
 REGARD_KERNEL(deltas_bfloat16, ComputeDeltas<arch::Target, BFloat16>);
 REGARD_KERNEL(sum_sink_parts, SumSinkParts<arch::Target>);
 REGARD_KERNEL(join_sink_parts, JoinSinkParts<arch::Target>);
-REGARD_KERNEL(merge_float16, Merge<arch::Target, Float16>);
-REGARD_KERNEL(merge_bfloat16, Merge<arch::Target, BFloat16>);
+REGARD_KERNEL(merge_parts, MergeParts<arch::Target>);
 REGARD_KERNEL(finish_results, FinishResults<arch::Target>);
 
 }  // namespace regard::gpu

@@ -1,5 +1,6 @@
 #include "backends/gpu/merge.hpp"
 
+#include "backends/gpu/fault_search.hpp"
 #include "backends/gpu/merge_kernel.hpp"
 
 namespace regard::gpu {
@@ -22,15 +23,25 @@ void take_buffers(Parts& parts, int64_t buffers, int32_t most_joins, Workspace& 
   parts.most_joins = most_joins;
 }
 
-void merge_parts(const Context& context, const Parts& parts) {
-  const Call& call = context.call;
+MergeParams merge_of(const Context& context, const Parts& parts) {
   // Where few of the joins may be written, a block for each would take longer than the merging.
   const int64_t resident = int64_t{context.launcher.limits().multiprocessors} * merging_blocks;
-  const int64_t blocks = lesser(int64_t{parts.most_joins} * parts.blocks_per_join.value(),
-                                parts.join_count != nullptr ? resident : INT32_MAX);
-  context.launcher.launch(call.problem.result_type() == DType::float16 ? "merge_float16" : "merge_bfloat16",
-                          SmallKernel::grid(blocks),
-                          MergeParams{parts, call.problem.sinks, call.outputs, blocks});
+  return {parts, context.call.problem.sinks, context.call.outputs,
+          lesser(int64_t{parts.most_joins} * parts.blocks_per_join.value(),
+                 parts.join_count != nullptr ? resident : INT32_MAX)};
+}
+
+void merge_parts(const Context& context, const Parts& parts) {
+  // There each wave may have to read a whole row of the table, which must be little beside the keys.
+  const Paging& paging = context.call.problem.paging;
+  const bool is_quick_to_check = paging.pages_per_sequence <= int64_t{pages_per_round} * paging.page_size;
+  if (parts.checks_passed != nullptr && context.last_merge != nullptr &&
+      context.last_merge->most_joins == 0 && is_quick_to_check) {
+    *context.last_merge = parts;
+    return;
+  }
+  const MergeParams params = merge_of(context, parts);
+  context.launcher.launch("merge_parts", SmallKernel::grid(params.blocks), params);
 }
 
 }  // namespace regard::gpu

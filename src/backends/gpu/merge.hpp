@@ -11,6 +11,9 @@ Parts lay_out_parts(const Problem& problem, int32_t queries_per_buffer, int wave
 
 void take_buffers(Parts& parts, int64_t buffers, int32_t most_joins, Workspace& workspace);
 
+MergeParams merge_of(const Context& context, const Parts& parts);
+
+// At once, or by the end of the call.
 void merge_parts(const Context& context, const Parts& parts);
 
 }  // namespace regard::gpu

@@ -10,29 +10,33 @@ inline constexpr int merging_blocks = 6;  // on a multiprocessor
 
 // A join has one thread for each chunk of its queries' output. Where several joins share a job, several
 // neighbouring lanes share a chunk, and each reads a few parts. So many parts take no longer than few.
-template <class Arch, class T>
-struct Merge : SmallKernel {
+template <class Arch>
+struct MergeParts : SmallKernel {
   using Params = MergeParams;
   static constexpr int resident_blocks = merging_blocks;
+  static constexpr bool waits_itself = true;
 
+  // Any count of joins is older than attention, so blocks that have none make way for the next kernel.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     const Parts& parts = params.parts;
+    Arch::let_next_kernel_start();
     const int64_t joins = parts.join_count != nullptr ? Arch::load(parts.join_count) : parts.most_joins;
+    const int64_t pieces = joins * parts.blocks_per_join.value();
+    if (block == 0 || block < pieces) Arch::wait_for_earlier_kernels();
     REGARD_NO_UNROLL
-    for (; block < joins * parts.blocks_per_join.value(); block += params.blocks)
-      merge(params, static_cast<int32_t>(block));
+    for (; block < pieces; block += params.blocks)
+      merge(params, static_cast<int32_t>(block), [](int32_t /*batch*/) { return true; });
   }
 
- private:
-  static constexpr int parts_at_once = 4;
-
-  REGARD_DEVICE static void merge(const Params& params, int32_t block) {
+  // A whole wave asks `wants(batch)`.
+  template <class Wants>
+  REGARD_DEVICE static void merge(const Params& params, int32_t block, Wants wants) {
     const Parts& parts = params.parts;
     const Join join = Arch::load(parts.joins + block / parts.blocks_per_join);
     int lane_bits = 0;
     while ((1 << lane_bits) < Arch::wave_size && (parts_at_once << lane_bits) <= join.workers) ++lane_bits;
     const int lanes = 1 << lane_bits;
-    if (join.parts < 2 || join.worker >= lanes) return;
+    if (join.parts < 2 || join.worker >= lanes || !wants(join.batch)) return;
 
     const int64_t in_join =
         int64_t{join.worker} * parts.blocks_per_join.value() + block % parts.blocks_per_join;
@@ -49,9 +53,14 @@ struct Merge : SmallKernel {
     for (int bit = 1; bit < lanes; bit *= 2) partial.join(of_other_lane(partial, bit));
     if (!exists || first_part != 0) return;
     const Row place = parts.row_of(kv_head, row);
-    partial.template write_result<T>(params.sinks, params.outputs, join.batch, place.head,
-                                     join.first_row + place.query, column);
+    const ResultRow<Arch> result(partial.stats, params.sinks, params.outputs, join.batch, place.head,
+                                 join.first_row + place.query);
+    result.template write<void>(partial, column);
+    if (column == 0) result.write_stats();
   }
+
+ private:
+  static constexpr int parts_at_once = 4;
 
   // All of a round's loads are under way before the first is used.
   REGARD_DEVICE static Partial<Arch> join_parts(const Parts& parts, const Join& join, int first, int step,

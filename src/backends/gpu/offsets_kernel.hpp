@@ -40,9 +40,11 @@ struct OrderOffsets {
   using Params = OffsetsParams;
   static constexpr int waves = Params::waves;
   static constexpr int resident_blocks = 1;
-  static constexpr bool is_small = true;
+  static constexpr bool waits_itself = true;
 
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
+    Arch::let_next_kernel_start();
+    Arch::wait_for_earlier_kernels();
     const Params::Offsets& offsets = params.sides[block];
     if (all_are_sound(offsets, params.batch)) {
       for (int64_t n = Arch::thread(); n <= params.batch; n += threads)

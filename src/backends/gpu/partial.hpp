@@ -66,32 +66,52 @@ struct Partial {
     for (int n = 0; n < chunks; ++n) Arch::store(place_of(parts, row, column) + n, out[n]);
   }
 
-  // Once it covers every key. `row` is numbered as q's rows are. `T` is out's type, or void where that is
-  // known only at run time.
-  template <class T>
-  REGARD_DEVICE void write_result(const View& sinks, const Outputs& outputs, int32_t batch, int32_t head,
-                                  int32_t row, int column) {
-    const FinishedRow<float> finished = finish_with_sink<Arch>(stats, sinks, head);
-    arch::Chunk result{};
-    REGARD_UNROLL
-    for (int n = 0; n < columns; n += 2) {
-      const float low = (*this)[n] * finished.factor;
-      const float high = (*this)[n + 1] * finished.factor;
-      const bool is_float16 =
-          std::is_void_v<T> ? outputs.out.dtype == DType::float16 : std::is_same_v<T, Float16>;
-      const auto pack = [&]<class Type>(Type) { return Arch::template pack<Type>(low, high); };
-      result.word[n / 2] = is_float16 ? pack(Float16{}) : pack(BFloat16{});
-    }
-    const View& to = outputs.out;
-    Arch::store(reinterpret_cast<arch::Chunk*>(to.at<uint16_t>(to.offset(batch, head, row, column))), result);
-    if (column == 0) write_row_results<Arch>(outputs, finished, batch, head, row);
-  }
-
  private:
   REGARD_DEVICE static Elements<float>* place_of(const Parts& parts, int64_t row, int column) {
     return reinterpret_cast<Elements<float>*>(parts.outs + row * parts.chunks_per_row.value() * columns +
                                               column);
   }
+};
+
+// A row whose partial results cover every key. `row` is numbered as q's rows are.
+template <class Arch>
+class ResultRow {
+ public:
+  REGARD_DEVICE ResultRow(RowStats stats, const View& sinks, const Outputs& outputs, int32_t batch,
+                          int32_t head, int32_t row)
+      : finished_(finish_with_sink<Arch>(stats, sinks, head)),
+        outputs_(outputs),
+        out_(outputs.out.at<uint16_t>(outputs.out.offset(batch, head, row))),
+        batch_(batch),
+        head_(head),
+        row_(row) {}
+
+  // `T` is out's type, or void where that is known only at run time.
+  template <class T>
+  REGARD_DEVICE void write(Partial<Arch> partial, int column) const {
+    const bool is_float16 =
+        std::is_void_v<T> ? outputs_.out.dtype == DType::float16 : std::is_same_v<T, Float16>;
+    partial.scale(finished_.factor);
+    arch::Chunk result{};
+    REGARD_UNROLL
+    for (int n = 0; n < Partial<Arch>::columns; n += 2) {
+      const auto pack = [&]<class Type>(Type) {
+        return Arch::template pack<Type>(partial[n], partial[n + 1]);
+      };
+      result.word[n / 2] = is_float16 ? pack(Float16{}) : pack(BFloat16{});
+    }
+    Arch::store(reinterpret_cast<arch::Chunk*>(out_ + column), result);
+  }
+
+  REGARD_DEVICE void write_stats() const {
+    write_row_results<Arch>(outputs_, finished_, batch_, head_, row_);
+  }
+
+ private:
+  FinishedRow<float> finished_;
+  const Outputs& outputs_;
+  uint16_t* out_;
+  int32_t batch_, head_, row_;
 };
 
 }  // namespace regard::gpu

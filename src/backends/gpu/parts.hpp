@@ -42,6 +42,9 @@ struct Parts {
   Join* joins = nullptr;      // null if nothing is split
   int32_t most_joins = 0;
   const int32_t* join_count = nullptr;  // where only the device knows how many are written
+  // Where the attention kernel sets this to 0, the merge can be part of finish_kernel.hpp. The checks there
+  // may count before it does so, which only makes the count too low.
+  uint64_t* checks_passed = nullptr;
 
   REGARD_INLINE Row row_of(int32_t kv_head, int32_t row) const {
     return {kv_head * group.value() + row % group, row / group};

@@ -43,6 +43,8 @@ void queue(const Call& call, const Copies& copies, const Kernels& kernels, Works
   arch::DryRun skipping(launcher.limits());
   Context context{call, workspace, launcher,
                   execution.reuses_work_list && has_lasting_list(call) ? skipping : launcher};
+  Parts last_merge;
+  if (call.problem.has_indices()) context.last_merge = &last_merge;
   make_copies(copies, context);
   const SequenceChecks checks = prepare_sequences(context);
   kernels(context);

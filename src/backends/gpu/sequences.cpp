@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backends/gpu/clear_kernel.hpp"
+#include "backends/gpu/merge.hpp"
 #include "semantics/views.hpp"
 
 namespace regard::gpu {
@@ -16,6 +17,7 @@ void repair_offsets(Context& context, SequenceChecks& checks) {
     Side& side = role == Role::query ? problem.queries : problem.keys;
     if (!side.packed()) continue;
     OffsetsParams::Offsets& offsets = checks.offsets[static_cast<int>(role)] = {side.offsets, side.capacity};
+    context.given_offsets[static_cast<int>(role)] = side.offsets;
     if (problem.batch == 1) continue;
     offsets.repaired = context.workspace.take<RepairedOffset>(int64_t{problem.batch} + 1);
     params.sides[sides++] = offsets;
@@ -65,6 +67,14 @@ Result result_of(const Argument& argument, const Call& call) {
           .padding = argument.name == "lse" || argument.name == "max_scores" ? -infinity : 0};
 }
 
+// Each wave that finds a fault fills the whole sequence, so there are no more than a GPU runs at once.
+int32_t waves_per_sequence(const Problem& problem) {
+  constexpr int32_t most_waves = 2048;
+  const int64_t useful = greater<int64_t>(ceil_div(problem.paging.pages_per_sequence, pages_per_round),
+                                          int64_t{listed_heads(problem)} * problem.blocks.rows);
+  return static_cast<int32_t>(clamped<int64_t>(useful, 1, ceil_div(most_waves, greater(problem.batch, 1))));
+}
+
 }  // namespace
 
 SequenceChecks prepare_sequences(Context& context) {
@@ -83,10 +93,9 @@ void finish_sequences(const Context& context, const SequenceChecks& checks, Inde
                       .checks = checks,
                       .pending = context.launcher.map_host_memory(pending),
                       .checks_early = context.launcher.kernels_started() > checks.kernels,
-                      .waves_per_sequence = greater(
-                          ceil_div(problem.paging.pages_per_sequence, FinishParams::pages_per_wave), 1)};
-  params.checking_blocks =
-      ceil_div<int64_t>(int64_t{problem.batch} * params.waves_per_sequence, SmallKernel::waves);
+                      .waves_per_sequence = waves_per_sequence(problem),
+                      .merge = merge_of(context, *context.last_merge)};
+  params.checking_blocks = ceil_div<int64_t>(params.checking_waves(), SmallKernel::waves);
   for (const Argument& argument : arguments) {
     if (argument.kind != Kind::tensor || !is_written(argument, call.operation) ||
         !view_of(argument, call).given())
@@ -97,7 +106,8 @@ void finish_sequences(const Context& context, const SequenceChecks& checks, Inde
     params.padding_blocks[static_cast<int>(result.role)] =
         int64_t{result.shape.batch} * ceil_div(side.capacity, context.launcher.limits().wave_size);
   }
-  const int64_t blocks = params.checking_blocks + params.padding_blocks[0] + params.padding_blocks[1];
+  const int64_t blocks =
+      params.checking_blocks + params.padding_blocks[0] + params.padding_blocks[1] + params.merge.blocks;
   context.launcher.launch("finish_results", SmallKernel::grid(blocks), params);
 }
 

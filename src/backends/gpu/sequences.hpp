@@ -10,7 +10,7 @@ namespace regard::gpu {
 SequenceChecks prepare_sequences(Context& context);
 
 // Writes the rows of results that are no sequence's tokens, and all rows of a sequence that has a bad index
-// value. Such a value is reported in `pending`, which is host memory.
+// value. Such a value is reported in `pending`, which is host memory. It also does the last merge.
 void finish_sequences(const Context& context, const SequenceChecks& checks, IndexFault* pending);
 
 }  // namespace regard::gpu
