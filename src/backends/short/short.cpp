@@ -50,7 +50,11 @@ std::optional<Refusal> check_bias_gradient(const Call& call) {
 // Refuses what the next back end does better.
 std::optional<Refusal> check_worth(const Call& call) {
   const Problem& problem = call.problem;
-  if (problem.keys.capacity > 160) return refuse("size", "others are faster beyond 160 keys");
+  // With more, the products take longer than the memory does, and others are better at those.
+  const int32_t most = padded_dim(problem) <= 64 ? 160 : 96;
+  if (problem.keys.capacity > most)
+    return refuse("size", "unless it is named it takes up to ", most, " keys here, not ",
+                  problem.keys.capacity);
   if (is_backward(call)) return {};
   if (problem.queries.capacity <= gpu::few_queries && problem.may_have_cache()) {
     return refuse("size", "it leaves up to ", gpu::few_queries,
