@@ -82,14 +82,18 @@ class ForwardPass {
 
   void run_task(ForwardTask task, const ForwardTask* next) const {
     Prefetcher ahead;
-    const int block_keys =
-        forward_block_keys(problem_, call_.operation == Operation::forward && task.entry->decodes(problem_));
-    if (next != nullptr && !task.entry->decodes(problem_)) {
+    const bool is_forward = call_.operation == Operation::forward;
+    const bool decodes = task.entry->decodes(problem_);
+    const bool prefills = is_forward && !decodes;  // and so fetches its own panels, one at a time
+    const int block_keys = forward_block_keys(problem_, is_forward && decodes);
+    if (next != nullptr && !decodes) {
       const Interval first_block = part_of(next->keys, block_keys, next->keys.begin / block_keys);
+      const Panel first_panel = panels_of(*next->entry).panel(next->kv_heads.begin, next->panels.first);
       expect_k_and_v(ahead, problem_, *next->entry, next->kv_heads, first_block);
-      expect_queries(ahead, *next->entry, problem_.q, problem_.dim, bounds_of(*next));
+      expect_queries(ahead, *next->entry, problem_.q, problem_.dim,
+                     prefills ? first_panel : bounds_of(*next));
     }
-    if (task.partials == nullptr)
+    if (task.partials == nullptr && !prefills)
       expect_queries(ahead, *task.entry, result(), problem_.dim_v, bounds_of(task));
     const std::vector<Interval> blocks =
         entries_.index_of(*task.entry).blocks_seen(bounds_of(task), task.keys, block_keys);

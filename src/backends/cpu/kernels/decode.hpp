@@ -23,7 +23,10 @@ class Decode {
         seen_(scratch_.take<Interval>(softmax_.panels())) {}
 
   void run() {
-    for (int n = 0; n < softmax_.panels(); ++n) softmax_.clear_values(softmax_[n]);
+    for (int n = 0; n < softmax_.panels(); ++n) {
+      softmax_.pack_queries(softmax_[n]);
+      softmax_.clear_values(softmax_[n]);
+    }
     for (int32_t n = 0; n < task_.blocks.count; ++n) attend_block(task_.blocks[n]);
     softmax_.finish();
   }

@@ -9,6 +9,7 @@ class Prefill {
  public:
   Prefill(const Call& call, const ForwardTask& task, Prefetcher& ahead)
       : problem_(call.problem),
+        out_(call.outputs.out),
         task_(task),
         entry_(*task.entry),
         ahead_(ahead),
@@ -34,17 +35,31 @@ class Prefill {
  private:
   static constexpr int block_keys = prefill_block_keys;
 
+  // A panel's queries are read just before its first tile, and its results are written just after its last.
+  // Fetched any earlier, they would leave the cache again.
   void attend_block(Interval block, Interval next_block) {
     int32_t packed_head = -1;
     for (int n = 0; n < softmax_.panels(); ++n) {
-      const Tile tile = scores_.trim(softmax_[n].bounded, block);
+      PanelState& state = softmax_[n];
+      const Tile tile = scores_.trim(state.bounded, block);
       if (tile.keys.empty()) continue;
+      if (!state.has_q) softmax_.pack_queries(state);
+      if (state.kv_head != packed_head) pack_block(state.kv_head, block);
+      packed_head = state.kv_head;
+
       const bool last = n + 1 == softmax_.panels();
-      scores_.expect(softmax_[last ? 0 : n + 1].bounded, last ? next_block : block, ahead_);
-      if (softmax_[n].kv_head != packed_head) pack_block(softmax_[n].kv_head, block);
-      packed_head = softmax_[n].kv_head;
-      attend_tile(tile, tile.keys.begin - block.begin, softmax_[n]);
+      expect_tile(softmax_[last ? 0 : n + 1], last ? next_block : block);
+      const bool ends = next_block.empty() || next_block.begin >= state.bounded.any_sees.end;
+      if (ends && task_.partials == nullptr)
+        expect_queries(ahead_, entry_, out_, problem_.dim_v, state.bounded.panel);
+      attend_tile(tile, tile.keys.begin - block.begin, state);
+      if (ends) softmax_.finish(state);
     }
+  }
+
+  void expect_tile(const PanelState& state, Interval block) const {
+    scores_.expect(state.bounded, block, ahead_);
+    if (!state.has_q) expect_queries(ahead_, entry_, problem_.q, problem_.dim, state.bounded.panel);
   }
 
   void pack_block(int32_t kv_head, Interval block) {
@@ -72,6 +87,7 @@ class Prefill {
   }
 
   const Problem& problem_;
+  const View& out_;
   const ForwardTask& task_;
   const Entry& entry_;
   Prefetcher& ahead_;

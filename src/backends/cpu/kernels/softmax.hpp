@@ -50,7 +50,7 @@ struct PanelState {
   Matrix<float> values;  // the weighted sums of v, once it `has_values`
   Floats* sums;          // each row's sum of weights, still spread over the lanes
   float* maxima;
-  bool has_values = false;
+  bool has_q = false, has_values = false, finished = false;
 };
 
 // The panels of a task, over the keys seen so far.
@@ -63,6 +63,7 @@ class OnlineSoftmax {
         entry_(*task.entry),
         grid_(entry_.queries(), problem_.group, forward_panel_rows(problem_)),
         kept_(scratch, problem_.dropout, entry_.batch, grid_.rows(), max_block_keys),
+        q_rows_(scratch, problem_.q, problem_.dim),
         states_(scratch.take<PanelState>(panels())) {
     start(scratch);
   }
@@ -70,6 +71,12 @@ class OnlineSoftmax {
   int panels() const { return task_.kv_heads.size() * task_.panels.count; }
   int panel_rows() const { return grid_.rows(); }
   PanelState& operator[](int n) const { return states_[n]; }
+
+  void pack_queries(PanelState& state) {
+    q_rows_.list_queries(entry_, state.bounded.panel);
+    pack_rows(q_rows_, state.q);
+    state.has_q = true;
+  }
 
   void clear_values(PanelState& state) const {
     __builtin_memset(state.values.data, 0, panel_rows() * state.values.pitch * sizeof(float));
@@ -84,8 +91,26 @@ class OnlineSoftmax {
     return shrink_;
   }
 
+  // Those that are left.
   void finish() const {
-    for (int n = 0; n < panels(); ++n) finish(states_[n]);
+    for (int n = 0; n < panels(); ++n) {
+      if (!states_[n].finished) finish(states_[n]);
+    }
+  }
+
+  void finish(PanelState& state) const {
+    state.finished = true;
+    if (!state.has_values) clear_values(state);
+    state.bounded.panel.for_each_row([&](int row, int32_t head, int32_t i) {
+      const RowStats stats{state.maxima[row], sum_of(state.sums[row])};
+      if (task_.partials == nullptr) {
+        write_results(call_, entry_, head, i, stats, state.values[row]);
+      } else {
+        float* partial = task_.partials + (int64_t{head} * entry_.queries() + i) * partial_floats(problem_);
+        __builtin_memcpy(partial, state.values[row], round_up(problem_.dim_v, lanes) * sizeof(float));
+        store(partial + problem_.dim_v, stats);
+      }
+    });
   }
 
  private:
@@ -99,15 +124,12 @@ class OnlineSoftmax {
     // Unlike -inf, this can be subtracted from the score of a hidden pair.
     for (int n = 0; n < panels() * padded_rows; n += lanes) store(maxima + n, splat(-FLT_MAX));
 
-    Rows q_rows(scratch, problem_.q, problem_.dim);
     for (int n = 0; n < panels(); ++n) {
       const int32_t kv_head = task_.kv_heads.begin + n / task_.panels.count;
       const Panel panel = grid_.panel(kv_head, task_.panels.first + n % task_.panels.count);
       const int first = n * panel_rows();
       states_[n] = {{problem_, entry_, panel}, kv_head,      q.from(first),
                     values.from(first),        sums + first, maxima + n * padded_rows};
-      q_rows.list_queries(entry_, panel);
-      pack_rows(q_rows, states_[n].q);
     }
   }
 
@@ -152,26 +174,13 @@ class OnlineSoftmax {
     }
   }
 
-  void finish(PanelState& state) const {
-    if (!state.has_values) clear_values(state);
-    state.bounded.panel.for_each_row([&](int row, int32_t head, int32_t i) {
-      const RowStats stats{state.maxima[row], sum_of(state.sums[row])};
-      if (task_.partials == nullptr) {
-        write_results(call_, entry_, head, i, stats, state.values[row]);
-      } else {
-        float* partial = task_.partials + (int64_t{head} * entry_.queries() + i) * partial_floats(problem_);
-        __builtin_memcpy(partial, state.values[row], round_up(problem_.dim_v, lanes) * sizeof(float));
-        store(partial + problem_.dim_v, stats);
-      }
-    });
-  }
-
   const Call& call_;
   const Problem& problem_;
   const ForwardTask& task_;
   const Entry& entry_;
   PanelGrid grid_;
   Kept kept_;
+  Rows q_rows_;
   PanelState* states_;
   float shrink_[max_panel_rows];
 };
