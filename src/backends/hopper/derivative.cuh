@@ -134,11 +134,10 @@ class Derivative {
     const Step& step = shared_.steps[n];
     const QueryTermSource source(params_, step, T.owns_queries() ? step.own : step.other);
     const int first = T.owns_queries() ? consumer_.row(0) : lane_column();
-    unrolled<Tile::slices>([&](int slice) {
-      tile.each_in(slice, [&](float& x, int i) {
-        body(x, source.load(first + (T.owns_queries() ? 8 * half_of(i) : column_of(i))));
-      });
-      tile.pin(slice);
+    tile.each([&](float& x, int i) {
+      body(x, source.load(first + (T.owns_queries() ? 8 * half_of(i) : column_of(i))));
+      if (i % 4 != 3) return;
+      unrolled<4>([&](int k) { pin_value(tile[i - k]); });
       keep_order();
     });
   }

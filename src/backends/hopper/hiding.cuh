@@ -78,9 +78,7 @@ class Hiding {
     const gpu::PackedBlockMask& mask = block_lists<T>(params).masks[step.block_mask];
     const uint32_t first = static_cast<uint32_t>(step.other.begin) % sparse_block_tokens / 32;
     Bits bits = 0;
-    constexpr int at_once = T.accumulator_registers() >= 192 ? 1 : 4;
-#pragma unroll at_once
-    for (int n = 0; n < T.columns / 32; ++n) bits |= lane_bits(__ldg(&mask.words[first + n][row]), n);
+    unrolled<T.columns / 32>([&](int n) { bits |= lane_bits(__ldg(&mask.words[first + n][row]), n); });
     return bits;
   }
 
