@@ -91,8 +91,10 @@ class Hopper final : public Backend {
     const arch::DeviceLimits limits = cuda::limits_of(call.device.index);
     gpu::Copies copies = copies_for(call);
     if (has_tangents(call.operation)) {
-      return gpu::make_plan(gpu::cuda_platform, call, tangents::kernel_names(call), std::move(copies),
-                            tangents::launch_kernels);
+      Plan plan = gpu::make_plan(gpu::cuda_platform, call, tangents::kernel_names(call), std::move(copies),
+                                 tangents::launch_kernels);
+      plan.writes_outputs = true;
+      return plan;
     }
     const Choice choice = choose_kernels(gpu::with_copies(call, copies), limits.multiprocessors).value();
     const auto queue = call.operation == Operation::forward ? launch_forward : launch_backward;

@@ -43,9 +43,10 @@ class Walker {
   REGARD_SM90 uint32_t number() const { return n_; }
   REGARD_SM90 const Step& step() const { return shared.steps[n_]; }
 
-  // Runs the products of own tiles with the other side's. `more` may start those of the vo tiles.
-  template <class More = NothingMore>
-  REGARD_SM90 void score(Tile& x, Tile& tx, More more = {}) {
+  // Runs the products of own tiles with the other side's. `more` starts those of the vo tiles, if there are
+  // any `others`. Where a key is hidden, x is -inf and the rest are 0.
+  template <class More, class... Others>
+  REGARD_SM90 void score(More more, Tile& x, Tile& tx, Others&... others) {
     shared.qk_ring.wait(n_);
     // Afresh, or the own tiles' descriptors are all lifted out of the loop, and spill.
     own_tiles_ = shared.own[uniform(consumer.group)].item;
@@ -60,12 +61,13 @@ class Walker {
       });
     });
     ping_pong_.hand_on();
-    wait_for_products<0>(x, tx);
+    wait_for_products<0>(x, tx, others...);
     if (flags_.last()) shared.own_ring.release(own_);
     if (flags_.masked(consumer.group)) [[unlikely]] {
       const Hiding<tiling> hiding(params.base, step(), consumer);
       hiding.apply(x);
       hiding.apply(tx, 0);
+      (hiding.apply(others, 0), ...);
     }
   }
 

@@ -22,7 +22,7 @@ class JvpItem {
     const uint32_t n = walker_.number();
     Tile x;
     Tile tx;
-    walker_.score(x, tx);
+    walker_.score(NothingMore{}, x, tx);
     shared.qk_ring.release(n);
     weigh(x, tx);
 

@@ -24,12 +24,12 @@ class SecondItem {
     Tile dp;
     Tile tdp;
     shared.vo_ring.wait(n);
-    walker_.score(x, tx, [&] {
+    const auto start_vo_products = [&] {
       walker_.start(dp, own_vo, shared.other_vo[n][primal]);
       walker_.start(tdp, K.owns_queries() ? own_vo : own_vo + tangent,
                     shared.other_vo[n][K.owns_queries() ? tangent : primal]);
-    });
-    pin_all(dp, tdp);
+    };
+    walker_.score(start_vo_products, x, tx, dp, tdp);
     if constexpr (K.owns_queries()) shared.vo_ring.release(n);
 
     PackedTile ds;
