@@ -1,4 +1,5 @@
 # make run      build, then check and time a forward and backward pass on the best device here
+# make dist     a manylinux wheel for NVIDIA and AMD GPUs, and a source distribution, in dist/
 # make test     every linter and test; each of CHECKS is a target too
 # make test-gpu conformance, the sanitizers and the frameworks' tests on an NVIDIA GPU
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
@@ -26,6 +27,7 @@ AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
 TEST_PACKAGES := $(RUN_PACKAGES) $(AMD_PACKAGES) g++-aarch64-linux-gnu googletest libgtest-dev pkg-config qemu-user
 
 BUILD_TOOLS := $(VENV)/build.installed
+DIST_TOOLS := $(VENV)/dist.installed
 TEST_TOOLS := $(VENV)/test.installed
 NATIVE_SOURCES = $(shell git ls-files --cached --others --exclude-standard '*.[ch]' '*.[ch]pp' '*.cu' '*.cuh' '*.hip')
 CTEST := ctest --output-on-failure --no-tests=error --timeout 1200
@@ -37,13 +39,22 @@ CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HI
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
 # The library expects one of its calls to CUDA to fail. docs/hopper.md says why racecheck leaves `hopper` out.
 SANITIZE := compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no
+DIST_SETTINGS := CPU=ON TILE_CUDA=ON HOPPER=ON TILE_HIP=ON BUNDLE_OPENMP=ON CUDA_ARCHITECTURES=80;90;100;120 \
+  HIP_ARCHITECTURES=gfx942;gfx1100
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run test test-gpu test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
+.PHONY: run dist test test-gpu test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
 
 run: installed
 	$(VENV)/bin/regard info
 	$(VENV)/bin/regard bench
+
+dist: test-packages $(DIST_TOOLS)
+	rm -rf dist build/unrepaired
+	python -m build --no-isolation --sdist
+	python -m build --no-isolation --wheel --outdir build/unrepaired -Cbuild-dir=build/dist \
+	  $(foreach setting,$(DIST_SETTINGS),'-Ccmake.define.REGARD_$(setting)')
+	auditwheel repair --wheel-dir dist build/unrepaired/*.whl
 
 # Checks run side by side, where threads that spin would starve each other.
 test: test-packages
@@ -70,7 +81,7 @@ support: wheel
 	build/release/tests/support/support_table >docs/support.md
 
 clean:
-	rm -rf build
+	rm -rf build dist
 
 # ---- Set-up ----
 
@@ -82,6 +93,10 @@ test-packages:
 
 $(BUILD_TOOLS): requirements/build.txt
 	$(PYTHON) -m venv $(VENV)
+	$(PIP) install --requirement $<
+	@touch $@
+
+$(DIST_TOOLS): requirements/dist.txt $(BUILD_TOOLS)
 	$(PIP) install --requirement $<
 	@touch $@
 

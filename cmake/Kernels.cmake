@@ -1,7 +1,5 @@
 # Kernels written over an Arch (src/arch/kernel.hpp). One source serves every kind of device.
 
-set(REGARD_CUDA_ARCHITECTURES "80;90" CACHE STRING
-    "NVIDIA architectures that get machine code of the tile back end. Later ones run the oldest one's PTX")
 list(SORT REGARD_CUDA_ARCHITECTURES COMPARE NATURAL)
 list(GET REGARD_CUDA_ARCHITECTURES 0 REGARD_OLDEST_CUDA_ARCHITECTURE)
 if(REGARD_OLDEST_CUDA_ARCHITECTURE LESS 80)

@@ -6,6 +6,7 @@ set(REGARD_TILE_HIP AUTO CACHE STRING "The tile back end for AMD GPUs: ON, OFF o
 set(REGARD_HOPPER AUTO CACHE STRING "The hopper back end: ON, OFF or AUTO")
 set(REGARD_CUDNN OFF CACHE STRING "The cudnn back end: ON, OFF or AUTO")
 
+option(REGARD_BUNDLE_OPENMP "Put GCC's OpenMP library in the Python package, for machines that lack it" OFF)
 option(REGARD_TESTS "Build the tests, which need GoogleTest" OFF)
 option(REGARD_HIP_TESTS "Among them, those of the AMD side, which need clang and HIP's runtime but no GPU" OFF)
 
@@ -43,6 +44,21 @@ if(CMAKE_CUDA_COMPILER)
     set(cuda_found ON)
   endif()
 endif()
+if(cuda_found)
+  enable_language(CUDA)
+endif()
+
+# A build on a machine with GPUs is for those alone. CMake lists them, or else gives a sentence.
+string(REGEX MATCHALL "([89][0-9]|[1-9][0-9][0-9])" default_architectures "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
+if(NOT default_architectures)
+  set(default_architectures 80 90)
+endif()
+set(REGARD_CUDA_ARCHITECTURES "${default_architectures}" CACHE STRING
+    "NVIDIA architectures that get machine code. Later ones run the oldest one's PTX")
+if(REGARD_HOPPER STREQUAL "AUTO" AND NOT 90 IN_LIST REGARD_CUDA_ARCHITECTURES)
+  set(REGARD_HOPPER OFF)
+endif()
+
 set(cuda_remedy "install the CUDA toolkit, 12.8 or later, and put nvcc on PATH")
 regard_resolve_switch(TILE_CUDA "${cuda_found}" "${cuda_remedy}")
 regard_resolve_switch(HOPPER "${cuda_found}" "${cuda_remedy}")
@@ -55,6 +71,5 @@ regard_resolve_switch(CUDNN "${CudnnHeaders_FOUND}"
 
 if(REGARD_WITH_TILE_CUDA OR REGARD_WITH_HOPPER OR REGARD_WITH_CUDNN)
   set(REGARD_WITH_CUDA ON)
-  enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
 endif()

@@ -10,6 +10,14 @@ if(TARGET regard_cli)
   install(TARGETS regard_cli DESTINATION regard/bin OPTIONAL ${in_package})
 endif()
 
+# Under its own name, so that a process that has loaded PyTorch's copy keeps one pool of threads.
+if(REGARD_BUNDLE_OPENMP)
+  file(REAL_PATH "${OpenMP_gomp_LIBRARY}" gomp)
+  set_property(TARGET regard APPEND PROPERTY BUILD_RPATH "$ORIGIN")
+  install(PROGRAMS "${gomp}" RENAME libgomp.so.1 DESTINATION regard/lib ${in_package})
+  install(FILES "${PROJECT_SOURCE_DIR}/third_party/libgomp/NOTICE" DESTINATION regard/lib ${in_package})
+endif()
+
 # So that a C program can be built against the wheel alone.
 configure_file(regardConfig.cmake.in regardConfig.cmake @ONLY)
 install(DIRECTORY "${PROJECT_SOURCE_DIR}/include" DESTINATION regard ${in_package})
