@@ -1,8 +1,9 @@
 #include "backends/hopper/hopper.hpp"
 
 #include "backends/decode/kernels.hpp"
-#include "backends/decode/widening.hpp"
+#include "backends/decode/mixed_batch.hpp"
 #include "backends/gpu/plan.hpp"
+#include "backends/gpu/score_function.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "backends/hopper/needs.hpp"
 #include "backends/hopper/passes.hpp"
@@ -52,6 +53,18 @@ std::optional<Refusal> check_tangents(const Call& call) {
   return gpu::check_head_dims(call.problem, tangents::largest_dim);
 }
 
+std::optional<Refusal> check_function(const Call& call) {
+  const ScoreFunction& function = call.problem.score_function;
+  if (!function.given()) return {};
+  if (!gpu::cuda_platform.can_compile(call.device.index))
+    return refuse("option", "it needs NVRTC for a score_function");
+  const int instructions = gpu::instructions_per_score(function.nodes, function.size);
+  if (call.named || instructions <= gpu::most_unrolled_instructions) return {};
+  return refuse("option", "its score_function takes about ", instructions,
+                " instructions a score, and above ", gpu::most_unrolled_instructions,
+                " this would take too long to compile");
+}
+
 std::optional<Refusal> check_size(const Problem& problem) {
   for (const Side* side : {&problem.queries, &problem.keys}) {
     const double tiles =
@@ -74,8 +87,7 @@ class Hopper final : public Backend {
     if (auto refusal = gpu::check_alignment(call, is_addressable)) return refusal;
     if (auto refusal = check_size(call.problem)) return refusal;
     if (has_tangents(call.operation)) return check_tangents(call);
-    if (call.problem.score_function.given() && !gpu::cuda_platform.can_compile(call.device.index))
-      return refuse("option", "it needs NVRTC for a score_function");
+    if (auto refusal = check_function(call)) return refusal;
     if (call.problem.has_e4m3_cache()) {
       if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;
     }
@@ -102,7 +114,7 @@ class Hopper final : public Backend {
     gpu::Kernels kernels = [=](const gpu::Context& context) { queue(context, choice); };
     if (call.problem.has_e4m3_cache()) {
       name += " + " + decode::kernel_name(call.problem);
-      kernels = decode::plan_widening(call.problem, limits, std::move(kernels));
+      kernels = decode::plan_mixed_batch(call.problem, limits, std::move(kernels), /*widens=*/true);
     }
     return gpu::make_plan(gpu::cuda_platform, call, std::move(name), std::move(copies), std::move(kernels));
   }
