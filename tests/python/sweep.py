@@ -24,7 +24,7 @@ from families import FAMILIES, build, candidate_inputs, eager_models
 from models import generated_in_batches
 
 import regard.transformers
-from regard.transformers import _attention
+from regard.torch import _attention
 
 EQUAL, AS_SDPA, REFUSED, FAULT = "equal", "equal to SDPA", "refused", "FAULT"
 TOLERANCE = 1e-3  # of the largest output. Rounding stays below 1e-4, and a leak is above 1e-2
@@ -188,7 +188,7 @@ def sweep(family, trials=TRIALS):
     except Exception as error:  # noqa: BLE001
         return {"loading": _verdict(error)}
     verdicts = {}
-    spy = mock.patch.object(_attention, "attention", wraps=_attention.attention)
+    spy = mock.patch.object(_attention, "attend", wraps=_attention.attend)
     with spy as attention, contextlib.suppress(Exception):
         plain(model, next(iter(found.values())), False)
         if not attention.called:

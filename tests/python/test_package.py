@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tomllib
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -127,3 +128,10 @@ def test_the_torchrun_examples_losses_fall_and_agree(tmp_path, monkeypatch):
     losses = [float(loss) for loss in re.findall(r"\d+\.\d{6}", printed)]
     assert losses[-1] < losses[1]
     assert losses[::2] == pytest.approx(losses[1::2], rel=1e-5)
+
+
+def test_the_oldest_requirements_are_the_least_that_the_package_declares():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    pins = dict(re.findall(r"^(\S+)==(\S+)$", (ROOT / "requirements/oldest.txt").read_text(), re.MULTILINE))
+    for name, least in {tuple(need.split(">=")) for needs in extras.values() for need in needs}:
+        assert pins[name] in (least, f"{least}.0"), name

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
-from regard.transformers import _attention
+from regard.torch import _attention
 
 LONG = 211  # no other size in these models is a multiple of it
 create_mask = transformers.AttentionMaskInterface()["regard"]
@@ -195,9 +195,8 @@ def test_generate_may_compile_its_steps():
 def test_ordinary_calls_reach_attention_with_no_tensors_but_q_k_and_v():
     model = small("llama")
     ids = tokens(model, 2, 14)
-    with mock.patch.object(_attention, "attention", wraps=_attention.attention) as attention:
+    with mock.patch.object(_attention, "attend", wraps=_attention.attend) as attention:
         model(ids, use_cache=False)
         model(ids, position_ids=torch.arange(14)[None])
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=2)
-    assert attention.call_count == 8
-    assert not any(torch.is_tensor(value) for call in attention.mock_calls for value in call.kwargs.values())
+    assert [list(call.args[1]) for call in attention.mock_calls] == [["q", "k", "v"]] * 8
