@@ -290,8 +290,8 @@ def test_a_decoding_step_launches_only_the_append_and_the_attention(gpu, form):
         torch.cuda.synchronize()
     on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     launches = [event.name for event in on_gpu if not event.is_user_annotation]
-    assert len(launches) == 4, launches
-    for name, kernel in zip(launches, ("append_tokens", "decode_", "merge_", "finish_results"), strict=True):
+    assert len(launches) == 3, launches
+    for name, kernel in zip(launches, ("append_tokens", "decode_", "finish_results"), strict=True):
         assert kernel in name
 
 
