@@ -1,6 +1,7 @@
 """Lists the registers and matrix instructions of each kernel in AMD code objects, and checks them.
 
-An attention kernel must use the matrix unit. At head dims 64 and 128 it must use no scratch memory.
+An attention kernel must use the matrix unit. At head dims 64 and 128 it must use no scratch memory,
+unless it interprets a score function, whose values lie there.
 """
 
 import argparse
@@ -25,7 +26,8 @@ class Kernel:
         attention = ATTENTION_KERNEL.search(self.name)
         if attention and self.matrix_instructions == 0:
             return "NO MATRIX INSTRUCTIONS"
-        if attention and int(attention[1]) in DIMS_WITHOUT_SPILLS and self.scratch_bytes > 0:
+        spills = self.scratch_bytes > 0 and "interpreted" not in self.name
+        if attention and int(attention[1]) in DIMS_WITHOUT_SPILLS and spills:
             return "SPILLS"
         return ""
 

@@ -13,7 +13,7 @@ regard_component(regard_emulated_platform "${PROJECT_SOURCE_DIR}/src/backends/gp
 regard_add_library(regard_emulated
   PARTS regard_emulator regard_emulated_kernels regard_emulated_platform WITH EMULATOR)
 
-regard_test(emulator ALSO sanitized SOURCES machine_test.cpp LIBRARIES regard_emulator)
+regard_test(emulator ALSO sanitized SOURCES machine_test.cpp scatter_test.cpp LIBRARIES regard_emulator)
 regard_test(emulated_tile SOURCES tile_test.cpp "${PROJECT_SOURCE_DIR}/src/backends/tile/selection.cpp"
   LIBRARIES regard_conformance regard_emulated)
 regard_test(emulated_bad_indices SOURCES bad_indices_test.cpp LIBRARIES regard_emulated)

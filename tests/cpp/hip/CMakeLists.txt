@@ -13,7 +13,7 @@ get_property(code_objects GLOBAL PROPERTY REGARD_HIP_CODE_OBJECTS)
 add_test(NAME hip_code
   COMMAND Python::Interpreter "${PROJECT_SOURCE_DIR}/tools/amd_kernels.py" "${REGARD_LLVM_BIN}" ${code_objects})
 
-regard_test(hip_no_device SOURCES no_device_test.cpp LIBRARIES ${library} ${CMAKE_DL_LIBS})
+regard_test(hip_no_device SOURCES elementary_test.cpp no_device_test.cpp LIBRARIES ${library} ${CMAKE_DL_LIBS})
 
 # The library takes the runtime that a process already has, and finds it by this name.
 find_path(REGARD_HIP_HEADERS hip/hip_runtime_api.h HINTS "${rocm}/include" REQUIRED)

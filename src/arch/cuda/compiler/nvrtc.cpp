@@ -170,8 +170,8 @@ std::string compile(std::string_view source, int architecture) {
   const bool compiled = nvrtc().compile(program, static_cast<int>(words.size()), words.data()) == 0;
   std::string cubin = compiled ? result(nvrtc().cubin_size, nvrtc().cubin) : "";
   if (cubin.empty())
-    fail(REGARD_INTERNAL_ERROR,
-         "NVRTC failed to compile a kernel: ", result(nvrtc().log_size, nvrtc().log).c_str());
+    fail(REGARD_INTERNAL_ERROR, "NVRTC failed to compile a kernel, which REGARD_NVRTC=0 would do without: ",
+         result(nvrtc().log_size, nvrtc().log).c_str());
   return cubin;
 }
 
