@@ -104,7 +104,8 @@ class BackwardBlock : public Block<Arch, config> {
       if (!config.owns_keys()) {
         terms = row_terms_[r];
       } else if (r == 0) {
-        terms = Arch::template load_shared<gpu::QueryTerms>(terms_address(Scores::column(c)));
+        terms = Arch::template load_shared<gpu::QueryTerms>(
+            terms_address(config.first_column(Arch::wave()) + Scores::column(c)));
       }
       visit(x, terms, r, c);
     });

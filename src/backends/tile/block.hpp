@@ -12,21 +12,25 @@ template <class Arch, Config config>
 class Block : public Strip<Arch, config> {
  public:
   using T = ElementOf<config.type>;
-  using Scores = Tile<Arch, config.wave_rows(), config.columns>;
+  using Scores = Tile<Arch, config.wave_rows(), config.wave_columns()>;
   using Weights = tile::Weights<Arch, T, config.wave_rows(), config.columns>;
 
   // The shared memory of the tensors of `Params` with the same names.
   REGARD_DEVICE static auto own_qk() { return Staged<T, config.rows, config.dim>{shared().own_qk}; }
   REGARD_DEVICE static auto own_vo() { return Staged<T, config.rows, config.dim_v>{shared().own_vo}; }
-  REGARD_DEVICE static auto other_qk() { return Staged<T, config.columns, config.dim>{shared().other_qk}; }
-  REGARD_DEVICE static auto other_vo() { return Staged<T, config.columns, config.dim_v>{shared().other_vo}; }
+  REGARD_DEVICE static auto other_qk(int stage = 0) {
+    return Staged<T, config.columns, config.dim>{shared().other_qk}.in_stage(stage);
+  }
+  REGARD_DEVICE static auto other_vo(int stage = 0) {
+    return Staged<T, config.columns, config.dim_v>{shared().other_vo}.in_stage(stage);
+  }
   REGARD_DEVICE static constexpr SharedPlan shared() { return SharedPlan(config); }
 
   REGARD_DEVICE Block(const Params& params, const Assignment& assignment)
       : Strip<Arch, config>(params, assignment), params_(params), slice_(assignment.slice) {}
 
   REGARD_DEVICE int32_t slice() const { return slice_; }
-  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
+  REGARD_DEVICE static int block_row(int r) { return config.first_row(Arch::wave()) + Scores::row(r); }
   REGARD_DEVICE bool drops() const { return config.general() && params_.problem.dropout.active; }
 
   // A buffer may be fetched into once a barrier has followed its last use.
@@ -38,11 +42,11 @@ class Block : public Strip<Arch, config> {
   }
 
   // These return a `Fetch` to be finished. For a step that does not exist, they start nothing.
-  [[nodiscard]] REGARD_DEVICE auto fetch_other_qk(Step step) const {
-    return fetch_other(other_qk(), params_.other.qk, step, slice_ * config.dim);
+  [[nodiscard]] REGARD_DEVICE auto fetch_other_qk(Step step, int stage = 0) const {
+    return fetch_other(other_qk(stage), params_.other.qk, step, slice_ * config.dim);
   }
-  [[nodiscard]] REGARD_DEVICE auto fetch_other_vo(Step step) const {
-    return fetch_other(other_vo(), params_.other.vo, step, slice_ * config.dim_v);
+  [[nodiscard]] REGARD_DEVICE auto fetch_other_vo(Step step, int stage = 0) const {
+    return fetch_other(other_vo(stage), params_.other.vo, step, slice_ * config.dim_v);
   }
 
   // Finishes these fetches, waits for all that are finished, and is a barrier.
@@ -54,8 +58,8 @@ class Block : public Strip<Arch, config> {
     Arch::barrier();
   }
 
-  REGARD_DEVICE static Scores qk_products() { return products(own_qk(), other_qk()); }
-  REGARD_DEVICE static Scores vo_products() { return products(own_vo(), other_vo()); }
+  REGARD_DEVICE static Scores qk_products(int stage = 0) { return products(own_qk(), other_qk(stage)); }
+  REGARD_DEVICE static Scores vo_products(int stage = 0) { return products(own_vo(), other_vo(stage)); }
 
   // The same for a pieced kernel. They fetch their own operands, and all finished fetches arrive too.
   REGARD_DEVICE Scores pieced_qk_products(Step step) const {
@@ -150,7 +154,8 @@ class Block : public Strip<Arch, config> {
   template <class Own, class Other>
   REGARD_DEVICE static Scores products(Own own, Other other) {
     Scores sums{};
-    add_dot_products<config.owns_keys()>(sums, own, other);
+    add_dot_products<config.owns_keys()>(sums, own.from_row(config.first_row(Arch::wave())),
+                                         other.from_row(config.first_column(Arch::wave())));
     return sums;
   }
 
@@ -162,7 +167,8 @@ class Block : public Strip<Arch, config> {
     for (int column = 0; column < own.columns; column += config.piece) {
       arrive(start_fetch(own_piece, this->own_region(own, column)),
              fetch_other(other_piece, other, step, column));
-      add_dot_products<config.owns_keys()>(sums, own_piece, other_piece);
+      add_dot_products<config.owns_keys()>(sums, own_piece.from_row(config.first_row(Arch::wave())),
+                                           other_piece);
       Arch::barrier();
     }
     return sums;
@@ -170,16 +176,6 @@ class Block : public Strip<Arch, config> {
 
   const Params& params_;
   int32_t slice_;
-};
-
-// Gives the class `Work`, which does one block's job, the form of a kernel.
-template <class Work, Config config>
-struct BlockKernel {
-  using Params = tile::Params;
-  static constexpr int waves = config.waves;
-  static constexpr int resident_blocks = config.resident_blocks;
-
-  REGARD_DEVICE static void run(const Params& params, int64_t block) { Work(params, block).run(); }
 };
 
 }  // namespace regard::tile

@@ -50,7 +50,8 @@ struct Config {
   int dim, dim_v, piece;
   int rows, columns;
   int waves, resident_blocks;
-  bool warpgroups = false;  // see warpgroup_block.cuh. Then the head dims must fit in a piece
+  // With more than one wave across a tile, see wide_backward.hpp. Only that has two stages of the other side.
+  int waves_across = 1, stages = 1;
 
   REGARD_INLINE constexpr bool general() const { return family >= Family::general; }
   REGARD_INLINE constexpr bool has_function() const { return family >= Family::interpreted; }
@@ -69,14 +70,19 @@ struct Config {
   REGARD_INLINE constexpr bool has_tangents() const { return does(Job::tangent); }
   // With tangents, how many of a side's `Operand`s it takes.
   REGARD_INLINE constexpr int operands(bool of_keys) const { return of_keys ? 4 : does(Job::out) ? 2 : 3; }
-  REGARD_INLINE constexpr int wave_rows() const { return rows / waves; }
+  REGARD_INLINE constexpr bool is_wide() const { return waves_across > 1; }
+  REGARD_INLINE constexpr int wave_rows() const { return rows * waves_across / waves; }
+  REGARD_INLINE constexpr int wave_columns() const { return columns / waves_across; }
+  // Of a wave's part of a tile.
+  REGARD_INLINE constexpr int first_row(int wave) const { return wave / waves_across * wave_rows(); }
+  REGARD_INLINE constexpr int first_column(int wave) const { return wave % waves_across * wave_columns(); }
 };
 
 // Where things lie in a block's shared memory.
 struct SharedPlan {
   arch::SharedAddress tokens = 0, query_terms = 0;
   arch::SharedAddress own_qk = 0, own_vo = 0, other_qk = 0, other_vo = 0;
-  arch::SharedAddress own_piece = 0, other_piece = 0, ds = 0;
+  arch::SharedAddress own_piece = 0, other_piece = 0, ds = 0, weights = 0;
   arch::SharedAddress result_qk = 0, result_vo = 0;  // over the operands, once they are done with
   uint32_t bytes = 0;
 
@@ -85,22 +91,19 @@ struct SharedPlan {
     const int planes = planes_of(config.type);
     tokens = take(config.rows * sizeof(SegmentToken));
     query_terms = take(config.owns_keys() ? config.columns * sizeof(gpu::QueryTerms) : 0);
-    if (config.warpgroups) bytes = round_up(bytes, 1024U);
     const uint32_t operands = bytes;
     // A kernel with tangents has a piece of each operand, and nothing else.
     const bool tangents = config.has_tangents();
     const auto pieces = [&](bool of_keys) { return tangents ? config.operands(of_keys) : 1; };
     own_qk = take_matrix(resident, planes * config.rows, config.dim);
     own_vo = take_matrix(resident && config.writes_qk(), planes * config.rows, config.dim_v);
-    other_qk =
-        take_matrix(!tangents && (resident || config.writes_qk()), planes * config.columns, config.dim);
-    other_vo =
-        take_matrix(!tangents && (resident || config.writes_vo()), planes * config.columns, config.dim_v);
+    const int other_rows = config.stages * planes * config.columns;
+    other_qk = take_matrix(!tangents && (resident || config.writes_qk()), other_rows, config.dim);
+    other_vo = take_matrix(!tangents && (resident || config.writes_vo()), other_rows, config.dim_v);
     own_piece = take_matrix(!resident, pieces(config.owns_keys()) * planes * config.rows, config.piece);
-    const int stages = config.warpgroups ? 2 : 1;
-    other_piece =
-        take_matrix(!resident, stages * pieces(!config.owns_keys()) * planes * config.columns, config.piece);
+    other_piece = take_matrix(!resident, pieces(!config.owns_keys()) * planes * config.columns, config.piece);
     ds = take_matrix(config.can_share_dq(), planes * config.rows, config.columns);
+    weights = take_matrix(config.is_wide(), planes * config.rows, config.columns);
 
     const uint32_t while_walking = bytes;
     bytes = operands;

@@ -7,9 +7,10 @@
 namespace regard::tile {
 
 // Calls visit(element, its place in the workspace) for a tile that begins at this query and column. The
-// sums lie as lanes hold them, so each access of a wave is contiguous.
+// sums lie as lanes hold them, so each access of a wave is contiguous. `columns` is that of
+// the sums, given apart so that it may be a constant.
 template <class Arch, int Rows, int Columns, class Visit>
-REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries,
+REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries, int32_t columns,
                                    Tile<Arch, Rows, Columns>& tile, Visit visit) {
   using Layout = typename Arch::Layout;
   const DqSums& sums = params.dq_sums;
@@ -17,12 +18,12 @@ REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries,
       params.problem.queries.packed()
           ? queries.head * sums.tiles + queries.span.first_row / DqSums::rows + queries.batch
           : (int64_t{queries.batch} * params.problem.heads + queries.head) * sums.tiles;
-  float* first = sums.data + (first_tile * DqSums::rows + queries.first_token) * sums.columns +
+  float* first = sums.data + (first_tile * DqSums::rows + queries.first_token) * columns +
                  queries.first_column * side + Arch::lane();
   tile.for_each([&](float& value, int r, int c) {
     const int in_fragment = (r % Layout::rows * Layout::columns + c % Layout::columns) * Arch::wave_size;
     visit(value,
-          first + r / Layout::rows * side * sums.columns + (c / Layout::columns * side * side + in_fragment));
+          first + (r / Layout::rows * side * columns + c / Layout::columns * side * side + in_fragment));
   });
 }
 
@@ -46,7 +47,7 @@ class DqShare {
     add_transposed_product(share, ds_buffer(), first_query, Block::own_qk(), first_column);
     Region queries = block.other_region(block.params().other.qk, step, first_column);
     queries.first_token += first_query;
-    for_each_dq_sum(block.params(), queries, share,
+    for_each_dq_sum(block.params(), queries, config.dim, share,
                     [](float value, float* sum) { Arch::atomic_add(sum, value); });
   }
 
@@ -88,7 +89,7 @@ struct WriteDq {
     Region mine = dq;
     mine.first_token += Arch::wave() * side;
     Tile<Arch, side, config.dim> tile;
-    for_each_dq_sum(params, mine, tile,
+    for_each_dq_sum(params, mine, params.dq_sums.columns, tile,
                     [&](float& value, const float* sum) { value = Arch::load(sum) * params.problem.scale; });
     gpu::with_type(dq.tensor.view.dtype,
                    [&]<class T>(T) { write_tile<T, waves, Family::general>(tile, dq, 0); });

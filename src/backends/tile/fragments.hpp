@@ -60,6 +60,8 @@ struct Staged {
   arch::SharedAddress start;
 
   REGARD_DEVICE Matrix plane(int n) const { return {start + n * Matrix::bytes}; }
+  REGARD_DEVICE Staged in_stage(int n) const { return {start + n * planes<T> * Matrix::bytes}; }
+  REGARD_DEVICE Staged from_panel(int n) const { return {start + n * Matrix::panel_bytes}; }
   // `row` is a multiple of 8.
   REGARD_DEVICE Staged from_row(int row) const { return {start + row * arch::SharedFragment::row_bytes}; }
 };
@@ -136,13 +138,13 @@ REGARD_DEVICE void add_product(Tile<Arch, Rows, Columns>& sums, LoadLeft load_le
   }
 }
 
-// sums += (this wave's rows of own) * transpose(other)
-template <bool Mirrored, class Arch, int Rows, int Columns, class T, int BlockRows, int Depth>
+// sums += (the first rows of own) * transpose(the first rows of other)
+template <bool Mirrored, class Arch, int Rows, int Columns, class T, int BlockRows, int BlockColumns,
+          int Depth>
 REGARD_DEVICE void add_dot_products(Tile<Arch, Rows, Columns>& sums, Staged<T, BlockRows, Depth> own,
-                                    Staged<T, Columns, Depth> other) {
-  const auto mine = own.from_row(Arch::wave() * Rows);
+                                    Staged<T, BlockColumns, Depth> other) {
   add_product<T, Depth, Mirrored>(
-      sums, [&](int row, int depth) { return load_planes<Arch::load_left>(mine, row, depth); },
+      sums, [&](int row, int depth) { return load_planes<Arch::load_left>(own, row, depth); },
       [&](int column, int depth) { return load_planes<Arch::load_right>(other, column, depth); });
 }
 
@@ -176,16 +178,18 @@ REGARD_DEVICE void for_each_plane(typename Arch::Sums sums, Visit visit) {
   }
 }
 
-// Rounds a tile to T, into this wave's rows of `to`.
-template <class Arch, int Rows, int Columns, class T, int BlockRows>
-REGARD_DEVICE void stage(Staged<T, BlockRows, Columns> to, const Tile<Arch, Rows, Columns>& tile) {
-  const auto mine = to.from_row(Arch::wave() * Rows);
+// Rounds a tile to T, into a part of `to`: by default, this wave's rows.
+template <class Arch, int Rows, int Columns, class T, int BlockRows, int BlockColumns>
+REGARD_DEVICE void stage(Staged<T, BlockRows, BlockColumns> to, const Tile<Arch, Rows, Columns>& tile,
+                         int first_row = Arch::wave() * Rows, int first_column = 0) {
+  const auto mine = to.from_row(first_row);
   REGARD_UNROLL
   for (int m = 0; m < Rows / side; ++m) {
     REGARD_UNROLL
     for (int n = 0; n < Columns / side; ++n) {
       for_each_plane<Arch, T>(tile.fragment[m][n], [&](int plane, const typename Arch::Sums& sums) {
-        Arch::template store_fragment<PlaneOf<T>>(mine.plane(plane).fragment(m * side, n * side), sums);
+        Arch::template store_fragment<PlaneOf<T>>(
+            mine.plane(plane).fragment(m * side, first_column + n * side), sums);
       });
     }
   }

@@ -25,6 +25,14 @@ struct TilePlaces {
   }
 };
 
+REGARD_DEVICE constexpr bool is_short(ListedNodes /*nodes*/) { return false; }
+
+template <class Source>
+REGARD_DEVICE constexpr bool is_short(CompiledNodes<Source> /*nodes*/) {
+  return gpu::instructions_per_score(Source::nodes, CompiledNodes<Source>::size) <=
+         gpu::most_unrolled_instructions;
+}
+
 // With no `gradients`, a pass turns dot products into the function's values. Otherwise it turns the gradients
 // of those values into those of the scaled products.
 template <class Arch, class Scores>
@@ -71,7 +79,7 @@ struct FunctionPass {
       if (adds_to_floats && r == Scores::lane_rows - 1) floats.end_column();
     };
     constexpr int count = Scores::lane_rows * Scores::lane_columns;
-    if constexpr (std::is_same_v<Nodes, ListedNodes>) {
+    if constexpr (!is_short(Nodes{})) {
       REGARD_NO_UNROLL
       for (int n = 0; n < count; ++n) visit(n % Scores::lane_rows, n / Scores::lane_rows);
     } else {

@@ -8,7 +8,7 @@
 #include "backends/tile/config.hpp"
 
 // clang-format off
-//        job    family   dim  dim_v piece rows columns waves resident blocks
+//        job    family   dim  dim_v piece rows columns waves resident across stages
 #define REGARD_TILE_FORWARD_16(X, type)                       \
   X(type, out,   plain,    64,  64,    0, 128, 128,     4,    2) \
   X(type, out,   plain,   128, 128,    0, 128,  64,     4,    2) \
@@ -27,9 +27,9 @@
   X(type, dq,    general, 256, 256,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 256, 256,  128,  64,  32,     4,    2) \
   X(type, dqkv,  plain,    64,  64,    0, 128,  32,     4,    2) \
-  X(type, dqkv,  plain,   128, 128,    0,  64,  64,     4,    2) \
-  X(type, dqk,   plain,   256, 256,    0, 128,  64,     8,    1) \
-  X(type, dv,    plain,   256, 256,    0,  64,  64,     4,    2) \
+  X(type, dqkv,  plain,   128, 128,    0, 128,  64,     8,    1,     2,     2) \
+  X(type, dqkv,  plain,   128, 128,    0,  64,  64,     4,    2,     2,     1) \
+  X(type, dqkv,  plain,   256, 256,    0,  64,  64,     8,    1,     2,     1) \
   X(type, dqkv,  general,  64,  64,    0,  64,  32,     4,    3) \
   X(type, dqkv,  general, 128, 128,    0,  64,  32,     4,    2) \
   X(type, dk,    general, 256, 256,    0,  64,  32,     4,    2) \
@@ -76,15 +76,6 @@
   REGARD_TILE_INTERPRETED_OF(X, float16)  \
   REGARD_TILE_INTERPRETED_OF(X, bfloat16) \
   REGARD_TILE_INTERPRETED_OF(X, float32)
-
-// For sm_90 alone, where they come before all others.
-#define REGARD_TILE_WARPGROUPS(X, type)                               \
-  X(type, tout,   general,  64,  64,  64, 128,  64,     8,    1, true) \
-  X(type, tout,   general, 128, 128, 128, 128,  64,     8,    1, true) \
-  X(type, tdq,    general,  64,  64,  64, 128,  64,     8,    1, true) \
-  X(type, tdq,    general, 128, 128, 128, 128,  32,     8,    1, true) \
-  X(type, tdkv,   general,  64,  64,  64, 128,  32,     8,    1, true) \
-  X(type, tdkv,   general, 128, 128, 128, 128,  32,     8,    1, true)
 
 #define REGARD_TILE_INSTANCES(X)         \
   REGARD_TILE_TANGENTS_16(X, float16)    \

@@ -8,7 +8,7 @@ namespace regard::tile {
 template <class Arch, Config config>
 class KeepBits {
  public:
-  using Scores = Tile<Arch, config.wave_rows(), config.columns>;
+  using Scores = Tile<Arch, config.wave_rows(), config.wave_columns()>;
 
   REGARD_DEVICE void draw(const Strip<Arch, config>& strip, Step step, PhiloxKey key) {
     REGARD_UNROLL

@@ -25,9 +25,10 @@ struct Region {
   template <class T>
   REGARD_DEVICE T* at(int row, int column, bool chunked) const {
     const View& view = tensor.view;
-    T* in_sequence = view.at<T>(view.offset(batch, head, int64_t{span.first_row} + row) +
+    const auto index = [](uint32_t n) { return n; };  // with no sign, a product takes half the instructions
+    T* in_sequence = view.at<T>(view.offset(index(batch), 0, index(span.first_row) + row) +
                                 (first_column + column) * (chunked ? 1 : view.column_stride));
-    return in_sequence + first_token * view.row_stride;
+    return in_sequence + view.offset(0, index(head), index(first_token));
   }
 
   // Of k or v, with pages or without.
@@ -45,9 +46,8 @@ inline constexpr int row_lanes = arch::panel_columns / lane_elements;
 // Writes what of a wave's tile lies inside the region, whose first token is the block's. 16-bit elements
 // pass through `staging`, which holds such a tile for each wave, so that they leave in whole chunks.
 template <class T, int Waves, Family family, class Arch, int Rows, int Columns>
-REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
-                              arch::SharedAddress staging) {
-  const int first_row = Arch::wave() * Rows;
+REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to, arch::SharedAddress staging,
+                              int first_row = Arch::wave() * Rows) {
   if constexpr (std::is_same_v<T, float>) {
     tile.for_each([&](float value, int r, int c) {
       const int row = first_row + tile.row(r);
@@ -68,7 +68,7 @@ REGARD_DEVICE void write_tile(Tile<Arch, Rows, Columns>& tile, const Region& to,
       REGARD_NO_UNROLL
       for (int row = Arch::lane() / row_lanes; row < rows; row += Arch::wave_size / row_lanes) {
         const auto chunk =
-            Arch::template load_shared<arch::Chunk>(staged.plane(0).at(first_row + row, column));
+            Arch::template load_shared<arch::Chunk>(staged.plane(0).at(Arch::wave() * Rows + row, column));
         gpu::store_elements<Arch>(to.at<T>(first_row + row, column, chunked), to.tensor.view.column_stride,
                                   columns - column, chunked, bits_as<gpu::Elements<T>>(chunk));
       }

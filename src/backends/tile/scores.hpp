@@ -12,7 +12,7 @@ namespace regard::tile {
 template <class Arch, Config config>
 class Scorer {
  public:
-  using Scores = Tile<Arch, config.wave_rows(), config.columns>;
+  using Scores = Tile<Arch, config.wave_rows(), config.wave_columns()>;
 
   REGARD_DEVICE Scorer(const Strip<Arch, config>& strip, Step step)
       : strip_(strip), problem_(strip.problem()), step_(step) {}
@@ -80,8 +80,10 @@ class Scorer {
  private:
   using Function = FunctionPass<Arch, Scores>;
 
-  REGARD_DEVICE static int block_row(int r) { return Arch::wave() * config.wave_rows() + Scores::row(r); }
-  REGARD_DEVICE int32_t first_column() const { return step_.tile * config.columns; }
+  REGARD_DEVICE static int block_row(int r) { return config.first_row(Arch::wave()) + Scores::row(r); }
+  REGARD_DEVICE int32_t first_column() const {
+    return step_.tile * config.columns + config.first_column(Arch::wave());
+  }
   REGARD_DEVICE int32_t spread() const {
     return strip_.first_token() / config.rows ^ strip_.query_head(step_);
   }
@@ -90,7 +92,7 @@ class Scorer {
     return {strip_.batch(),
             strip_.query_head(step_),
             config.owns_keys(),
-            {strip_.first_token() + Arch::wave() * config.wave_rows(), strip_.own().length},
+            {strip_.first_token() + config.first_row(Arch::wave()), strip_.own().length},
             {first_column(), strip_.other().length}};
   }
 
@@ -132,7 +134,12 @@ class Scorer {
     REGARD_DEVICE void each_with_bias(Change change) const {
       const Params& params = scorer.strip_.params();
       REGARD_NO_UNROLL
-      for (int n = 0; n < params.bias_count; ++n) scorer.for_each_with(params.biases[n], scores, change);
+      for (int n = 0; n < params.bias_count; ++n) {
+        scorer.for_each_with(params.biases[n], scores, [&](float& x, float bias) {
+          if (config.has_function() && bias == -infinity) x = 0;  // it hides even a value of NaN
+          change(x, bias);
+        });
+      }
     }
 
     template <class Change>

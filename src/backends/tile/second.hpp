@@ -5,7 +5,7 @@
 
 namespace regard::tile {
 
-template <class Arch, Config config, class Walker>
+template <class Arch, Config config>
 class Second {
  public:
   REGARD_DEVICE Second(const Params& params, int64_t block)
@@ -15,22 +15,22 @@ class Second {
     if (block_.empty()) return;
     block_.prepare();
     block_.survey();
-    block_.walk([&](Step step, auto tiles) {
+    REGARD_NO_UNROLL
+    for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
+      auto tiles = block_.products(step);
       block_.differentiate(tiles, step);
-      const Weights tdx(tiles.tdx);
-      const Weights dx(tiles.dx);
-      if constexpr (config.writes_vo()) block_.add(dvo_, Weights(tiles.x), Operand::vo);
-      block_.add(dqk_, tdx, Operand::qk);
-      block_.add(dqk_, dx, Operand::tqk);
-    });
+      if constexpr (config.writes_vo()) Weights(tiles.x).add_to(dvo_, block_.other_operand(Operand::vo));
+      Weights(tiles.tdx).add_to(dqk_, block_.other_operand(Operand::qk));
+      Weights(tiles.dx).add_to(dqk_, block_.other_operand(Operand::tqk));
+    }
     block_.arrive();
     block_.write_gradients(dqk_, dvo_);
   }
 
  private:
-  using Weights = typename Walker::Weights;
+  using Weights = typename Block<Arch, config>::Weights;
 
-  Walker block_;
+  TangentBlock<Arch, config> block_;
   Tile<Arch, config.wave_rows(), config.dim> dqk_{};
   Tile<Arch, config.wave_rows(), config.dim_v> dvo_{};
 };

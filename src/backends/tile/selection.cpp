@@ -39,7 +39,7 @@ std::string describe(const Config& config) {
                   part(Job::dk, "k"), part(Job::dv, "v"), part(Job::dbias, "bias"), " ",
                   family_names[static_cast<int>(config.family)], " ",
                   config.pieced() && !config.has_tangents() ? "pieced" : sentence("d", config.dim), " ",
-                  config.rows, "x", config.columns, config.warpgroups ? " wgmma" : "");
+                  config.rows, "x", config.columns);
 }
 
 std::string Selection::description() const {
@@ -98,7 +98,7 @@ bool is_plain(const Call& call) {
 }
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
-                         int shared_bytes, bool has_warpgroups) {
+                         int shared_bytes) {
   const Problem& problem = call.problem;
   // Where none covers the head dims, the last that fits will do: it is pieced.
   const auto first_for = [&](Job job) {
@@ -108,7 +108,7 @@ Selection select_kernels(const Call& call, std::span<const Instance> instances, 
       if (!config.does(job) || (job == Job::dq && config.owns_keys()) ||
           config.type != problem.result_type() || config.has_tangents() != has_tangents(call.operation) ||
           config.family < needed || (config.has_function() && needed < Family::interpreted) ||
-          instance.shared_bytes > shared_bytes || (config.warpgroups && !has_warpgroups))
+          instance.shared_bytes > shared_bytes)
         continue;
       if (problem.dim <= config.dim && problem.dim_v <= config.dim_v) return &instance;
       if (config.pieced()) found = &instance;

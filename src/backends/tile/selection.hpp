@@ -35,6 +35,6 @@ bool is_plain(const Call& call);
 std::string source_of(const Config& config);
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
-                         int shared_bytes, bool has_warpgroups);
+                         int shared_bytes);
 
 }  // namespace regard::tile

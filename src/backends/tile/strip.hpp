@@ -62,8 +62,8 @@ class Strip {
   // Comes before all that follows, on a strip that is not empty.
   REGARD_DEVICE void survey() {
     static_assert(config.wave_rows() <= Arch::wave_size);
-    if (Arch::lane() < config.wave_rows()) {
-      const int row = Arch::wave() * config.wave_rows() + Arch::lane();
+    if (Arch::lane() < config.wave_rows() && config.first_column(Arch::wave()) == 0) {
+      const int row = config.first_row(Arch::wave()) + Arch::lane();
       Arch::store_shared(token_address(row), row < rows() ? own_token(row) : SegmentToken{});
     }
     Arch::wave_barrier();

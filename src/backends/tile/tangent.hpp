@@ -5,7 +5,7 @@
 
 namespace regard::tile {
 
-template <class Arch, Config config, class Walker>
+template <class Arch, Config config>
 class Tangent {
  public:
   REGARD_DEVICE Tangent(const Params& params, int64_t block)
@@ -19,7 +19,9 @@ class Tangent {
     REGARD_UNROLL
     for (int r = 0; r < lane_rows; ++r) rows_[r] = RunningMean::of_sink(block_.sink_of(r), tsink);
 
-    block_.walk([&](Step step, auto tiles) {
+    REGARD_NO_UNROLL
+    for (Step step = block_.first_step(); step.exists; step = block_.step_after(step)) {
+      auto tiles = block_.products(step);
       block_.score(tiles, step, [](float, float, int, int) {});
       weigh(tiles.x, tiles.tx);
       if (block_.drops()) {
@@ -28,17 +30,17 @@ class Tangent {
         keep.apply(tiles.tx);
       }
       const Weights weights(tiles.x);
-      block_.add(tout_, Weights(tiles.tx), Operand::vo);
-      block_.add(out_, weights, Operand::vo);
-      block_.add(tout_, weights, Operand::tvo);
-    });
+      Weights(tiles.tx).add_to(tout_, block_.other_operand(Operand::vo));
+      weights.add_to(out_, block_.other_operand(Operand::vo));
+      weights.add_to(tout_, block_.other_operand(Operand::tvo));
+    }
     block_.arrive();
     write_results();
   }
 
  private:
   using Scores = typename Block<Arch, config>::Scores;
-  using Weights = typename Walker::Weights;
+  using Weights = typename Block<Arch, config>::Weights;
   static constexpr int lane_rows = Scores::lane_rows;
 
   // Turns scores and their tangents into weights and theirs, and brings the sums along.
@@ -85,7 +87,7 @@ class Tangent {
     block_.write_rows(block_.params().lse, [&](float* to, int r) { Arch::store(to, rows_[r].mean); });
   }
 
-  Walker block_;
+  TangentBlock<Arch, config> block_;
   RunningMean rows_[lane_rows];
   Tile<Arch, config.wave_rows(), config.dim_v> out_{}, tout_{};
 };

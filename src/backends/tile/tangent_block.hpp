@@ -12,16 +12,13 @@ template <class Arch, Config config>
 class TangentBlock : public Block<Arch, config> {
  public:
   using Scores = typename Block<Arch, config>::Scores;
-  using Weights = typename Block<Arch, config>::Weights;
   using T = typename Block<Arch, config>::T;
   static_assert(config.piece == config.dim && config.piece == config.dim_v);
 
   // At first the dot products q.k and dout.v, and their tangents.
-  template <class Each>
-  struct TilesOf {
-    Each x, tx, dx, tdx;
+  struct Tiles {
+    Scores x, tx, dx, tdx;
   };
-  using Tiles = TilesOf<Scores>;
 
   REGARD_DEVICE TangentBlock(const Params& params, const Assignment& assignment)
       : Block<Arch, config>(params, assignment) {}
@@ -31,18 +28,8 @@ class TangentBlock : public Block<Arch, config> {
     if (this->drops()) dropout_key_ = this->problem().dropout.key();
   }
 
-  // Calls visit(step, its products).
-  template <class Visit>
-  REGARD_DEVICE void walk(Visit visit) {
-    REGARD_NO_UNROLL
-    for (Step step = this->first_step(); step.exists; step = this->step_after(step))
-      visit(step, products(step));
-  }
-
-  // sums += weights * one of the step's operands
-  template <class Sums>
-  REGARD_DEVICE static void add(Sums& sums, const Weights& weights, Operand operand) {
-    weights.add_to(sums, other_operand(operand));
+  REGARD_DEVICE static auto other_operand(Operand operand) {
+    return staged<config.columns>(Block<Arch, config>::shared().other_piece, operand);
   }
 
   // Afterwards the other side's operands hold the block's slice. They are in use until the next barrier.
@@ -122,7 +109,7 @@ class TangentBlock : public Block<Arch, config> {
     return tiles.tdx;
   }
 
- protected:
+ private:
   template <int Rows>
   REGARD_DEVICE static Staged<T, Rows, config.piece> staged(arch::SharedAddress first, Operand operand) {
     constexpr uint32_t bytes = planes<T> * arch::SharedMatrix<Rows, config.piece>::bytes;
@@ -131,12 +118,6 @@ class TangentBlock : public Block<Arch, config> {
 
   REGARD_DEVICE static auto own_operand(Operand operand) {
     return staged<config.rows>(Block<Arch, config>::shared().own_piece, operand);
-  }
-
-  REGARD_DEVICE static auto other_operand(Operand operand, int stage = 0) {
-    constexpr uint32_t stage_bytes =
-        config.operands(!config.owns_keys()) * arch::SharedMatrix<config.columns, config.piece>::bytes;
-    return staged<config.columns>(Block<Arch, config>::shared().other_piece + stage * stage_bytes, operand);
   }
 
   template <int Rows>
@@ -154,27 +135,13 @@ class TangentBlock : public Block<Arch, config> {
       fetch(own_operand(static_cast<Operand>(n)), this->own_region(this->params().own_operands[n], column));
   }
 
-  REGARD_DEVICE void fetch_other(Step step, int32_t column, int stage = 0) const {
+  REGARD_DEVICE void fetch_other(Step step, int32_t column) const {
     REGARD_NO_UNROLL
     for (int n = 0; n < config.operands(!config.owns_keys()); ++n)
-      fetch(other_operand(static_cast<Operand>(n), stage),
+      fetch(other_operand(static_cast<Operand>(n)),
             this->other_region(this->params().other_operands[n], step, column));
   }
 
-  // Calls add(sums, own operand, other operand).
-  template <class AnyTiles, class Add>
-  REGARD_DEVICE static void for_each_product(AnyTiles& tiles, Add add) {
-    add(tiles.x, Operand::qk, Operand::qk);
-    add(tiles.tx, Operand::tqk, Operand::qk);
-    add(tiles.tx, Operand::qk, Operand::tqk);
-    if constexpr (!config.does(Job::out)) {
-      add(tiles.dx, Operand::vo, Operand::vo);
-      add(tiles.tdx, config.owns_keys() ? Operand::tvo : Operand::vo,
-          config.owns_keys() ? Operand::vo : Operand::tvo);
-    }
-  }
-
- private:
   // With three planes to an operand, the loads of a whole piece would not fit in AMD's registers.
   static constexpr int depth_at_once = planes<T> > 1 ? arch::side : config.piece;
 
@@ -187,7 +154,14 @@ class TangentBlock : public Block<Arch, config> {
             return load_planes<Arch::load_right>(other_operand(other), column, first + depth);
           });
     };
-    for_each_product(tiles, add);
+    add(tiles.x, Operand::qk, Operand::qk);
+    add(tiles.tx, Operand::tqk, Operand::qk);
+    add(tiles.tx, Operand::qk, Operand::tqk);
+    if constexpr (!config.does(Job::out)) {
+      add(tiles.dx, Operand::vo, Operand::vo);
+      add(tiles.tdx, config.owns_keys() ? Operand::tvo : Operand::vo,
+          config.owns_keys() ? Operand::vo : Operand::tvo);
+    }
   }
 
   // Calls visit(element, its query's terms, their tangents, r, c).

@@ -1,7 +1,7 @@
 #include "backends/tile/tile.hpp"
 
 #include "backends/decode/kernels.hpp"
-#include "backends/decode/widening.hpp"
+#include "backends/decode/mixed_batch.hpp"
 #include "backends/gpu/score_source.hpp"
 #include "backends/gpu/support_by_device.hpp"
 #include "backends/tile/mixed_batch.hpp"
@@ -35,8 +35,7 @@ class TileBackend final : public Backend {
     gpu::Kernels kernels = [selection](const gpu::Context& context) { launch_kernels(context, selection); };
     if (call.variant.empty() && is_mixed_batch(call, limits)) {
       name += " + " + decode::kernel_name(call.problem);
-      kernels = widens(call, limits) ? decode::plan_widening(call.problem, limits, std::move(kernels))
-                                     : plan_mixed_batch(call.problem, limits, std::move(kernels));
+      kernels = decode::plan_mixed_batch(call.problem, limits, std::move(kernels), widens(call, limits));
     }
     return gpu::make_plan(platform_, given, std::move(name), copies, std::move(kernels));
   }
@@ -51,8 +50,7 @@ class TileBackend final : public Backend {
         function.given() && call.variant != general_variant && platform_.can_compile(call.device.index);
     Family family = call.variant != general_variant && is_plain(call) ? Family::plain : Family::general;
     if (function.given() && !compiles) family = Family::interpreted;
-    const bool warpgroups = call.variant.empty() && platform_.has_warpgroups(call.device.index);
-    Selection selection = select_kernels(call, instances_, family, shared_bytes, warpgroups);
+    Selection selection = select_kernels(call, instances_, family, shared_bytes);
     if (compiles) selection.function_source = gpu::source_of(function);
     return selection;
   }
@@ -70,9 +68,7 @@ std::unique_ptr<Backend> make_backend(const gpu::Platform& platform, std::span<c
 }
 
 std::unique_ptr<Backend> make_mma_backend(const gpu::Platform& platform) {
-  static constexpr Instance instances[] = {REGARD_TILE_WARPGROUPS(REGARD_TILE_INSTANCE, float16)
-                                               REGARD_TILE_WARPGROUPS(REGARD_TILE_INSTANCE, bfloat16)
-                                                   REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
+  static constexpr Instance instances[] = {REGARD_TILE_INSTANCES(REGARD_TILE_INSTANCE)};
   return make_backend(platform, instances, {compact_variant, general_variant});
 }
 

@@ -27,13 +27,23 @@ Case case_for(const Config& config) {
   if (config.does(Job::dq) && !config.owns_keys()) spec.gradients = "q";
   if (config.does(Job::dbias)) spec.bias = {"11qk"};
   if (config.has_tangents()) spec.tangents = "qkvb";
+  if (config.has_function()) {
+    spec.function("tanh", spec.function("score"));
+    spec.sq = 35;
+    spec.skv = 40;
+    spec.dim = 72;
+  }
   return spec;
 }
 
 TEST(EmulatedTile, HasNoKernelThatIsWrongOrNeverChosen) {
   for (const Instance& instance : instances) {
     const Config& config = instance.config;
-    const std::vector<Target> targets = find_targets({config.general() ? "tile:general" : "tile:"});
+    // A wide kernel with two stages comes before this one where there is room.
+    const bool is_fallback = config.is_wide() && config.resident_blocks > 1;
+    const std::vector<Target> targets = find_targets({config.general() ? "tile:general"
+                                                      : is_fallback    ? "tile:compact"
+                                                                       : "tile:"});
     const Report report = expect_conformance({case_for(config)}, targets);
     const auto names_it = [&](const auto& kernels) {
       return kernels.first.find(sentence(", ", describe(config))) != std::string::npos;

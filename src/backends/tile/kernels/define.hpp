@@ -8,28 +8,36 @@
 #include "backends/tile/instances.hpp"
 #include "backends/tile/second.hpp"
 #include "backends/tile/tangent.hpp"
+#include "backends/tile/wide_backward.hpp"
 
 namespace regard::tile {
 
 template <Config config>
-class WarpgroupBlock;
+REGARD_DEVICE void do_job(const Params& params, int64_t block) {
+  using Arch = arch::Target;
+  if constexpr (config.does(Job::dbias)) {
+    BiasGradient<Arch, config>(params, block).run();
+  } else if constexpr (config.job == Job::out) {
+    Forward<Arch, config>(params, block).run();
+  } else if constexpr (config.job == Job::tout) {
+    Tangent<Arch, config>(params, block).run();
+  } else if constexpr (config.has_tangents()) {
+    Second<Arch, config>(params, block).run();
+  } else if constexpr (config.is_wide()) {
+    WideBackward<Arch, config>(params, block).run();
+  } else {
+    Backward<Arch, config>(params, block).run();
+  }
+}
 
 template <Config config>
-using WalkerFor =
-    std::conditional_t<config.warpgroups, WarpgroupBlock<config>, TangentBlock<arch::Target, config>>;
+struct KernelFor {
+  using Params = tile::Params;
+  static constexpr int waves = config.waves;
+  static constexpr int resident_blocks = config.resident_blocks;
 
-template <Config config>
-using WorkFor = std::conditional_t<
-    config.does(Job::dbias), BiasGradient<arch::Target, config>,
-    std::conditional_t<
-        config.does(Job::out),
-        std::conditional_t<config.has_tangents(), Tangent<arch::Target, config, WalkerFor<config>>,
-                           Forward<arch::Target, config>>,
-        std::conditional_t<config.has_tangents(), Second<arch::Target, config, WalkerFor<config>>,
-                           Backward<arch::Target, config>>>>;
-
-template <Config config>
-using KernelFor = BlockKernel<WorkFor<config>, config>;
+  REGARD_DEVICE static void run(const Params& params, int64_t block) { do_job<config>(params, block); }
+};
 
 }  // namespace regard::tile
 

@@ -1,0 +1,108 @@
+// dq, dk and dv at wide head dims, where shared memory's bandwidth sets the pace. A wave that owned keys
+// could hold the sums of only 16, and would read a fragment for each one that it multiplies. Here P and dS
+// pass through shared memory, so that each product can be cut into squares, which read a half or a quarter of
+// that.
+#pragma once
+
+#include "backends/tile/backward_block.hpp"
+#include "backends/tile/dq_sums.hpp"
+
+namespace regard::tile {
+
+template <class Arch, Config config>
+class WideBackward {
+ public:
+  REGARD_DEVICE WideBackward(const Params& params, int64_t block)
+      : block_(params, assignment_of<config>(params, block)) {}
+
+  // With two stages, the two halves of the waves take their work in different orders. So one multiplies while
+  // the other computes addresses or adds to dq.
+  REGARD_DEVICE void run() {
+    if (block_.empty()) return;
+    block_.fetch_own_vo();
+    block_.fetch_own_qk();
+    block_.survey();
+    Step step = block_.first_step();
+    fetch_queries(step, 0);
+    if (step.exists) block_.fetch_terms(step);
+    REGARD_NO_UNROLL
+    for (int stage = 0; step.exists; stage ^= config.stages - 1) {
+      const Step next = block_.step_after(step);
+      block_.arrive();
+      if (two_stages && sums_dk()) fetch_queries(next, stage ^ 1);
+      offer_weights(step, stage);
+      if (two_stages && !sums_dk()) fetch_queries(next, stage ^ 1);
+      Arch::barrier();
+      if (next.exists) block_.fetch_terms(next);
+      if (two_stages && sums_dk()) DqShare<Arch, config>::add(block_, step);
+      add_to_square(stage);
+      if (!two_stages) {
+        Arch::barrier();
+        fetch_queries(next, 0);
+      }
+      if (!two_stages || !sums_dk()) DqShare<Arch, config>::add(block_, step);
+      step = next;
+    }
+    block_.arrive();
+    write_square();
+  }
+
+ private:
+  using Block = BackwardBlock<Arch, config>;
+  using T = typename Block::T;
+  using Weights = Staged<T, config.rows, config.columns>;
+
+  static constexpr bool two_stages = config.stages == 2;
+  // Each wave sums one square: half of them of dk, and half of dv.
+  static constexpr int square = arch::panel_columns;
+  static constexpr int squares_across = config.dim / square;
+  static constexpr int squares = config.rows / square * squares_across;
+  static_assert(config.job == Job::dqkv && !config.general() && config.dim == config.dim_v && planes<T> == 1);
+  static_assert(2 * squares == config.waves);
+
+  REGARD_DEVICE static bool sums_dk() { return Arch::wave() < squares; }
+  REGARD_DEVICE static int first_key() { return Arch::wave() % squares / squares_across * square; }
+  REGARD_DEVICE static int first_column() { return Arch::wave() % squares_across * square; }
+
+  REGARD_DEVICE void fetch_queries(Step step, int stage) const {
+    block_.fetch_other_qk(step, stage).finish();
+    block_.fetch_other_vo(step, stage).finish();
+  }
+
+  REGARD_DEVICE void offer_weights(Step step, int stage) const {
+    auto qk = Block::qk_products(stage);
+    auto vo = Block::vo_products(stage);
+    block_.differentiate(qk, vo, step);
+    const int row = config.first_row(Arch::wave());
+    const int column = config.first_column(Arch::wave());
+    tile::stage(Weights{Block::shared().weights}, qk, row, column);
+    tile::stage(Weights{Block::shared().ds}, vo, row, column);
+  }
+
+  // dk += dS * q, or dv += P * dout.
+  REGARD_DEVICE void add_to_square(int stage) {
+    constexpr SharedPlan shared = Block::shared();
+    const Weights left = Weights{sums_dk() ? shared.ds : shared.weights}.from_row(first_key());
+    const auto right =
+        (sums_dk() ? Block::other_qk(stage) : Block::other_vo(stage)).from_panel(first_column() / square);
+    add_product<T, config.columns, false>(
+        sums_, [&](int row, int depth) { return load_planes<Arch::load_left>(left, row, depth); },
+        [&](int column, int depth) {
+          return load_planes<Arch::load_right_transposed>(right, depth, column);
+        });
+  }
+
+  REGARD_DEVICE void write_square() {
+    const Params& params = block_.params();
+    const float factor = sums_dk() ? params.problem.scale : 1;
+    sums_.for_each([&](float& x, int, int) { x *= factor; });
+    write_tile<T, config.waves, config.family>(
+        sums_, block_.own_region(sums_dk() ? params.results.qk : params.results.vo, first_column()),
+        Block::shared().result_qk, first_key());
+  }
+
+  Block block_;
+  Tile<Arch, square, square> sums_{};
+};
+
+}  // namespace regard::tile
