@@ -18,6 +18,7 @@ regard_hopper_part(regard_hopper
   choice.cpp estimates.cpp hopper.cpp launch.cpp needs.cpp passes.cpp work_list.cpp
   small/finish.cu small/work_list.cu tangents/launch.cu
   "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
+add_subdirectory(eight_bit)
 
 # Some kernels of other back ends need the same instructions.
 regard_hopper_part(regard_decode_latent ../decode/latent.cu)

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <tuple>
 
+#include "backends/hopper/eight_bit/eight_bit.hpp"
 #include "backends/hopper/estimates.hpp"
 #include "backends/hopper/needs.hpp"
 
@@ -111,7 +112,7 @@ bool fusing_pays(const Call& call) {
 
 std::vector<std::string> variant_names() {
   std::vector<std::string> names{std::string(fused_variant), std::string(separate_variant),
-                                 std::string(alternate_variant)};
+                                 std::string(alternate_variant), std::string(eight_bit::variant)};
   for (int candidate = 1;; ++candidate) {
     const auto listed = [&](const Tiling& row) {
       return &row - tilings >= candidate && same_purpose(row, (&row)[-candidate]);

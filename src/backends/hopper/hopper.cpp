@@ -5,6 +5,7 @@
 #include "backends/gpu/plan.hpp"
 #include "backends/gpu/score_function.hpp"
 #include "backends/gpu/support_by_device.hpp"
+#include "backends/hopper/eight_bit/eight_bit.hpp"
 #include "backends/hopper/needs.hpp"
 #include "backends/hopper/passes.hpp"
 #include "backends/hopper/tangents/launch.hpp"
@@ -87,6 +88,7 @@ class Hopper final : public Backend {
     if (auto refusal = gpu::check_alignment(call, is_addressable)) return refusal;
     if (auto refusal = check_size(call.problem)) return refusal;
     if (has_tangents(call.operation)) return check_tangents(call);
+    if (eight_bit::is_chosen(call)) return eight_bit::check(call);
     if (auto refusal = check_function(call)) return refusal;
     if (call.problem.has_e4m3_cache()) {
       if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;
@@ -100,6 +102,7 @@ class Hopper final : public Backend {
   }
 
   Plan plan(const Call& call) const override {
+    if (eight_bit::is_chosen(call)) return eight_bit::plan(call);
     const arch::DeviceLimits limits = cuda::limits_of(call.device.index);
     gpu::Copies copies = copies_for(call);
     if (has_tangents(call.operation)) {

@@ -1,6 +1,6 @@
 // Forward's running softmax over a lane's two rows.
 //
-// Weights are taken against a reference that is allowed to trail the true maximum by a factor of 2^8. So
+// Weights are taken against a reference that is allowed to trail the true maximum by some slack. So
 // most tiles need no maximum, no shuffle and no rescaling, only the knowledge that no score is too large.
 //
 // For a call that wants the maximum itself, each lane's limit is the largest score that it has met. Passing
@@ -11,13 +11,30 @@
 
 namespace regard::hopper {
 
-class RunningSoftmax {
+// The range that weights must keep to, for the type that they are rounded to.
+struct WideWeights {
+  static constexpr int lift = 0;  // the reference's own weight is 2 to this power
+  static constexpr float slack = 8 * ln_2;
+};
+
+// A positive unit for each of a lane's rows.
+struct RowUnits {
+  float of[2];
+
+  REGARD_SM90 RowUnits(float first, float second) : of{first, second} {}
+  REGARD_SM90 RowUnits(float both) : of{both, both} {}  // NOLINT(google-explicit-constructor)
+};
+
+template <class Range>
+class BasicRunningSoftmax {
  public:
+  // From sums of weighted values to what `total` is the divisor of.
+  static constexpr float unlift = 1.0F / (1 << Range::lift);
+
   // Readies a tile of scores in `unit`s to become weights. Where a reference moves, `out` is rescaled with
   // the sum.
-  template <int Columns, int Dim>
-  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, bool wants_max, Fragment<Dim>& out,
-                         bool out_is_zero) {
+  template <int Columns, class Sums>
+  REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, bool wants_max, Sums& out, bool out_is_zero) {
     const int32_t top[2] = {top_bits(scores, 0), top_bits(scores, 1)};
     if (!any_lane(top[0] >= limit_[0] || top[1] >= limit_[1])) [[likely]] {
       return;
@@ -26,16 +43,42 @@ class RunningSoftmax {
       const bool stays[2] = {raise_limit(0, top[0], unit), raise_limit(1, top[1], unit)};
       if (!any_lane(!stays[0] || !stays[1])) return;
     }
-    const float rescale[2] = {move_reference(0, largest(scores, 0), unit, wants_max),
-                              move_reference(1, largest(scores, 1), unit, wants_max)};
-    if (any_lane(huge(0) || huge(1))) subtract_huge(scores, unit);
-    if (!out_is_zero) out.each([&](float& x, int i) { x *= rescale[half_of(i)]; });
+    move_references(scores, unit, wants_max, out, out_is_zero);
+  }
+
+  // The same for whole numbers whose units change from tile to tile, and which are stored with a `bias` that
+  // makes them positive. It gives the bias that they still have. Taking that off along with the reference
+  // errs by less than two units.
+  template <int Columns, class Sums>
+  REGARD_SM90 float admit_biased(Fragment<Columns>& scores, float bias, RowUnits units, Sums& out,
+                                 bool out_is_zero) {
+    const auto may_move = [&](int half) {
+      const float top = (__int_as_float(top_bits(scores, half)) - (bias - 2)) * units.of[half];
+      return moves(half, top, slack) | is_huge(max_[half]);
+    };
+    if (!any_lane(may_move(0) | may_move(1))) [[likely]] {
+      return bias;
+    }
+    scores.each([&](float& x, int) { x -= bias; });
+    scores.pin();
+    keep_order();
+    move_references(scores, units, false, out, out_is_zero);
+    return 0;
   }
 
   // Then each slice takes these three steps.
   template <int Columns>
   REGARD_SM90 void make_exponents(Fragment<Columns>& scores, int slice, float unit) const {
     scores.each_in(slice, [&](float& x, int i) { x = fmaf(x, unit * log2_e, -offset_[half_of(i)]); });
+    scores.pin(slice);
+  }
+
+  template <int Columns>
+  REGARD_SM90 void make_exponents(Fragment<Columns>& scores, int slice, RowUnits units, float bias) const {
+    scores.each_in(slice, [&](float& x, int i) {
+      const float factor = units.of[half_of(i)] * log2_e;
+      x = fmaf(x, factor, -fmaf(bias, factor, offset_[half_of(i)]));
+    });
     scores.pin(slice);
   }
 
@@ -58,11 +101,11 @@ class RunningSoftmax {
     return max > max_[half] ? rescale_to(half, max) : 1;
   }
 
-  REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half])}; }
+  REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half]) * unlift}; }
 
  private:
   static constexpr int32_t always = INT32_MIN;
-  static constexpr float slack = 8 * ln_2;
+  static constexpr float slack = Range::slack;
 
   REGARD_SM90 bool huge(int half) const { return is_huge(max_[half]) && max_[half] != -infinity; }
 
@@ -97,13 +140,22 @@ class RunningSoftmax {
     return candidate - max_[half] > allowed;
   }
 
+  template <int Columns, class Sums>
+  REGARD_SM90 void move_references(Fragment<Columns>& scores, RowUnits units, bool wants_max, Sums& out,
+                                   bool out_is_zero) {
+    const float rescale[2] = {move_reference(0, largest(scores, 0), units.of[0], wants_max),
+                              move_reference(1, largest(scores, 1), units.of[1], wants_max)};
+    if (any_lane(huge(0) || huge(1))) subtract_huge(scores, units);
+    if (!out_is_zero) out.scale_rows(rescale);
+  }
+
   // Each row decides for itself, so that its bits do not depend on its neighbours.
   REGARD_SM90 float move_reference(int half, float top, float unit, bool wants_max) {
     const float candidate = __fmul_rn(top, unit);
     if (!moves(half, candidate, wants_max && limit_[half] == always ? 0 : slack)) return 1;
     const float limit = wants_max ? top : (candidate + slack) * fast_reciprocal(unit);
     limit_[half] = is_huge(candidate) || limit <= 0 ? always : __float_as_int(limit);
-    offset_[half] = is_huge(candidate) ? 0 : candidate * log2_e;
+    offset_[half] = (is_huge(candidate) ? 0 : candidate * log2_e) - Range::lift;
     return rescale_to(half, candidate);
   }
 
@@ -115,12 +167,12 @@ class RunningSoftmax {
   }
 
   template <int Columns>
-  REGARD_SM90 void subtract_huge(Fragment<Columns>& scores, float unit) const {
+  REGARD_SM90 void subtract_huge(Fragment<Columns>& scores, RowUnits units) const {
     keep_branch(gridDim.y);
     unrolled<2>([&](int half) {
-      const float there = huge(half) ? unit : 1;
+      const float there = huge(half) ? units.of[half] : 1;
       const float max = huge(half) ? max_[half] : 0;
-      const float back = huge(half) ? fast_reciprocal(unit) : 1;
+      const float back = huge(half) ? fast_reciprocal(units.of[half]) : 1;
       scores.each([&](float& x, int i) { x = half_of(i) == half ? less_max(x, there, max) * back : x; });
     });
   }
@@ -130,5 +182,7 @@ class RunningSoftmax {
   float offset_[2] = {0, 0};
   int32_t limit_[2] = {always, always};  // the bits of the least score that needs a closer look
 };
+
+using RunningSoftmax = BasicRunningSoftmax<WideWeights>;
 
 }  // namespace regard::hopper

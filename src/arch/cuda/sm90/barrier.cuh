@@ -112,6 +112,12 @@ class PingPong {
   int group_;
 };
 
+// Waits for the rest of the warpgroup, at a barrier that `PingPong` does not use.
+template <int Groups>
+REGARD_SM90 void meet_in_group(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(1 + Groups + group), "n"(group_threads) : "memory");
+}
+
 // Lets wgmma and bulk copies see this thread's ordinary writes to shared memory.
 REGARD_SM90 void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

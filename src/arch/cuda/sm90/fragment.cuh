@@ -53,6 +53,10 @@ struct Fragment {
     unrolled<size>([&](int i) { body(value[i], i); });
   }
 
+  REGARD_SM90 void scale_rows(const float (&factor)[2]) {
+    each([&](float& x, int i) { x *= factor[half_of(i)]; });
+  }
+
   // Right here: plain zeros might be made early, in a second set of registers.
   REGARD_SM90 void clear() {
     each([](float& x, int) { asm volatile("mov.f32 %0, 0f00000000;" : "=f"(x)); });

@@ -90,6 +90,20 @@ REGARD_SM90 void copy_word(uint32_t destination, const void* source, bool presen
 
 REGARD_SM90 void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
 
+REGARD_SM90 void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Starts copying a whole value, whose size and addresses are multiples of 16 bytes. One lane issues it.
+template <class Value>
+REGARD_SM90 void start_bulk_load(Value& destination, const void* source, Mbarrier& landed) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
+          shared_address(&destination)),
+      "l"(source), "n"(sizeof(Value)), "r"(landed.address())
+      : "memory");
+}
+
 // Starts adding floats in shared memory to floats in global memory, each atomically.
 REGARD_SM90 void start_bulk_add(float* destination, const void* source, int bytes) {
   asm volatile(

@@ -1,0 +1,41 @@
+// A block's shared memory.
+#pragma once
+
+#include "backends/hopper/eight_bit/kernels.hpp"
+#include "backends/hopper/eight_bit/sums.cuh"
+#include "backends/hopper/step_queue.cuh"
+
+namespace regard::hopper::eight_bit {
+
+template <int Rows, int Columns>
+using ByteTile = SharedTile<Rows, Columns / 2>;
+
+// For int8 scores. There are no registers to spare for it.
+struct RoundedQuery {
+  float unit;   // what one step of its row stands for, times the scale
+  float shift;  // what taking the mean off k took off its scores
+};
+
+template <Kernel K>
+struct Memory : StepQueue<K.tiling.groups> {
+  static constexpr Tiling tiling = K.tiling;
+
+  ByteTile<group_rows, tiling.dim> queries[tiling.groups];
+  Stages<ByteTile<tile_keys, tiling.dim>, tiling.qk_stages> keys;
+  Stages<ByteTile<tiling.dim_v, tile_keys>, tiling.vo_stages> values;
+  typename LongSums<tiling.dim_v>::Store sums[tiling.groups];
+  Stages<TileUnit, tiling.qk_stages> key_units;
+  RoundedQuery rounded[tiling.rows()];
+
+  Ring<tiling.qk_stages> qk_ring;  // guards the units too
+  Ring<tiling.vo_stages> vo_ring;
+
+  REGARD_SM90 void init() {
+    qk_ring.init(1, K.tiling.groups * group_warps);
+    vo_ring.init(1, K.tiling.groups * group_warps);
+    this->init_steps(3);
+    fence_async_proxy();
+  }
+};
+
+}  // namespace regard::hopper::eight_bit

@@ -1,0 +1,74 @@
+// What forward writes about a warp's rows at the end of an item.
+#pragma once
+
+#include "backends/hopper/math.cuh"
+#include "backends/hopper/row_results.cuh"
+#include "backends/hopper/step.cuh"
+
+namespace regard::hopper {
+
+template <Tiling T>
+class ItemResults {
+ public:
+  REGARD_SM90 ItemResults(const Params& params, const Step& step, Consumer consumer)
+      : params_(params), step_(step), consumer_(consumer) {}
+
+  // Whether the item has only some of the keys, so that its results go to a buffer.
+  REGARD_SM90 bool partial() const { return step_.buffer >= 0; }
+
+  // Joins the sinks to what the keys gave.
+  REGARD_SM90 void finish(const RowStats (&keys)[2], FinishedRow<float> (&rows)[2]) const {
+    float sinks[2] = {-infinity, -infinity};
+    if (params_.problem.sinks.given())
+      unrolled<2>([&](int half) { sinks[half] = sink_of(own_row<T>(params_, consumer_, half)); });
+    unrolled<2>([&](int half) { rows[half] = finish_row<FastMath>(keys[half], sinks[half]); });
+  }
+
+  template <class Element, int Dim>
+  REGARD_SM90 void store_out(const Fragment<Dim>& values, const float (&scale)[2]) const {
+    const View& out = params_.outputs.out;
+    store_rows<T>(params_, values, scale, params_.problem.dim_v, step_, consumer_, [&](OwnRow row) {
+      return out.at<Element>(out.offset(step_.batch, step_.head + row.head, step_.own.row + row.token));
+    });
+  }
+
+  // Of a row's four lanes, two take one row each.
+  REGARD_SM90 void store_stats(const FinishedRow<float> (&rows)[2]) const {
+    const int half = lane() % 2;
+    const OwnRow row = own_row<T>(params_, consumer_, half);
+    if (lane() % 4 < 2 && row.token < step_.own.count)
+      store_row_results(params_.outputs, half == 0 ? rows[0] : rows[1], step_.batch, step_.head + row.head,
+                        step_.own.row + row.token);
+  }
+
+  template <int Dim>
+  REGARD_SM90 void store_part(const Fragment<Dim>& values, const float (&scale)[2],
+                              const RowStats (&stats)[2]) const {
+    const gpu::Parts& parts = params_.parts;
+    const auto index_of = [&](OwnRow row) {
+      return parts.index(step_.buffer + row.token, 0, step_.head + row.head);
+    };
+    const int dim = params_.problem.dim_v;
+    store_rows<T>(params_, values, scale, dim, step_, consumer_,
+                  [&](OwnRow row) { return parts.outs + index_of(row) * dim; });
+    unrolled<2>([&](int half) {
+      const OwnRow row = own_row<T>(params_, consumer_, half);
+      if (lane() % 4 == 0 && row.token < step_.own.count) parts.stats[index_of(row)] = stats[half];
+    });
+  }
+
+ private:
+  REGARD_SM90 float sink_of(OwnRow row) const {
+    const Problem& problem = params_.problem;
+    const bool padding =
+        problem.segmented() &&
+        own_token<T>(params_, step_.batch, step_.own.begin + row.token).segment == SegmentToken::padding;
+    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step_.batch, step_.head + row.head));
+  }
+
+  const Params& params_;
+  const Step& step_;
+  Consumer consumer_;
+};
+
+}  // namespace regard::hopper
