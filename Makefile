@@ -2,6 +2,7 @@
 # make dist     a manylinux wheel for NVIDIA and AMD GPUs, and a source distribution, in dist/
 # make test     every linter and test; each of CHECKS is a target too
 # make test-gpu conformance, the sanitizers and the frameworks' tests on an NVIDIA GPU
+# make test-oldest  the Python tests on the oldest PyTorch, JAX and transformers that pyproject.toml allows
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make test-engines  the plug-ins under the real vLLM and SGLang, which take 20 GB; or test-vllm, test-sglang
 # make bench    measure speed and memory, and rewrite the docs' tables and plots
@@ -43,7 +44,7 @@ DIST_SETTINGS := CPU=ON TILE_CUDA=ON HOPPER=ON TILE_HIP=ON BUNDLE_OPENMP=ON CUDA
   HIP_ARCHITECTURES=gfx942;gfx1100
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run dist test test-gpu test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
+.PHONY: run dist test test-gpu test-oldest test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -104,8 +105,8 @@ $(TEST_TOOLS): requirements/test.txt $(BUILD_TOOLS)
 	$(PIP) install --no-compile --requirement $<
 	@touch $@
 
-# Each engine pins its own PyTorch.
-build/engines/%/installed: requirements/%.txt
+# Each of these pins its own PyTorch.
+build/venvs/%/installed: requirements/%.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip --quiet install --no-compile --only-binary :all: --requirement $<
 	@touch $@
@@ -158,9 +159,14 @@ test-amd: test-packages $(BUILD_TOOLS)
 	cmake --build build/amd --target hip_tests
 	$(CTEST) --test-dir build/amd --tests-regex '^hip_'
 
+# test_package.py builds with .venv's tools.
+test-oldest: build/venvs/oldest/installed wheel
+	$(<D)/bin/python -m pip --quiet install --no-deps --force-reinstall build/wheel/*.whl
+	$(<D)/bin/python -m pytest --quiet --ignore tests/python/test_package.py
+
 test-engines: $(ENGINES)
 
-$(ENGINES): test-%: build/engines/%/installed wheel
+$(ENGINES): test-%: build/venvs/%/installed wheel
 	$(<D)/bin/python -m pip --quiet install --no-deps --force-reinstall build/wheel/*.whl
 	$(<D)/bin/python -m pytest --quiet tests/engines/test_$*_*.py
 

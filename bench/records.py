@@ -11,6 +11,7 @@ Record = dict[str, Any]
 
 PEER_NAMES = {
     "cudnn": "cuDNN",
+    "cudnn-api": "cuDNN's own API",
     "flash2": "FlashAttention-2",
     "flash3": "FlashAttention-3",
     "efficient": "memory-efficient",

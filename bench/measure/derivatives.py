@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench.measure.expected import require_close
 from bench.measure.timing import median_seconds
 from bench.records import Record
 from regard.torch import attention
@@ -36,8 +37,6 @@ def race_derivative(derive: Callable[..., Tensor], shape: Sequence[int], causal:
     tensors = [[torch.randn(shape, dtype=torch.bfloat16, device=device) for _ in "qkv"] for _ in range(2)]
     contenders = {"regard": partial(attention, layout="bhsd", causal=causal), "unfused": unfused}
     steps = {name: partial(derive, attend, *tensors) for name, attend in contenders.items()}
-    ours, theirs = (step().float() for step in steps.values())
-    if not (error := (ours - theirs).norm() / theirs.norm()) < 2e-2:
-        raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
+    require_close(steps["regard"](), steps["unfused"](), 2e-2)
     batch, heads, tokens, dim = shape
     return {"sizes": f"{batch}, {tokens}, {heads}, {dim}", "seconds": median_seconds(steps, device)}

@@ -64,3 +64,8 @@ def _one_head(
     if x.sinks is not None:
         total = torch.logaddexp(total, x.sinks.detach()[head])
     return torch.exp(scores - total) @ v
+
+
+def require_close(result: torch.Tensor, expected: torch.Tensor, relative_error: float) -> None:
+    if not (error := (result.float() - expected.float()).norm() / expected.float().norm()) < relative_error:
+        raise ValueError(f"the result is wrong: its relative error is {error:.1e}")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from bench.measure.expected import require_close
 from bench.measure.timing import median_seconds
 from bench.records import Record
 from regard.torch import WorkList, attention
@@ -127,5 +128,4 @@ def _check_last_request(step: Step, out: Tensor, q: Tensor, pages: Sequence[Tens
     behind = torch.arange(total - new, total, device=q.device)[:, None] - torch.arange(total, device=q.device)
     visible = (behind >= 0) & (behind < (step.window or total))
     expected = (q[-new:, 0].float() @ k.T * step.dim**-0.5).masked_fill(~visible, -torch.inf).softmax(-1) @ v
-    if not (error := (out[-new:, 0] - expected).norm() / expected.norm()) < 1e-2:
-        raise ValueError(f"the result is wrong: its relative error is {error:.1e}")
+    require_close(out[-new:, 0], expected, 1e-2)

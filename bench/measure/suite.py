@@ -10,8 +10,9 @@ from pathlib import Path
 
 import torch
 
-from bench.measure import derivatives, limits, memory, workloads
+from bench.measure import derivatives, eight_bit, limits, memory, workloads
 from bench.measure.host_time import host_time, inference, new_shape, training
+from bench.measure.patterns import PATTERNS, time_pattern
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import STEPS, serve
@@ -24,6 +25,8 @@ def gpu_cases(peers: Sequence[str]) -> Cases:
     long_causal = partial(memory.causal, 131072, 16, 128, torch.bfloat16, "cuda")
     return {
         **{w.name: partial(race, w, ["cudnn", *peers], "cuda") for w in workloads.GPU},
+        **{w.name: partial(eight_bit.time_in_8_bits, w, "cuda") for w in eight_bit.WORKLOADS},
+        **{p.name: partial(time_pattern, p, "cuda") for p in PATTERNS},
         **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
         "memory/causal-128k": partial(memory.extra_memory, long_causal),
         "memory/triangle": partial(memory.extra_memory, partial(memory.triangle, 384, "cuda")),

@@ -17,19 +17,22 @@ BLOCK = re.compile(r"^<!-- bench: (.+?) -->\n.*?^<!-- end -->$", re.MULTILINE | 
 def blocks(folder: Path, page: Path) -> dict[str, str]:
     gpu, serving, cpu = (Results.load(folder / f"{device}.json") for device in ("gpu", "serving", "cpu"))
 
-    def images(device: str, results: Results) -> list[str]:
-        plots = (plot for plot in PLOTS if plot.device == device and plot.has_data(results))
-        return [f"![{plot.subject}]({os.path.relpath(plot.path, page.parent)})" for plot in plots]
+    def image(name: str, results: Results) -> str:
+        plot = next(plot for plot in PLOTS if plot.name == name)
+        return (
+            f"![{plot.subject}]({os.path.relpath(plot.path, page.parent)})" if plot.has_data(results) else ""
+        )
 
-    gpu_summary = tables.summary(gpu, ("dense", "model", "repeatable", "option", "decode"))
+    gpu_summary = tables.summary(gpu, tables.GPU_GROUPS)
     cpu_summary = tables.summary(cpu, ("float32", "bfloat16", "option", "decode"))
     return {
-        "gpu headline": paragraphs(tables.machine(gpu), gpu_summary, *images("gpu", gpu)),
-        "cpu headline": paragraphs(tables.machine(cpu), cpu_summary, *images("cpu", cpu)),
+        "picture": image("gpu-summary", gpu),
         "gpu summary": paragraphs(tables.machine(gpu), gpu_summary),
-        "dense": tables.races(gpu, ["dense"], 1e12),
+        "dense": paragraphs(image("gpu-dense", gpu), tables.races(gpu, ["dense"], 1e12)),
         "models": tables.races(gpu, ["model", "repeatable"], 1e12),
-        "options": tables.races(gpu, ["option"], 1e12),
+        "options": paragraphs(image("gpu-options", gpu), tables.races(gpu, ["option", "tiny"], 1e12)),
+        "8 bits": tables.races(gpu, ["fp8", "quantized"], 1e12, ["forward"]),
+        "patterns": paragraphs(image("gpu-patterns", gpu), tables.races(gpu, ["mask", "score"], 1e12)),
         "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
         "serving": paragraphs(tables.machine(serving), tables.serving(serving)),
         "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
@@ -38,7 +41,7 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
         "memory": tables.memory(gpu, cpu),
         "ring": tables.ring(gpu),
         "cpu summary": paragraphs(tables.machine(cpu), cpu_summary),
-        "cpu": tables.races(cpu, ["float32", "bfloat16", "option"], 1e9),
+        "cpu": paragraphs(image("cpu", cpu), tables.races(cpu, ["float32", "bfloat16", "option"], 1e9)),
         "cpu decode": tables.races(cpu, ["decode"], 1e9, ["forward"]),
         "cpu limits": tables.cpu_limits(cpu),
     }

@@ -1,7 +1,8 @@
-"""Regard beside its fastest peer, one pair of bars for each workload."""
+"""Regard beside its fastest peer."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import matplotlib as mpl
@@ -10,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from bench.records import ROOT, Peer, Race, Results
-from bench.render.tables import PHASES
+from bench.render.tables import GPU_GROUPS, GROUPS, PHASES
 
 FOLDER = ROOT / "docs/plots"
 REGARD_COLOUR, LOSS_COLOUR = "#1f5fbf", "#c0182a"
 PEER_COLOURS = {
     "cudnn": "#76b041",
+    "cudnn-api": "#3f7d20",
     "flash2": "#c9b458",
     "flash3": "#f0923b",
     "efficient": "#62b6b7",
@@ -36,6 +38,7 @@ class Plot(NamedTuple):
     subject: str
     device: str
     groups: tuple[str, ...]
+    by_group: bool = False
 
     @property
     def path(self) -> Path:
@@ -46,8 +49,10 @@ class Plot(NamedTuple):
 
 
 PLOTS = (
+    Plot("gpu-summary", "Regard's speed over the fastest peer's", "gpu", GPU_GROUPS, by_group=True),
     Plot("gpu-dense", "Plain and causal attention", "gpu", ("dense",)),
     Plot("gpu-options", "Model shapes and options", "gpu", ("model", "repeatable", "option")),
+    Plot("gpu-patterns", "FlexAttention's patterns", "gpu", ("mask", "score")),
     Plot("cpu", "On a CPU", "cpu", ("float32", "bfloat16", "option")),
 )
 
@@ -73,7 +78,30 @@ def draw_bars(axes: Axes, races: Sequence[Race], workloads: Sequence[str], unit:
     axes.tick_params(left=False)
 
 
+def draw_groups(plot: Plot, results: Results) -> Figure:
+    """A bar for each group's geometric mean, and a dot for each of its workloads."""
+    groups = [group for group in plot.groups if results.group_races(group, phase="forward")]
+    figure = Figure(figsize=(9, 0.9 + 0.26 * len(groups)), layout="constrained")
+    figure.suptitle(f"{plot.subject}: {results.hardware}. Left of the line, Regard loses")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, phase in zip(panels, PHASES, strict=True):
+        for row, group in enumerate(groups):
+            if not (ratios := [race.ratio for race in results.group_races(group, phase=phase)]):
+                continue
+            axes.barh(row, geometric_mean(ratios), 0.6, color=REGARD_COLOUR)
+            axes.plot(ratios, [row] * len(ratios), ".", color=PEER_COLOURS["torch"], markersize=4)
+            axes.text(0.03, row, f"{geometric_mean(ratios):.2f}", va="center", color="white")
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.set_xlabel(phase)
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_yticks(range(len(groups)), [GROUPS[group].replace("`", "") for group in groups])
+    panels[0].set_ylim(len(groups) - 0.4, -0.6)
+    return figure
+
+
 def draw(plot: Plot, results: Results) -> Figure:
+    if plot.by_group:
+        return draw_groups(plot, results)
     unit, unit_name = (1e12, "TFLOP/s") if plot.device == "gpu" else (1e9, "GFLOP/s")
     races = {phase: results.group_races(*plot.groups, phase=phase) for phase in PHASES}
     workloads = [race.workload for race in races["forward"]]

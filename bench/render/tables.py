@@ -10,11 +10,17 @@ PHASES = ("forward", "backward")
 LINKS = {"NVLink 4": 450e9, "400 Gb/s InfiniBand": 50e9}  # nominal bytes a second, one way
 BEST_FLOPS = 750e12  # about the best of any attention kernel on Hopper, at head dim 128
 LAUNCH_SECONDS = 3e-6
+GPU_GROUPS = ("dense", "model", "repeatable", "option", "tiny", "decode", "fp8", "quantized", "mask", "score")
 GROUPS = {
     "dense": "plain and causal",
     "model": "grouped heads, packing, windows, odd head dims",
     "repeatable": "deterministic backward",
     "option": "dropout, bias, masks and the like",
+    "tiny": "very short sequences in large batches",
+    "fp8": "e4m3 inputs, against cuDNN's",
+    "quantized": '`precision="8bit"`, against cuDNN in bfloat16',
+    "mask": "FlexAttention's masks",
+    "score": "FlexAttention's score functions",
     "decode": "one query against a cache",
     "tile": "the dense shapes, against FlashAttention-2",
     "float32": "plain and causal",

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench.measure import contenders, host_time, limits, suite, workloads
+from bench.measure import contenders, eight_bit, host_time, limits, patterns, suite, workloads
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import Step, serve
@@ -43,11 +43,25 @@ def test_every_workload_is_checked_timed_and_drawn(tmp_path):
     assert [text.get_text() for text in legend.get_texts()] == ["Regard", "PyTorch"]
 
 
+def test_8_bit_products_and_patterns_are_checked_timed_and_drawn(tmp_path):
+    small = [replace(p, batch=1, tokens=256, heads=2, dim=16) for p in patterns.PATTERNS]
+    cases = {p.name: partial(patterns.time_pattern, p, "cpu") for p in small}
+    cases |= {w.name: partial(eight_bit.time_in_8_bits, tiny(w), "cpu") for w in eight_bit.WORKLOADS[-4:]}
+    assert suite.run("cpu", cases, tmp_path) == 0
+
+    results = replace(Results.load(tmp_path / "cpu.json"), hardware=RECORDED.hardware)
+    assert [race.work for race in results.races("score/alibi")] == [
+        n * 2 * 16 * 128 * 257 * 2 for n in (2, 5)
+    ]
+    labels = plots.draw(plots.PLOTS[0], results).axes[0].get_yticklabels()
+    assert len(labels) == len({name.split("/")[0] for name in cases})
+
+
 def test_a_wrong_result_gets_no_time_and_shows_in_the_docs(tmp_path, monkeypatch):
     monkeypatch.setattr(contenders, "attention", partial(contenders.attention, scale=0.2))
     w = tiny(workloads.CPU[0])
     assert suite.run("cpu", {w.name: partial(race, w, ["torch"], "cpu")}, tmp_path) == 1
-    assert f"`{w.name}` failed: ValueError: wrong result" in pages.rewritten(pages.PAGES[0], tmp_path)
+    assert f"`{w.name}` failed: ValueError: wrong result" in pages.rewritten(pages.PAGES[1], tmp_path)
 
 
 def test_a_partial_run_keeps_only_the_figures_of_this_machine(tmp_path):
@@ -58,7 +72,7 @@ def test_a_partial_run_keeps_only_the_figures_of_this_machine(tmp_path):
 
 
 def test_recorded_peers_are_marked_and_count_only_on_their_own_gpu():
-    assert list(RECORDED.cases) == [w.name for w in workloads.GPU]
+    assert set(RECORDED.cases) == {w.name for w in (*workloads.GPU, *eight_bit.WORKLOADS, *patterns.PATTERNS)}
     seconds = RECORDED.cases["dense/d128-s16k"]["forward"]["flash3"]
     cases = {"dense/d128-s16k": timed("forward", 1e12, regard=2 * seconds, cudnn=3 * seconds)}
     same, other = (
