@@ -66,7 +66,7 @@ class BackwardBlock : public Block<Arch, config> {
 
     const gpu::TermGradients& sums = this->params().terms;
     const bool adds_terms = config.can_add_terms() && this->slice() == 0;
-    if constexpr (config.can_add_terms()) {
+    if constexpr (config.can_add_terms() && config.has_options()) {
       if (adds_terms && sums.relative.wanted()) {
         dx.for_each([&](float& x, int r, int c) { x *= qk(r, c); });
         scorer.add_to_relative_bias(dx, sums);

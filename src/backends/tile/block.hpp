@@ -31,7 +31,7 @@ class Block : public Strip<Arch, config> {
 
   REGARD_DEVICE int32_t slice() const { return slice_; }
   REGARD_DEVICE static int block_row(int r) { return config.first_row(Arch::wave()) + Scores::row(r); }
-  REGARD_DEVICE bool drops() const { return config.general() && params_.problem.dropout.active; }
+  REGARD_DEVICE bool drops() const { return config.has_options() && params_.problem.dropout.active; }
 
   // A buffer may be fetched into once a barrier has followed its last use.
   REGARD_DEVICE void fetch_own_qk() const {
@@ -122,7 +122,7 @@ class Block : public Strip<Arch, config> {
   template <int Rows, int Columns>
   REGARD_DEVICE static auto start_fetch(Staged<T, Rows, Columns> to, const Region& from) {
     FetchOf<Rows, Columns> fetch;
-    fetch.start(to, from, !config.general() || from.tensor.chunked, [&](int down, bool chunked) {
+    fetch.start(to, from, !config.has_options() || from.tensor.chunked, [&](int down, bool chunked) {
       return from.at<const T>(Lanes::row(), Lanes::column(), chunked) + down * from.tensor.view.row_stride;
     });
     return fetch;
@@ -133,7 +133,7 @@ class Block : public Strip<Arch, config> {
                                                    Step step, int32_t first_column) const {
     if (!step.exists) return {};
     const Region from = this->other_region(tensor, step, first_column);
-    if constexpr (config.general() && config.job == Job::out) {
+    if constexpr (config.has_options() && config.job == Job::out) {
       const Paging& paging = params_.problem.paging;
       if (tensor.view.dtype == DType::e4m3) {
         widen_e4m3<Arch, config.waves>(to, from, paging);

@@ -52,8 +52,11 @@ struct Config {
   int waves, resident_blocks;
   // With more than one wave across a tile, see wide_backward.hpp. Only that has two stages of the other side.
   int waves_across = 1, stages = 1;
+  // A compiled kernel for a call that would be plain, but for its function and a block-sparse mask.
+  bool bare = false;
 
   REGARD_INLINE constexpr bool general() const { return family >= Family::general; }
+  REGARD_INLINE constexpr bool has_options() const { return general() && !bare; }
   REGARD_INLINE constexpr bool has_function() const { return family >= Family::interpreted; }
   REGARD_INLINE constexpr bool pieced() const { return piece != 0; }
   REGARD_INLINE constexpr bool does(Job part) const {

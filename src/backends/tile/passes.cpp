@@ -92,8 +92,9 @@ class Launches {
     const arch::Grid grid{blocks, instance.config.waves, instance.shared_bytes};
     if (selection_.function_source.empty() || &instance == &write_dq)
       return launcher_.launch(instance.name, grid, params_);
-    launcher_.launch(arch::KernelSource{selection_.function_source + source_of(instance.config)}, grid,
-                     params_);
+    launcher_.launch(
+        arch::KernelSource{selection_.function_source + source_of(instance.config, selection_.bare)}, grid,
+        params_);
   }
 
   void list_operands(const Config& config) {

@@ -20,16 +20,18 @@ class Scorer {
   // A plain kernel's scores are left unscaled. Under a soft cap, it calls on_cap(tanh, r, c).
   template <class OnCap>
   REGARD_DEVICE void score(Scores& scores, OnCap on_cap) const {
-    if constexpr (config.general()) {
-      if constexpr (config.has_function())
-        Function{strip_.params(), places(), scores}.template run<config.family>();
+    if constexpr (config.has_function())
+      Function{strip_.params(), places(), scores}.template run<config.family>();
+    if constexpr (config.has_options()) {
       apply_score_terms<gpu::Math<Arch>>(problem_, Terms<OnCap>{*this, scores, on_cap});
-      if (step_.masked) hide_by_block_mask(scores);
       if (step_.masked && strip_.has_scattered_segments()) hide_other_segments(scores);
       if (step_.masked && problem_.mask.given()) {
         for_each_in<uint8_t>(problem_.mask, scores,
                              [](float& x, uint8_t shown) { x = shown != 0 ? x : -infinity; });
       }
+    }
+    if constexpr (config.general()) {
+      if (step_.masked) hide_by_block_mask(scores);
     }
     if (strip_.is_whole(step_)) return;
     hide_outside_intervals(scores);

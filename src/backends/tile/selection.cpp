@@ -79,9 +79,10 @@ Features features_of(Family family) {
   return family == Family::general ? general : general | Features{score_function};
 }
 
-std::string source_of(const Config& config) {
-  const int sizes[] = {config.dim,     config.dim_v, config.piece,          config.rows,
-                       config.columns, config.waves, config.resident_blocks};
+std::string source_of(const Config& config, bool bare) {
+  const int sizes[] = {config.dim,     config.dim_v, config.piece,           config.rows,
+                       config.columns, config.waves, config.resident_blocks, config.waves_across,
+                       config.stages,  bare ? 1 : 0};
   return sentence(
       "#include \"backends/tile/kernels/define.hpp\"\n"
       "namespace regard::tile {\n"
@@ -95,6 +96,11 @@ std::string source_of(const Config& config) {
 
 bool is_plain(const Call& call) {
   return features_of(Family::plain).includes(call.features) && has_plain_tensors(call);
+}
+
+bool is_bare(const Call& call) {
+  const Features bare = features_of(Family::plain) | Features{Feature::score_function, Feature::blocks};
+  return bare.includes(call.features) && has_plain_tensors(call);
 }
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,

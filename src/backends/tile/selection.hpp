@@ -18,6 +18,7 @@ struct Selection {
   bool shares_dq = false;  // `keys` adds to dq too, in place of `queries`
   // Where this is not empty, each kernel is compiled with it on first use, in its instance's shape.
   std::string function_source;
+  bool bare = false;
 
   std::string description() const;
 };
@@ -31,8 +32,11 @@ Features features_of(Family family);
 // Whether `Family::plain` is enough for it.
 bool is_plain(const Call& call);
 
+// See `Config::bare`.
+bool is_bare(const Call& call);
+
 // Defines the kernel of that shape in `Family::compiled`, after the function's source.
-std::string source_of(const Config& config);
+std::string source_of(const Config& config, bool bare);
 
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes);

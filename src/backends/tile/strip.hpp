@@ -46,7 +46,7 @@ struct Step {
 template <class Arch, Config config>
 class Strip {
  public:
-  static constexpr bool takes_drafts = config.general() && config.job == Job::out;
+  static constexpr bool takes_drafts = config.has_options() && config.job == Job::out;
 
   REGARD_DEVICE Strip(const Params& params, const Assignment& assignment)
       : params_(params),

@@ -52,6 +52,7 @@ class TileBackend final : public Backend {
     if (function.given() && !compiles) family = Family::interpreted;
     Selection selection = select_kernels(call, instances_, family, shared_bytes);
     if (compiles) selection.function_source = gpu::source_of(function);
+    selection.bare = compiles && is_bare(call);
     return selection;
   }
 

@@ -15,8 +15,7 @@ class WideBackward {
   REGARD_DEVICE WideBackward(const Params& params, int64_t block)
       : block_(params, assignment_of<config>(params, block)) {}
 
-  // With two stages, the two halves of the waves take their work in different orders. So one multiplies while
-  // the other computes addresses or adds to dq.
+  // With two stages, half of the waves fetch late, so that some multiply while others compute addresses.
   REGARD_DEVICE void run() {
     if (block_.empty()) return;
     block_.fetch_own_vo();
@@ -34,13 +33,12 @@ class WideBackward {
       if (two_stages && !sums_dk()) fetch_queries(next, stage ^ 1);
       Arch::barrier();
       if (next.exists) block_.fetch_terms(next);
-      if (two_stages && sums_dk()) DqShare<Arch, config>::add(block_, step);
       add_to_square(stage);
       if (!two_stages) {
         Arch::barrier();
         fetch_queries(next, 0);
       }
-      if (!two_stages || !sums_dk()) DqShare<Arch, config>::add(block_, step);
+      DqShare<Arch, config>::add(block_, step);
       step = next;
     }
     block_.arrive();

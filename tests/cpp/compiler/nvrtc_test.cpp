@@ -17,19 +17,19 @@ std::string function_source(const char* text) {
   return gpu::source_of({nodes.data(), static_cast<int32_t>(nodes.size())});
 }
 
-void expect_cubin(const char* function, tile::Job job, int architecture) {
+void expect_cubin(const char* function, tile::Job job, bool bare, int architecture) {
   ASSERT_TRUE(can_compile(architecture));
   const tile::Config config{DType::bfloat16, job, tile::Family::general, 64, 64, 0, 64, 32, 4, 3};
   const std::string same_layout =
       sentence("static_assert(sizeof(regard::tile::Params) == ", sizeof(tile::Params), ");");
   const std::string cubin =
-      compile(function_source(function) + source_of(config) + same_layout, architecture);
+      compile(function_source(function) + source_of(config, bare) + same_layout, architecture);
   EXPECT_TRUE(cubin.starts_with("\177ELF"));
   EXPECT_NE(cubin.find("tile_compiled"), std::string::npos);
 }
 
 TEST(Nvrtc, CompilesAShortFunctionIntoForward) {
-  expect_cubin("score; key; load_float 1; multiply 0 2", tile::Job::out, 80);
+  expect_cubin("score; key; load_float 1; multiply 0 2", tile::Job::out, false, 80);
 }
 
 TEST(Nvrtc, CompilesEveryOperationAndExtremeConstantIntoBackward) {
@@ -40,7 +40,7 @@ TEST(Nvrtc, CompilesEveryOperationAndExtremeConstantIntoBackward) {
       "22;"
       "log 23; sqrt 24; tanh 25; sin 26; cos 27; erf 28; floor 29; detach 30; remainder 29 31;"
       "floor_divide 32 0; to_integer 33; less 34 3; less_equal 32 0; equal 35 36; select 37 32 6",
-      tile::Job::dq, 90);
+      tile::Job::dq, true, 90);
 }
 
 TEST(Nvrtc, GetsTheSameSourceHoweverAFunctionIsSpelled) {
