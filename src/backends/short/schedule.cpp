@@ -75,7 +75,8 @@ class Planner {
 
   // In steps.
   double duration(const Schedule& schedule, int64_t slots) const {
-    const double start = job_.backward && schedule.tile_parts.value() > 1 ? 4 : 1;
+    // A block's start and end cost more where it has parts of dk and dv to write.
+    const double start = !job_.backward ? 0.5 : schedule.tile_parts.value() > 1 ? 4 : 1;
     const double steps = 1.0 * ceil_div(problem_.batch, schedule.batch_parts) *
                          ceil_div(schedule.part_tiles, schedule.step_tiles);
     return static_cast<double>(ceil_div(schedule.blocks(), slots)) * (start + steps);

@@ -47,12 +47,31 @@ std::optional<Refusal> check_bias_gradient(const Call& call) {
                 bias.columns, "]");
 }
 
+// With more, hopper was as fast on an H200. The rows of limits go by the padded head dim.
+int32_t most_keys_that_pay(const Call& call) {
+  constexpr int32_t in_forward[] = {256, 160, 96, 96};
+  constexpr int32_t in_backward[] = {256, 208, 112, 112};
+  constexpr int32_t in_backward_with_table[] = {144, 96, 64, 64};
+  constexpr int32_t with_table_of_each_sequence[] = {112, 112, 64, 64};
+  constexpr int32_t many_queries = 256;
+  constexpr int32_t in_backward_of_many_queries = 64;
+
+  const Problem& problem = call.problem;
+  const int dim = padded_dim(problem) / dim_unit - 1;
+  if (!has_table(problem)) {
+    if (!is_backward(call)) return in_forward[dim];
+    return problem.queries.capacity > many_queries ? in_backward_of_many_queries : in_backward[dim];
+  }
+  const int32_t most = is_backward(call) ? in_backward_with_table[dim] : in_forward[dim];
+  // A batch of one shares any table, and a deterministic forward must choose as it would in a larger batch.
+  const bool shared = table_is_shared(problem) && (is_backward(call) || !problem.deterministic);
+  return shared ? most : lesser(most, with_table_of_each_sequence[dim]);
+}
+
 // Refuses what the next back end does better.
 std::optional<Refusal> check_worth(const Call& call) {
   const Problem& problem = call.problem;
-  // With more, the products take longer than the memory does, and others are better at those.
-  const int32_t most = padded_dim(problem) <= 64 ? 160 : 96;
-  if (problem.keys.capacity > most)
+  if (const int32_t most = most_keys_that_pay(call); problem.keys.capacity > most)
     return refuse("size", "unless it is named it takes up to ", most, " keys here, not ",
                   problem.keys.capacity);
   if (is_backward(call)) return {};

@@ -92,6 +92,9 @@ TEST(Short, LeavesToOthersWhatTheyDoBetterUnlessItIsNamed) {
     EXPECT_EQ(refusal_of(spec, Pass::forward), "size");
     EXPECT_EQ(refusal_of(spec, Pass::forward, {"short"}), "");
   }
+  const Case prompt{.batch = 16, .sq = 4096, .skv = 77};
+  EXPECT_EQ(refusal_of(prompt, Pass::forward), "");
+  EXPECT_EQ(refusal_of(prompt, Pass::backward), "size");
   const Case frames{.batch = 4096, .sq = 16, .skv = 16};
   EXPECT_EQ(refusal_of(frames, Pass::forward), "");
   EXPECT_EQ(refusal_of(frames, Pass::backward), "");
