@@ -81,11 +81,8 @@ bool sums_key_bias(const Call& call, const Tiling* of_keys) {
 bool can_fuse(const Call& call) {
   const Gradients& wanted = call.gradients;
   const Tiling* fused = find_tiling(call, Job::dqdkdv);
-  const Problem& problem = call.problem;
-  const bool keeps_order = !problem.mask.given() && !problem.blocks.given() && !problem.segmented();
-  return (!problem.deterministic || keeps_order) && wanted.dq.given() &&
-         (wanted.dk.given() || wanted.dv.given()) && fused != nullptr &&
-         (!wanted.dbias.given() || sums_key_bias(call, fused));
+  return !call.problem.deterministic && wanted.dq.given() && (wanted.dk.given() || wanted.dv.given()) &&
+         fused != nullptr && (!wanted.dbias.given() || sums_key_bias(call, fused));
 }
 
 // From where zeroing and rounding the sum costs less than the work that it saves, as measured on an H100.
@@ -104,7 +101,7 @@ int64_t least_keys_to_fuse(const Call& call) {
 // Few queries would leave most of the sum's tiles as padding.
 bool fusing_pays(const Call& call) {
   const Problem& problem = call.problem;
-  return !problem.deterministic && keys_seen(problem) >= least_keys_to_fuse(call) &&
+  return keys_seen(problem) >= least_keys_to_fuse(call) &&
          typical_length(problem.queries, problem.batch) >= 256;
 }
 
@@ -132,9 +129,9 @@ std::optional<Refusal> check_variant(const Call& call) {
   }
   if (call.operation == Operation::forward || !call.variant.starts_with(fused_variant) || can_fuse(call))
     return {};
-  return refuse("variant",
-                "the fused backward needs dq with dk or dv, head dims up to 128, no dbias, and for "
-                "determinism no mask or segments");
+  return refuse(
+      "variant",
+      "the fused backward needs dq with dk or dv, head dims up to 128, no dbias and no determinism");
 }
 
 std::optional<Choice> choose_kernels(const Call& call, int32_t multiprocessors) {

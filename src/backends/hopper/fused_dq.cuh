@@ -68,44 +68,14 @@ class FusedDq {
   Consumer consumer_;
 };
 
-// Makes key tiles add to each tile of sums in their order. Only for visibility by a band, where the key tiles
-// that meet a tile of queries are neighbours.
-template <Tiling T>
-class Turns {
- public:
-  REGARD_SM90 void await(const Step& step, const int32_t* turn) const {
-    const bool follows_another = step.own.begin > 0 && step.band.end > 1;
-    while (follows_another && load_acquiring(turn) != step.own.begin / T.rows()) {
-    }
-  }
-
-  // After a step's additions have started. Waiting for those would hold up the next step's, so a turn is
-  // passed on a step late.
-  REGARD_SM90 void pass_on(const Step& step, int32_t* turn, bool last) {
-    const int32_t next = step.own.begin / T.rows() + 1;
-    wait_for_bulk_writes<T.groups>();
-    if (held_ != nullptr && elected()) store_releasing(held_, next);
-    held_ = last ? nullptr : turn;
-    if (!last) return;
-    wait_for_bulk_writes<0>();
-    if (elected()) store_releasing(turn, next);
-  }
-
- private:
-  int32_t* held_ = nullptr;
-};
-
 // The warp that adds the pieces to the sums.
 template <Tiling T>
 REGARD_SM90 void add_dq_pieces(const Params& params, Shared<T>& shared) {
   constexpr int bytes = group_warps * sizeof(DqPiece<T>);
-  Turns<T> turns;
-  shared.follow_steps([&](uint32_t n, StepFlags flags) {
+  shared.follow_steps([&](uint32_t n, StepFlags) {
     const Step& step = shared.steps[n];
     const int64_t tile = params.dq_sums.tile(step.batch, step.head, step.other.row, T.columns);
     const bool real = step.other.count > 0;
-    const bool ordered = params.schedule.ordered && real;
-    if (ordered) turns.await(step, params.dq_sums.turns + tile);
 #pragma unroll 1
     for (int group = 0; group < T.groups; ++group) {
       shared.dq_ring.wait(n * T.groups + group);
@@ -116,7 +86,6 @@ REGARD_SM90 void add_dq_pieces(const Params& params, Shared<T>& shared) {
       wait_for_bulk_sources();
       shared.dq_ring.release(n * T.groups + group);
     }
-    if (ordered) turns.pass_on(step, params.dq_sums.turns + tile, flags.last());
   });
 }
 

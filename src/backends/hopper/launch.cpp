@@ -79,7 +79,6 @@ void KernelLaunch::schedule(int32_t parts) {
   const Problem& problem = params_.problem;
   Schedule& schedule = params_.schedule;
   const int32_t packed = packed_heads(problem, params_.outputs.out, tiling_);
-  schedule.ordered = tiling_.fused() && problem.deterministic;
   schedule.packed_heads = Divisor(packed);
   schedule.group_tokens = block_tokens / packed;
   schedule.head_sets_per_kv_head = Divisor(tiling_.owns_queries() ? problem.group / packed : parts);
@@ -138,8 +137,6 @@ int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.launcher.lim
 SectionLimits KernelLaunch::section_limits() const {
   const Problem& problem = params_.problem;
   const int32_t least_head_sets = tiling_.owns_queries() ? params_.schedule.head_sets_per_kv_head.value() : 1;
-  // A key tile must start a little after the one before it, so several heads take turns.
-  if (params_.schedule.ordered) return {.least_head_sets = 4};
   // Even work needs no sorting, and shares the most when a head's tiles all run at once.
   if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_head_sets = least_head_sets};
   const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
@@ -201,7 +198,6 @@ void KernelLaunch::map_results() {
 
 // Even work is dealt by the counter too, since another kernel, such as NCCL's, may hold some multiprocessors.
 bool KernelLaunch::needs_counter() const {
-  if (params_.schedule.ordered) return true;
   return params_.schedule.items > blocks_ && !(listed_ && tiling_.job == Job::forward);
 }
 

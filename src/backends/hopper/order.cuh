@@ -19,7 +19,6 @@ class ItemOrder {
       : problem_(params.problem), schedule_(params.schedule) {}
 
   REGARD_SM90 int32_t first_id() {
-    if (ordered()) return uniform(claim_id(0));
     const auto block = static_cast<int32_t>(blockIdx.x);
     if (!queued() || block < queue().blocks) return block;
     const int32_t skipped = queue().blocks;
@@ -31,7 +30,7 @@ class ItemOrder {
   // Lane 0 gets it.
   REGARD_SM90 int32_t claim_id(int32_t last) const {
     if (queued()) return lane() == 0 ? atomicAdd(&queue().next_item, 1) : 0;
-    const auto blocks = ordered() ? 0 : static_cast<int32_t>(gridDim.x);
+    const auto blocks = static_cast<int32_t>(gridDim.x);
     if (schedule_.counter == nullptr) return last + blocks;
     return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(schedule_.counter, 1)) : 0;
   }
@@ -61,8 +60,6 @@ class ItemOrder {
 
  private:
   static constexpr uint32_t changed = 2;
-
-  REGARD_SM90 bool ordered() const { return T.fused() && schedule_.ordered; }
 
   // Backward may run a list several times, so it takes both queues as one, by a counter of its own.
   REGARD_SM90 bool queued() const { return T.job == Job::forward && schedule_.list.sequences != nullptr; }

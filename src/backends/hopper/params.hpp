@@ -45,9 +45,6 @@ struct DqSums {
   int64_t tiles_per_head = 0;   // over the whole batch
   int32_t tiles_per_entry = 0;  // 0 when packed
 
-  // Where key tiles must add in their order: for each tile of sums, the number of the key tile that is next.
-  int32_t* turns = nullptr;
-
   // A packed sequence may start anywhere in a tile, so each gets one to spare.
   REGARD_INLINE int64_t tile(int32_t batch, int32_t head, int32_t row, int32_t tile_rows) const {
     return head * tiles_per_head + int64_t{batch} * greater(tiles_per_entry, 1) + row / tile_rows;

@@ -27,7 +27,6 @@ DqSums take_dq_sums(const Problem& problem, const Tiling& tiling, Workspace& wor
       problem.queries.packed() ? int64_t{tiles} + problem.batch : int64_t{tiles} * problem.batch;
   sums.data =
       workspace.take<float>(sums.tiles_per_head * problem.heads * tiling.rows() * tiling.dq_piece_columns());
-  if (problem.deterministic) sums.turns = workspace.take<int32_t>(sums.tiles_per_head * problem.heads);
   return sums;
 }
 

@@ -28,9 +28,7 @@ struct SectionLimits {
 
 struct Schedule {
   uint32_t* counter = nullptr;  // of items claimed. Without it, blocks step by the grid's size.
-  // An item may wait for earlier ones. So none is kept for a block that may not be running yet.
-  bool ordered = false;
-  int32_t head_sets = 0;  // in a batch entry
+  int32_t head_sets = 0;        // in a batch entry
   Divisor head_sets_per_kv_head;
   Divisor heads_per_set;  // that take turns, where keys are owned
   // In forward they share the tile instead. A warpgroup's rows are then each token's heads, token by token.

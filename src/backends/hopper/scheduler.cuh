@@ -202,7 +202,7 @@ class Scheduler {
   // and wraps round, by a clock that all blocks roughly share: their count of steps. That varies from run to
   // run.
   REGARD_SM90 int32_t skipped_tiles(Interval tiles) const {
-    if (!T.fused() || params_.schedule.ordered || tiles.empty()) return 0;
+    if (!T.fused() || tiles.empty()) return 0;
     const uint32_t clock = static_cast<int32_t>(steps_ & INT32_MAX) / params_.schedule.heads_per_set;
     return static_cast<int32_t>((clock + tiles.end) % lesser(params_.schedule.period, tiles.size()));
   }

@@ -116,10 +116,4 @@ REGARD_SM90 void start_bulk_add(float* destination, const void* source, int byte
 // Returns once this lane's stores and additions have read their source.
 REGARD_SM90 void wait_for_bulk_sources() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
-// And once all but its latest few have written their results.
-template <int Latest>
-REGARD_SM90 void wait_for_bulk_writes() {
-  asm volatile("cp.async.bulk.wait_group %0;" ::"n"(Latest) : "memory");
-}
-
 }  // namespace regard::sm90

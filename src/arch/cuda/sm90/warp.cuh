@@ -78,17 +78,6 @@ REGARD_SM90 void add_atomically(double* sum, double x) {
   asm volatile("red.global.add.f64 [%0], %1;" ::"l"(sum), "d"(x));
 }
 
-// A flag in global memory, by which one block tells another that its writes are done.
-REGARD_SM90 void store_releasing(int32_t* flag, int32_t value) {
-  asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
-}
-
-REGARD_SM90 int32_t load_acquiring(const int32_t* flag) {
-  int32_t value = 0;
-  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(flag) : "memory");
-  return value;
-}
-
 REGARD_SM90 float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
