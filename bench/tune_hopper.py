@@ -52,7 +52,10 @@ def options_for(purpose: Purpose, tokens: int) -> list[dict[str, Any]]:
     if purpose.family == "plain":
         return [{}]
     aligned_bias = random(tokens, tokens + -tokens % 8)[:, :tokens]
-    return [{"bias": aligned_bias}, {"dropout_p": 0.1}, {"softcap": 30.0}]
+    if purpose.family == "lean":
+        return [{"bias": aligned_bias}]
+    # A lean kernel would take either but for the cap beside it.
+    return [{"bias": aligned_bias, "softcap": 30.0}, {"dropout_p": 0.1, "softcap": 100.0}]
 
 
 def steps_for(purpose: Purpose, count: int, tokens: int, options: dict[str, Any]) -> list[Step]:

@@ -54,8 +54,10 @@ double forward_time(const Problem& problem, const View& out, const Tiling& tilin
   if (tiles == 0) return 0;
   // A warpgroup that has no rows saves about half its share of the time.
   const double rows = (tiling.rows() + 64.0 * groups / tiles) / 2;
-  const int64_t keys = lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right + 1);
-  const auto steps = static_cast<double>(ceil_div<int64_t>(keys, tiling.columns));
+  // A window may begin anywhere in a tile of keys.
+  const auto window = static_cast<double>(problem.band.left + problem.band.right + tiling.rows() / packed);
+  const double steps =
+      lesser<double>(ceil_div(problem.keys.max_length, tiling.columns), (window - 1) / tiling.columns + 1);
   return busiest(problem, 1.0 * tiles * problem.batch * problem.heads / packed, multiprocessors) * rows *
          steps * tiling.columns;
 }

@@ -8,11 +8,10 @@
 #include "backends/hopper/cursor.cuh"
 #include "backends/hopper/dropout.cuh"
 #include "backends/hopper/hiding.cuh"
-#include "backends/hopper/row_results.cuh"
+#include "backends/hopper/item_results.cuh"
 #include "backends/hopper/score_function.cuh"
 #include "backends/hopper/scores.cuh"
 #include "backends/hopper/softmax.cuh"
-#include "semantics/softmax.hpp"
 
 namespace regard::hopper {
 
@@ -180,64 +179,33 @@ class Forward {
     return descale_of(descale, step.batch, step.kv_head);
   }
 
+  // No product runs beside this, and each branch that it takes is a wait for instructions.
   REGARD_SM90 void finish(const Step& step) {
     const Problem& problem = params_.problem;
-    const float common = (T.plain() ? 1 : problem.dropout.keep_scale) * descale_in(problem.v_descale, step);
+    const ItemResults<T> results(params_, step, consumer_);
+    const float common = T.plain() ? 1 : problem.dropout.keep_scale;
     float scale[2] = {common, common};
-    if (wants_max()) unrolled<2>([&](int half) { scale[half] *= softmax_.settle(half, unit()); });
-    if (step.buffer >= 0) [[unlikely]] {
-      return store_part(step, scale);
+    if (wants_max() || problem.v_descale.given()) [[unlikely]] {
+      unrolled<2>([&](int half) {
+        scale[half] *=
+            descale_in(problem.v_descale, step) * (wants_max() ? softmax_.settle(half, unit()) : 1);
+      });
     }
-    float sinks[2] = {-infinity, -infinity};
-    if (problem.sinks.given())
-      unrolled<2>([&](int half) { sinks[half] = sink_of(step, own_row<T>(params_, consumer_, half)); });
+    const RowStats keys[2] = {softmax_.total(0), softmax_.total(1)};
+    if (results.partial()) [[unlikely]] {
+      if constexpr (T.stages_results()) shared_.own_ring.release(own_);
+      return results.store_part(out_, scale, keys);
+    }
     FinishedRow<float> rows[2];
-    unrolled<2>([&](int half) {
-      rows[half] = finish_row<FastMath>(softmax_.total(half), sinks[half]);
-      scale[half] *= rows[half].factor;
-    });
+    results.finish(keys, rows);
+    unrolled<2>([&](int half) { scale[half] *= rows[half].factor; });
     if constexpr (T.stages_results()) {
       shared_.own_qk[own_].template write<Element>(consumer_.warp * warp_rows, out_, scale);
       shared_.own_ring.release(own_);
     } else {
-      const View& out = params_.outputs.out;
-      store_rows<T>(params_, out_, scale, params_.problem.dim_v, step, consumer_,
-                    [&](OwnRow row) { return out.at<Element>(offset_in(out, step, row)); });
+      results.template store_out<Element>(out_, scale);
     }
-    // Of a row's four lanes, two take one row each.
-    const int half = lane() % 2;
-    const OwnRow row = own_row<T>(params_, consumer_, half);
-    if (lane() % 4 < 2 && row.token < step.own.count)
-      store_row_results(params_.outputs, half == 0 ? rows[0] : rows[1], step.batch, step.head + row.head,
-                        step.own.row + row.token);
-  }
-
-  REGARD_SM90 void store_part(const Step& step, const float (&scale)[2]) {
-    if constexpr (T.stages_results()) shared_.own_ring.release(own_);
-    const gpu::Parts& parts = params_.parts;
-    const auto index_of = [&](OwnRow row) {
-      return parts.index(step.buffer + row.token, 0, step.head + row.head);
-    };
-    const int dim = params_.problem.dim_v;
-    store_rows<T>(params_, out_, scale, dim, step, consumer_,
-                  [&](OwnRow row) { return parts.outs + index_of(row) * dim; });
-    unrolled<2>([&](int half) {
-      const RowStats stats = softmax_.total(half);
-      const OwnRow row = own_row<T>(params_, consumer_, half);
-      if (lane() % 4 == 0 && row.token < step.own.count) parts.stats[index_of(row)] = stats;
-    });
-  }
-
-  REGARD_SM90 static int64_t offset_in(const View& result, const Step& step, OwnRow row) {
-    return result.offset(step.batch, step.head + row.head, step.own.row + row.token);
-  }
-
-  REGARD_SM90 float sink_of(const Step& step, OwnRow row) const {
-    const Problem& problem = params_.problem;
-    const bool padding =
-        problem.segmented() &&
-        own_token<T>(params_, step.batch, step.own.begin + row.token).segment == SegmentToken::padding;
-    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step.batch, step.head + row.head));
+    results.store_stats(rows);
   }
 
   const Params& params_;

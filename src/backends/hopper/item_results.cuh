@@ -1,6 +1,7 @@
 // What forward writes about a warp's rows at the end of an item.
 #pragma once
 
+#include "backends/gpu/elements.hpp"
 #include "backends/hopper/math.cuh"
 #include "backends/hopper/row_results.cuh"
 #include "backends/hopper/step.cuh"
@@ -18,10 +19,16 @@ class ItemResults {
 
   // Joins the sinks to what the keys gave.
   REGARD_SM90 void finish(const RowStats (&keys)[2], FinishedRow<float> (&rows)[2]) const {
-    float sinks[2] = {-infinity, -infinity};
-    if (params_.problem.sinks.given())
-      unrolled<2>([&](int half) { sinks[half] = sink_of(own_row<T>(params_, consumer_, half)); });
-    unrolled<2>([&](int half) { rows[half] = finish_row<FastMath>(keys[half], sinks[half]); });
+    if (params_.problem.sinks.given() || any_lane(keys[0].sum == 0 || keys[1].sum == 0)) [[unlikely]] {
+      const float sinks[2] = {sink_of(0), sink_of(1)};
+      unrolled<2>([&](int half) { rows[half] = finish_row<FastMath>(keys[half], sinks[half]); });
+      return;
+    }
+    // The same, with no branch.
+    unrolled<2>([&](int half) {
+      __builtin_assume(keys[half].sum != 0);
+      rows[half] = finish_row<FastMath>(keys[half], -infinity);
+    });
   }
 
   template <class Element, int Dim>
@@ -58,12 +65,16 @@ class ItemResults {
   }
 
  private:
-  REGARD_SM90 float sink_of(OwnRow row) const {
+  REGARD_SM90 float sink_of(int half) const {
     const Problem& problem = params_.problem;
+    if (!problem.sinks.given()) return -infinity;
+    const OwnRow row = own_row<T>(params_, consumer_, half);
     const bool padding =
         problem.segmented() &&
         own_token<T>(params_, step_.batch, step_.own.begin + row.token).segment == SegmentToken::padding;
-    return padding ? -infinity : problem.sinks.load(problem.sinks.offset(step_.batch, step_.head + row.head));
+    return padding
+               ? -infinity
+               : gpu::load_float<cuda::Arch>(problem.sinks, problem.sinks.offset(0, step_.head + row.head));
   }
 
   const Params& params_;

@@ -6,11 +6,41 @@
 
 namespace regard::hopper {
 
+// Eight lanes get the sums of each 8 diagonals. They are dealt to all 32 before any is added, since an
+// addition takes several branches.
+template <Tiling T, class Value>
+REGARD_SM90 void add_diagonals(const Params& params, const Step& step, Consumer consumer, Value value) {
+  constexpr int before = 2;  // eights of diagonals that start left of the tile
+  float sums[ceil_div(T.columns / 8 + before + 1, 4) * 4] = {};
+  const int me = cuda::Arch::lane();
+  const auto first_of = [](int lane) { return lane % 4 * 2 - lane / 4; };
+  gpu::sum_diagonals<cuda::Arch, T.columns>(
+      value, [&](int diagonal, float sum) { sums[(diagonal - first_of(me)) / 8 + before] = sum; });
+
+  const gpu::TermGradients& to = params.term_gradients;
+  const int ahead = first_of(me % 8) + (me / 8 - before) * 8 - consumer.first_row();
+  const int64_t first =
+      to.places.offset(step.batch, step.head, relative_place<T>(params.problem, step, ahead));
+  unrolled<sizeof(sums) / sizeof(float) / 4>([&](int round) {
+    float mine = 0;
+    unrolled<4>([&](int n) {
+      const float sum = __shfl_sync(all_lanes, sums[4 * round + n], me % 8);
+      if (me / 8 == n) mine = sum;
+    });
+    // Where a hidden key's value is not finite, a tile may have NaN beyond the sequence.
+    const int64_t element = first - round * warp_size * to.places.row_stride;
+    if (static_cast<uint64_t>(element) < static_cast<uint64_t>(to.relative.count))
+      to.relative.add<cuda::Arch>(element, mine, static_cast<int32_t>(blockIdx.x));
+  });
+}
+
 template <class Element, Tiling T>
 REGARD_SM90 void add_line_gradients(const Params& params, const Step& step, Consumer consumer,
                                     ExtrasOf<T> extras, const PackedFragment<Element, T.columns>& ds) {
   // The lane's nth value of one of its rows.
-  const auto value = [&](int half, int n) { return unpack<Element>(ds.pair[n / 2 * 2 + half], n % 2); };
+  const auto value = [&](int half, int n) {
+    return unpack<Element>(high_half_here(ds.pair[n / 2 * 2 + half], n % 2), 1);
+  };
   if (extras.has(Extras::key_bias_gradient)) {
     unrolled<2>([&](int half) {
       float sum = 0;
@@ -23,10 +53,7 @@ REGARD_SM90 void add_line_gradients(const Params& params, const Step& step, Cons
     });
   }
   if (extras.has(Extras::relative_bias_gradient)) {
-    gpu::add_relative_gradients<cuda::Arch, Role::key, T.columns>(
-        params.term_gradients, step.batch, step.head,
-        relative_place<T>(params.problem, step, -consumer.first_row()), static_cast<int32_t>(blockIdx.x),
-        value);
+    add_diagonals<T>(params, step, consumer, value);
   }
 }
 

@@ -74,7 +74,8 @@ struct Tiling {
     if (general()) return {~(E::bias_lines | E::line_gradients)};
     Extras extras{E::alibi};
     extras.set(E::cap, job == Job::forward);
-    extras.set(E::dropout, job == Job::forward && (groups == 2 || accumulator_registers() < 128));
+    const bool has_room = groups == 2 || (accumulator_registers() < 128 && !has(overlapped));
+    extras.set(E::dropout, job == Job::forward && has_room);
     extras.set(E::mapped_bias | E::mapped_float_bias, bias_stages > 0);
     extras.set(E::bias_lines, bias_buffers() > 0);
     extras.set(E::bias_gradient, job == Job::dq);

@@ -52,6 +52,12 @@ REGARD_SM90 void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 // Makes the compiler have the value in a register just here.
 REGARD_SM90 void pin_value(float& x) { asm volatile("" : "+f"(x)::"memory"); }
 
+// Moves one half of a word to its top, just here. Otherwise all of a tile is unpacked at once, and spills.
+REGARD_SM90 uint32_t high_half_here(uint32_t pair, int which) {
+  asm volatile("prmt.b32 %0, %0, 0, %1;" : "+r"(pair) : "r"(which == 0 ? 0x1010 : 0x3232));
+  return pair;
+}
+
 // Keeps a rare branch from becoming predicated instructions that every pass pays for. The loop never repeats.
 REGARD_SM90 void keep_branch(uint32_t not_all_ones) {
   asm volatile("{.reg .pred p;\nnever: pmevent 0; setp.eq.u32 p, %0, 0xFFFFFFFF; @p bra.uni never;}" ::"r"(

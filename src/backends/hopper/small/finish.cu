@@ -1,4 +1,4 @@
-// PingPong backward's wide sums into gradients.
+// Turns backward's wide sums into gradients.
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {
@@ -95,6 +95,7 @@ struct DbiasJob {
   View dbias;
   Shape shape;
   int64_t tasks;
+  int32_t piece_columns = 0;
 };
 
 template <class Sum>
@@ -118,14 +119,16 @@ __device__ float total(const DbiasJob& job, int64_t batch, int32_t head, int32_t
   return static_cast<float>(sum);
 }
 
-// For any dbias. A warp takes a row.
+// For any dbias. A warp takes a piece of a row.
 __global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
   await_earlier_kernels();
   each_task<warp_size>(job.tasks, [&](int64_t task) {
+    const int32_t first = peel(task, ceil_div(job.shape.columns, job.piece_columns)) * job.piece_columns;
+    const int32_t end = first + lesser(job.shape.columns - first, job.piece_columns);
     const int32_t row = peel(task, job.shape.rows);
     const int32_t head = peel(task, job.shape.heads);
 #pragma unroll 4
-    for (int32_t column = lane(); column < job.shape.columns; column += warp_size) {
+    for (int32_t column = first + lane(); column < end; column += warp_size) {
       float value = 0;
       if (job.sums.mode == BiasGradient::Mode::add) value = total<float>(job, task, head, row, column);
       if (job.sums.mode == BiasGradient::Mode::add_exact) value = total<double>(job, task, head, row, column);
@@ -188,9 +191,13 @@ void finish_dbias(const BiasGradient& sums, const Gradients& gradients, arch::La
   const View& dbias = gradients.dbias;
   const int64_t planes = int64_t{shape.batch} * shape.heads;
   if (sums.mode != BiasGradient::Mode::add || shape.rows == 1 || shape.columns % 8 != 0 ||
-      !is_mappable(as_16_bits(dbias)))
-    return launch_tasks<warp_size, dbias_kernel>(launcher, planes * shape.rows,
-                                                 DbiasJob{sums, dbias, shape, planes * shape.rows});
+      !is_mappable(as_16_bits(dbias))) {
+    // Each element of a single row is itself a sum.
+    const int32_t columns = shape.rows == 1 ? warp_size : 1024;
+    const int64_t tasks = planes * shape.rows * ceil_div(shape.columns, columns);
+    return launch_tasks<warp_size, dbias_kernel>(launcher, tasks,
+                                                 DbiasJob{sums, dbias, shape, tasks, columns});
+  }
 
   const int64_t pieces =
       planes * ceil_div(shape.rows, warp_rows) * ceil_div(shape.columns, dbias_piece_columns);
