@@ -121,12 +121,15 @@ const Nvrtc& nvrtc() {
 }
 
 std::vector<std::string> options_for(int architecture) {
-  return {sentence("--gpu-architecture=sm_", architecture, architecture == 90 ? "a" : ""),
-          "--std=c++20",
-          "--device-as-default-execution-space",
-          "--pre-include=arch/cuda/compiler/prelude.cuh",
-          "-DNDEBUG",
-          sentence("-DREGARD_TENSOR_MAP_ALIGNMENT=", alignof(CUtensorMap))};
+  std::vector<std::string> options{
+      sentence("--gpu-architecture=sm_", architecture, architecture == 90 ? "a" : ""),
+      "--std=c++20",
+      "--device-as-default-execution-space",
+      "--pre-include=arch/cuda/compiler/prelude.cuh",
+      "-DNDEBUG",
+      sentence("-DREGARD_TENSOR_MAP_ALIGNMENT=", alignof(CUtensorMap))};
+  if (nvrtc().version >= 13000) options.emplace_back("--no-cache");  // the driver's would only repeat ours
+  return options;
 }
 
 uint64_t checksum_of_headers() {
