@@ -16,15 +16,20 @@ from bench.measure.patterns import PATTERNS, time_pattern
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import STEPS, serve
-from bench.records import Record, Results
+from bench.records import BOUND_BY_MEMORY, Record, Results
 
 Cases = dict[str, Callable[[], Record]]
+
+
+def live_peers(w: workloads.Workload) -> list[str]:
+    """Those that start at once. Where memory is the limit, the record may not count."""
+    return ["cudnn", "flash2", "efficient"] if w.name.startswith(BOUND_BY_MEMORY) else ["cudnn"]
 
 
 def gpu_cases(peers: Sequence[str]) -> Cases:
     long_causal = partial(memory.causal, 131072, 16, 128, torch.bfloat16, "cuda")
     return {
-        **{w.name: partial(race, w, ["cudnn", *peers], "cuda") for w in workloads.GPU},
+        **{w.name: partial(race, w, [*live_peers(w), *peers], "cuda") for w in workloads.GPU},
         **{w.name: partial(eight_bit.time_in_8_bits, w, "cuda") for w in eight_bit.WORKLOADS},
         **{p.name: partial(time_pattern, p, "cuda") for p in PATTERNS},
         **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},

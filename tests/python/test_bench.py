@@ -71,7 +71,7 @@ def test_a_partial_run_keeps_only_the_figures_of_this_machine(tmp_path):
         assert list(Results.load(tmp_path / "cpu.json").cases) == [*kept, "new/case"]
 
 
-def test_recorded_peers_are_marked_and_count_only_on_their_own_gpu():
+def test_recorded_peers_are_marked_and_count_only_on_a_gpu_like_their_own():
     assert set(RECORDED.cases) == {w.name for w in (*workloads.GPU, *eight_bit.WORKLOADS, *patterns.PATTERNS)}
     seconds = RECORDED.cases["dense/d128-s16k"]["forward"]["flash3"]
     cases = {"dense/d128-s16k": timed("forward", 1e12, regard=2 * seconds, cudnn=3 * seconds)}
@@ -81,6 +81,9 @@ def test_recorded_peers_are_marked_and_count_only_on_their_own_gpu():
     )
     assert same.endswith("FlashAttention-3 (recorded) | 0.50 |")
     assert other.endswith("cuDNN | 1.50 |")
+    h200 = Results("NVIDIA H200")
+    assert h200.compares_with_record("dense/d128-s16k")
+    assert not h200.compares_with_record("decode/b32-8k")
 
 
 def test_a_summary_is_the_geometric_mean_and_the_range():
