@@ -14,12 +14,15 @@ struct Attend {
   static constexpr Tiling tiling{Dim, std::is_same_v<T, Float8>};
   static constexpr int waves = block_waves;
   static constexpr int resident_blocks = tiling.resident_blocks();
-  static constexpr bool is_small = true;
+  static constexpr bool waits_itself = true;
 
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
-    for_each_item<Arch, tiling>(params, block, [&](const WorkItem& item, const Roles& roles) {
+    Items<Arch, tiling> items(params, block);
+    items.start();
+    for (WorkItem item; items.next(item);) {
+      const Roles roles = items.roles(item);
       finish(params, item, roles, attend(params, item, roles));
-    });
+    }
   }
 
  private:
@@ -32,7 +35,8 @@ struct Attend {
   static constexpr int short_tiles = 8;
   static constexpr int step_keys = tiling.step_keys();
   static constexpr int threads = waves * Arch::wave_size;
-  static constexpr int chunk_columns = gpu::Partial<Arch>::columns;
+  using Partial = gpu::Partial<Arch>;
+  static constexpr int chunk_columns = Partial::columns;
 
   // The stages form a ring. Staged queries pass through the one that is filled last.
   REGARD_DEVICE static Rows attend(const Params& params, const WorkItem& item, const Roles& roles) {
@@ -130,7 +134,7 @@ struct Attend {
     }
   }
 
-  REGARD_DEVICE static gpu::Partial<Arch> load_from_panel(int row, int column) {
+  REGARD_DEVICE static Partial load_from_panel(int row, int column) {
     return {Arch::template load_shared<RowStats>(panel_at(row, panel_columns)),
             {Arch::template load_shared<Elements<float>>(panel_at(row, column)),
              Arch::template load_shared<Elements<float>>(panel_at(row, column + Elements<float>::count))}};
@@ -144,7 +148,7 @@ struct Attend {
     if (column >= params.problem.dim_v) return;
     REGARD_NO_UNROLL
     for (int n = Arch::thread() / lanes_per_row; n < roles.rows; n += threads / lanes_per_row) {
-      gpu::Partial<Arch> partial = load_from_panel(n, in_panel);
+      Partial partial = load_from_panel(n, in_panel);
       REGARD_NO_UNROLL
       for (int team = 1; team < roles.key_teams; ++team)
         partial.join(load_from_panel(team * roles.padded_rows() + n, in_panel));

@@ -21,9 +21,8 @@ Splitting splitting_of(const Call& call) {
 // Under a short window every request is a few tiles of keys for each tile of rows, whatever its length.
 // Several small blocks on a multiprocessor then hide each other's waits.
 bool is_short_window(const Problem& problem) {
-  constexpr int64_t widest = 256;
   return problem.queries.ragged() && problem.may_have_cache() && !problem.deterministic &&
-         problem.band.left + problem.band.right <= widest;
+         has_short_window(problem);
 }
 
 // More queries come here only where an ordinary kernel would walk a long way with a few blocks. Each head

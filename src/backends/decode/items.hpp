@@ -6,36 +6,59 @@
 
 namespace regard::decode {
 
-// With free splits, each partition that continues a sweep also helps to join it.
-template <class Arch>
-REGARD_DEVICE void ask_to_join(const Params& params, const WorkItem& item, int32_t partition) {
-  Join join{
-      item.first_buffer,  1, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,
-      item.queries.size()};
-  if (!params.schedule.splits_freely()) {
-    if (item.part == 0) Arch::store(params.parts.joins + item.batch, join);
-  } else if (item.part > 0) {
-    join.workers = item.parts - 1;
-    join.worker = item.part - 1;
-    Arch::store(params.parts.joins + partition, join);
-  }
-}
+template <class Arch, Tiling tiling>
+class Items {
+ public:
+  using Roles = WaveRoles<tiling>;
 
-// Calls attend(item, roles) for each item that has rows here.
-template <class Arch, Tiling tiling, class Attend>
-REGARD_DEVICE void for_each_item(const Params& params, int64_t block, Attend attend) {
-  const int32_t partition = static_cast<int32_t>(block) / params.head_tiles;
-  const int32_t head_tile = static_cast<int32_t>(block) % params.head_tiles;
-  const bool writes_joins = params.parts.joins != nullptr && head_tile == 0 && Arch::thread() == 0;
-  if (writes_joins && partition == 0) Arch::store(params.parts.checks_passed, uint64_t{0});
-  if (writes_joins && params.schedule.splits_freely()) Arch::store(params.parts.joins + partition, Join{});
+  REGARD_DEVICE Items(const Params& params, int64_t block)
+      : params_(params),
+        partition_(static_cast<int32_t>(block) / params.head_tiles),
+        head_tile_(static_cast<int32_t>(block) % params.head_tiles) {}
 
-  Walk walk = PartitionSearch<Arch>::start_walk(params, partition);
-  for (WorkItem item; walk.next(params, item);) {
-    if (writes_joins) ask_to_join<Arch>(params, item, partition);
-    const WaveRoles<tiling> roles(params, item, head_tile);
-    if (roles.rows > 0) attend(item, roles);
+  // Waits for earlier kernels, and finds the partition. Then the block's waves may part.
+  REGARD_DEVICE void start() {
+    Arch::wait_for_earlier_kernels();
+    if (writes_joins() && partition_ == 0) Arch::store(params_.parts.checks_passed, uint64_t{0});
+    if (writes_joins() && params_.schedule.splits_freely())
+      Arch::store(params_.parts.joins + partition_, Join{});
+    walk_ = PartitionSearch<Arch>::start_walk(params_, partition_);
   }
-}
+
+  // Of those that have rows here.
+  REGARD_DEVICE bool next(WorkItem& item) {
+    while (walk_.next(params_, item)) {
+      if (writes_joins()) ask_to_join(item);
+      if (roles(item).rows > 0) return true;
+    }
+    return false;
+  }
+
+  REGARD_DEVICE Roles roles(const WorkItem& item) const { return {params_, item, head_tile_}; }
+
+ private:
+  REGARD_DEVICE bool writes_joins() const {
+    return params_.parts.joins != nullptr && head_tile_ == 0 && Arch::thread() == 0;
+  }
+
+  // With free splits, each partition that continues a sweep also helps to join it.
+  REGARD_DEVICE void ask_to_join(const WorkItem& item) const {
+    Join join{
+        item.first_buffer,  1, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,
+        item.queries.size()};
+    if (!params_.schedule.splits_freely()) {
+      if (item.part == 0) Arch::store(params_.parts.joins + item.batch, join);
+    } else if (item.part > 0) {
+      join.workers = item.parts - 1;
+      join.worker = item.part - 1;
+      Arch::store(params_.parts.joins + partition_, join);
+    }
+  }
+
+  const Params& params_;
+  int32_t partition_;
+  int32_t head_tile_;
+  Walk walk_;
+};
 
 }  // namespace regard::decode

@@ -70,7 +70,7 @@ gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, con
 
 bool suits_latent_kernel(const Problem& problem) {
   const Tiling usual = tiling_for(problem);
-  return usual.wide() && !usual.e4m3 && is_start_of_k(problem) &&
+  return usual.wide() && is_start_of_k(problem) &&
          int64_t{problem.group} * longest_queries(problem) > usual.rows();
 }
 

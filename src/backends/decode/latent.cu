@@ -1,5 +1,5 @@
 #include "arch/entry.hpp"
-#include "backends/decode/latent_kernel.cuh"
+#include "backends/decode/latent/kernel.cuh"
 
 namespace regard::decode {
 

@@ -28,75 +28,88 @@ struct Stage {
   }
 };
 
-// Each wave copies its own keys of a tile. A lane finds where one key lies, and tells the others.
-template <class Arch, Tiling tiling>
-class Loader {
+// Goes through an item's keys, a tile at a time. Each wave has its own keys of a tile, and a lane finds where
+// one of them lies.
+template <class Arch, int TileKeys, int Waves>
+class KeyCursor {
  public:
-  REGARD_DEVICE Loader(const Params& params, const WorkItem& item, int32_t kv_head)
-      : params_(params),
-        problem_(params.problem),
-        batch_(item.batch),
-        first_row_(item.sequence.keys.first_row),
-        kv_head_(kv_head),
-        left_(item.keys) {
+  static constexpr int keys_per_wave = TileKeys / Waves;
+
+  REGARD_DEVICE KeyCursor(const Params& params, const WorkItem& item)
+      : params_(params), batch_(item.batch), first_row_(item.sequence.keys.first_row), left_(item.keys) {
     find_key();
   }
 
-  // Commits one group of copies, which is empty once no key is left. Rows past the last key become zeros.
-  REGARD_DEVICE void copy_next(Stage<tiling> stage) {
-    if (!left_.empty()) {
-      const int keys = Stage<tiling>::take_tile(left_).size();
-      const Slot slot = safe_slot();
-      if (Arch::any(slot.row < Arch::lane() % keys_per_wave)) {
-        copy_tile<false>(stage, slot, keys);
-      } else {
-        copy_tile<true>(stage, slot, keys);
-      }
-      find_key();
-    }
-    Arch::commit_copies();
-  }
+  // Of the tile.
+  REGARD_DEVICE int keys() const { return lesser(left_.size(), int32_t{TileKeys}); }
 
-  // Each key of the next tile, from one lane. Other lanes give null.
-  REGARD_DEVICE const void* next_key() const {
-    if (Arch::lane() >= lesser(left_.size() - Arch::wave() * keys_per_wave, int{keys_per_wave}))
-      return nullptr;
-    const Slot slot = safe_slot();
-    return problem_.k.at<Element>(problem_.k.offset(slot.batch, kv_head_, slot.row));
-  }
-
- private:
-  using Element = std::conditional_t<tiling.e4m3, uint8_t, uint16_t>;
-  static constexpr int chunk_width = arch::Chunk::bytes / sizeof(uint16_t);
-  static constexpr int lanes_per_key = (tiling.wide() ? arch::panel_columns : tiling.k_width()) / chunk_width;
-  static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
-  static constexpr int keys_per_wave = Stage<tiling>::keys / block_waves;
-
-  REGARD_DEVICE Slot safe_slot() const {
-    const Paging& paging = problem_.paging;
+  REGARD_DEVICE Slot slot() const {
+    const Paging& paging = params_.problem.paging;
     return {paging.given() ? clamped(slot_.batch, 0, paging.total_pages - 1) : slot_.batch, slot_.row};
   }
 
-  // This is `slot_of` a tile ahead. Any use of the page number would wait for its load, so it is clamped
-  // only later, and of an int64 only the low word is read.
+  REGARD_DEVICE void advance() {
+    left_.begin += keys();
+    find_key();
+  }
+
+ private:
+  // This is `slot_of`. Any use of the page number would wait for its load, so it is clamped only later, and
+  // of an int64 only the low word is read.
   REGARD_DEVICE void find_key() {
+    const Paging& paging = params_.problem.paging;
     const int in_tile = Arch::wave() * keys_per_wave + Arch::lane() % keys_per_wave;
     if (in_tile >= left_.size()) return;
     const int32_t key = left_.begin + in_tile;
-    if (!problem_.paging.given()) {
+    if (!paging.given()) {
       slot_ = {batch_, first_row_ + key};
       return;
     }
-    const IndexView& table = problem_.paging.table;
+    const IndexView& table = paging.table;
     const int64_t entry = batch_ * table.outer_stride + key / params_.page_size * table.inner_stride;
     const int words = table.dtype == DType::int64 ? 2 : 1;
     slot_ = {static_cast<const int32_t*>(table.data)[entry * words], key % params_.page_size};
   }
 
+  const Params& params_;
+  int32_t batch_;
+  int32_t first_row_;
+  Interval left_;
+  Slot slot_;
+};
+
+template <class Arch, Tiling tiling>
+class Loader {
+ public:
+  REGARD_DEVICE Loader(const Params& params, const WorkItem& item, int32_t kv_head)
+      : params_(params), problem_(params.problem), kv_head_(kv_head), cursor_(params, item) {}
+
+  // Commits one group of copies, which is empty once no key is left. Rows past the last key become zeros.
+  REGARD_DEVICE void copy_next(Stage<tiling> stage) {
+    if (const int keys = cursor_.keys(); keys > 0) {
+      const Slot slot = cursor_.slot();
+      if (Arch::any(slot.row < Arch::lane() % keys_per_wave)) {
+        copy_tile<false>(stage, slot, keys);
+      } else {
+        copy_tile<true>(stage, slot, keys);
+      }
+      cursor_.advance();
+    }
+    Arch::commit_copies();
+  }
+
+ private:
+  using Element = std::conditional_t<tiling.e4m3, uint8_t, uint16_t>;
+  using Cursor = KeyCursor<Arch, Stage<tiling>::keys, block_waves>;
+  static constexpr int chunk_width = arch::Chunk::bytes / sizeof(uint16_t);
+  static constexpr int lanes_per_key = (tiling.wide() ? arch::panel_columns : tiling.k_width()) / chunk_width;
+  static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
+  static constexpr int keys_per_wave = Cursor::keys_per_wave;
+
   template <bool OnePage>
   REGARD_DEVICE void copy_tile(Stage<tiling> stage, Slot slot, int keys) const {
     copy_rows<OnePage, 0, tiling.k_width()>(stage, problem_.k, problem_.dim, slot, keys);
-    if (tiling.latent || (tiling.wide() && params_.v_is_in_k)) return;
+    if (tiling.wide() && params_.v_is_in_k) return;
     copy_rows<OnePage, tiling.k_width(), tiling.v_width()>(stage, problem_.v, problem_.dim_v, slot, keys);
   }
 
@@ -125,11 +138,8 @@ class Loader {
 
   const Params& params_;
   const Problem& problem_;
-  int32_t batch_;
-  int32_t first_row_;
   int32_t kv_head_;
-  Interval left_;  // the keys still to copy
-  Slot slot_;      // of this lane's key in the next tile
+  Cursor cursor_;
 };
 
 }  // namespace regard::decode

@@ -78,7 +78,6 @@ gpu::Kernels plan_mixed_batch(const Problem& problem, const arch::DeviceLimits& 
     // Which sequences find pages depends on their keys, so then no work list lasts.
     gpu::Context context{whole.call, whole.workspace, whole.launcher,
                          pages > 0 ? whole.launcher : whole.list_launcher};
-    context.given_offsets = whole.given_offsets;
     context.last_merge = whole.last_merge;
     const MixedBatch batch = divide(context, least, pages);
     Problem& share = context.call.problem;

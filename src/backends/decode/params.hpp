@@ -22,7 +22,7 @@ inline constexpr int block_waves = 4;
 struct Tiling {
   int dim = 0;
   bool e4m3 = false;
-  bool latent = false;  // for latent_kernel.cuh, which is wide too
+  bool latent = false;  // for latent/kernel.cuh, which is wide too
 
   // A wide row is more than a wave can hold, so the waves share one fragment of rows and divide its columns.
   REGARD_INLINE constexpr bool wide() const { return dim > 256; }
@@ -30,7 +30,7 @@ struct Tiling {
   REGARD_INLINE constexpr int rows() const {
     return (latent ? block_waves : block_waves / column_waves()) * arch::side;
   }
-  REGARD_INLINE constexpr int waves() const { return latent ? 2 * block_waves : block_waves; }
+  REGARD_INLINE constexpr int waves() const { return latent ? 3 * block_waves : block_waves; }
   REGARD_INLINE constexpr int dim_v() const { return lesser(dim, int{largest_head_dim_v}); }
 
   // Shared memory and fragments count in 16 bits, which hold this many of the cache's elements.
@@ -49,9 +49,9 @@ struct Tiling {
   REGARD_INLINE constexpr int tile_keys() const { return steps() * step_keys(); }
 
   // Before the stages, a wide block has room for each wave's part of the dot products, and a latent one
-  // for its queries and weights.
+  // for some of its queries.
   REGARD_INLINE constexpr int exchange_bytes() const {
-    if (latent) return stage_bytes() + 10 * 1024;
+    if (latent) return 11 * 1024;
     return wide() ? block_waves * arch::side * step_keys() * 4 : 0;
   }
   REGARD_INLINE constexpr int stage_bytes() const {
@@ -65,10 +65,22 @@ struct Tiling {
 
 inline constexpr Tiling latent_tiling{.dim = largest_head_dim, .latent = true};
 
+// A tile's rows fill 2^n fragments, where n is this.
+REGARD_INLINE constexpr int fragment_bits(int32_t rows) {
+  return rows > 2 * arch::side ? 2 : rows > arch::side ? 1 : 0;
+}
+
 // How the keys of the whole batch are divided; see schedule.hpp.
 struct Schedule {
+  // What a sweep counts for on the line.
+  struct Pace {
+    Divisor stretch_keys;
+    int32_t finishing = 1;  // stretches that writing its results is worth
+  };
+
   int32_t partitions = 1;
-  Divisor tile_keys, queries_per_sweep;
+  Divisor queries_per_sweep;
+  Pace paces[3];                    // by `fragment_bits`. In the first, a stretch is a tile
   Divisor partitions_per_sequence;  // where `partitions` is a multiple of the batch; otherwise 1
   // With `most_parts` 0, keys are split wherever a partition ends. Otherwise a sequence's own length decides.
   int32_t most_parts = 0;
@@ -79,11 +91,12 @@ struct Schedule {
 
   REGARD_INLINE bool splits_freely() const { return most_parts == 0; }
 
-  // A sweep's length on the line. Writing its results counts as one more tile, unless every sequence has
-  // partitions to itself, which then divide it evenly.
-  REGARD_INLINE int32_t sweep_length(int32_t tiles) const {
-    if (partitions_per_sequence.value() == 1) return tiles + 1;
-    return partitions_per_sequence.units_in(greater(tiles, 1)) * partitions_per_sequence.value();
+  REGARD_INLINE const Divisor& tile_keys() const { return paces[0].stretch_keys; }
+
+  // Finishing does not count where every sequence has partitions to itself, which then divide it evenly.
+  REGARD_INLINE int32_t sweep_length(int32_t stretches, const Pace& pace) const {
+    if (partitions_per_sequence.value() == 1) return stretches + pace.finishing;
+    return partitions_per_sequence.units_in(greater(stretches, 1)) * partitions_per_sequence.value();
   }
 
   // Where it does not cut freely. It grows with `tiles`.

@@ -28,7 +28,7 @@ class PartitionSearch {
     int64_t partition_length = 0;
     do {
       const Interval mine = part_of(candidates, Arch::lane());
-      const int64_t length = measure(params, mine);
+      const int64_t length = measure(params, mine, candidates.size() > Arch::wave_size);
       const int64_t end = start + arch::sum_up_to_lane<Arch>(length);
       if (line_length == 0) {
         line_length = arch::shuffle_wide<Arch>(end, Arch::wave_size - 1);
@@ -53,13 +53,13 @@ class PartitionSearch {
     return {at(lane), at(lane + 1)};
   }
 
-  // The same lane of each wave has the same sequences, and they share the work.
-  REGARD_DEVICE static int64_t measure(const Params& params, Interval sequences) {
+  // The same lane of each wave has the same sequences. Where it has several, the waves share the work.
+  REGARD_DEVICE static int64_t measure(const Params& params, Interval sequences, bool shares) {
     int64_t length = 0;
     REGARD_NO_UNROLL
-    for (int32_t n = Arch::wave(); n < sequences.size(); n += block_waves) {
+    for (int32_t n = shares ? Arch::wave() : 0; n < sequences.size(); n += block_waves)
       length += work_of(params, sequences.begin + n).length();
-    }
+    if (!shares) return length;
     const auto place = [](int wave) { return (wave * Arch::wave_size + Arch::lane()) * sizeof(int64_t); };
     Arch::store_shared(place(Arch::wave()), length);
     Arch::barrier();

@@ -39,7 +39,6 @@ void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limi
 void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_size) {
   const Problem& problem = params.problem;
   const int32_t row_tiles = ceil_div(problem.group * queries, tiling.rows());
-  params.schedule.tile_keys = Divisor(tiling.tile_keys());
   params.schedule.queries_per_sweep = Divisor(queries);
   params.page_size = Divisor(greater(problem.paging.page_size, 1));
   params.head_tiles = Divisor(problem.kv_heads * row_tiles);
@@ -47,12 +46,24 @@ void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_s
   params.parts = gpu::lay_out_parts(problem, queries, wave_size);
 }
 
+// Memory sets the pace of long sweeps in 16 bits, whatever their rows. Otherwise more rows take longer.
+void choose_paces(Params& params, Tiling tiling) {
+  const Problem& problem = params.problem;
+  auto& paces = params.schedule.paces;
+  for (Schedule::Pace& pace : paces) pace = {Divisor(tiling.tile_keys())};
+  if (problem.deterministic || !problem.queries.ragged() || tiling.wide()) return;
+  if (!tiling.e4m3 && !has_short_window(problem)) return;
+  const auto eighths = [&](int count) { return Divisor(tiling.tile_keys() * count / 8); };
+  paces[1].stretch_keys = eighths(tiling.e4m3 ? 6 : 8);
+  paces[2].stretch_keys = eighths(tiling.e4m3 ? 3 : 4);
+}
+
 // The most tiles of keys that any sweep can have.
 int32_t most_tiles(const Params& params) {
   const Problem& problem = params.problem;
   const int64_t in_band = problem.band.left + problem.band.right + params.schedule.queries_per_sweep.value();
   const auto keys = static_cast<int32_t>(lesser<int64_t>(problem.keys.max_length, in_band));
-  return params.schedule.tile_keys.units_in(keys);
+  return params.schedule.tile_keys().units_in(keys);
 }
 
 // As few partitions as give each the same number of whole sequences.
@@ -85,7 +96,7 @@ void choose_splits(Params& params, int32_t blocks, Splitting splitting) {
   } else if (problem.deterministic) {
     // Nothing here may depend on the batch, the queries or the cache's capacity.
     schedule.most_parts = forced ? most_fixed_parts : clamped(blocks / problem.kv_heads, 1, most_fixed_parts);
-    schedule.least_part_tiles = Divisor(forced ? 1 : least_fixed_part_keys / schedule.tile_keys);
+    schedule.least_part_tiles = Divisor(forced ? 1 : least_fixed_part_keys / schedule.tile_keys());
   } else if (!forced && (schedule.partitions == 1 || !splitting_pays(params))) {
     schedule.most_parts = 1;
   }
@@ -111,7 +122,7 @@ void align_partitions(Params& params) {
 
 void measure_line(Params& params) {
   Schedule& schedule = params.schedule;
-  schedule.sequence_length = work_of(params, 0).sweep_length;
+  schedule.sequence_length = work_of(params, 0).last.length;
   schedule.partition_length =
       ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.sequence_length, schedule.partitions);
 }
@@ -121,6 +132,11 @@ void measure_line(Params& params) {
 Tiling tiling_for(const Problem& problem) {
   const int32_t dim = greater(problem.dim, problem.dim_v);
   return {dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= 256 ? 256 : largest_head_dim, problem.has_e4m3_cache()};
+}
+
+bool has_short_window(const Problem& problem) {
+  constexpr int64_t widest = 256;
+  return problem.band.left + problem.band.right <= widest;
 }
 
 int32_t longest_queries(const Problem& problem) {
@@ -138,6 +154,7 @@ Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_pe
                        const arch::DeviceLimits& limits, Splitting splitting) {
   Params params{.problem = problem};
   prepare_divisors(params, tiling, queries_per_sweep, limits.wave_size);
+  choose_paces(params, tiling);
   const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
   params.schedule.partitions =
       greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);

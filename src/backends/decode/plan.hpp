@@ -15,6 +15,8 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 Tiling tiling_for(const Problem& problem);
 
+bool has_short_window(const Problem& problem);
+
 // By the hint, for packed queries. A sequence that it understates takes several sweeps.
 int32_t longest_queries(const Problem& problem);
 

@@ -19,7 +19,7 @@ struct WaveRoles {
       : kv_head(head_tile / params.row_tiles),
         first_row(head_tile % params.row_tiles * tiling.rows()),
         rows(lesser(item.queries.size() * params.problem.group - first_row, tiling.rows())),
-        row_bits(rows > 2 * arch::side ? 2 : (rows > arch::side ? 1 : 0)),
+        row_bits(fragment_bits(rows)),
         key_teams(lesser(block_waves >> row_bits, tiling.steps())) {}
 
   REGARD_INLINE int padded_rows() const { return arch::side << row_bits; }

@@ -1,8 +1,9 @@
 // Which keys a block reads, worked out on the device from the lengths of the moment.
 //
 // This is split-KV, balanced as in stream-K. A *sweep* takes a sequence's queries, or as many as fit, over
-// its tiles of keys. All sweeps are laid end to end on a line, one step for each tile and one for finishing,
-// and the line is divided into equal *partitions*. What a block does of one sweep in one go is a *work item*.
+// its keys. Those are cut into *stretches* that take about the same time in every sweep. All sweeps are laid
+// end to end on a line, which is divided into equal *partitions*. What a block does of one sweep in one go is
+// a *work item*.
 #pragma once
 
 #include "backends/decode/params.hpp"
@@ -10,15 +11,19 @@
 
 namespace regard::decode {
 
-// One sequence's work, and its length on the line.
+struct Sweep {
+  int32_t stretch_keys = 0;
+  int32_t stretches = 0;  // at most
+  int32_t length = 1;     // on the line
+};
+
 struct SequenceWork {
   Sequence sequence;
-  Interval keys;      // that any query sees
-  int32_t tiles = 0;  // of a sweep, at most
+  Interval keys;  // that any query sees
   int32_t sweeps = 1;
-  int32_t sweep_length = 1;
+  Sweep full, last;
 
-  REGARD_INLINE int64_t length() const { return int64_t{sweeps} * sweep_length; }
+  REGARD_INLINE int64_t length() const { return int64_t{sweeps - 1} * full.length + last.length; }
 };
 
 REGARD_INLINE SequenceWork work_of(const Params& params, int32_t batch) {
@@ -28,11 +33,19 @@ REGARD_INLINE SequenceWork work_of(const Params& params, int32_t batch) {
   if (queries == 0) return {sequence};
   Interval keys{0, sequence.keys.length};
   if (problem.band.bounded()) keys = sequence.keys_seen(problem.band).of_any({0, queries});
+
   const Schedule& schedule = params.schedule;
-  const int64_t in_band = problem.band.left + problem.band.right + schedule.queries_per_sweep.value();
-  const int32_t tiles =
-      schedule.tile_keys.units_in(static_cast<int32_t>(lesser<int64_t>(keys.size(), in_band)));
-  return {sequence, keys, tiles, schedule.queries_per_sweep.units_in(queries), schedule.sweep_length(tiles)};
+  const int32_t most = schedule.queries_per_sweep.value();
+  const auto sweep_of = [&](int32_t count) {
+    const Schedule::Pace& pace = schedule.paces[fragment_bits(count * problem.group)];
+    const int64_t in_band = problem.band.left + problem.band.right + count;
+    const int32_t stretches =
+        pace.stretch_keys.units_in(static_cast<int32_t>(lesser<int64_t>(keys.size(), in_band)));
+    return Sweep{pace.stretch_keys.value(), stretches, schedule.sweep_length(stretches, pace)};
+  };
+  const int32_t sweeps = schedule.queries_per_sweep.units_in(queries);
+  return {sequence, keys, sweeps, sweeps > 1 ? sweep_of(most) : Sweep{},
+          sweep_of(queries - (sweeps - 1) * most)};
 }
 
 struct WorkItem {
@@ -68,15 +81,20 @@ class Walk {
         ++batch_;
         continue;
       }
-      const auto sweep = static_cast<int32_t>(work.sweeps == 1 ? 0 : offset / work.sweep_length);
-      const int64_t sweep_start = start_ + int64_t{sweep} * work.sweep_length;
-      const Split split = params.schedule.splits_freely() ? free_split(work.tiles, sweep_start)
-                                                          : fixed_split(params, work.tiles, sweep_start);
-      const bool is_mine = split.part < split.parts && sweep_start + split.tiles.begin < end_;
-      position_ = sweep_start + (split.part + 1 < split.parts ? split.tiles.end : work.sweep_length);
-      if (!is_mine) continue;
-      item = item_of(params, work, sweep, split);
-      return true;
+      const auto number = static_cast<int32_t>(
+          work.sweeps == 1 ? 0 : lesser<int64_t>(offset / work.full.length, work.sweeps - 1));
+      const Sweep sweep = number + 1 < work.sweeps ? work.full : work.last;
+      const int64_t sweep_start = start_ + int64_t{number} * work.full.length;
+      const Split split = params.schedule.splits_freely() ? free_split(sweep.stretches, sweep_start)
+                                                          : fixed_split(params, sweep.stretches, sweep_start);
+      const bool is_mine = split.part < split.parts && sweep_start + split.stretches.begin < end_;
+      position_ = sweep_start + (split.part + 1 < split.parts ? split.stretches.end : sweep.length);
+      if (is_mine) item = item_of(params, work, number, sweep.stretch_keys, split);
+      if (position_ == start_ + work.length()) {
+        start_ = position_;
+        ++batch_;
+      }
+      if (is_mine) return true;
     }
     return false;
   }
@@ -84,7 +102,7 @@ class Walk {
  private:
   // The first part of a sweep that starts at the position or later. With none left, `part` is `parts`.
   struct Split {
-    Interval tiles;
+    Interval stretches;
     int32_t part = 0;
     int32_t parts = 1;
     int32_t first_buffer = 0;
@@ -92,18 +110,19 @@ class Walk {
 
   // A sweep split in n keeps the buffers from twice its first partition on. The next to be split starts at
   // least n - 1 partitions later, so the two never meet.
-  REGARD_INLINE Split free_split(int32_t tiles, int64_t sweep_start) const {
+  REGARD_INLINE Split free_split(int32_t stretches, int64_t sweep_start) const {
     const auto first = static_cast<int32_t>(position_ - sweep_start);
-    if (first == 0 && sweep_start + tiles <= end_) return {{0, tiles}};
-    if (first >= tiles) return {.part = 1};
+    if (first == 0 && sweep_start + stretches <= end_) return {{0, stretches}};
+    if (first >= stretches) return {.part = 1};
     const auto first_partition = static_cast<int32_t>(sweep_start / partition_length_);
-    const auto last_partition = static_cast<int32_t>((sweep_start + tiles - 1) / partition_length_);
-    return {{first, static_cast<int32_t>(lesser<int64_t>(tiles, end_ - sweep_start))},
+    const auto last_partition = static_cast<int32_t>((sweep_start + stretches - 1) / partition_length_);
+    return {{first, static_cast<int32_t>(lesser<int64_t>(stretches, end_ - sweep_start))},
             partition_ - first_partition,
             last_partition - first_partition + 1,
             2 * first_partition};
   }
 
+  // Here every stretch is a tile, unless nothing is split.
   REGARD_INLINE Split fixed_split(const Params& params, int32_t tiles, int64_t sweep_start) const {
     if (params.buffers_per_sequence < 2) return {{0, tiles}, position_ == sweep_start ? 0 : 1};
     const int32_t part_tiles = greater(ceil_div(tiles, params.schedule.parts_allowed(tiles)), 1);
@@ -115,18 +134,17 @@ class Walk {
   }
 
   REGARD_INLINE WorkItem item_of(const Params& params, const SequenceWork& work, int32_t sweep,
-                                 const Split& split) const {
+                                 int32_t stretch_keys, const Split& split) const {
     const Sequence& sequence = work.sequence;
     const int32_t most = params.schedule.queries_per_sweep.value();
     const int32_t first = sweep * most;
     const Interval queries{first, first + lesser(most, sequence.queries.length - first)};
     const Interval seen =
         work.sweeps > 1 ? sequence.keys_seen(params.problem.band).of_any(queries) : work.keys;
-    const auto key_at = [&](int64_t tile) {
-      return static_cast<int32_t>(
-          lesser<int64_t>(seen.begin + tile * params.schedule.tile_keys.value(), seen.end));
+    const auto key_at = [&](int64_t stretch) {
+      return static_cast<int32_t>(lesser<int64_t>(seen.begin + stretch * stretch_keys, seen.end));
     };
-    const Interval keys{key_at(split.tiles.begin), key_at(split.tiles.end)};
+    const Interval keys{key_at(split.stretches.begin), key_at(split.stretches.end)};
     return {batch_, sequence, queries, keys, split.part, split.parts, split.first_buffer};
   }
 

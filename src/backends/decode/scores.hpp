@@ -55,17 +55,29 @@ class Scorer {
   // `keys` starts at the first column, and columns past its end are hidden.
   REGARD_DEVICE void score(Step& step, Interval keys) const {
     scale_and_cap<gpu::Math<Arch>>(problem_, Terms{*this, step, {}});
-    const bool at_edge = keys.begin < seen_by_all_.begin || seen_by_all_.end - keys.begin < Keys;
-    if (!at_edge && !problem_.bias.given() && !problem_.slopes.given() && !problem_.mask.given()) return;
+    if (!depends_on_place(keys)) return;
 
     const Place place = place_of(keys);
     add_bias_and_alibi<gpu::Math<Arch>>(Terms{*this, step, place});
     if (problem_.mask.given()) apply_mask(step, place);
-    if (at_edge) apply_band(step, place);
-    if (at_edge && problem_.draft_mask.given()) apply_drafts(step, place);
+    if (!is_at_edge(keys)) return;
+    apply_band(step, place);
+    if (problem_.draft_mask.given()) apply_drafts(step, place);
+  }
+
+  REGARD_DEVICE bool only_scales(Interval keys) const {
+    return !has_term(problem_, Term::cap) && !depends_on_place(keys);
   }
 
  private:
+  REGARD_DEVICE bool is_at_edge(Interval keys) const {
+    return keys.begin < seen_by_all_.begin || seen_by_all_.end - keys.begin < Keys;
+  }
+
+  REGARD_DEVICE bool depends_on_place(Interval keys) const {
+    return is_at_edge(keys) || problem_.bias.given() || problem_.slopes.given() || problem_.mask.given();
+  }
+
   // This lane's rows, with queries counted within the sequence. Rows past the last stand in for it.
   struct Place {
     Interval keys;

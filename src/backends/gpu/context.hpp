@@ -1,7 +1,5 @@
 #pragma once
 
-#include <array>
-
 #include "arch/launcher.hpp"
 #include "backends/backend.hpp"
 #include "backends/gpu/parts.hpp"
@@ -23,8 +21,6 @@ struct Context {
   // Each is [batch][max_length of its side], or null where the call has no segments.
   const SegmentToken* query_tokens = nullptr;
   const SegmentToken* key_tokens = nullptr;
-  // By `Role`, before their repair. They are older than any kernel of the call, and good only for a guess.
-  std::array<IndexView, 2> given_offsets;
   Parts* last_merge = nullptr;  // left to the call's last kernel, if it has one
 };
 

@@ -17,7 +17,6 @@ void repair_offsets(Context& context, SequenceChecks& checks) {
     Side& side = role == Role::query ? problem.queries : problem.keys;
     if (!side.packed()) continue;
     OffsetsParams::Offsets& offsets = checks.offsets[static_cast<int>(role)] = {side.offsets, side.capacity};
-    context.given_offsets[static_cast<int>(role)] = side.offsets;
     if (problem.batch == 1) continue;
     offsets.repaired = context.workspace.take<RepairedOffset>(int64_t{problem.batch} + 1);
     params.sides[sides++] = offsets;

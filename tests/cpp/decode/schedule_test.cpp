@@ -116,6 +116,31 @@ TEST(DecodeSchedule, SpreadsOneLongSequenceAmongShortOnes) {
   }
 }
 
+TEST(DecodeSchedule, GivesEachQueryAllOfItsKeysWhateverThePace) {
+  std::mt19937 random(8);  // NOLINT(*-msc*, bugprone-random-generator-seed): a failure must repeat
+  const auto up_to = [&](int32_t most) { return std::uniform_int_distribution(0, most)(random); };
+  for (int trial = 0; trial < 100 && !HasFailure(); ++trial) {
+    SCOPED_TRACE(trial);
+    Lengths keys(1 + up_to(20));
+    Lengths queries(keys.size());
+    for (int32_t& length : keys) length = up_to(5000) >> up_to(1) * up_to(10);
+    for (int32_t& length : queries) length = up_to(70) >> up_to(5);
+    Problem problem = problem_of(keys, 5000);
+    problem.k.dtype = DType::e4m3;
+    problem.queries = {70, 70, 16, false, {queries.data(), 1, 0, DType::int32}};
+    std::vector<Lengths> reached;
+    for (const int32_t length : queries) reached.emplace_back(length, -1);
+    for (const Partition& partition : partitions_of(params_of(problem, static_cast<Splitting>(trial % 3)))) {
+      for (const WorkItem& item : partition) {
+        for (int32_t query = item.queries.begin; query < item.queries.end; ++query)
+          EXPECT_EQ(std::exchange(reached[item.batch].at(query), item.keys.end),
+                    item.part > 0 ? item.keys.begin : -1);
+      }
+    }
+    for (size_t n = 0; n < keys.size(); ++n) EXPECT_EQ(reached[n], Lengths(queries[n], keys[n]));
+  }
+}
+
 TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
   for (const int32_t batch : {32, 128, 1000}) {
     EXPECT_EQ(params_of(problem_of(Lengths(batch), 8192, false)).parts.most_joins, 0) << batch;

@@ -1,0 +1,97 @@
+// Fills the latent kernel's tiles, by all of its summing warps.
+#pragma once
+
+#include "backends/decode/latent/shared.cuh"
+#include "backends/decode/loader.hpp"
+
+namespace regard::decode::latent {
+
+template <class T>
+class KeyLoader {
+ public:
+  REGARD_SM90 KeyLoader(const Params& params, const WorkItem& item, int32_t kv_head)
+      : params_(params), problem_(params.problem), kv_head_(kv_head), cursor_(params, item) {}
+
+  // Starts to copy the item's next keys, if there are any, as tile n.
+  REGARD_SM90 void copy_next(uint32_t n) {
+    if (cursor_.keys() == 0) return;
+    shared().key_ring.acquire(n);
+    if (problem_.has_e4m3_cache()) {
+      copy<uint8_t>(n);
+    } else {
+      copy<uint16_t>(n);
+      shared().key_ring.full(n).arrive_after_copies();
+    }
+    cursor_.advance();
+  }
+
+  // Completes a tile of e4m3. Each chunk was copied to where its first half belongs, by the lane that widens
+  // it.
+  REGARD_SM90 void widen(uint32_t n) const {
+    using Halves = Elements<uint64_t>;
+    const arch::SharedAddress first = place<uint8_t>(n, 0);
+    Arch::commit_copies();
+    Arch::wait_for_copies();
+    Halves next = Arch::load_shared<Halves>(first);
+    unrolled<Tile::panels>([&](int panel) {
+      const Halves halves = next;
+      if (panel < last_panel) next = Arch::load_shared<Halves>(first + (panel + 1) * Matrix::panel_bytes);
+      unrolled<2>([&](int half) {
+        Arch::store_shared((first ^ half * arch::Chunk::bytes) + panel * Matrix::panel_bytes,
+                           gpu::widen_chunk<Arch, T>(halves.at[half]));
+      });
+    });
+    sm90::fence_async_proxy();
+    shared().key_ring.full(n).arrive();
+  }
+
+ private:
+  using Cursor = KeyCursor<Arch, tile_keys, summing_warps>;
+  using Matrix = Stage<tiling>::Matrix;
+  static constexpr int keys_per_warp = Cursor::keys_per_wave;
+  template <class Element>
+  static constexpr int lanes_per_key = sm90::panel_columns / Elements<Element>::count;
+
+  REGARD_SM90 static int first_key() { return Arch::wave() * keys_per_warp; }
+
+  template <class Element>
+  REGARD_SM90 static int column() {
+    return sm90::lane() % lanes_per_key<Element> * Elements<Element>::count;
+  }
+
+  // In the first panel, when the warp copies its keys from that one on.
+  template <class Element>
+  REGARD_SM90 static arch::SharedAddress place(uint32_t n, int key) {
+    return Stage<tiling>(n % stages)
+        .matrix.at(first_key() + key + sm90::lane() / lanes_per_key<Element>, column<Element>());
+  }
+
+  REGARD_SM90 int64_t offset() const {
+    const Slot slot = cursor_.slot();
+    return problem_.k.offset(slot.batch, kv_head_, slot.row);
+  }
+
+  template <class Element>
+  REGARD_SM90 void copy(uint32_t n) const {
+    constexpr int keys_at_once = sm90::warp_size / lanes_per_key<Element>;
+    const int64_t found = offset();
+    unrolled<keys_per_warp / keys_at_once>([&](int round) {
+      const int key = round * keys_at_once + sm90::lane() / lanes_per_key<Element>;
+      const int first_column = column<Element>();
+      const Element* from = problem_.k.at<Element>(arch::shuffle_wide<Arch>(found, key) + first_column);
+      const arch::SharedAddress to = place<Element>(n, round * keys_at_once);
+      const int present = first_key() + key < cursor_.keys() ? problem_.dim - first_column : 0;
+      unrolled<Tile::panels>([&](int panel) {
+        Arch::copy_async(to + panel * Matrix::panel_bytes, from + panel * sm90::panel_columns,
+                         panel * sm90::panel_columns < present);
+      });
+    });
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  int32_t kv_head_;
+  Cursor cursor_;
+};
+
+}  // namespace regard::decode::latent
