@@ -66,14 +66,28 @@ struct IntegerFragment {
 
   REGARD_SM90 uint32_t& operator[](int i) { return value[i]; }
 
-  // Right here, as `Fragment::clear`.
-  REGARD_SM90 void fill(uint32_t bits) {
-    unrolled<size>([&](int i) { asm volatile("mov.b32 %0, %1;" : "=r"(value[i]) : "r"(bits)); });
-  }
-
   REGARD_SM90 void pin() {
     unrolled<size>([&](int i) { pin_word(value[i]); });
   }
+};
+
+// Adding this to a float under 2^22 leaves the nearest integer in its low bits. And adding such an integer
+// to these bits gives the float that is that much greater.
+inline constexpr float integer_bias = 0x1.8p23F;
+
+// A matrix of e5m2 in shared memory, whose product with itself is `integer_bias` everywhere. It has only
+// 16 bytes of each of 8 rows, which stand for all the others.
+class BiasOperand {
+ public:
+  // Twice six squares of 1,024.
+  REGARD_SM90 void init() {
+    for (uint4& row : rows_) row = {0x64646464, 0x6464, 0, 0};
+  }
+
+  REGARD_SM90 uint64_t descriptor() const { return (shared_address(rows_) & 0x3FFFFU) / 16; }
+
+ private:
+  uint4 rows_[8];
 };
 
 // d = a b + (accumulate ? d : 0), 64 by Columns.
@@ -101,6 +115,9 @@ struct ByteWgmma;
     REGARD_SM90 static void from_shared(IntegerFragment<n>& d, uint64_t a, uint64_t b, int accumulate) {    \
       REGARD_BYTES("s32.s8.s8", REGARD_WORDS, n, i0, "%" #i1 ", %" #i2 ", p", "l"(a), "l"(b));              \
     }                                                                                                       \
+    REGARD_SM90 static void from_e5m2(IntegerFragment<n>& d, uint64_t a, uint64_t b, int accumulate) {      \
+      REGARD_BYTES("f32.e5m2.e5m2", REGARD_WORDS, n, i0, "%" #i1 ", %" #i2 ", p, 1, 1", "l"(a), "l"(b));    \
+    }                                                                                                       \
     REGARD_SM90 static void from_registers(Fragment<n>& d, const uint32_t* a, uint64_t b, int accumulate) { \
       REGARD_BYTES("f32.e4m3.e4m3", REGARD_EIGHT, n, i0,                                                    \
                    "{%" #i1 ", %" #i2 ", %" #i3 ", %" #i4 "}, %" #i5 ", p, 1, 1",                           \
@@ -113,14 +130,25 @@ REGARD_BYTE_WGMMA(128, 64, 65, 66, 67, 68, 69)
 REGARD_BYTE_WGMMA(256, 128, 129, 130, 131, 132, 133)
 // clang-format on
 
-// Starts d = a b in e4m3, or d += a b in int8, with both operands in shared memory.
-template <int Deep, template <int> class Sums, int Columns, class A, class B>
-REGARD_SM90 void start_byte_product(Sums<Columns>& d, A a, B b) {
-  constexpr bool adds = std::is_same_v<Sums<Columns>, IntegerFragment<Columns>>;
+// Starts d = a b in e4m3, both operands in shared memory.
+template <int Deep, int Columns, class A, class B>
+REGARD_SM90 void start_e4m3_product(Fragment<Columns>& d, A a, B b) {
   fence_products();
   unrolled<Deep / byte_slice_depth>([&](int slice) {
-    ByteWgmma<Columns>::from_shared(d, a.descriptor(slice), b.descriptor(slice), adds || slice > 0);
+    ByteWgmma<Columns>::from_shared(d, a.descriptor(slice), b.descriptor(slice), slice > 0);
   });
+  commit_products();
+}
+
+// The same in int8. The sums start from the bits of `integer_bias`, and so end as floats that need no
+// conversion. One more slice of the product writes those bits faster than moves would.
+template <int Deep, int Columns, class A, class B>
+REGARD_SM90 void start_int8_product(IntegerFragment<Columns>& d, A a, B b, const BiasOperand& bias) {
+  static_assert(Deep * 127 * 127 < 1 << 22);
+  fence_products();
+  ByteWgmma<Columns>::from_e5m2(d, bias.descriptor(), bias.descriptor(), 0);
+  unrolled<Deep / byte_slice_depth>(
+      [&](int slice) { ByteWgmma<Columns>::from_shared(d, a.descriptor(slice), b.descriptor(slice), 1); });
   commit_products();
 }
 

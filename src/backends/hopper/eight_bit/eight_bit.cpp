@@ -55,7 +55,7 @@ bool pays(const Problem& problem) {
   const bool may_decode = problem.may_have_cache() && problem.queries.ragged() && problem.batch > 1;
   if (problem.has_e4m3_queries()) return readers >= (may_decode ? 1024 : 128) && keys >= tile_keys / 2;
   const bool fills_kernel = 8 * (problem.dim + problem.dim_v) >= 7 * 2 * kernel_of(problem).tiling.dim;
-  return fills_kernel && readers >= 3000 && keys >= 1024;
+  return fills_kernel && lesser(readers, keys) >= 4096;
 }
 
 // Two e4m3 elements as one of 16 bits, for TMA.

@@ -1,8 +1,6 @@
 // A consumer warpgroup. It follows the 16-bit one (../forward.cuh), whose rules for running products apply.
 #pragma once
 
-#include <tuple>
-
 #include "backends/hopper/cursor.cuh"
 #include "backends/hopper/eight_bit/queries.cuh"
 #include "backends/hopper/hiding.cuh"
@@ -109,14 +107,16 @@ class Forward {
   template <bool Overlapping>
   REGARD_SM90 void score(Tile& tile) {
     const uint32_t n = cursor_.number();
-    // Sums that start from the bias's bits are floats when they end.
     IntegerFragment<tile_keys> integers;
-    if constexpr (K.rounds()) integers.fill(__float_as_uint(integer_bias));
-    auto& sums = std::get<K.rounds() ? 1 : 0>(std::tie(tile.values, integers));
     cursor_.await_qk_tile();
     ping_pong_.take();
-    start_byte_product<tiling.dim>(sums, memory_.queries[consumer_.group].template operand<Depth::columns>(),
-                                   memory_.keys[n].template operand<Depth::columns>());
+    const auto queries = memory_.queries[consumer_.group].template operand<Depth::columns>();
+    const auto keys = memory_.keys[n].template operand<Depth::columns>();
+    if constexpr (K.rounds()) {
+      start_int8_product<tiling.dim>(integers, queries, keys, memory_.bias);
+    } else {
+      start_e4m3_product<tiling.dim>(tile.values, queries, keys);
+    }
     ping_pong_.hand_on();
     if constexpr (Overlapping) {
       wait_for_products<1>();
@@ -125,10 +125,14 @@ class Forward {
     if (Overlapping || !cursor_.flags().first()) memory_.step_ring.release(n - 1);
     cursor_.read_next_flags();
     values_landed_ = memory_.vo_ring.ready(n);
-    if constexpr (K.rounds()) tile.key_unit = memory_.key_units[n].value;
-    wait_for_products<0>(sums, out_.recent);
+    if constexpr (K.rounds()) {
+      tile.key_unit = memory_.key_units[n].value;
+      wait_for_products<0>(integers, out_.recent);
+      tile.values.each([&](float& x, int i) { x = __uint_as_float(integers[i]); });
+    } else {
+      wait_for_products<0>(tile.values, out_.recent);
+    }
     memory_.qk_ring.release(n);
-    if constexpr (K.rounds()) tile.values.each([&](float& x, int i) { x = __uint_as_float(integers[i]); });
   }
 
   // Within these limits, no score overflows, and a hidden one stays -inf.

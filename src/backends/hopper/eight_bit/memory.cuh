@@ -24,6 +24,7 @@ struct Memory : StepQueue<K.tiling.groups> {
   Stages<ByteTile<tile_keys, tiling.dim>, tiling.qk_stages> keys;
   Stages<ByteTile<tiling.dim_v, tile_keys>, tiling.vo_stages> values;
   typename LongSums<tiling.dim_v>::Store sums[tiling.groups];
+  BiasOperand bias;
   Stages<TileUnit, tiling.qk_stages> key_units;
   RoundedQuery rounded[tiling.rows()];
 
@@ -34,6 +35,7 @@ struct Memory : StepQueue<K.tiling.groups> {
     qk_ring.init(1, K.tiling.groups * group_warps);
     vo_ring.init(1, K.tiling.groups * group_warps);
     this->init_steps(3);
+    if constexpr (K.rounds()) bias.init();
     fence_async_proxy();
   }
 };

@@ -10,10 +10,6 @@ using namespace sm90;  // NOLINT(google-build-using-namespace): it is the langua
 
 inline constexpr float largest_int8 = 127;
 
-// Adding this to a float under 2^22 leaves the nearest integer in its low bits. And adding such an integer
-// to these bits gives the float that is that much greater.
-inline constexpr float integer_bias = 0x1.8p23F;
-
 // What 1 stands for, where `peak` becomes `largest`. Its reciprocal is finite too.
 REGARD_SM90 float unit_for(float peak, float largest) {
   return larger_magnitude(0x1p-126F, fmaf(peak, 0, peak) * (1 / largest));
