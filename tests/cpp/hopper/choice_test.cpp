@@ -151,7 +151,7 @@ TEST(Choice, RefusesTheAlternateWhereThereIsNone) {
   call.variant = "alternate";
   EXPECT_FALSE(check_variant(call).has_value());
   EXPECT_EQ(on_h100(call).of_queries->rows(), 256);
-  call.features = {Feature::softcap};
+  call.features = {Feature::drafts};
   EXPECT_STREQ(check_variant(call).value().code, "variant");
   call.features = {};
   call.operation = Operation::backward;
