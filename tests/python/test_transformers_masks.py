@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
 from regard.torch import _attention
+from regard.transformers._attention import attention_forward
 
 LONG = 211  # no other size in these models is a multiple of it
 create_mask = transformers.AttentionMaskInterface()["regard"]
@@ -48,7 +49,7 @@ def test_a_mask_has_eager_attentions_elements_and_hides_the_same_keys(function, 
     ours, eager = both_masks(function, sizes)
     assert_same(ours + 0, eager)
     q, (k, v) = torch.randn(2, 2, eager.shape[2], 8), torch.randn(2, 2, 2, eager.shape[3], 8)
-    outs = [_attention.attention_forward(None, q, k, v, mask)[0] for mask in (ours, eager == 0)]
+    outs = [attention_forward(None, q, k, v, mask)[0] for mask in (ours, eager == 0)]
     torch.testing.assert_close(*outs)
 
 
