@@ -55,7 +55,8 @@ double forward_time(const Problem& problem, const View& out, const Tiling& tilin
   // A warpgroup that has no rows saves about half its share of the time.
   const double rows = (tiling.rows() + 64.0 * groups / tiles) / 2;
   // A window may begin anywhere in a tile of keys.
-  const auto window = static_cast<double>(problem.band.left + problem.band.right + tiling.rows() / packed);
+  const int32_t queries = tiling.rows() / packed;
+  const auto window = static_cast<double>(problem.band.left + problem.band.right + queries);
   const double steps =
       lesser<double>(ceil_div(problem.keys.max_length, tiling.columns), (window - 1) / tiling.columns + 1);
   return busiest(problem, 1.0 * tiles * problem.batch * problem.heads / packed, multiprocessors) * rows *

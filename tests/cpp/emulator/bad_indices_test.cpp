@@ -108,7 +108,8 @@ TEST(BadIndices, OffsetsAndWhatMustCoverThem) {
     };
   };
   expect_fault(
-      with_bias(4), [](GpuCall& c) { c.problem.bias.shape[0] = 3; }, "sequence 1 has 4 tokens, but bias");
+      with_bias(4), [](GpuCall& c) { c.problem.bias.shape[0] = 3; },
+      "sequence 1 has 4 tokens, but block_indices, bias");
   expect_fault(
       with_bias(4), [](GpuCall& c) { c.problem.bias.shape[0] = 6; }, "as long as all the packed tokens");
 }

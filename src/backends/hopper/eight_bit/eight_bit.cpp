@@ -53,7 +53,7 @@ bool pays(const Problem& problem) {
                          greater(static_cast<double>(typical_length(problem.keys, problem.batch)), 1.0);
   // In a serving step, one prompt may raise the mean for many caches that are read only once.
   const bool may_decode = problem.may_have_cache() && problem.queries.ragged() && problem.batch > 1;
-  if (problem.has_e4m3_queries()) return readers >= (may_decode ? 1024 : 128) && keys >= tile_keys / 2;
+  if (problem.has_e4m3_queries()) return readers >= (may_decode ? 1024 : 128) && 2 * keys >= tile_keys;
   const bool fills_kernel = 8 * (problem.dim + problem.dim_v) >= 7 * 2 * kernel_of(problem).tiling.dim;
   return fills_kernel && lesser(readers, keys) >= 4096;
 }

@@ -69,7 +69,7 @@ class Forward {
 
     template <class Change>
     REGARD_SM90 void each(Change change) const {
-      unrolled<values.slices>([&](int slice) {
+      unrolled<Fragment<tile_keys>::slices>([&](int slice) {
         values.each_in(slice, change);
         values.pin(slice);
         keep_order();
