@@ -12,9 +12,9 @@
 
 namespace regard::tile {
 
-template <Config config>
+// `Arch` is part of every name here, since the emulator links kernels for several into one library.
+template <Config config, class Arch = arch::Target>
 REGARD_DEVICE void do_job(const Params& params, int64_t block) {
-  using Arch = arch::Target;
   if constexpr (config.does(Job::dbias)) {
     BiasGradient<Arch, config>(params, block).run();
   } else if constexpr (config.job == Job::out) {
@@ -30,23 +30,24 @@ REGARD_DEVICE void do_job(const Params& params, int64_t block) {
   }
 }
 
-template <Config config>
+template <Config config, class Arch = arch::Target>
 struct KernelFor {
   using Params = tile::Params;
   static constexpr int waves = config.waves;
   static constexpr int resident_blocks = config.resident_blocks;
 
-  REGARD_DEVICE static void run(const Params& params, int64_t block) { do_job<config>(params, block); }
+  REGARD_DEVICE static void run(const Params& params, int64_t block) { do_job<config, Arch>(params, block); }
 };
 
 }  // namespace regard::tile
 
 // nvcc cannot spell a Config in a kernel's signature, so `Params` is named afresh.
-#define REGARD_TILE_NAMED_KERNEL(name, ...)       \
-  struct name##_kernel : KernelFor<__VA_ARGS__> { \
-    using Params = tile::Params;                  \
-  };                                              \
-  REGARD_KERNEL(name, name##_kernel);
+#define REGARD_TILE_NAMED_KERNEL(name, ...)             \
+  template <class Arch>                                 \
+  struct name##_kernel : KernelFor<__VA_ARGS__, Arch> { \
+    using Params = tile::Params;                        \
+  };                                                    \
+  REGARD_KERNEL(name, name##_kernel<arch::Target>);
 #define REGARD_TILE_EXPANDED_KERNEL(...) REGARD_TILE_NAMED_KERNEL(__VA_ARGS__)
 #define REGARD_TILE_KERNEL(...) \
   REGARD_TILE_EXPANDED_KERNEL(REGARD_TILE_NAME(__VA_ARGS__), REGARD_TILE_CONFIG(__VA_ARGS__))
