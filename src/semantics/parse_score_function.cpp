@@ -48,6 +48,9 @@ class NodeParser {
     if (node_.op == ScoreOp::load_float && !function.floats.given()) reject_node("score_floats is not given");
     if (node_.op == ScoreOp::load_integer && !function.integers.given())
       reject_node("score_integers is not given");
+    if (node_.op == ScoreOp::load_float && function.float_count == 0) return {.op = ScoreOp::real};
+    if (node_.op == ScoreOp::load_integer && function.integer_count == 0)
+      return {.op = ScoreOp::integer, .is_real = false};
     note_sources();
     return node_;
   }

@@ -33,7 +33,7 @@ struct ScorePlace {
   int32_t batch = 0, head = 0, query = 0, key = 0;
 };
 
-// The element of a tensor that a load reads, or -1 where it has none.
+// The element that a load reads. Parsing leaves no load from an empty tensor.
 REGARD_INLINE int32_t loaded_element(int64_t index, int32_t count) {
   return static_cast<int32_t>(lesser<int64_t>(greater<int64_t>(index, 0), count - 1));
 }
@@ -71,14 +71,12 @@ struct ScoreArithmetic {
         return {node.real, 0};
       case ScoreOp::integer:
         return {0, node.integer};
-      case ScoreOp::load_float: {
-        const int32_t element = loaded_element(a.integer, function.float_count);
-        return {element < 0 ? 0 : *function.floats.at<float>(element * function.floats.row_stride), 0};
-      }
-      case ScoreOp::load_integer: {
-        const int32_t element = loaded_element(a.integer, function.integer_count);
-        return {0, element < 0 ? 0 : function.integers(element)};
-      }
+      case ScoreOp::load_float:
+        return {*function.floats.at<float>(loaded_element(a.integer, function.float_count) *
+                                           function.floats.row_stride),
+                0};
+      case ScoreOp::load_integer:
+        return {0, function.integers(loaded_element(a.integer, function.integer_count))};
       case ScoreOp::to_real:
         return {static_cast<Real>(a.integer), 0};
       case ScoreOp::to_integer:

@@ -44,10 +44,26 @@ struct CompiledNodes {
   }
 };
 
+// A choice of nodes, with a bit for each value of `depends_on`.
+struct NodeSet {
+  uint8_t bits = 0xFF;
+
+  REGARD_INLINE constexpr bool has(const ScoreNode& node) const { return (bits >> node.depends_on & 1) != 0; }
+  REGARD_INLINE constexpr NodeSet operator|(NodeSet other) const {
+    return {static_cast<uint8_t>(bits | other.bits)};
+  }
+  REGARD_INLINE constexpr NodeSet operator~() const { return {static_cast<uint8_t>(~bits)}; }
+};
+
+REGARD_INLINE constexpr NodeSet nodes_depending_on(uint8_t sources) {
+  return {static_cast<uint8_t>(1 << sources)};
+}
+
 template <class Math, class Nodes = ListedNodes>
 class ScoreEvaluation {
  public:
   using Real = typename Math::Real;
+  using Value = typename ScoreArithmetic<Math>::Value;
 
   // `function` gives only the tensors.
   REGARD_DEVICE explicit ScoreEvaluation(const ScoreFunction& function, Nodes nodes = {})
@@ -55,11 +71,18 @@ class ScoreEvaluation {
     values_[0] = {};
   }
 
-  REGARD_DEVICE Real forward(Real score, const ScorePlace& place) {
-    Forward step{*this, score, place};
+  // Nodes that are not `chosen` keep their values, so that what many scores share is computed once.
+  REGARD_DEVICE void update(NodeSet chosen, Real score, const ScorePlace& place) {
+    Forward step{*this, chosen, score, place};
     nodes_.template each<false>(step);
+  }
+
+  REGARD_DEVICE Real forward(Real score, const ScorePlace& place, NodeSet chosen = {}) {
+    update(chosen, score, place);
     return values_[nodes_.size - 1].real;
   }
+
+  REGARD_DEVICE Value& value(int32_t number) { return values_[number]; }
 
   // These two are for the score that `forward` had last. From the new score's gradient they give the old
   // one's.
@@ -83,11 +106,13 @@ class ScoreEvaluation {
 
   struct Forward {
     ScoreEvaluation& self;
+    NodeSet chosen;
     Real score;
     const ScorePlace& place;
 
     template <class Node>
     REGARD_DEVICE void operator()(int32_t number, const Node& node) const {
+      if (!chosen.has(node)) return;
       auto& values = self.values_;
       values[number] =
           Arithmetic::value(node.op, node, self.function_, score, place, values[node.operands[0]],
@@ -119,7 +144,6 @@ class ScoreEvaluation {
         of_score += gradients[number];
       } else if (node.op == ScoreOp::load_float) {
         const int32_t element = loaded_element(values[operands[0]].integer, self.function_.float_count);
-        if (element < 0) return;
         if constexpr (requires { add(element, gradients[number], number, node); }) {
           add(element, gradients[number], number, node);
         } else {
@@ -146,9 +170,9 @@ class ScoreEvaluation {
     return step.of_score;
   }
 
-  const ScoreFunction& function_;
+  ScoreFunction function_;
   Nodes nodes_;
-  typename Arithmetic::Value values_[Nodes::capacity];
+  Value values_[Nodes::capacity];
 };
 
 }  // namespace regard

@@ -37,4 +37,12 @@ inline constexpr int most_unrolled_instructions = 120;
 // Only a source that is compiled at run time defines it.
 struct CompiledFunction;
 
+// With the integers' type as a constant. Their loads then take no branch, and a compiler can merge and move
+// them.
+template <class Source>
+REGARD_DEVICE ScoreFunction with_known_type(ScoreFunction function) {
+  function.integers.dtype = Source::integer_type;
+  return function;
+}
+
 }  // namespace regard::gpu

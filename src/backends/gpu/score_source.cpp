@@ -18,7 +18,8 @@ std::string source_of(const ScoreFunction& function) {
                        bits_as<uint32_t>(real), "U), int64_t(", static_cast<uint64_t>(integer), "UL), ",
                        of_reals, ", ", depends_on, ", ", derivatives, "},\n");
   }
-  return source + "}; };\n";
+  return sentence(source, "};\nstatic constexpr DType integer_type{",
+                  static_cast<int>(function.integers.dtype), "}; };\n");
 }
 
 const ScoreNode* upload_nodes(const Context& context) {

@@ -47,6 +47,7 @@ class Derivative {
     kept_ = {};  // or its registers would be held from step to step
     if (extras_.has(Extras::dropout))
       kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
+    FunctionOfStep<T> function(params_, shared_.steps[n], consumer_);
     wait_for_products<T.makes_ds() ? 1 : 0>(scores);
     changes_.cap(scores, extras_);
     if constexpr (T.general() && T.makes_ds()) {
@@ -54,7 +55,7 @@ class Derivative {
       if (subtracts_early()) subtract_deltas(scores, dp);
     }
     changes_.add_terms(scores, n, extras_);
-    if constexpr (T.has_function()) apply_function(scores, dp, n, masked);
+    if constexpr (T.has_function()) apply(function, scores, dp, n, masked);
     if constexpr (!T.plain() && !T.has(folded)) fetch(0);
     if (masked) [[unlikely]] {
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
@@ -102,9 +103,8 @@ class Derivative {
     if constexpr (T.makes_ds()) deltas_ = terms_.deltas(slice);
   }
 
-  REGARD_SM90 void apply_function(Tile& scores, Tile& dp, uint32_t n, bool masked) const {
+  REGARD_SM90 void apply(FunctionOfStep<T>& function, Tile& scores, Tile& dp, uint32_t n, bool masked) const {
     const Step& step = shared_.steps[n];
-    TileFunction<T> function(params_, step, consumer_);
     if constexpr (!T.makes_ds()) {
       function.apply(scores);
     } else {

@@ -97,8 +97,10 @@ class Forward {
     cursor_.read_next_flags();
     if (!Overlapping && extras_.has(Extras::dropout)) draw(kept);
     values_landed_ = T.has_spare_registers() && shared_.vo_ring.ready(n);
+    FunctionOfStep<T> function(params_, shared_.steps[n], consumer_);
     wait_for_products<0>(scores, out_);
     release_qk_tiles(n, cursor_.flags());
+    if constexpr (T.has_function()) function.apply(scores);
   }
 
   REGARD_SM90 void draw(KeptBits<T>& kept) const {
@@ -107,7 +109,6 @@ class Forward {
   }
 
   REGARD_SM90 void change(Scores& scores, uint32_t n, StepFlags flags) {
-    if constexpr (T.has_function()) TileFunction<T>(params_, shared_.steps[n], consumer_).apply(scores);
     if (extras_.has(~(Extras::dropout | Extras::dropout_off_grid))) {
       if (extras_.has(Extras::k_descale)) [[unlikely]] {
         multiply(scores, descale_in(params_.problem.k_descale, shared_.steps[n]));

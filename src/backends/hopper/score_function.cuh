@@ -1,4 +1,7 @@
 // The call's score function on a fragment of scores, in a kernel that is compiled for it.
+//
+// What depends on a row alone is computed once for each of a lane's two. The eight lanes that have the same
+// columns divide those among themselves, and pass each other what depends on a column alone.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -12,13 +15,23 @@ class TileFunction {
  public:
   using Tile = Fragment<T.columns>;
 
+  // It needs no scores, so its loads can be under way while those are made.
   REGARD_SM90 TileFunction(const Params& params, const Step& step, Consumer consumer)
       : params_(params),
-        evaluation_(params.problem.score_function),
-        batch_(step.batch),
-        head_(step.head),
-        own_(step.own.begin + consumer.row(0)),
-        other_(step.other.begin + lane_column()) {}
+        rows_{evaluation_of(params), evaluation_of(params)},
+        first_column_(step.other.begin + lane_column()) {
+    const auto place = [&](int half, int32_t other) {
+      const int32_t own = step.own.begin + consumer.row(half);
+      return ScorePlace{step.batch, step.head, T.owns_queries() ? own : other,
+                        T.owns_queries() ? other : own};
+    };
+    unrolled<2>([&](int half) { rows_[half].update(of_head | of_row, 0, place(half, 0)); });
+    unrolled<own_columns>([&](int n) {
+      Evaluation column = rows_[0];
+      column.update(of_column, 0, place(0, first_column_ + n / 2 * 64 + lane_row(0) * 8 + n % 2));
+      each_passed_node([&](int32_t number, const ScoreNode&) { columns_[n][number] = column.value(number); });
+    });
+  }
 
   REGARD_SM90 void apply(Tile& scores) {
     by_columns([&](int i) { scores[i] = evaluate(scores[i], i); });
@@ -31,37 +44,96 @@ class TileFunction {
     gpu::FloatGradients<cuda::Arch, Nodes, T.owns_queries() ? Role::query : Role::key, 2> floats(
         params_.term_gradients, {}, static_cast<int32_t>(blockIdx.x));
     by_columns([&](int i) {
+      const Evaluation& row = rows_[half_of(i)];
       scores[i] = evaluate(scores[i], i);
       if (scores[i] == -infinity) dp[i] = 0;
       if constexpr (T.function == Function::learned) {
-        evaluation_.backward(dp[i] == 0 ? 0 : weight(scores[i], i) * dp[i], floats.adder(half_of(i)));
+        row.backward(dp[i] == 0 ? 0 : weight(scores[i], i) * dp[i], floats.adder(half_of(i)));
         if (half_of(i) == 1) floats.end_column();
       }
-      dp[i] = evaluation_.backward(dp[i]);
+      dp[i] = row.backward(dp[i]);
     });
     if constexpr (T.function == Function::learned) floats.end_tile();
   }
 
  private:
   using Nodes = CompiledNodes<Source>;
+  using Evaluation = ScoreEvaluation<gpu::FunctionMath<cuda::Arch>, Nodes>;
+  using Value = typename Evaluation::Value;
+
+  static constexpr NodeSet of_head = nodes_depending_on(0);
+  static constexpr NodeSet of_row =
+      nodes_depending_on(T.owns_queries() ? ScoreNode::on_query : ScoreNode::on_key);
+  static constexpr NodeSet of_column =
+      nodes_depending_on(T.owns_queries() ? ScoreNode::on_key : ScoreNode::on_query);
+  static constexpr NodeSet of_score = ~(of_head | of_row | of_column);
+  static constexpr int own_columns = 2 * ceil_div(T.columns, 64);
+
+  REGARD_SM90 static Evaluation evaluation_of(const Params& params) {
+    return Evaluation(gpu::with_known_type<Source>(params.problem.score_function));
+  }
+
+  // Whether a score's own arithmetic, or its sweep back, reads this node of a column.
+  REGARD_SM90 static constexpr bool is_passed(int32_t number) {
+    const auto is_swept = [](const ScoreNode& node) {
+      return T.function == Function::learned && node.derivatives != 0;
+    };
+    if (!of_column.has(Source::nodes[number])) return false;
+    for (const ScoreNode& user : Source::nodes) {
+      for (int n = 0; n < operand_count(user.op); ++n) {
+        if (user.operands[n] == number && (of_score.has(user) || is_swept(user))) return true;
+      }
+    }
+    return number == Nodes::size - 1;
+  }
+
+  template <int32_t number = 0, class Visit>
+  REGARD_SM90 static void each_passed_node(Visit visit) {
+    if constexpr (is_passed(number)) {
+      constexpr ScoreNode node = Source::nodes[number];
+      visit(number, node);
+    }
+    if constexpr (number + 1 < Nodes::size) each_passed_node<number + 1>(visit);
+  }
 
   template <class Body>
-  REGARD_SM90 static void by_columns(Body body) {
-    unrolled<Tile::size>([&](int n) { body(n / 4 * 4 + n % 2 * 2 + n / 2 % 2); });
+  REGARD_SM90 void by_columns(Body body) {
+    unrolled<Tile::size / 2>([&](int column) {
+      const int i = column / 2 * 4 + column % 2;
+      each_passed_node([&](int32_t number, const ScoreNode& node) {
+        const Value& offered = columns_[column / 16 * 2 + column % 2][number];
+        const int lane = column / 2 % 8 * 4 + sm90::lane() % 4;
+        Value value{};
+        if (operand_count(node.op) == 0) {
+          value.integer = first_column_ + column_of(i);
+        } else if (node.is_real) {
+          value.real = __shfl_sync(~0U, offered.real, lane);
+        } else {
+          value.integer = __shfl_sync(~0U, offered.integer, lane);
+        }
+        rows_[0].value(number) = rows_[1].value(number) = value;
+      });
+      body(i);
+      body(i + 2);
+    });
   }
 
   REGARD_SM90 float evaluate(float product, int i) {
-    const int32_t own = own_ + 8 * half_of(i);
-    const int32_t other = other_ + column_of(i);
-    return evaluation_.forward(
-        __fmul_rn(product, params_.problem.scale),
-        {batch_, head_, T.owns_queries() ? own : other, T.owns_queries() ? other : own});
+    return rows_[half_of(i)].forward(__fmul_rn(product, params_.problem.scale), {}, of_score);
   }
 
   const Params& params_;
-  ScoreEvaluation<gpu::FunctionMath<cuda::Arch>, Nodes> evaluation_;
-  int32_t batch_, head_;
-  int32_t own_, other_;  // of the lane's first score
+  Evaluation rows_[2];
+  Value columns_[own_columns][Nodes::size];  // this lane's share
+  int32_t first_column_;                     // of the lane's scores
 };
+
+// In a kernel without one.
+struct NoFunction {
+  REGARD_SM90 NoFunction(const Params& /*params*/, const Step& /*step*/, Consumer /*consumer*/) {}
+};
+
+template <Tiling T>
+using FunctionOfStep = std::conditional_t<T.has_function(), TileFunction<T>, NoFunction>;
 
 }  // namespace regard::hopper

@@ -49,7 +49,7 @@ struct FunctionPass {
     if constexpr (family == Family::compiled) {
       // Named through the parameter, since it is incomplete in any other kernel.
       using Source = std::conditional_t<family == Family::compiled, gpu::CompiledFunction, void>;
-      run_with(CompiledNodes<Source>{});
+      run_with(gpu::with_known_type<Source>(params.problem.score_function), CompiledNodes<Source>{});
     } else {
       interpret();
     }
@@ -58,16 +58,19 @@ struct FunctionPass {
  private:
   // It is too long to repeat for each score, or in each kernel.
   REGARD_DEVICE_CALL void interpret() const {
-    run_with(ListedNodes{params.problem.score_function.nodes, params.problem.score_function.size});
+    const ScoreFunction& given = params.problem.score_function;
+    run_with(given, ListedNodes{given.nodes, given.size});
   }
 
   template <class Nodes>
-  REGARD_DEVICE void run_with(Nodes nodes) const {
-    ScoreEvaluation<gpu::FunctionMath<Arch>, Nodes> function(params.problem.score_function, nodes);
+  REGARD_DEVICE void run_with(const ScoreFunction& tensors, Nodes nodes) const {
+    constexpr NodeSet shared = nodes_depending_on(0);
+    ScoreEvaluation<gpu::FunctionMath<Arch>, Nodes> function(tensors, nodes);
+    function.update(shared, 0, places.at(0, 0));
     gpu::FloatGradients<Arch, Nodes, Role::query, Scores::lane_rows> floats(params.terms, nodes, spread);
     const auto visit = [&](int r, int c) {
       const float value = function.forward(Arch::product(products(r, c), params.problem.scale),
-                                           places.at(Scores::row(r), Scores::column(c)));
+                                           places.at(Scores::row(r), Scores::column(c)), ~shared);
       if (gradients == nullptr) {
         products(r, c) = value;
         return;

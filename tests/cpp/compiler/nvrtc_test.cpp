@@ -12,7 +12,10 @@ namespace regard::cuda {
 namespace {
 
 std::string function_source(const char* text) {
-  const ScoreFunction tensors{.floats = {.dtype = DType::float32}, .integers = {.dtype = DType::int64}};
+  const ScoreFunction tensors{.float_count = 1,
+                              .integer_count = 1,
+                              .floats = {.dtype = DType::float32},
+                              .integers = {.dtype = DType::int64}};
   const std::vector<ScoreNode> nodes = parse_score_function(text, tensors);
   return gpu::source_of({nodes.data(), static_cast<int32_t>(nodes.size())});
 }
