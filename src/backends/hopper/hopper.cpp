@@ -89,6 +89,8 @@ class Hopper final : public Backend {
     if (auto refusal = check_size(call.problem)) return refusal;
     if (has_tangents(call.operation)) return check_tangents(call);
     if (eight_bit::is_chosen(call)) return eight_bit::check(call);
+    if (call.problem.has_e4m3_queries())
+      return eight_bit::check(call).value_or(refuse("size", "its 8-bit kernels would not pay for this call"));
     if (auto refusal = check_function(call)) return refusal;
     if (call.problem.has_e4m3_cache()) {
       if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;

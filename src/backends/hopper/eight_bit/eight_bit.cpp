@@ -127,7 +127,10 @@ std::optional<Refusal> check(const Call& call) {
 
 bool is_chosen(const Call& call) {
   if (!call.variant.empty()) return call.variant == variant;
-  return !check(call) && staging_fits(call.problem) && pays(call.problem);
+  if (check(call)) return false;
+  // No other kernel of this back end takes q in e4m3.
+  if (call.named && call.problem.has_e4m3_queries()) return true;
+  return staging_fits(call.problem) && pays(call.problem);
 }
 
 Plan plan(const Call& call) {

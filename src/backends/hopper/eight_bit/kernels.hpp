@@ -18,18 +18,18 @@ struct Kernel {
   constexpr bool rounds() const { return scores == Scores::int8; }
 };
 
-constexpr Kernel kernel_for(Scores scores, int dim, int groups, int stages, int pipelining) {
+constexpr Kernel kernel_for(Scores scores, int dim, int groups, int k_stages, int v_stages, int pipelining) {
   return {scores,
-          {Job::forward, Family::plain, dim, dim, groups, tile_keys, 1, stages, stages, 0, pipelining}};
+          {Job::forward, Family::plain, dim, dim, groups, tile_keys, 1, k_stages, v_stages, 0, pipelining}};
 }
 
 // In order of size. At head dim 64, int8 scores are no faster than 16-bit ones.
 inline constexpr Kernel kernels[] = {
-    kernel_for(Scores::e4m3, 64, 3, 4, overlapped),
-    kernel_for(Scores::e4m3, 128, 3, 2, 0),
-    kernel_for(Scores::e4m3, 256, 2, 2, ping_pong | paced | overlapped),
-    kernel_for(Scores::int8, 128, 3, 2, ping_pong | paced),
-    kernel_for(Scores::int8, 256, 2, 2, ping_pong | paced | overlapped),
+    kernel_for(Scores::e4m3, 64, 3, 4, 4, overlapped),
+    kernel_for(Scores::e4m3, 128, 3, 2, 4, 0),
+    kernel_for(Scores::e4m3, 256, 2, 2, 2, ping_pong | overlapped),
+    kernel_for(Scores::int8, 128, 3, 2, 4, 0),
+    kernel_for(Scores::int8, 256, 2, 2, 2, ping_pong | paced | overlapped),
 };
 
 struct KernelParams {
