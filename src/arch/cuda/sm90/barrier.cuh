@@ -7,18 +7,15 @@ namespace regard::sm90 {
 
 class Mbarrier {
  public:
+  // Arrivals are counted in warps.
   REGARD_SM90 void init(int arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals * warp_size)
+                 : "memory");
   }
 
-  // One arrival for the whole warp, after all that its lanes have read and written.
+  // By every lane. One could stand for its warp, but compute-sanitizer would then report races.
   REGARD_SM90 void arrive() {
-    __syncwarp();
-    asm volatile(
-        "{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(
-            address())
-        : "memory");
-    __syncwarp();
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // The same, and the phase also waits for the chunks that its lanes have begun to copy.
@@ -27,10 +24,13 @@ class Mbarrier {
     arrive();
   }
 
-  // One lane's arrival. The phase also waits for copies of this many bytes.
+  // By one lane, for its warp. The phase also waits for copies of this many bytes.
   REGARD_SM90 void arrive_expecting(int bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;\n"
+        "mbarrier.arrive.shared::cta.b64 _, [%0], 32;" ::"r"(address()),
+        "r"(bytes)
+        : "memory");
   }
 
   // Returns once the phase of this number is complete. On a new barrier, phase -1 is.
