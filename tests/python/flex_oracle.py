@@ -105,7 +105,9 @@ def arguments_of(monkeypatch, *arguments, **keywords):
     seen, attend = {}, _attention.attend
 
     def spy(options, tensors, *rest):
-        seen.update({name: value for name, value in options.items() if value != DEFAULTS[name]} | tensors)
+        seen.update(
+            {name: value for name, value in options.items() if value not in (DEFAULTS[name], None)} | tensors
+        )
         return attend(options, tensors, *rest)
 
     with monkeypatch.context() as patch:

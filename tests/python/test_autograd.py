@@ -1,5 +1,7 @@
 """Which derivatives are computed, and that those which do not exist raise."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from accuracy import LEARNED, assert_accurate, check_attention
@@ -7,7 +9,11 @@ from score_functions import GATED, score_keywords
 from support import Recorder, assert_same, qkv, with_gradients
 from torch.autograd.functional import jacobian
 
-from regard.torch import attention
+from regard.flash_attn import flash_attn_func
+from regard.flex_attention import flex_attention
+from regard.torch import attention, scaled_dot_product_attention
+from regard.torch._launch import launch
+from regard.transformer_engine.pytorch._context_parallel import attend_in_parallel
 
 
 def everything_learnable(device):
@@ -109,6 +115,29 @@ def test_the_switches_reach_a_call_that_needs_no_gradient(monkeypatch):
     monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
     monkeypatch.setattr("regard.torch._autograd.launch", lambda operation, options, *rest: [options])
     assert attention(*qkv("cpu"))["deterministic"]
+
+
+def _through_context_parallelism(q, k, v):
+    alone = SimpleNamespace(size=lambda: 1)
+    options = {"layout": "bshd"}
+    return attend_in_parallel([alone, alone], "a2a+p2p", options, {"q": q, "k": k, "v": v}, False)
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+@pytest.mark.parametrize(
+    "function", [flex_attention, scaled_dot_product_attention, flash_attn_func, _through_context_parallelism]
+)
+def test_the_switches_reach_the_drop_ins(monkeypatch, function, wanted):
+    seen = []
+
+    def spy(operation, options, *rest):
+        seen.append(options["deterministic"])
+        return launch(operation, options, *rest)
+
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: wanted)
+    monkeypatch.setattr("regard.torch._autograd.launch", spy)
+    function(*torch.randn(3, 1, 4, 4, 16, dtype=torch.bfloat16))
+    assert seen == [wanted]
 
 
 def test_deterministic_backward_repeats_after_a_call_without_it(device):

@@ -31,7 +31,7 @@ def run(call: Call, attend: Callable[[Options, Tensors], Sequence[Tensor]]) -> l
     """`attend` gives `out`, and then any rows that move with the scores, which `lse` and `max_scores` do."""
     query, key, value, scale, score, mask, lists = call
     sizes = Sizes(*query.shape[:3], key.shape[2])  # type: ignore[call-arg]
-    options = {**DEFAULTS, "layout": "bhsd", "scale": scale}
+    options = {**DEFAULTS, "layout": "bhsd", "scale": scale, "deterministic": None}
     tensors = {"q": query, "k": key, "v": value}
     if 0 in sizes:
         return list(attend(options, tensors))

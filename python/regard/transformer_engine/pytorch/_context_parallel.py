@@ -38,7 +38,7 @@ def attend_in_parallel(
     """q, k, v and the rows of a mask or bias are this rank's. All else describes the whole sequences."""
     heads_group, ring_group = _roles(groups, comm_type)
     traders, stops = (1 if group is None else group.size() for group in (heads_group, ring_group))
-    layout, options = options["layout"], with_determinism(DEFAULTS | options)
+    layout, options = options["layout"], DEFAULTS | with_determinism(options)
     tokens = tensors["q"].shape[layout.replace("t", "s").index("s")]
     split = Split.of_shards("query_layer", tokens, traders * stops, None)
     _check(split, traders, layout, tensors)
