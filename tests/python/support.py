@@ -5,6 +5,8 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import regard
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -72,3 +74,12 @@ def from_numpy(array):
 def lazily_negated(tensor):
     """The same values, kept as their opposites and a bit."""
     return torch.complex(tensor, -tensor).conj().imag
+
+
+def refusal_of(function, *arguments, **keywords):
+    """Why the named back end would not run the call, or None once it has."""
+    try:
+        function(*arguments, **keywords)
+    except regard.Unsupported as refusal:
+        return str(refusal)
+    return None

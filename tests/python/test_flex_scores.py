@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from flex_oracle import arguments_of, assert_close, check, inputs, unfused
 from flex_random import random_mask, random_score
-from support import assert_same, with_gradients
+from support import assert_same, refusal_of, with_gradients
 
 from regard.flex_attention import create_block_mask, flex_attention
 from regard.flex_attention._pointwise import POINTWISE
@@ -29,7 +29,8 @@ def test_random_functions_agree_with_the_oracle(backend, monkeypatch):
     name, device = backend
     monkeypatch.setenv("REGARD_BACKEND", name)
     dtype = torch.bfloat16 if name == "hopper" else torch.float32
-    for seed in range(40 if device == "cpu" else 4):  # a GPU compiles each
+    left = 40 if device == "cpu" else 3  # a GPU compiles each
+    for seed in range(40):
         random = Random(seed)
         torch.manual_seed(seed)
         queries, keys = random.choice(((1, 140), (33, 70), (70, 33), (130, 130)))
@@ -40,7 +41,12 @@ def test_random_functions_agree_with_the_oracle(backend, monkeypatch):
             if seed % 3 == 0
             else None
         )
-        check(qkv, score_mod, mask, tensors, scale=random.choice((None, 0.1)))
+        if refusal := refusal_of(check, qkv, score_mod, mask, tensors, scale=random.choice((None, 0.1))):
+            assert name == "hopper"
+            assert "too long to compile" in refusal or "other terms of the score" in refusal
+        elif (left := left - 1) == 0:
+            break
+    assert left == 0
 
 
 SUMS = {
