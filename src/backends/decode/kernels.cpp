@@ -1,5 +1,6 @@
 #include "backends/decode/kernels.hpp"
 
+#include "backends/decode/latent/launch.hpp"
 #include "backends/gpu/merge.hpp"
 
 namespace regard::decode {
@@ -33,7 +34,12 @@ class Launch {
 
   void queue(const gpu::Context& context, const Params& params) const {
     const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
-    context.launcher.launch(name_, {blocks, tiling_.waves(), tiling_.shared_bytes(params.stages)}, params);
+    const arch::Grid grid{blocks, tiling_.waves(), tiling_.shared_bytes(params.stages)};
+    if (!tiling_.latent) {
+      context.launcher.launch(name_, grid, params);
+    } else if constexpr (REGARD_WITH_HOPPER != 0) {
+      latent::launch(context.launcher, name_, grid, params);
+    }
     gpu::merge_parts(context, params.parts);
   }
 

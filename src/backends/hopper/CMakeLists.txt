@@ -21,7 +21,7 @@ regard_hopper_part(regard_hopper
 add_subdirectory(eight_bit)
 
 # Some kernels of other back ends need the same instructions.
-regard_hopper_part(regard_decode_latent ../decode/latent.cu)
+regard_hopper_part(regard_decode_latent ../decode/latent/launch.cu)
 
 set(elements BFloat16)
 if(NOT REGARD_HOPPER_TUNING)

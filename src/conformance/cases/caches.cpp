@@ -162,6 +162,15 @@ void add_latent_rows(Catalogue& all) {
     serve(c, {1, 2, 0, 1, 19, 1}, {1500, 2, 0, 64, 129, 700}, 16);
     c.launch = Launch::replayed;
   });
+  for (const int64_t page : {48, 96, 256}) {
+    add("latent-pages", DType::bfloat16, 20,
+        [&](Case& c) { serve(c, {1, 1, 3, 1}, {900, 17, 257, 64}, page); });
+  }
+  add("latent-rising", DType::float16, 32, [](Case& c) {
+    c.skv = 700;
+    c.q.values = [](const Element& e) { return 0.25F + 0.25F * e.noise; };
+    c.k.values = [](const Element& e) { return e.noise + static_cast<float>(e.row) / 256; };
+  });
   add("latent-terms", DType::float16, 24, [](Case& c) {
     c.batch = 2;
     c.causal = c.max_scores = true;

@@ -9,25 +9,25 @@
 #include "backends/decode/latent/scoring.cuh"
 #include "backends/decode/latent/summing.cuh"
 
-namespace regard::decode {
+namespace regard::decode::latent {
 
 // `T` is q's type. The cache has it too, or is in e4m3.
 template <class T>
-struct AttendLatent {
-  using Params = decode::Params;
+struct Attend {
+  using Params = MappedParams;
   static constexpr int waves = latent_tiling.waves();
   static constexpr int resident_blocks = 1;
   static constexpr bool waits_itself = true;
 
-  REGARD_SM90 static void run(const Params& params, int64_t block) {
-    using namespace latent;  // NOLINT(google-build-using-namespace): the parts of this kernel
-    if (Arch::thread() == 0) shared().init();
+  REGARD_SM90 static void run(const Params& mapped, int64_t block) {
+    const decode::Params& params = mapped.params;
+    if (Arch::thread() == 0) shared().init(mapped.loading_warps());
     Arch::barrier();
     Items<Arch, tiling> items(params, block);
     items.start();
     if (sm90::uniform(Arch::wave()) < summing_warps) {
       sm90::shrink_registers<160>();
-      Summing<T> summing(params);
+      Summing<T> summing(mapped);
       for (WorkItem item; items.next(item);) summing.attend(item, items.roles(item));
     } else {
       sm90::grow_registers<184>();
@@ -37,4 +37,4 @@ struct AttendLatent {
   }
 };
 
-}  // namespace regard::decode
+}  // namespace regard::decode::latent

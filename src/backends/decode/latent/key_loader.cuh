@@ -1,6 +1,8 @@
-// Fills the latent kernel's tiles, by all of its summing warps.
+// Fills the latent kernel's tiles, by its summing warps. With TMA, only those whose keys begin a copy take
+// part.
 #pragma once
 
+#include "arch/cuda/sm90/tma.cuh"
 #include "backends/decode/latent/shared.cuh"
 #include "backends/decode/loader.hpp"
 
@@ -9,14 +11,16 @@ namespace regard::decode::latent {
 template <class T>
 class KeyLoader {
  public:
-  REGARD_SM90 KeyLoader(const Params& params, const WorkItem& item, int32_t kv_head)
-      : params_(params), problem_(params.problem), kv_head_(kv_head), cursor_(params, item) {}
+  REGARD_SM90 KeyLoader(const MappedParams& mapped, const WorkItem& item, int32_t kv_head)
+      : mapped_(mapped), problem_(mapped.params.problem), kv_head_(kv_head), cursor_(mapped.params, item) {}
 
   // Starts to copy the item's next keys, if there are any, as tile n.
   REGARD_SM90 void copy_next(uint32_t n) {
-    if (cursor_.keys() == 0) return;
-    shared().key_ring.acquire(n);
-    if (problem_.has_e4m3_cache()) {
+    if (cursor_.keys() == 0 || (mapped_.is_mapped() && (first_key() & (mapped_.keys.box_rows - 1)) != 0))
+      return;
+    if (mapped_.is_mapped()) {
+      copy_box(n);
+    } else if (problem_.has_e4m3_cache()) {
       copy<uint8_t>(n);
     } else {
       copy<uint16_t>(n);
@@ -71,10 +75,24 @@ class KeyLoader {
     return problem_.k.offset(slot.batch, kv_head_, slot.row);
   }
 
+  REGARD_SM90 void copy_box(uint32_t n) const {
+    const Slot slot = cursor_.slot();
+    const sm90::Box box(mapped_.keys, sm90::uniform(slot.batch), kv_head_, sm90::uniform(slot.row),
+                        clamped(cursor_.keys() - first_key(), 0, mapped_.keys.box_rows));
+    shared().key_ring.acquire(n);
+    if (sm90::elected()) {
+      sm90::Mbarrier& landed = shared().key_ring.full(n);
+      landed.arrive_expecting(mapped_.keys.box_rows * Tile::panels * sm90::panel_row_bytes);
+      box.load(shared().tiles[n % stages], landed, first_key());
+    }
+    __syncwarp();
+  }
+
   template <class Element>
   REGARD_SM90 void copy(uint32_t n) const {
     constexpr int keys_at_once = sm90::warp_size / lanes_per_key<Element>;
     const int64_t found = offset();
+    shared().key_ring.acquire(n);
     unrolled<keys_per_warp / keys_at_once>([&](int round) {
       const int key = round * keys_at_once + sm90::lane() / lanes_per_key<Element>;
       const int first_column = column<Element>();
@@ -88,7 +106,7 @@ class KeyLoader {
     });
   }
 
-  const Params& params_;
+  const MappedParams& mapped_;
   const Problem& problem_;
   int32_t kv_head_;
   Cursor cursor_;

@@ -20,6 +20,7 @@ class Scoring {
     Queries queries;
     load_queries(queries, item, roles);
     const float descale = descale_of(problem.k_descale, item.batch, roles.kv_head);
+    const float unit = descale * problem.scale;
     Totals totals;
     // A tile is summed once the next one's products are under way, and so during the next one's softmax. But
     // it does not wait for keys that are late.
@@ -27,13 +28,16 @@ class Scoring {
     for (Interval left = item.keys; !left.empty(); ++tile_) {
       shared().key_ring.wait(tile_);
       Step scores = dot_products(queries, owes_turn);
-      if (problem.k_descale.given()) scores.each([&](float& x, int, int) { x *= descale; });
-      if (const Interval keys = Stage<tiling>::take_tile(left); scorer.only_scales(keys)) {
-        scores.each([&](float& x, int, int) { x = Math::product(x, problem.scale); });
-      } else {
+      const Interval keys = Stage<tiling>::take_tile(left);
+      Exponents exponents{unit * log2_e, {-totals.of[0].max * log2_e, -totals.of[1].max * log2_e}};
+      float2 rescale{1, 1};
+      if (!scorer.only_scales(keys) || !maxima_hold(scores, unit, totals)) {
+        scores.each([&](float& x, int, int) { x *= descale; });
         with_room(queries, [&] { scorer.score(scores, keys); });
+        rescale = take_off_maxima(scores, totals);
+        exponents = {log2_e, {0, 0}};
       }
-      weigh(scores, totals);
+      weigh(scores, exponents, rescale, totals);
       owes_turn = !left.empty() && sm90::any_lane(shared().key_ring.ready(tile_ + 1));
       if (!owes_turn) shared().may_sum[tile_ % stages].arrive();
     }
@@ -48,6 +52,12 @@ class Scoring {
   static constexpr int panel_slices = sm90::panel_columns / 16;
   static constexpr int held_slices = last_panel * panel_slices - 1;
   using Queries = sm90::PackedFragment<T, 16 * held_slices>;
+
+  // A weight is 2 to the power of `x * factor + offset[row]`.
+  struct Exponents {
+    float factor;
+    float offset[2];
+  };
 
   REGARD_SM90 static void group_barrier() {
     asm volatile("bar.sync 1, %0;" ::"n"(sm90::group_threads) : "memory");
@@ -125,8 +135,21 @@ class Scoring {
     return scores;
   }
 
-  // The sums in `totals` are the lane's own.
-  REGARD_SM90 void weigh(Step& scores, Totals& totals) const {
+  // Whether no product, in `unit`s, passes its row's maximum by much. The maximum must also be so small that
+  // it loses nothing as part of an offset.
+  REGARD_SM90 bool maxima_hold(Step& products, float unit, const Totals& totals) const {
+    constexpr float largest = 64;
+    const float slack = params_.outputs.max_scores.given() ? 0 : 5;
+    float top[2] = {-infinity, -infinity};
+    products.each([&](float x, int r, int) { top[r] = fmaxf(top[r], x); });
+    const auto holds = [&](int r) {
+      return (fmaf(top[r], unit, -totals.of[r].max) <= slack) & (fabsf(totals.of[r].max) < largest);
+    };
+    return !sm90::any_lane(!(holds(0) & holds(1) & (unit > 0)));
+  }
+
+  // Gives the factors for the rows' earlier sums.
+  REGARD_SM90 static float2 take_off_maxima(Step& scores, Totals& totals) {
     float max[2] = {totals.of[0].max, totals.of[1].max};
     scores.each([&](float x, int r, int) { max[r] = fmaxf(max[r], x); });
     float rescale[2];
@@ -135,9 +158,17 @@ class Scoring {
       rescale[r] = weight_of<Math>(totals.of[r].max, max[r]);
       totals.of[r] = {max[r], totals.of[r].sum * rescale[r]};
     });
-    if (sm90::lane_column() == 0) shared().rescales[tile_ % stages][row_pair()] = {rescale[0], rescale[1]};
+    scores.each([&](float& x, int r, int) { x -= max[r] == -infinity ? 0 : max[r]; });
+    return {rescale[0], rescale[1]};
+  }
+
+  // The sums in `totals` are the lane's own.
+  REGARD_SM90 void weigh(Step& scores, Exponents exponents, float2 rescale, Totals& totals) const {
+    if (sm90::lane_column() == 0) shared().rescales[tile_ % stages][row_pair()] = rescale;
+    scores.each([&](float& x, int r, int) {
+      totals.of[r].sum += x = Arch::exp2(fmaf(x, exponents.factor, exponents.offset[r]));
+    });
     group_barrier();  // every warp has read the last panel
-    scores.each([&](float& x, int r, int) { totals.of[r].sum += x = weight_of<Math>(x, max[r]); });
     Tile& tile = shared().tiles[tile_ % stages];
     unrolled<panel_slices>([&](int slice) {
       tile.write(first_row_of_warp(), tiling.dim_v() + 16 * slice,

@@ -3,6 +3,7 @@
 
 #include "arch/cuda/arch.cuh"
 #include "arch/cuda/sm90/barrier.cuh"
+#include "arch/cuda/sm90/tensor_map.hpp"
 #include "arch/cuda/sm90/wgmma.cuh"
 #include "backends/decode/roles.hpp"
 
@@ -23,6 +24,14 @@ using Tile = sm90::SharedTile<tile_keys, tiling.dim>;
 // It holds no values, so a tile's weights take its place once the keys are scored.
 inline constexpr int last_panel = Tile::panels - 1;
 static_assert(last_panel * sm90::panel_columns == tiling.dim_v() && tile_keys == sm90::panel_columns);
+
+struct MappedParams {
+  sm90::TensorMap keys;  // without rows where TMA cannot bring them
+  Params params;
+
+  REGARD_SM90 bool is_mapped() const { return keys.box_rows > 0; }
+  REGARD_SM90 int loading_warps() const { return is_mapped() ? tile_keys / keys.box_rows : summing_warps; }
+};
 
 // Of a lane's two rows.
 struct alignas(16) Totals {
@@ -57,8 +66,8 @@ struct Shared {
   sm90::Ring<1> totals_ring;
   Tile tiles[stages];
 
-  REGARD_SM90 void init() {
-    key_ring.init(summing_warps, summing_warps);
+  REGARD_SM90 void init(int loading_warps) {
+    key_ring.init(loading_warps, summing_warps);
     for (sm90::Mbarrier& barrier : weighed) barrier.init(sm90::group_warps);
     for (sm90::Mbarrier& barrier : may_sum) barrier.init(sm90::group_warps);
     totals_ring.init(sm90::group_warps, summing_warps);

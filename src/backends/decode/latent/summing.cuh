@@ -9,11 +9,11 @@ namespace regard::decode::latent {
 template <class T>
 class Summing {
  public:
-  REGARD_SM90 explicit Summing(const Params& params) : params_(params) {}
+  REGARD_SM90 explicit Summing(const MappedParams& mapped) : mapped_(mapped), params_(mapped.params) {}
 
   // A tile's weights show that its keys have landed.
   REGARD_SM90 void attend(const WorkItem& item, const Roles& roles) {
-    KeyLoader<T> loader(params_, item, roles.kv_head);
+    KeyLoader<T> loader(mapped_, item, roles.kv_head);
     const bool widens = params_.problem.has_e4m3_cache();
     const uint32_t end = tile_ + params_.schedule.tile_keys().units_in(item.keys.size());
     constexpr uint32_t scored_ahead = stages - 1;
@@ -89,6 +89,7 @@ class Summing {
     });
   }
 
+  const MappedParams& mapped_;
   const Params& params_;
   uint32_t tile_ = 0;
   uint32_t item_ = 0;
