@@ -64,13 +64,6 @@ struct Arch {
     *to = value;
   }
 
-  // A hint to bring aligned chunks into L2. It is right even while another kernel writes them.
-  REGARD_DEVICE static void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
-  }
-
   REGARD_DEVICE static void atomic_add(float* to, float value) {
     asm volatile("red.global.add.f32 [%0], %1;" ::"l"(to), "f"(value));
   }
@@ -197,7 +190,10 @@ struct Arch {
   // The two e4m3 in one half of a word, as two Float16.
   REGARD_DEVICE static uint32_t widen_pair(uint32_t word, int half) {
 #if __CUDA_ARCH__ >= 890
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(static_cast<uint16_t>(word >> 16 * half)));
+    // A half that is taken so, and not by a shift, costs no instruction.
+    uint16_t halves[2];
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(half == 0 ? halves[0] : halves[1]));
 #else
     constexpr uint32_t units = 0x5C005C00;  // Float8::float16_unit, twice
     word = Float8::to_float16(__byte_perm(word, 0, half == 0 ? 0x1404 : 0x3424), 0x10001U);

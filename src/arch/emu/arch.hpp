@@ -23,7 +23,7 @@ struct Arch {
 
   static void barrier() { lane::barrier(); }
   static void wave_barrier() { lane::wave_barrier(); }
-  static void wait_for_earlier_kernels() {}
+  static void wait_for_earlier_kernels(bool /*lets_next_start*/ = true) {}
   static void let_next_kernel_start() {}
 
   static uint32_t shuffle(uint32_t value, int lane) { return lane::exchange(value)[lane % wave_size]; }
@@ -48,10 +48,6 @@ struct Arch {
   static void store(T* to, T value) {
     lane::check_global(to, sizeof(T), alignof(T), true);
     __builtin_memcpy(to, &value, sizeof(T));
-  }
-
-  static void prefetch(const void* from, int bytes) {
-    lane::check_global(from, bytes, arch::Chunk::bytes, false);
   }
 
   template <class T>

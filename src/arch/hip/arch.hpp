@@ -42,7 +42,7 @@ struct Lanes {
     __builtin_amdgcn_s_barrier();
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
   }
-  REGARD_DEVICE static void wait_for_earlier_kernels() {}  // none starts early
+  REGARD_DEVICE static void wait_for_earlier_kernels(bool /*lets_next_start*/ = true) {}  // none starts early
   REGARD_DEVICE static void let_next_kernel_start() {}
 
   REGARD_DEVICE static void wave_barrier() {
@@ -80,8 +80,6 @@ struct Lanes {
   REGARD_DEVICE static void store(T* to, T value) {
     *to = value;
   }
-
-  REGARD_DEVICE static void prefetch(const void* /*from*/, int /*bytes*/) {}
 
   template <class T>
   REGARD_DEVICE static void atomic_add(T* to, T value) {

@@ -18,8 +18,10 @@ class Items {
 
   // Waits for earlier kernels, and finds the partition. Then the block's waves may part.
   REGARD_DEVICE void start() {
-    Arch::wait_for_earlier_kernels();
-    if (writes_joins() && partition_ == 0) Arch::store(params_.parts.checks_passed, uint64_t{0});
+    // The many blocks of a merge that starts early slow this kernel down by more than they gain.
+    Arch::wait_for_earlier_kernels(/*lets_next_start=*/params_.parts.joins == nullptr);
+    if (writes_joins() && partition_ == 0 && params_.parts.checks_passed != nullptr)
+      Arch::store(params_.parts.checks_passed, uint64_t{0});
     if (writes_joins() && params_.schedule.splits_freely())
       Arch::store(params_.parts.joins + partition_, Join{});
     walk_ = PartitionSearch<Arch>::start_walk(params_, partition_);

@@ -63,7 +63,7 @@ bool expects_prompts(const Problem& problem) {
 
 std::optional<Refusal> check_widening(const Call& call, const arch::DeviceLimits& limits) {
   if (call.problem.deterministic || !features.includes(call.features))
-    return refuse("option", "with k and v in e4m3 it takes only what decode does, and no deterministic");
+    return refuse("option", "with k and v in e4m3 it takes no deterministic, dropout or segment ids");
   return check_sizes(call.problem, limits);
 }
 

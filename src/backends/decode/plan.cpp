@@ -1,6 +1,7 @@
 #include "backends/decode/plan.hpp"
 
 #include "backends/decode/schedule.hpp"
+#include "backends/gpu/fault_search.hpp"
 #include "backends/gpu/merge.hpp"
 
 namespace regard::decode {
@@ -127,6 +128,15 @@ void measure_line(Params& params) {
       ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.sequence_length, schedule.partitions);
 }
 
+// That spares an eager caller a launch, and costs the GPU a microsecond or two. Packed queries come from
+// engines, which replay graphs. Each merging wave may have to read a row of the table, which must be little
+// beside the keys.
+bool merges_in_last_kernel(const Problem& problem) {
+  const Paging& paging = problem.paging;
+  return !problem.queries.packed() &&
+         paging.pages_per_sequence <= int64_t{gpu::pages_per_round} * paging.page_size;
+}
+
 }  // namespace
 
 Tiling tiling_for(const Problem& problem) {
@@ -159,7 +169,8 @@ Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_pe
   params.schedule.partitions =
       greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);
   choose_splits(params, blocks, splitting);
-  if (splitting != Splitting::always && problem.queries.length_hint <= queries_per_sweep)
+  // The latent kernel is bound by its products, and so needs every multiprocessor.
+  if (splitting != Splitting::always && problem.queries.length_hint <= queries_per_sweep && !tiling.latent)
     align_partitions(params);
   if (is_even(params)) measure_line(params);
   choose_stages(params, tiling, limits);
@@ -176,7 +187,7 @@ void take_parts(Params& params, Workspace& workspace) {
     if (params.buffers_per_sequence < 2) return;
     gpu::take_buffers(params.parts, int64_t{batch} * params.buffers_per_sequence, batch, workspace);
   }
-  params.parts.checks_passed = workspace.take<uint64_t>(1);
+  if (merges_in_last_kernel(params.problem)) params.parts.checks_passed = workspace.take<uint64_t>(1);
 }
 
 }  // namespace regard::decode

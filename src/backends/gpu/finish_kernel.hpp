@@ -44,7 +44,6 @@ struct FinishResults : SmallKernel {
   // It waits for attention only before it writes. One block waits anyway, so that the kernel ends last.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     if (!params.checks_early) Arch::wait_for_earlier_kernels();
-    Arch::let_next_kernel_start();
     finish(params, block);
     if (block == 0) Arch::wait_for_earlier_kernels();
   }

@@ -1,6 +1,5 @@
 #include "backends/gpu/merge.hpp"
 
-#include "backends/gpu/fault_search.hpp"
 #include "backends/gpu/merge_kernel.hpp"
 
 namespace regard::gpu {
@@ -32,11 +31,8 @@ MergeParams merge_of(const Context& context, const Parts& parts) {
 }
 
 void merge_parts(const Context& context, const Parts& parts) {
-  // There each wave may have to read a whole row of the table, which must be little beside the keys.
-  const Paging& paging = context.call.problem.paging;
-  const bool is_quick_to_check = paging.pages_per_sequence <= int64_t{pages_per_round} * paging.page_size;
   if (parts.checks_passed != nullptr && context.last_merge != nullptr &&
-      context.last_merge->most_joins == 0 && is_quick_to_check) {
+      context.last_merge->most_joins == 0) {
     *context.last_merge = parts;
     return;
   }
