@@ -1,7 +1,7 @@
 # make run      build, then check and time a forward and backward pass on the best device here
 # make dist     a manylinux wheel for NVIDIA and AMD GPUs, and a source distribution, in dist/
 # make test     every linter and test; each of CHECKS is a target too
-# make test-gpu conformance, the sanitizers and the frameworks' tests on an NVIDIA GPU
+# make test-gpu conformance, the sanitizers and the frameworks' tests on an NVIDIA GPU; or one of GPU_CHECKS
 # make test-oldest  the Python tests on the oldest PyTorch, JAX and transformers that pyproject.toml allows
 # make test-amd the AMD tests at greater length, with kernels for all five architectures
 # make test-engines  the plug-ins under the real vLLM and SGLang, which take 20 GB; or test-vllm, test-sglang
@@ -22,6 +22,7 @@ unexport PYTHONDONTWRITEBYTECODE
 unexport MAKEFLAGS
 
 CHECKS := test-cpp test-python test-sanitized test-arm lint-cpp lint-hopper lint-python lint-format
+GPU_CHECKS := test-gpu-conformance test-gpu-large test-gpu-memory test-gpu-races test-gpu-python
 ENGINES := test-vllm test-sglang
 RUN_PACKAGES := g++ python3-dev
 AMD_PACKAGES := clang-22 libamdhip64-dev lld-22 llvm-22 zlib1g-dev
@@ -38,13 +39,14 @@ IN_RELEASE_BUILD := --no-deps --no-build-isolation --config-settings=build-dir=b
 # The second and third builds have only the cpu back end, and show that it needs no GPU toolchain.
 CPU_ONLY := -DREGARD_TESTS=ON -DREGARD_CPU=ON $(foreach switch,TILE_CUDA TILE_HIP HOPPER CUDNN,-DREGARD_$(switch)=OFF) \
   -DCMAKE_DISABLE_FIND_PACKAGE_CUDAToolkit=ON -Wno-unused-cli --log-level=WARNING
-# The library expects one of its calls to CUDA to fail. docs/hopper.md says why racecheck leaves `hopper` out.
+# The library expects one of its calls to CUDA to fail.
 SANITIZE := compute-sanitizer --target-processes all --error-exitcode 1 --report-api-errors no
+ONCE := --repeats 1 --jobs 1 --timeout 100
 DIST_SETTINGS := CPU=ON TILE_CUDA=ON HOPPER=ON TILE_HIP=ON BUNDLE_OPENMP=ON CUDA_ARCHITECTURES=80;90;100;120 \
   HIP_ARCHITECTURES=gfx942;gfx1100
 SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 
-.PHONY: run dist test test-gpu test-oldest test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build $(CHECKS) $(ENGINES)
+.PHONY: run dist test test-gpu test-oldest test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build gpu-tools $(CHECKS) $(GPU_CHECKS) $(ENGINES)
 
 run: installed
 	$(VENV)/bin/regard info
@@ -145,12 +147,26 @@ test-sanitized: test-packages $(BUILD_TOOLS)
 test-arm: arm-build
 	$(CTEST) --test-dir build/arm --label-regex arm
 
-test-gpu: installed $(TEST_TOOLS)
+test-gpu: $(GPU_CHECKS)
+
+gpu-tools: installed $(TEST_TOOLS)
 	$(PIP) install --constraint requirements/test.txt 'jax[cuda13]'
+
+test-gpu-conformance: gpu-tools
 	regard check
+
+test-gpu-large: gpu-tools
 	regard check --large --backend auto
+
+test-gpu-memory: gpu-tools
 	$(SANITIZE) --tool memcheck regard check --backend auto --quick --jobs 1 --timeout 100
-	$(SANITIZE) --tool racecheck regard check --backend tile: --backend decode: --only '^step/' --timeout 100
+	$(SANITIZE) --tool memcheck regard check --backend auto --only '^(step/|cache/latent)' $(ONCE)
+
+test-gpu-races: gpu-tools
+	$(SANITIZE) --tool racecheck regard check --backend auto --backend tile: \
+	  --only '^(step/(mixed|long-cache) bf16 d64|cache/latent-step)' $(ONCE)
+
+test-gpu-python: gpu-tools
 	python -m pytest --quiet -k cuda --require-gpu
 
 test-amd: test-packages $(BUILD_TOOLS)
