@@ -2,7 +2,7 @@
 {Job::forward, Family::plain,    64,  64, 4,  64, 2, 4, 4, 0, overlapped},
 {Job::forward, Family::plain,   128, 128, 2, 128, 2, 2, 3, 0, paced | overlapped},
 // And for calls that the usual row cannot take: with a block-sparse mask, a bias or dropout.
-{Job::forward, Family::plain,    64,  64, 2, 128, 2, 4, 4, 0, overlapped},
+{Job::forward, Family::plain,    64,  64, 2, 128, 2, 4, 4, 0, paced | overlapped},
 {Job::forward, Family::lean,     64,  64, 3, 128, 2, 3, 3, 0, paced},
 {Job::forward, Family::lean,     64,  64, 2, 128, 2, 3, 3, 2, overlapped},
 {Job::forward, Family::lean,    128, 128, 3,  96, 2, 2, 2, 0, ping_pong | paced},

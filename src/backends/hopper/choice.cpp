@@ -56,8 +56,6 @@ const Tiling* find_alternate(const Call& call, const Tiling* usual) {
 }
 
 const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
-  // On whole tiles and a full GPU, an alternate has about this share of the usual kernel's speed.
-  constexpr double alternate_speed = 0.92;
   const Problem& problem = call.problem;
   const Tiling* usual = find_tiling(call, Job::forward);
   const Tiling* alternate = find_alternate(call, usual);
@@ -67,6 +65,8 @@ const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
       problem.keys.ragged() || problem.segmented()) {
     return usual;
   }
+  // On whole tiles and a full GPU, an alternate has about this share of the usual kernel's speed.
+  const double alternate_speed = usual->plain() ? 0.92 : 0.82;
   return forward_time(problem, call.outputs.out, *alternate, multiprocessors) <
                  forward_time(problem, call.outputs.out, *usual, multiprocessors) * alternate_speed
              ? alternate
@@ -110,6 +110,7 @@ bool fusing_pays(const Call& call) {
 std::vector<std::string> variant_names() {
   std::vector<std::string> names{std::string(fused_variant), std::string(separate_variant),
                                  std::string(alternate_variant), std::string(eight_bit::variant)};
+#ifdef REGARD_HOPPER_TUNING
   for (int candidate = 1;; ++candidate) {
     const auto listed = [&](const Tiling& row) {
       return &row - tilings >= candidate && same_purpose(row, (&row)[-candidate]);
@@ -118,6 +119,7 @@ std::vector<std::string> variant_names() {
     names.push_back(sentence(fused_variant, candidate));
     names.push_back(sentence(separate_variant, candidate));
   }
+#endif
   return names;
 }
 

@@ -60,7 +60,7 @@ std::optional<Refusal> check_function(const Call& call) {
   if (!gpu::cuda_platform.can_compile(call.device.index))
     return refuse("option", "it needs NVRTC for a score_function");
   const int instructions = gpu::instructions_per_score(function.nodes, function.size);
-  if (call.named || instructions <= gpu::most_unrolled_instructions) return {};
+  if (instructions <= gpu::most_unrolled_instructions) return {};
   return refuse("option", "its score_function takes about ", instructions,
                 " instructions a score, and above ", gpu::most_unrolled_instructions,
                 " this would take too long to compile");
@@ -89,8 +89,6 @@ class Hopper final : public Backend {
     if (auto refusal = check_size(call.problem)) return refusal;
     if (has_tangents(call.operation)) return check_tangents(call);
     if (eight_bit::is_chosen(call)) return eight_bit::check(call);
-    if (call.problem.has_e4m3_queries())
-      return eight_bit::check(call).value_or(refuse("size", "its 8-bit kernels would not pay for this call"));
     if (auto refusal = check_function(call)) return refusal;
     if (call.problem.has_e4m3_cache()) {
       if (auto refusal = decode::check_widening(call, cuda::limits_of(call.device.index))) return refusal;

@@ -24,8 +24,18 @@ class ScoreChanges {
     }
   }
 
+  // Each jump over a term that the call lacks costs about 2%. So the commonest come first, and one jump
+  // passes all the rest.
   REGARD_SM90 void add_terms(Scores& scores, uint32_t n, ExtrasOf<T> extras) const {
-    add_bias_and_alibi<FastMath>(Terms{*this, scores, n, extras}, params_.units);
+    constexpr uint32_t others =
+        Extras::mapped_float_bias | Extras::strided_bias | Extras::alibi | Extras::alibi_in_segments;
+    const auto add = [&](uint32_t terms) {
+      add_bias_and_alibi<FastMath>(Terms{*this, scores, n, {extras.bits & terms}}, params_.units);
+    };
+    add(Extras::mapped_bias);
+    if (!extras.has(Extras::bias_lines | others)) return;
+    add(Extras::bias_lines);
+    if (extras.has(others)) add(others);
   }
 
   // In place of `add_terms`, for a step that this warp has no part in.

@@ -73,7 +73,7 @@ struct Tiling {
     if (has_function()) return {E::dropout | E::dropout_off_grid};
     if (general()) return {~(E::bias_lines | E::line_gradients)};
     Extras extras{E::alibi};
-    extras.set(E::cap, job == Job::forward);
+    extras.set(E::cap, job == Job::forward && (groups == 2 || bias_stages == 0));
     const bool has_room = groups == 2 || (accumulator_registers() < 128 && !has(overlapped));
     extras.set(E::dropout, job == Job::forward && has_room);
     extras.set(E::mapped_bias | E::mapped_float_bias, bias_stages > 0);

@@ -83,6 +83,16 @@ Formula gate_on_key() {
   return f;
 }
 
+// Short enough for hopper, with values of both types from each side alone and from the two together.
+Formula gates_on_both_sides() {
+  Formula f;
+  const Term gates = node(f, "multiply", {f("load_float", f("query")), f("load_float", f("key"))});
+  const Term is_lower = node(f, "less", {f("load_integer", f("key")), f("load_integer", f("query"))});
+  const Term by_distance = f("load_float", node(f, "subtract", {f("query"), f("key")}));
+  node(f, "multiply", {f("score"), node(f, "select", {is_lower, gates, by_distance})});
+  return f;
+}
+
 // The first query sees nothing. Where a key is hidden, the side passed over is NaN or infinite.
 Formula decay_before_query() {
   Formula f;
@@ -127,6 +137,8 @@ void add_function_cases(Catalogue& catalogue) {
   });
   add("gate-paged", gate_on_key(), DType::bfloat16, {1, 1, 128},
       [](Case& c) { serve(c, {1, 40}, {300, 90}, 16); });
+  add("both-sides", gates_on_both_sides(), DType::float16, {270, 290, 64},
+      [](Case& c) { c.floats = c.integers = c.skv; });
   add("hides", decay_before_query(), DType::float16, {150, 140, 64}, [](Case&) {});
   add("hides-packed", decay_before_query(), DType::float16, {1, 1, 64}, [](Case& c) {
     pack(c, {70, 0, 130, 1}, {40, 3, 150, 9}, 3, 2);

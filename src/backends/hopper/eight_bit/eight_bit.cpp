@@ -128,8 +128,8 @@ std::optional<Refusal> check(const Call& call) {
 bool is_chosen(const Call& call) {
   if (!call.variant.empty()) return call.variant == variant;
   if (check(call)) return false;
-  // No other kernel of this back end takes q in e4m3.
-  if (call.named && call.problem.has_e4m3_queries()) return true;
+  // The 16-bit kernels take no such call.
+  if (call.named && call.problem.has_e4m3_queries() && call.problem.deterministic) return true;
   return staging_fits(call.problem) && pays(call.problem);
 }
 
