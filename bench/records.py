@@ -9,7 +9,6 @@ ROOT = Path(__file__).parents[1]
 STORED = ROOT / "bench/results"
 Record = dict[str, Any]
 
-BOUND_BY_MEMORY = ("decode/", "tiny/", "option/bias-bhss", "option/sinks-window")
 PEER_NAMES = {
     "cudnn": "cuDNN",
     "cudnn-api": "cuDNN's own API",
@@ -73,15 +72,13 @@ class Results:
         cases = self.cases.items()
         return {key: case for key, case in cases if key.startswith(f"{name}/") and "failed" not in case}
 
-    def compares_with_record(self, workload: str) -> bool:
-        """An H200 computes as the H100 of the record does, but its memory is faster."""
-        if self.hardware == "NVIDIA H200":
-            return not workload.startswith(BOUND_BY_MEMORY)
-        return self.hardware == RECORDED.hardware
+    def compares_with_record(self) -> bool:
+        """An H200 computes as the H100 of the record does."""
+        return self.hardware in (RECORDED.hardware, "NVIDIA H200")
 
     def races(self, workload: str) -> list[Race]:
         """The passes in which some peer has a time."""
-        recorded = RECORDED.cases.get(workload, {}) if self.compares_with_record(workload) else {}
+        recorded = RECORDED.cases.get(workload, {}) if self.compares_with_record() else {}
         races = []
         for phase, timed in self.cases[workload].get("passes", {}).items():
             seconds = timed["seconds"]

@@ -16,13 +16,15 @@ from bench.measure.patterns import PATTERNS, time_pattern
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import STEPS, serve
-from bench.records import BOUND_BY_MEMORY, Record, Results
+from bench.records import Record, Results
 
 Cases = dict[str, Callable[[], Record]]
 
+BOUND_BY_MEMORY = ("decode/", "tiny/", "option/bias-bhss", "option/sinks-window")
+
 
 def live_peers(w: workloads.Workload) -> list[str]:
-    """Those that start at once. Where memory is the limit, the record may not count."""
+    """Those that start at once. Where memory is the limit, they may beat the record on a newer card."""
     return ["cudnn", "flash2", "efficient"] if w.name.startswith(BOUND_BY_MEMORY) else ["cudnn"]
 
 

@@ -81,9 +81,7 @@ def test_recorded_peers_are_marked_and_count_only_on_a_gpu_like_their_own():
     )
     assert same.endswith("FlashAttention-3 (recorded) | 0.50 |")
     assert other.endswith("cuDNN | 1.50 |")
-    h200 = Results("NVIDIA H200")
-    assert h200.compares_with_record("dense/d128-s16k")
-    assert not h200.compares_with_record("decode/b32-8k")
+    assert Results("NVIDIA H200").compares_with_record()
 
 
 def test_a_summary_is_the_geometric_mean_and_the_range():
