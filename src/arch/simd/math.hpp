@@ -28,7 +28,7 @@ REGARD_INLINE Floats power_of_two(Floats x) {
 
 // For x < 88. Exactly 1 at 0, exactly 0 below -87 and at -inf, and never subnormal. NaN stays NaN.
 REGARD_INLINE Floats exponential(Floats x) {
-  // Beside this number a float's last place is 1, so adding it rounds.
+  // Floats near this number are 1 apart, so adding it rounds to a whole number.
   constexpr float rounder = 0x1.8p23F;
 #ifdef __AVX512F__
   const Floats whole = multiply_add(x, splat(log2_e), splat(rounder)) - rounder;
@@ -47,7 +47,7 @@ REGARD_INLINE Floats hyperbolic_tangent(Floats x) {
   const auto size = bits_as<Floats>(bits_as<Bits>(x) ^ sign);
   const Floats decay = exponential(-2 * size);
   const Floats far = 1 - (decay + decay) / (1 + decay);
-  // Near 0 that difference cancels.
+  // Near 0 that subtraction loses its digits, so a series serves there.
   const Floats square = x * x;
   const Floats series =
       polynomial(square, -0.333332807F, 0.133314416F, -0.0537397005F, 0.0206390414F, -0.00570493331F);

@@ -10,13 +10,14 @@ namespace regard::simd {
 
 class Prefetcher {
  public:
-  REGARD_INLINE Prefetcher() { wishes_[0] = {}; }
+  REGARD_INLINE Prefetcher() { regions_[0] = {}; }
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
 
-  // Rows of `bytes` each, `stride` bytes apart. The newest wish goes first. One too many is ignored.
+  // Queues rows of `bytes` each, `stride` bytes apart. The newest region is fetched first. Past `capacity`,
+  // regions are ignored.
   REGARD_INLINE void expect(const void* first, int64_t bytes, int64_t rows, int64_t stride) {
-    if (wishes() == capacity || bytes <= 0 || rows <= 0) return;
+    if (pending() == capacity || bytes <= 0 || rows <= 0) return;
     if (stride == bytes || stride == 0) {
       bytes += (rows - 1) * stride;
       rows = 1;
@@ -25,26 +26,26 @@ class Prefetcher {
     *++newest_ = {address & -line, address + bytes, bytes, stride, rows};
   }
 
-  REGARD_INLINE int wishes() const { return static_cast<int>(newest_ - wishes_); }
-  REGARD_INLINE void keep_oldest(int count) { newest_ = wishes_ + lesser(wishes(), count); }
+  REGARD_INLINE int pending() const { return static_cast<int>(newest_ - regions_); }
+  REGARD_INLINE void keep_oldest(int count) { newest_ = regions_ + lesser(pending(), count); }
 
   // Starts to fetch this many cache lines, into the first or the second level of cache.
   template <int level>
   REGARD_INLINE void advance(int lines) {
-    while (lines > 0 && newest_ != wishes_) {
-      Wish& wish = *newest_;
-      const uintptr_t row_end = wish.row_end;
-      uintptr_t next = wish.next;
+    while (lines > 0 && newest_ != regions_) {
+      Region& region = *newest_;
+      const uintptr_t row_end = region.row_end;
+      uintptr_t next = region.next;
       for (; lines > 0 && next < row_end; --lines, next += line) fetch<level>(next);
-      wish.next = next;
+      region.next = next;
       if (next < row_end) return;
-      wish.row_end = row_end + wish.stride;
-      wish.next = (wish.row_end - wish.bytes) & -line;
-      if (--wish.rows == 0) --newest_;
+      region.row_end = row_end + region.stride;
+      region.next = (region.row_end - region.bytes) & -line;
+      if (--region.rows == 0) --newest_;
     }
   }
 
-  // For innermost loops, and lines that are read soon.
+  // A cheaper `advance` for innermost loops. It fetches into the first level, for lines that are read soon.
   template <int lines>
   REGARD_INLINE void step() {
     const uintptr_t next = newest_->next;
@@ -61,7 +62,7 @@ class Prefetcher {
   static constexpr uintptr_t line = 64;
   static constexpr int capacity = 256;
 
-  struct Wish {
+  struct Region {
     uintptr_t next, row_end;
     int64_t bytes, stride, rows;
   };
@@ -71,8 +72,8 @@ class Prefetcher {
     __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 4 - level);
   }
 
-  Wish wishes_[1 + capacity];  // the first is empty, and stays
-  Wish* newest_ = wishes_;
+  Region regions_[1 + capacity];  // a stack, whose bottom is an empty sentinel
+  Region* newest_ = regions_;
 };
 
 }  // namespace regard::simd

@@ -46,9 +46,9 @@ namespace register_tile {
 
 inline constexpr int max_rows = 6;
 inline constexpr int max_vectors = registers / 8;
-// Then the processor finds no runs of cache lines in a tile's walk over b and c.
+// A tile this narrow reads one cache line from each row of b and c, which hardware prefetchers do not follow.
 inline constexpr bool one_line_wide = max_vectors * sizeof(Floats) <= 64;
-// Slow enough for memory to keep up, even where every line is on another page.
+// One line is prefetched for so many multiply-adds, which memory can match even if each is on another page.
 inline constexpr int multiplies_per_line = 80;
 
 template <int rows, int vectors>

@@ -26,7 +26,7 @@ struct HeadSet {
   double work = 0;
 };
 
-// A set in progress.
+// A head set that is being worked on: its cells, and its sums.
 struct CellGrid {
   const HeadSet* set = nullptr;
   Interval queries, keys;
@@ -96,7 +96,7 @@ class BackwardPass {
     if (entries_.all().empty()) fill(gradients_.dbias, gradients_.bias_shape, 0);
   }
 
-  // The largest first.
+  // Sorted by their work, the largest first.
   std::vector<HeadSet> make_head_sets() const {
     const bool by_pair = bias_form_ == BiasForm::by_pair;
     const std::span<const Entry> all = entries_.all();

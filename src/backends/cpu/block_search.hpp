@@ -5,7 +5,7 @@
 
 namespace regard::cpu {
 
-// The first entry that names no block before this one.
+// The first entry whose block is not before `key_block`, by binary search.
 REGARD_INLINE int32_t first_entry_from(const Problem& problem, const BlockRow& row, int32_t key_block) {
   Interval left{0, problem.blocks.width};
   while (!left.empty()) {

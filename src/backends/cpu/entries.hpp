@@ -11,7 +11,7 @@ namespace regard::cpu {
 
 class Entries {
  public:
-  // There are none where the call has no query at all.
+  // A call with no query at all has no entries.
   explicit Entries(const Problem& problem);
   Entries(const Entries&) = delete;
   Entries& operator=(const Entries&) = delete;
@@ -38,7 +38,7 @@ double work_of_head(const Problem& problem, const Entry& entry);
 
 // These do nothing to a view that is not given.
 void fill(const View& view, Shape shape, float value);
-// The rows of a view, numbered as those of `side`, that hold no token.
+// Fills the rows that hold no token, in a view whose rows are numbered as those of `side`.
 void fill_padding(const Threads& threads, const Problem& problem, const Side& side, const View& view,
                   int32_t heads, int32_t columns, float value);
 

@@ -52,7 +52,7 @@ float ExactSums::total(int64_t element) const {
   if (const int64_t met = read(infinities); met != 0) {
     return ((met & positive_infinity) != 0 ? infinity : 0) - ((met & negative_infinity) != 0 ? infinity : 0);
   }
-  // Where the carries lie depends on the order, until they are all passed on.
+  // How a sum is spread over the words depends on the order of its terms, so all carries are passed on first.
   uint32_t plain[digits];
   int64_t carry = 0;
   for (int digit = 0; digit < digits; ++digit) {

@@ -12,7 +12,7 @@
 namespace regard::cpu {
 namespace {
 
-// Enough for the last ones to even out the threads' loads.
+// Enough tasks that the last ones can even out the threads' loads.
 constexpr int tasks_per_thread = 6;
 // A decoding task reads the faster, the more neighbouring heads it has.
 constexpr int decoding_tasks_per_thread = 2;
@@ -135,11 +135,12 @@ class ForwardPass {
     }
   }
 
-  // As many as the cache holds, since they share the packing of the keys, unless threads would go idle.
+  // A task's panels share the packing of the keys. So it gets as many as the cache holds, unless that would
+  // leave threads idle.
   int64_t panels_per_task(const Entry& entry, const PanelGrid& grid, const KeySplit& split) const {
     const int row_bytes = (problem_.dim * kernels_.operand_bytes + (problem_.dim_v + line_floats) * 4) *
                           (has_tangents(call_.operation) ? 2 : 1);
-    // In decode a panel is a head, and a page of memory for each key is as good as more.
+    // In decode a panel is a head. Once a task's heads cover 4 KiB of each key, more do not speed its reads.
     const int64_t fitting = entry.decodes(problem_)
                                 ? ceil_div(4096, problem_.dim * size_of(problem_.k.dtype))
                                 : greater(kernels_.task_bytes / (grid.rows() * row_bytes), 4);

@@ -16,7 +16,7 @@ constexpr int32_t least_queries = 256;
 bool is_key_mask(const View& mask) { return mask.given() && mask.row_stride == 0; }
 bool is_query_mask(const View& mask) { return mask.given() && mask.column_stride == 0; }
 
-// The first of these heads stands for all where a view is the same for each.
+// Only the first of these heads, where the view is the same for each.
 Interval distinct_heads(const View& view, Interval heads) {
   return view.head_stride == 0 ? Interval{heads.begin, heads.begin + 1} : heads;
 }
@@ -30,7 +30,7 @@ bool shows(const View& mask, int32_t batch, Interval heads, int32_t i, int32_t j
   return false;
 }
 
-// Otherwise only a full mask, which has to be read anyway, hides keys inside a query's interval.
+// In any other call, keys inside a query's interval are hidden only by a full mask, which is read anyway.
 bool needs_index(const Problem& problem) {
   if (problem.blocks.given()) return false;
   return (problem.segmented() && !problem.segments_are_runs()) || is_key_mask(problem.mask) ||

@@ -20,7 +20,7 @@ class KeyIndex {
  public:
   KeyIndex(const Problem& problem, const Entry& entry);
 
-  // The parts of `keys`, in rising order, outside which these rows see nothing. `block_keys` is their size.
+  // The blocks of `block_keys` keys that these rows may see, cut to `keys` and in rising order.
   std::vector<Interval> blocks_seen(const Panel& rows, Interval keys, int32_t block_keys) const;
 
  private:

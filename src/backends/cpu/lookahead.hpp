@@ -5,7 +5,7 @@
 
 namespace regard::cpu {
 
-// Rows of a view with q's rows, or with k's.
+// Queue rows of a view that is numbered as q is, or as k is.
 void expect_queries(Prefetcher& ahead, const Entry& entry, const View& view, int32_t columns,
                     const Panel& rows);
 void expect_keys(Prefetcher& ahead, const Problem& problem, const Entry& entry, const View& view,

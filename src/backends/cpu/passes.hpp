@@ -1,5 +1,5 @@
-// The two passes, each of which also runs its own tangent. They cut a call into tasks for the kernels, in a
-// way that no thread count changes a bit of.
+// The two passes. Forward also runs forward mode, and backward the second pass. Each cuts a call into tasks
+// for the kernels, in such a way that the results' bits do not depend on the thread count.
 #pragma once
 
 #include "backends/cpu/kernels.hpp"

@@ -1,3 +1,4 @@
+// Temporary memory for the kernels.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +17,7 @@ class Scratch {
   Scratch& operator=(const Scratch&) = delete;
   ~Scratch();
 
-  // Only on the thread's newest Scratch.
+  // Only the thread's newest Scratch may take memory.
   template <class T>
   REGARD_INLINE T* take(int64_t count) {
     return static_cast<T*>(take_bytes(count, sizeof(T)));

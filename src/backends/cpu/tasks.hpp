@@ -70,7 +70,7 @@ struct BackwardTask {
   ExactSums* dscore_floats = nullptr;
   const float* deltas = nullptr;  // by `Entry::row_number`
 
-  // The gradient of the scores, and that of the dot products.
+  // Whether it needs dx, the gradient of the scores, and ds, that of the dot products.
   REGARD_INLINE bool needs_dx() const {
     return needs_ds() || dbias.data != nullptr || drelative_bias != nullptr;
   }

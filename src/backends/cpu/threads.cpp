@@ -8,7 +8,7 @@
 namespace regard::cpu {
 namespace {
 
-// A few microseconds: about what it takes to bring a thread in.
+// In multiplications. They take a few microseconds, as does waking a thread.
 constexpr double least_work = 1 << 19;
 
 }  // namespace

@@ -1,3 +1,4 @@
+// Hands a call's tasks to OpenMP's threads.
 #pragma once
 
 #include <cstdint>

@@ -9,7 +9,7 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-// The rows of q or dout in both forms that backward needs. Unpaired, the two are one.
+// The rows of q or dout in both forms that backward needs. With float32 operands the two are one.
 struct PackedTwice {
   Matrix<Word> rows, stacked;
 
@@ -52,7 +52,7 @@ class Backward {
   Backward& operator=(const Backward&) = delete;
   virtual ~Backward() = default;
 
-  // Blocks go up and panels go down, as the scheduler's tasks do.
+  // Keys rise and queries fall, as they do from task to task, so that every sum has one order.
   void run() {
     start();
     for (int32_t n = 0; n < task_.blocks.count; ++n) {
@@ -186,7 +186,7 @@ class Backward {
              ahead_);
   }
 
-  // By the product that forward used.
+  // It uses the same product as forward did, so that the scores have the same bits.
   void recompute_scores(const Tile& tile, int first, const PanelState& state) {
     if (entry_.decodes(problem_)) {
       const Strip keys{k_rows_.addresses() + first, 0, tile.columns(), problem_.dim, problem_.k.dtype};

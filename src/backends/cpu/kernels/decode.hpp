@@ -64,7 +64,8 @@ class Decode {
       expect_keys(ahead_, problem_, entry_, view, rows.columns(), task_.kv_heads,
                   part_of(task_.keys, strip_keys, number + 1));
       rows.list_keys(problem_.paging, entry_, task_.kv_heads.begin, strip);
-      // The products read four rows at a time, and the zeros that follow the last must not be shifted.
+      // The first head's addresses serve the others at an offset, unless the products, which read four rows
+      // at a time, would reach the rows of zeros after the last.
       const bool shifts = rows.in_place() && strip.size() % 4 == 0;
       for (int n = 0; n < softmax_.panels(); ++n) {
         const Interval seen = seen_[n] & strip;

@@ -29,7 +29,7 @@ inline void dot_with_dout(const Call& call, const Entry& entry, const Panel& pan
   }
 }
 
-// The last two are for the second pass. All are 0 for a query that has no weights.
+// One query's terms. `tdelta` and `tlse` are for the second pass. All are 0 for a query that has no weights.
 struct Deltas {
   float delta = 0;
   float tdelta = 0;

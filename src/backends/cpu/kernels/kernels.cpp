@@ -35,7 +35,7 @@ void backward(const Call& call, const BackwardTask& task, Prefetcher& ahead) {
 
 const Kernels REGARD_ISA_KERNELS = {
     .operand_bytes = sizeof(REGARD_ISA::Operand),
-    // The wide products need their panels in the second level. For the others the third keeps up.
+    // AVX-512's products need their panels in L2. L3 is fast enough for the narrower sets.
     .task_bytes = REGARD_ISA::lanes == 16 ? 384 << 10 : 1 << 20,
     .forward = REGARD_ISA::forward,
     .merge = REGARD_ISA::merge,

@@ -22,10 +22,10 @@ class Prefill {
         x_(take_matrix<float>(scratch_, softmax_.panel_rows(), block_keys)) {}
 
   void run() {
-    const int older_wishes = ahead_.wishes();
+    const int older_regions = ahead_.pending();
     for (int32_t n = 0; n < task_.blocks.count; ++n) {
       const Interval next = task_.blocks[n + 1];
-      ahead_.keep_oldest(older_wishes);
+      ahead_.keep_oldest(older_regions);
       expect_k_and_v(ahead_, problem_, entry_, task_.kv_heads, next);
       attend_block(task_.blocks[n], next);
     }

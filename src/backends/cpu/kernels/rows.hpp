@@ -12,7 +12,8 @@ using namespace simd::REGARD_ISA;
 
 template <class T>
 REGARD_INLINE Matrix<T> take_matrix(Scratch& scratch, int64_t rows, int columns) {
-  // A column of single lines meets all of the cache's sets only at an odd number of lines to a row.
+  // A register tile that is one line wide walks down a column. Rows of an odd number of lines spread that
+  // column over all of the cache's sets.
   const int pitch =
       register_tile::one_line_wide ? (ceil_div(columns, line_floats) | 1) * line_floats : pitch_for(columns);
   return {scratch.take<T>(rows * pitch), pitch};
@@ -64,18 +65,18 @@ class Rows {
     in_place_ = false;
   }
 
-  // Of q, out or dout.
+  // Lists a panel's rows of q, out or dout.
   void list_queries(const Entry& entry, const Panel& panel) {
     list_panel(panel, entry.query_offset(view_, 0, 0));
   }
 
-  // Of the bias or the mask.
+  // Lists a tile's rows of the bias or the mask.
   void list_pairs(const Entry& entry, const Panel& panel, Interval keys) {
     columns_ = keys.size();
     list_panel(panel, view_.offset(entry.batch, 0, 0, keys.begin));
   }
 
-  // Of k or v. Padding may hold NaN, which a weight of 0 would not cancel, so it is listed as zeros.
+  // Lists rows of k or v. Padding is listed as zeros, since a weight of 0 would not cancel a NaN in it.
   void list_keys(const Paging& paging, const Entry& entry, int32_t kv_head, Interval keys) {
     const std::byte* head = address(kv_head * view_.head_stride);
     const int64_t size = element_bytes_;
@@ -172,7 +173,7 @@ REGARD_INLINE Words load_operands(const T* from, int count) {
   }
 }
 
-// Paired operands come only from bfloat16.
+// As `with_type`. The kernels that pair their operands are chosen only for bfloat16, and need no other type.
 template <class Action>
 REGARD_INLINE void with_operand_type(DType dtype, Action action) {
   if constexpr (paired) {

@@ -8,7 +8,7 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-// As `StandardMath`, whose functions another instruction set's code would share.
+// This instruction set's own copy of `StandardMath`. A shared one might be linked from another set's object.
 struct ElementMath {
   using Real = float;
   static float product(float a, float b) { return a * b; }
@@ -123,7 +123,7 @@ class ScoreInterpreter {
 
   Values values_of(int number) const { return {reals_[number], integers_[number]}; }
 
-  // What depends on neither the query nor the score is left from the head's first row.
+  // A node that depends on neither the query nor the score keeps its values from the head's first row.
   __attribute__((noinline)) void evaluate_row(const Tile& tile, int row, const ScorePlace& first) const {
     const int columns = round_up(tile.columns(), lanes);
     const bool starts_head = first.query == tile.panel.queries.begin;
@@ -189,7 +189,7 @@ class ScoreInterpreter {
     }
   }
 
-  // From the last node to the first, for the row last evaluated.
+  // Reverse-mode differentiation of the row last evaluated, from the last node to the first.
   __attribute__((noinline)) void sweep_row(float* dx, int columns, int wanted, TileSums& dfloats) const {
     const int last = function_.size - 1;
     for (int number = 0; number < last; ++number) {

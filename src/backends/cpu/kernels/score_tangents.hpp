@@ -32,7 +32,7 @@ class ScoreTangents {
     pack_transposed(tk_rows_, tk_);
   }
 
-  // For the tile last completed, which starts at key `first` of the block. `k` is that block, transposed.
+  // Makes the tangents of the tile last completed, which starts at key `first` of `k`, the transposed block.
   void compute(const Tile& tile, int first, Matrix<Word> q, Matrix<Word> tq, Matrix<Word> k,
                const Scores& scores, Prefetcher& ahead) {
     const auto add_product = [&](Matrix<Word> rows, Matrix<Word> keys) {
@@ -57,7 +57,7 @@ class ScoreTangents {
       update_with_pairs(tx_, tile, entry_, tbias_, [](Floats& tx, Floats tbias) { tx += tbias; });
   }
 
-  // Of the scaled dot products, and of the scores. A hidden pair's may be anything.
+  // The tangents of the scaled dot products, and of the scores. A hidden pair's may be anything.
   Matrix<float> ts() const { return ts_; }
   Matrix<float> tx() const { return tx_; }
   const Rows& tk_rows() const { return tk_rows_; }

@@ -57,7 +57,7 @@ void for_each_head(const Problem& problem, const Tile& tile, Matrix<float> x, Vi
   }
 }
 
-// Scores become operands where they lie.
+// A row of scores is overwritten in place by the operands of the next product.
 REGARD_INLINE Operand* as_operands(float* row) { return reinterpret_cast<Operand*>(row); }
 REGARD_INLINE Matrix<Word> as_words(Matrix<float> x) { return {reinterpret_cast<Word*>(x.data), x.pitch}; }
 
@@ -84,7 +84,7 @@ class Scores {
 
   Tile trim(const BoundedPanel& panel, Interval block) { return visibility_.trim(panel, block); }
 
-  // Says that the tile of this panel and block comes next.
+  // Prefetches the bias and the mask of the tile that comes next.
   void expect(const BoundedPanel& bounded, Interval block, Prefetcher& ahead) const {
     const Interval keys = bounded.any_sees & block;
     if (problem_.bias.given()) expect_pairs(ahead, entry_, problem_.bias, bounded.panel, keys);
@@ -97,7 +97,7 @@ class Scores {
            descale_of(problem_.k_descale, entry_.batch, kv_head);
   }
 
-  // What makes a tile's scaled dot products, from its queries as rows and its keys transposed.
+  // The product that makes a tile's scaled dot products, from its queries as rows and its keys transposed.
   Product product(const Tile& tile, Matrix<Word> q, Matrix<Word> k, Matrix<float> x) const {
     return {.a = q,
             .b = k,
@@ -108,7 +108,7 @@ class Scores {
             .scale = scale(tile.panel)};
   }
 
-  // Turns those of the tile last trimmed into scores. Hidden pairs get -inf.
+  // Turns the dot products of the tile last trimmed into scores. Hidden pairs get -inf.
   void complete(const Tile& tile, Matrix<float> x) {
     if (problem_.score_function.given()) function_.apply(tile, x);
     apply_score_terms<VectorMath>(problem_, Terms{*this, tile, x});
@@ -116,10 +116,10 @@ class Scores {
     visibility_.hide(tile, x);
   }
 
-  // Otherwise a score and its scaled dot product have the same gradient.
+  // Whether a score and its scaled dot product have different gradients.
   bool is_nonlinear() const { return problem_.softcap > 0 || problem_.score_function.given(); }
 
-  // From the one to the other, in the tile last completed. `dfloats` may be null.
+  // Turns the scores' gradients into the dot products', in the tile last completed. `dfloats` may be null.
   void pull_back(const Tile& tile, Matrix<float> dx, ExactSums* dfloats) const {
     for (int row = 0; tanhs_.data != nullptr && row < tile.rows(); ++row) {
       const float* tanhs = tanhs_[row];

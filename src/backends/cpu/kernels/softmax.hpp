@@ -9,7 +9,7 @@
 
 namespace regard::cpu::REGARD_ISA {
 
-// Once for each query, so it can afford double precision.
+// The arithmetic that ends a row. It runs once for each query, so it can afford double precision.
 struct RowMath {
   using Real = double;
   static double exp(double x) { return __builtin_exp(x); }
@@ -23,7 +23,7 @@ inline float sink_of(const Problem& problem, const Entry& entry, int32_t head, i
   return has_sink ? problem.sinks.load(problem.sinks.offset(0, head)) : -infinity;
 }
 
-// Of one query, from its softmax over all keys.
+// Writes one query's out, lse and statistics, from its softmax over all keys.
 inline void write_results(const Call& call, const Entry& entry, int32_t head, int32_t i, RowStats keys,
                           const float* values) {
   const Problem& problem = call.problem;
@@ -91,7 +91,7 @@ class OnlineSoftmax {
     return shrink_;
   }
 
-  // Those that are left.
+  // Finishes the panels that have not been finished singly.
   void finish() const {
     for (int n = 0; n < panels(); ++n) {
       if (!states_[n].finished) finish(states_[n]);
@@ -121,7 +121,7 @@ class OnlineSoftmax {
     const auto values = take_matrix<float>(scratch, rows, problem_.dim_v);
     auto* sums = scratch.take_zeros<Floats>(rows);
     auto* maxima = scratch.take<float>(panels() * padded_rows);
-    // Unlike -inf, this can be subtracted from the score of a hidden pair.
+    // Maxima start finite: a hidden pair's score is -inf, and -inf less -inf would be NaN.
     for (int n = 0; n < panels() * padded_rows; n += lanes) store(maxima + n, splat(-FLT_MAX));
 
     for (int n = 0; n < panels(); ++n) {
@@ -138,7 +138,7 @@ class OnlineSoftmax {
     const int columns = tile.columns();
     float found[max_panel_rows] = {};
     for (int row = 0; row < rows; ++row) {
-      // Two chains. In the first pair of an odd count, the same vector goes into both.
+      // Two running maxima hide the latency. With an odd count of vectors, both start from the first.
       const float* scores = x[row];
       const int second = ceil_div(columns, lanes) % 2 == 0 ? lanes : 0;
       Floats max = larger(load<Floats>(scores), splat(maxima[row]));

@@ -120,7 +120,7 @@ class Tangent {
     if (tv_rows_.given()) add_product(state.tout, x_, tv_);
   }
 
-  // Turns a row's scores and their tangents into weights and theirs, as operands, and brings its sums along.
+  // Turns a row's scores and their tangents into weights and theirs, as operands, and rescales its sums.
   void weigh(int row, int columns, const State& state) const {
     RunningMean& running = state.rows[row];
     float* x = x_[row];

@@ -13,7 +13,7 @@ struct Strip {
   int columns;
   DType dtype;
 
-  // As `load_operands`.
+  // One vector of a key's operands, with zeros after the first `count`.
   template <class T>
   REGARD_INLINE Words read(int key, int column, int count) const {
     const void* row = static_cast<const std::byte*>(addresses[key]) + shift;
@@ -65,7 +65,7 @@ inline void dot_keys(Matrix<Word> q, int rows, const Strip& k, float scale, Matr
   });
 }
 
-// One word of depth of what `pack_stacked` would make of `count` columns.
+// Reads `count` columns of one row of the matrix that `pack_stacked` would make of v.
 template <class T, int vectors>
 REGARD_INLINE void read_stacked(const Strip& v, int word, int column, int count, Words (&to)[vectors]) {
 #pragma GCC unroll 4

@@ -28,7 +28,7 @@ struct BoundedPanel {
   }
 };
 
-// From the start of a vector on.
+// Extends the keys downwards to the start of a vector.
 REGARD_INLINE Interval aligned(Interval keys) {
   return keys.empty() ? Interval{} : Interval{keys.begin / lanes * lanes, keys.end};
 }
