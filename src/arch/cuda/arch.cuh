@@ -1,4 +1,5 @@
-// The Arch of NVIDIA GPUs from sm_80 on. Operations marked "wave" need all of a wave's lanes together.
+// The `Arch` (arch/kernel.hpp) of NVIDIA GPUs from sm_80 on. A *wave* is a warp, and all of its lanes must
+// call a wave operation together.
 #pragma once
 
 #include <type_traits>
@@ -27,7 +28,8 @@ struct Arch {
   REGARD_DEVICE static void barrier() { __syncthreads(); }
   REGARD_DEVICE static void wave_barrier() { __syncwarp(); }
 
-  // See entry.cuh. Until then, a kernel may read only what precedes the kernel before it.
+  // Waits for the stream's earlier kernels; see entry.cuh. Before this call, a kernel may read only what was
+  // written before the previous kernel started.
   REGARD_DEVICE static void wait_for_earlier_kernels([[maybe_unused]] bool lets_next_start = true) {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -35,14 +37,15 @@ struct Arch {
 #endif
   }
 
-  // Before the wait, it is only for a kernel whose successor relies on nothing until it has waited itself.
+  // Lets the next kernel start. A kernel may call this before its own wait only if the next kernel reads
+  // nothing until it has waited too.
   REGARD_DEVICE static void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
   }
 
-  // Wave.
+  // These four are wave operations.
   REGARD_DEVICE static uint32_t shuffle(uint32_t value, int lane) { return __shfl_sync(~0U, value, lane); }
   REGARD_DEVICE static uint32_t shuffle_xor(uint32_t value, int bits) {
     return __shfl_xor_sync(~0U, value, bits);
@@ -50,7 +53,7 @@ struct Arch {
   REGARD_DEVICE static LaneMask ballot(bool vote) { return __ballot_sync(~0U, vote); }
   REGARD_DEVICE static bool any(bool vote) { return __any_sync(~0U, vote) != 0; }
 
-  // `lanes` is not 0.
+  // The lowest lane in `lanes`, which must not be 0.
   REGARD_DEVICE static int lowest(LaneMask lanes) { return __ffs(static_cast<int>(lanes)) - 1; }
 
   // ---- Memory ----
@@ -86,7 +89,7 @@ struct Arch {
     *reinterpret_cast<T*>(shared() + to) = value;
   }
 
-  // Starts to copy an aligned chunk, or zeros in its place: then `from` is never read.
+  // Starts to copy 16 aligned bytes. If they are not `present`, this writes zeros and never reads `from`.
   REGARD_DEVICE static void copy_async(arch::SharedAddress to, const void* from, bool present = true) {
     asm volatile(
         "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
@@ -95,7 +98,7 @@ struct Arch {
   }
   // Closes this lane's group of copies.
   REGARD_DEVICE static void commit_copies() { asm volatile("cp.async.commit_group;"); }
-  // Waits for all of this lane's groups but the latest few. Other lanes see them after a barrier.
+  // Waits for all of this lane's groups but the `Latest` newest. Other lanes see the data after a barrier.
   template <int Latest = 0>
   REGARD_DEVICE static void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(Latest) : "memory");
@@ -103,7 +106,7 @@ struct Arch {
 
   // ---- Products of fragments, with T Float16 or BFloat16. All are wave operations. ----
 
-  // Opaque to kernels.
+  // The operands of a product, whose layout is opaque to kernels.
   struct Left {
     uint32_t word[4];
   };
@@ -126,7 +129,7 @@ struct Arch {
     return load_matrices<Right, true>(down_first(from));
   }
 
-  // The sums' columns become the depth.
+  // Rounds sums into the left operand of another product, whose depth is the sums' columns.
   template <class T>
   REGARD_DEVICE static Left to_left(const Sums& sums) {
     const auto& at = sums.at;
@@ -134,7 +137,7 @@ struct Arch {
              pack<T>(at[1][2], at[1][3])}};
   }
 
-  // Where each 16-bit element was loaded as two of e4m3: the first or the second of each, in Float16.
+  // For an operand loaded with two e4m3 values in each 16-bit element: widens the first or second to Float16.
   REGARD_DEVICE static Right widen_bytes(Right pairs, int byte) {
     REGARD_UNROLL
     for (uint32_t& word : pairs.word) word = widen_pair(__byte_perm(word, 0, 0x3120), byte);
@@ -187,10 +190,10 @@ struct Arch {
     return wide;
   }
 
-  // The two e4m3 in one half of a word, as two Float16.
+  // Widens the two e4m3 values in one half of a word to two Float16.
   REGARD_DEVICE static uint32_t widen_pair(uint32_t word, int half) {
 #if __CUDA_ARCH__ >= 890
-    // A half that is taken so, and not by a shift, costs no instruction.
+    // Taking the half by mov costs no instruction, where a shift would cost one.
     uint16_t halves[2];
     asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(half == 0 ? halves[0] : halves[1]));
@@ -205,7 +208,7 @@ struct Arch {
   // Rounded, and never fused with an addition.
   REGARD_DEVICE static float product(float a, float b) { return __fmul_rn(a, b); }
 
-  // Each is good to about two units in the last place, and may take subnormal numbers for 0.
+  // These three are good to about two units in the last place, and may flush subnormal numbers to 0.
   REGARD_DEVICE static float exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -226,7 +229,7 @@ struct Arch {
     return static_cast<uint32_t>(__cvta_generic_to_shared(shared())) + address;
   }
 
-  // Each lane names one row of a fragment's four quarters, which can be taken in two orders.
+  // For ldmatrix, each lane gives the address of one row of an 8 by 8 quarter. The quarters have two orders.
   REGARD_DEVICE static arch::SharedAddress down_first(arch::SharedFragment from) {
     return from.at(lane() & 15, lane() >> 4 << 3);
   }

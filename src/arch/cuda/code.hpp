@@ -8,12 +8,13 @@
 
 namespace regard::cuda {
 
-// As CUDART_VERSION counts.
+// Both are numbered as CUDART_VERSION is: 13000 for 13.0.
 struct Versions {
   int compiler, driver;
 };
 
-// Empty if they can. `built` has the architectures with machine code, oldest first, and that one has PTX too.
+// Says why the kernels cannot run on the architecture, or returns "" if they can. `built` lists the
+// architectures that have machine code, oldest first. The oldest also has PTX.
 inline std::string why_no_code(std::span<const int> built, int architecture, Versions versions) {
   if (architecture < built.front()) return sentence("but the kernels need sm_", built.front(), " or later");
   const auto runs_there = [&](int code) { return code / 10 == architecture / 10 && code <= architecture; };

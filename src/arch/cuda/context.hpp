@@ -1,5 +1,6 @@
-// CUDA's contexts. The runtime's cudaSetDevice would replace the caller's own context with the primary one,
-// and going back by it would start a context on a GPU that the thread never used.
+// Selects CUDA contexts through the driver API. The runtime's cudaSetDevice would replace a caller's own
+// context with the primary one, and restoring the device with it could start a context on a GPU that the
+// thread never used.
 #pragma once
 
 #include <array>
@@ -8,12 +9,12 @@
 
 namespace regard::cuda {
 
-// Makes a device current for a scope, and then leaves the thread as it was. It takes the stream's context, or
-// for a default stream the thread's, if that is on the device; and otherwise the device's primary context.
+// Makes a device current for a scope, and then leaves the thread as it was. It uses the stream's context, or
+// for a default stream the thread's current one. If that is not on the device, it uses the device's primary
+// context.
 class DeviceScope {
  public:
-  // A primary context that this has to start stays, for the work that is queued, unless it is only
-  // `borrowed`.
+  // A primary context is `kept` after the scope, for the work queued in it. A `borrowed` one is released.
   enum class Primary : uint8_t { kept, borrowed };
 
   explicit DeviceScope(int index, void* stream = nullptr, Primary primary = Primary::kept);
@@ -22,7 +23,7 @@ class DeviceScope {
   ~DeviceScope();
 
   int device() const { return index_; }
-  // Never 0, and never used for another context of the process.
+  // The current context's id, which is never 0 and is never reused within the process.
   uint64_t context_id() const;
 
  private:
@@ -34,7 +35,7 @@ class DeviceScope {
   bool borrowed_ = false;
 };
 
-// For what must be done in each context, and does no harm if it is done again.
+// Runs an action once in each context. It must be safe to repeat, after a race or a change of context.
 class OncePerContext {
  public:
   template <class Action>

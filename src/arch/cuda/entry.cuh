@@ -1,4 +1,4 @@
-// Kernels as CUDA entry points.
+// Turns a kernel that is written over an `Arch` (arch/kernel.hpp) into a CUDA entry point.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -13,8 +13,9 @@ using Target = cuda::Arch;
 
 namespace regard::cuda {
 
-// The launcher lets a kernel that comes from sm_90's PTX start before the stream's earlier work has ended,
-// which hides about 1.5 microseconds. So each such kernel begins with this.
+// Programmatic dependent launch: the launcher lets a kernel that was compiled for sm_90 or later start before
+// the stream's earlier work has ended, which hides about 1.5 microseconds. So every kernel begins with this
+// wait, unless it says that it `waits_itself`.
 template <class Kernel>
 REGARD_DEVICE void wait_for_earlier_work() {
   if constexpr (!requires { Kernel::waits_itself; })
@@ -23,7 +24,7 @@ REGARD_DEVICE void wait_for_earlier_work() {
 
 }  // namespace regard::cuda
 
-// One that is compiled at run time needs no more than this.
+// Defines the entry point. A kernel that is compiled at run time needs only this.
 #define REGARD_ENTRY_POINT(name, ...)                                                             \
   __global__ __launch_bounds__(                                                                   \
       __VA_ARGS__::waves* ::regard::cuda::Arch::wave_size,                                        \
@@ -33,6 +34,7 @@ REGARD_DEVICE void wait_for_earlier_work() {
     __VA_ARGS__::run(params, first_block + blockIdx.x);                                           \
   }
 
+// Defines the entry point, and registers it with the launcher under its name.
 #define REGARD_KERNEL(name, ...)                       \
   REGARD_ENTRY_POINT(name, __VA_ARGS__)                \
   [[maybe_unused]] static const bool name##_is_known = \

@@ -85,7 +85,7 @@ void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
   check(cudaStreamSynchronize(stream_), "wait for a copy to the host");
 }
 
-// It asks each time, since a registration ends with the context that made it.
+// The mapping is not cached, since a registration ends with the context that made it.
 void* Launcher::map(void* memory, size_t bytes) {
   void* mapped = nullptr;
   if (cudaHostGetDevicePointer(&mapped, memory, 0) == cudaSuccess) return mapped;

@@ -1,3 +1,4 @@
+// Launches kernels on a CUDA stream.
 #pragma once
 
 #include "arch/cuda/context.hpp"
@@ -6,10 +7,10 @@
 
 namespace regard::cuda {
 
-// For REGARD_KERNEL, while the library loads.
+// Registers a kernel by name. REGARD_KERNEL calls this while the library loads.
 bool add_kernel(std::string_view name, const void* function, size_t params_bytes) noexcept;
 
-// Of a device that exists.
+// `device_index` must be an index of `devices()`.
 arch::DeviceLimits limits_of(int device_index);
 
 // A kernel's entry point, and what the launcher has learnt of it.
@@ -17,11 +18,11 @@ struct Kernel {
   const void* function = nullptr;
   size_t params_bytes = 0;
   OncePerContext prepared;
-  // A bit for each device whose code for it waits for earlier work by itself; see entry.cuh.
+  // A bit for each device on which the kernel may start before earlier work has ended; see entry.cuh.
   std::atomic<uint64_t> devices_starting_early = 0;
 };
 
-// The device is current for as long as this lives.
+// Keeps its device current for as long as it lives.
 class Launcher final : public arch::Launcher {
  public:
   Launcher(int device_index, void* stream)
@@ -31,7 +32,7 @@ class Launcher final : public arch::Launcher {
 
   cudaStream_t stream() const { return stream_; }
 
-  // For a kernel that is not written over an `Arch`, and so has no name. `grid` has at most 2^31 - 1 blocks.
+  // Launches a kernel that is not registered by name, such as `hopper`'s. `grid` has at most 2^31 - 1 blocks.
   void start(Kernel& kernel, const arch::Grid& grid, void** arguments);
 
   int64_t kernels_started() const override { return kernels_started_; }

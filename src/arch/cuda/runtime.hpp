@@ -16,7 +16,7 @@ struct DeviceInfo {
   int l2_bytes = 0;
 };
 
-// By index; asked of the driver once.
+// The devices, by index. The driver is asked only once.
 const std::vector<DeviceInfo>& devices();
 
 // Why `devices()` has no such index.
@@ -25,7 +25,7 @@ std::string why_no_device(int index);
 // Throws REGARD_DEVICE_ERROR, naming the action, unless `result` is success.
 void check(cudaError_t result, const char* action);
 
-// While it lives, this thread may do what is harmless under graph capture, but allowed only in this mode.
+// While this lives, the thread may make calls that graph capture normally forbids, such as loading a kernel.
 class RelaxedCapture {
  public:
   RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
@@ -37,7 +37,7 @@ class RelaxedCapture {
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
 
-// As CUDART_VERSION counts: 13000 for 13.0.
+// The driver's CUDA version, numbered as CUDART_VERSION is: 13000 for 13.0.
 int driver_version();
 
 // One of the driver's functions, as of CUDA 12.0. Taken through the runtime, so that the library loads where

@@ -1,3 +1,4 @@
+// Which kernels the host chooses for a call, on a GPU of an H100's size.
 #include "backends/hopper/choice.hpp"
 
 #include <gtest/gtest.h>
@@ -32,6 +33,7 @@ void expect_fit(const Tiling* tiling, const Call& call) {
   EXPECT_FALSE(extras_for(call, *tiling).has(~tiling->extras().bits));
 }
 
+// Checks that forward and each of dq, dk and dv get a kernel that takes the call.
 void expect_every_result(Call call) {
   call.operation = Operation::forward;
   expect_fit(on_h100(call).of_queries, call);

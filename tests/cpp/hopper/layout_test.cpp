@@ -1,3 +1,4 @@
+// The swizzle and wgmma's matrix descriptors, against a model of how the hardware reads them.
 #include "arch/cuda/sm90/layout.hpp"
 
 #include <gtest/gtest.h>

@@ -1,3 +1,4 @@
+// The order of work items, in sections that fit L2.
 #include "backends/hopper/schedule.hpp"
 
 #include <gtest/gtest.h>

@@ -13,7 +13,7 @@ struct Request {
   int32_t queries, keys;
 };
 
-// Causal, with 32 heads in groups of 4.
+// A causal serving step, with 32 query heads in groups of 4.
 class Step {
  public:
   explicit Step(const std::vector<Request>& requests, bool deterministic = false,

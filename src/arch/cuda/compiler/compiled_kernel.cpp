@@ -11,7 +11,7 @@ namespace regard::cuda {
 namespace {
 
 struct Entry {
-  std::mutex mutex;  // its own, so that no other kernel's launch waits for the compiler
+  std::mutex mutex;  // one for each entry, so that compiling holds up no other kernel's launch
   std::string cubin;
   Kernel kernel;
 };
@@ -26,7 +26,7 @@ Entry& entry_for(std::string_view source, int architecture) {
   return found != by_source.end() ? found->second : by_source[std::string(source)];
 }
 
-// A library belongs to no context. The driver loads it into each one that launches its kernel.
+// A CUDA library belongs to no context. The driver loads it into each one that launches its kernel.
 const void* load(const std::string& cubin) {
   const RelaxedCapture relaxed;
   cudaLibrary_t library = nullptr;

@@ -5,8 +5,9 @@
 
 namespace regard::cuda {
 
-// The one kernel that the source defines, for an architecture that `can_compile` names. Each is compiled or
-// read from the disk once, however many threads ask, and then serves every context until the process ends.
+// Returns the one kernel that the source defines, for an architecture that `can_compile` accepts. It is
+// compiled or read from the disk once, however many threads ask, and then serves every context until the
+// process ends.
 Kernel& compiled_kernel(std::string_view source, int architecture);
 
 }  // namespace regard::cuda

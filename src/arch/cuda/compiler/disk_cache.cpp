@@ -14,7 +14,7 @@ namespace {
 
 constexpr off_t most_bytes = off_t{1} << 28;
 
-// Empty where the environment names none.
+// Returns "" if the environment names no folder.
 std::string cache_folder() {
   if (const auto chosen = environment_text("REGARD_CACHE_DIR"); !chosen.empty()) return std::string(chosen);
   if (const auto all = environment_text("XDG_CACHE_HOME"); all.starts_with('/'))
@@ -30,7 +30,7 @@ void make_folders(const std::string& folder) {
   }
 }
 
-// It holds code to be run, so a file that another user could have written counts as empty.
+// The file holds code that will run, so one that another user could have written is read as empty.
 std::string read_own_file(const std::string& path) {
   const int file = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
   if (file < 0) return "";
@@ -52,7 +52,7 @@ void replace_file(const std::string& path, std::string_view bytes) {
   if (close(file) != 0 || !written || std::rename(draft.c_str(), path.c_str()) != 0) unlink(draft.c_str());
 }
 
-// A file has the whole key, since two keys may share its name.
+// A file's contents. They include the whole key, since two keys may hash to the same name.
 std::string file_for(std::string_view key, std::string_view value) {
   return sentence(key, '\0', checksum_of(value), '\0', value);
 }

@@ -1,4 +1,4 @@
-// Results that are slow to make, kept for later processes. No fault of the disk's is an error.
+// Keeps compiled kernels on disk for later processes. A failure to read or write is never an error.
 #pragma once
 
 #include <cstdint>
@@ -10,8 +10,8 @@ namespace regard::cuda {
 
 uint64_t checksum_of(std::string_view bytes);
 
-// What `make` returned for this key before, if a sound file of the user's own has it. Otherwise it calls
-// that.
+// Returns the value stored under `key`, if an undamaged file that only this user can write holds it.
+// Otherwise it calls `make`, and stores the result.
 std::string cached_on_disk(std::string_view key, const std::function<std::string()>& make);
 
 }  // namespace regard::cuda

@@ -18,12 +18,12 @@ namespace {
 
 constexpr int oldest_version = 12080;  // as CUDA_VERSION counts
 
-// prelude.cuh stands for all of these.
+// These are given to NVRTC as empty files. prelude.cuh has what the kernels use of them.
 constexpr const char* standard_headers[] = {"cfloat",      "cstddef",    "cstdint",  "cuda.h",
                                             "math.h",      "stdbool.h",  "stddef.h", "stdint.h",
                                             "string_view", "type_traits"};
 
-// Python's package folders, as the libraries that the process has loaded give them away.
+// Python's site-packages folders, found from the paths of the libraries that the process has loaded.
 std::vector<std::string> package_folders() {
   std::vector<std::string> folders;
   dl_iterate_phdr(
@@ -41,7 +41,7 @@ std::vector<std::string> package_folders() {
   return folders;
 }
 
-// A later major version than this build's may make code that the driver cannot load.
+// The paths to try, in order. None is of a newer major version, whose code the driver might reject.
 std::vector<std::string> places_to_look() {
   if (const std::string_view chosen = environment_text("REGARD_NVRTC"); !chosen.empty()) {
     if (chosen == "0") return {};
@@ -60,7 +60,7 @@ std::vector<std::string> places_to_look() {
   return paths;
 }
 
-// The functions of nvrtc.h, which a toolkit need not have. Each returns 0 for success.
+// NVRTC's functions, declared here since a toolkit may lack nvrtc.h. Each returns 0 for success.
 struct Nvrtc {
   struct Program;
 
@@ -104,7 +104,7 @@ Nvrtc open_nvrtc() {
     void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
     if (library == nullptr) continue;
     if (Nvrtc nvrtc; nvrtc.take_from(library)) {
-      // It opens this companion by name alone, and pip's folder is on no search path.
+      // NVRTC opens this library by its bare name, and pip's folder is on no search path, so load it first.
       const std::string builtins = sentence(path.substr(0, path.rfind('/') + 1), "libnvrtc-builtins.so.",
                                             nvrtc.version / 1000, '.', nvrtc.version % 1000 / 10);
       dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
@@ -128,7 +128,7 @@ std::vector<std::string> options_for(int architecture) {
       "--pre-include=arch/cuda/compiler/prelude.cuh",
       "-DNDEBUG",
       sentence("-DREGARD_TENSOR_MAP_ALIGNMENT=", alignof(CUtensorMap))};
-  if (nvrtc().version >= 13000) options.emplace_back("--no-cache");  // the driver's would only repeat ours
+  if (nvrtc().version >= 13000) options.emplace_back("--no-cache");  // disk_cache.hpp already caches
   return options;
 }
 

@@ -9,7 +9,8 @@ namespace regard::cuda {
 // Whether NVRTC is there, and makes machine code for the architecture: 90 for sm_90.
 bool can_compile(int architecture);
 
-// The rest is for an architecture that it can. This tells apart all but the source that decides the code.
+// The two functions below need an architecture that `can_compile` accepts. This one describes everything
+// besides the source that decides the machine code, for use in a cache key.
 std::string describe_compiler(int architecture);
 
 // Returns a cubin. The source may include `embedded_headers`.

@@ -1,4 +1,5 @@
-// NVRTC has no standard library, and few of GCC's builtins. It reads this first: what kernels use of both.
+// NVRTC has no standard library, and few of GCC's builtins. This file, included first, has what kernels use
+// of both.
 #pragma once
 
 using int8_t = signed char;
@@ -77,7 +78,7 @@ using conditional_t = typename conditional<Condition, Then, Otherwise>::type;
 
 }  // namespace std
 
-// Of cuda.h, as the host's compiler lays it out.
+// cuda.h's tensor map, with the alignment that the host's compiler gives it.
 struct alignas(REGARD_TENSOR_MAP_ALIGNMENT) CUtensorMap {
   uint64_t opaque[16];
 };

@@ -1,30 +1,31 @@
-// Barriers in shared memory, and the rings and turns made of barriers.
+// mbarriers, the producer-consumer rings that are made of them, and ping-pong between warpgroups.
 #pragma once
 
 #include "arch/cuda/sm90/warp.cuh"
 
 namespace regard::sm90 {
 
+// A barrier in shared memory. A phase completes once all its arrivals and all its expected bytes have come.
 class Mbarrier {
  public:
-  // Arrivals are counted in warps.
+  // `arrivals` is the number of warps that arrive in each phase.
   REGARD_SM90 void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals * warp_size)
                  : "memory");
   }
 
-  // By every lane. One could stand for its warp, but compute-sanitizer would then report races.
+  // Every lane must arrive. One could arrive for its warp, but compute-sanitizer would then report races.
   REGARD_SM90 void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // The same, and the phase also waits for the chunks that its lanes have begun to copy.
+  // As `arrive`, and the phase also waits for the cp.async copies that these lanes have started.
   REGARD_SM90 void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
     arrive();
   }
 
-  // By one lane, for its warp. The phase also waits for copies of this many bytes.
+  // One lane arrives for its whole warp. The phase also waits for `bytes` bytes of TMA or bulk copies.
   REGARD_SM90 void arrive_expecting(int bytes) {
     asm volatile(
         "mbarrier.expect_tx.relaxed.cta.shared::cta.b64 [%0], %1;\n"
@@ -33,7 +34,8 @@ class Mbarrier {
         : "memory");
   }
 
-  // Returns once the phase of this number is complete. On a new barrier, phase -1 is.
+  // Returns once the phase of this number is complete. Only its parity is tested, so on a new barrier phase
+  // -1 counts as complete.
   REGARD_SM90 void wait(uint32_t phase) {
     asm volatile(
         "{.reg .pred p;\n"
@@ -61,7 +63,8 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Guards `Stages` buffers that writers fill and readers drain, in order. Use n is of buffer n % Stages.
+// A pipeline's pairs of full and empty barriers, for `Stages` buffers that are filled and drained in order.
+// Both sides count their *uses* of the ring from 0, and use n is of buffer n % Stages.
 template <int Stages>
 class Ring {
  public:
@@ -79,7 +82,7 @@ class Ring {
   // Returns once every reader has released use n.
   REGARD_SM90 void await_release(uint32_t n) { acquire(n + Stages); }
 
-  // Every reader must do both, even for a buffer that it has no use for.
+  // Every reader must both `wait` and `release`, even for a buffer that it does not need.
   REGARD_SM90 void wait(uint32_t n) { full_[stage(n)].wait(n / Stages); }
   REGARD_SM90 bool ready(uint32_t n) const { return full_[stage(n)].complete(n / Stages); }
   REGARD_SM90 void release(uint32_t n) { empty_[stage(n)].arrive(); }
@@ -89,7 +92,8 @@ class Ring {
   Mbarrier empty_[Stages];
 };
 
-// Warpgroups take turns at the tensor cores, so that one's arithmetic falls under another's products.
+// Ping-pong scheduling, by named barriers: warpgroups take turns to start their products, so that one's
+// softmax overlaps another's products. Group 0 has the first turn.
 template <int Groups, bool Enabled>
 class PingPong {
  public:

@@ -1,5 +1,6 @@
-// A warpgroup's 64-row matrix, spread over its registers. Each warp has 16 rows. A lane has two of them,
-// 8 apart, and of every 8 columns the two from `lane_column()` on.
+// A *fragment* is wgmma's accumulator: a matrix of 64 rows, spread over a warpgroup's registers. Each warp
+// has 16 rows. A lane has two of those, 8 apart, which are its *halves* 0 and 1. Of every 8 columns it has
+// the two that start at `lane_column()`.
 #pragma once
 
 #include <type_traits>
@@ -14,10 +15,10 @@ inline constexpr int group_rows = 64;
 inline constexpr int warp_rows = 16;
 
 REGARD_SM90 int lane_column() { return lane() % 4 * 2; }
-// Within its warp's 16; `half` is 0 or 1.
+// The lane's row among its warp's 16. `half` is 0 or 1.
 REGARD_SM90 int lane_row(int half) { return lane() / 4 + 8 * half; }
 
-// Of a lane's value i: which of its rows, and its column less `lane_column()`.
+// For a lane's value i: which of the lane's two rows it is in, and its column minus `lane_column()`.
 REGARD_SM90 constexpr int half_of(int i) { return i / 2 % 2; }
 REGARD_SM90 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
@@ -57,7 +58,7 @@ struct Fragment {
     each([&](float& x, int i) { x *= factor[half_of(i)]; });
   }
 
-  // Right here: plain zeros might be made early, in a second set of registers.
+  // The asm is volatile, since the compiler might make plain zeros early, in a second set of registers.
   REGARD_SM90 void clear() {
     each([](float& x, int) { asm volatile("mov.f32 %0, 0f00000000;" : "=f"(x)); });
   }
@@ -82,7 +83,7 @@ REGARD_SM90 float unpack(uint32_t pair, int which) {
   }
 }
 
-// Of eight values with eight.
+// The dot product of two vectors of eight 16-bit values.
 template <class Element>
 REGARD_SM90 float dot(uint4 a, uint4 b) {
   const uint32_t left[] = {a.x, a.y, a.z, a.w};
@@ -113,7 +114,7 @@ struct PackedFragment {
   }
 };
 
-// Over the four lanes that share a row.
+// These two reduce over the four lanes that share a row.
 REGARD_SM90 float row_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(all_lanes, x, 1));
   return fmaxf(x, __shfl_xor_sync(all_lanes, x, 2));

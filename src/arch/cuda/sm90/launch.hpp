@@ -1,14 +1,15 @@
+// Launches the kernels that are written for sm_90 alone, by their function and not by a registered name.
 #pragma once
 
 #include "arch/cuda/launcher.hpp"
 
 namespace regard::sm90 {
 
-// Otherwise it is a dry run.
+// Whether the launcher starts real kernels. A dry run, which only measures the workspace, does not.
 inline bool is_live(arch::Launcher& launcher) { return dynamic_cast<cuda::Launcher*>(&launcher) != nullptr; }
 
-// A kernel may set itself up while the one before is ending. So it must call `await_earlier_kernels` before
-// it touches global memory.
+// With programmatic dependent launch, the kernel may start while the previous one is still running. So it
+// must call `await_earlier_kernels` before it touches global memory.
 template <auto Function, class Params>
 void launch(arch::Launcher& launcher, const arch::Grid& grid, const Params& params) {
   static_assert(std::is_same_v<decltype(Function), void (*)(Params)>);

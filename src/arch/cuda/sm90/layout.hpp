@@ -1,5 +1,5 @@
-// How a 16-bit matrix lies in shared memory, as TMA writes it and the tensor cores read it: in panels of 64
-// columns, in which the 16-byte pieces of row r are permuted by XOR with r % 8.
+// How a 16-bit matrix lies in shared memory, as TMA writes it and wgmma reads it. It is cut into *panels* of
+// 64 columns, each with the 128-byte swizzle: the 16-byte pieces of row r are permuted by XOR with r % 8.
 #pragma once
 
 #include "base/view.hpp"
@@ -10,7 +10,7 @@ inline constexpr int element_bytes = 2;
 inline constexpr int panel_columns = 64;
 inline constexpr int panel_row_bytes = element_bytes * panel_columns;
 
-// In bytes, in a tile of so many rows.
+// An element's offset in bytes, in a tile that has `rows` rows.
 REGARD_INLINE constexpr uint32_t swizzled_offset(uint32_t rows, uint32_t row, uint32_t column) {
   return (column / panel_columns * rows + row) * panel_row_bytes +
          (column % panel_columns * element_bytes ^ row % 8 * 16);
@@ -25,8 +25,8 @@ struct SharedOperand {
   static constexpr int transposed = Along == Depth::rows ? 1 : 0;
   uint32_t address;
 
-  // For 16 of the depth: the address, the distance between panels, that between groups of 8 rows (all in
-  // units of 16 bytes), and the swizzle.
+  // The matrix descriptor for the `step`th 16 elements of the depth. It holds the swizzle mode and, in units
+  // of 16 bytes, the address, the distance between panels, and the distance between groups of 8 rows.
   REGARD_INLINE uint64_t descriptor(int step) const {
     constexpr uint32_t panel = Rows * panel_row_bytes / 16;
     const uint32_t offset = Along == Depth::rows ? step * panel_row_bytes : step / 4 * panel + step % 4 * 2;
@@ -48,7 +48,7 @@ struct StackedOperand {
   }
 };
 
-// Rows of just 8 columns, one after another. They stand for both halves of a slice's depth.
+// An unswizzled operand with rows of 8 columns. wgmma reads them twice, as both halves of its depth of 16.
 struct NarrowOperand {
   static constexpr int transposed = 0;
   uint32_t address;

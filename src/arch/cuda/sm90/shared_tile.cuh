@@ -22,12 +22,12 @@ struct alignas(1024) SharedTile {
     return {panel(first_panel)};
   }
 
-  // Of the nth 16 bytes of a row in the first panel.
+  // The address of the nth 16 bytes of a row in the first panel.
   REGARD_SM90 uint32_t chunk_address(uint32_t row, uint32_t n) const {
     return panel(0) + row * panel_row_bytes + (n ^ row % 8) * 16;
   }
 
-  // By a warp. A row's pieces are permuted only among themselves.
+  // A whole warp zeroes one row. It can ignore the swizzle, which moves pieces only within their row.
   REGARD_SM90 void zero_row(int row) {
     constexpr int pieces = panel_row_bytes / sizeof(uint4);
     static_assert(panels * pieces <= warp_size);

@@ -35,8 +35,7 @@ CUresult encode(CUtensorMap& map, const View& view, int32_t columns, int32_t box
 bool driver_takes_tensor_maps(int device_index) {
   const cuda::DeviceScope scope(device_index, nullptr, cuda::DeviceScope::Primary::borrowed);
   CUtensorMap map{};
-  // Any aligned address will do, since nothing is read. Rows may be apart or, in a broadcast, all in one
-  // place.
+  // Any aligned address will do, since nothing is read. Both a real row stride and a broadcast's 0 must pass.
   const auto takes = [&](int64_t row_stride) {
     return encode(map, {.data = &map, .row_stride = row_stride}, panel_columns, panel_columns, 1) ==
            CUDA_SUCCESS;

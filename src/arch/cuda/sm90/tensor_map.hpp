@@ -7,12 +7,14 @@
 
 namespace regard::sm90 {
 
-// TMA gives zeros for what lies outside a tensor, but a sequence may end in the middle of one. So TMA is
-// shown a tensor of just one box's rows, which two more axes can move to any address. To get n rows and then
-// zeros, a box starts n rows before that tensor's end.
+// TMA fills with zeros only outside a tensor, but a sequence may end in the middle of one, and the rows after
+// it may hold NaN. So the map describes a tensor that is just one box high, with two more axes whose
+// coordinates move it to any address. To load n real rows and then zeros, a box starts n rows before that
+// tensor's end. One map thus serves every sequence, and none is changed on the device.
 struct TensorMap {
-  // Each moving axis takes this many bits of a distance in units of 16 bytes. Together they wrap round
-  // the address space, so a distance may be negative: the base itself must stay on memory that exists.
+  // Each of those two axes takes this many bits of a distance in units of 16 bytes. Together they wrap round
+  // the address space, so a distance may be negative. The base cannot be lowered instead: it must be mapped
+  // memory.
   static constexpr int axis_bits = 30;
 
   CUtensorMap encoded;
@@ -21,11 +23,11 @@ struct TensorMap {
   int32_t box_heads;
 };
 
-// Those two axes overlap the others, which the driver's documents do not promise to accept.
+// The two extra axes overlap the others, which the driver's documentation does not promise to accept.
 bool driver_takes_tensor_maps(int device_index);
 
-// With `box_heads`, a box has that many heads of each row, one after another. Such a map is for `HeadsBox`,
-// and its head stride must be positive.
+// With `box_heads`, a box has that many heads of each row, one after another. Such a map is for
+// `BasicBox<true>`, and needs a positive head stride if it has several heads.
 TensorMap make_tensor_map(const View& view, int32_t columns, int32_t box_rows, int32_t box_heads = 0);
 
 }  // namespace regard::sm90

@@ -1,4 +1,4 @@
-// Copies between global and shared memory that a thread starts and does not wait for.
+// Asynchronous copies between global and shared memory: TMA, bulk copies and cp.async.
 #pragma once
 
 #include "arch/cuda/sm90/barrier.cuh"
@@ -6,8 +6,9 @@
 
 namespace regard::sm90 {
 
-// `count` rows of a tensor from `row` on. The rest of the map's `box_rows` load as zeros, and are not stored.
-// One lane issues the copy.
+// A TMA box: `count` rows of a tensor, from `row` on. The rest of the map's `box_rows` load as zeros, and are
+// not stored. `WithHeads` takes the map's `box_heads` heads of each row, from `head` on. One lane issues the
+// copy.
 template <bool WithHeads>
 class BasicBox {
  public:
@@ -72,7 +73,6 @@ class BasicBox {
 };
 
 using Box = BasicBox<false>;
-using HeadsBox = BasicBox<true>;  // the map's `box_heads`, from `head` on
 
 // Starts copying 16 bytes to shared memory, or zeros in their place. See `Mbarrier::arrive_after_copies`.
 REGARD_SM90 void copy_chunk(uint32_t destination, const void* source, bool present) {

@@ -15,7 +15,7 @@ REGARD_SM90 void pin_all(Fragments&... fragments) {
   (fragments.pin(), ...);
 }
 
-// Waits until at most `Running` products remain. Name the fragments that are free again by then.
+// Waits until at most `Running` products are unfinished. Pass the fragments of those that have finished.
 template <int Running, class... Fragments>
 REGARD_SM90 void wait_for_products(Fragments&... finished) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
@@ -26,7 +26,7 @@ struct NothingMore {
   REGARD_SM90 void operator()() const {}
 };
 
-// Starts d = a b, both operands in shared memory. `more` may start slices that count as part of it.
+// Starts d = a b, with both operands in shared memory. `more` may add slices before the product is committed.
 template <class Element, int Deep, int Columns, class A, class B, class More = NothingMore>
 REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b, More more = {}) {
   fence_products();
@@ -39,8 +39,8 @@ REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b, More more = {}) {
 }
 
 // Starts one slice of d += a b, with `a` in registers; the caller fences before and commits after. A warp can
-// queue only about four instructions, so it stands still through most of a whole product. Between slices it
-// can work on the next part of `a`.
+// queue only about four wgmma instructions, so it would stall through most of a product that it issued at
+// once. Issued by slices, it can prepare the next part of `a` between them.
 template <class Element, int Deep, int Columns, class B>
 REGARD_SM90 void start_slice(Fragment<Columns>& d, PackedFragment<Element, Deep>& a, B b, int slice) {
   Wgmma<Columns>::template from_registers<Element, B::transposed>(d, a.pair + 4 * slice, b.descriptor(slice),

@@ -1,5 +1,6 @@
-// Products of 8-bit operands. Each instruction is 32 deep, and both operands must be contiguous along that
-// depth, so a SharedTile with half the columns serves. Sums of e4m3 keep only 13 bits after the leading one.
+// wgmma on 8-bit operands. Each instruction is 32 deep, and both operands must be contiguous along that
+// depth, so a 16-bit SharedTile with half the columns can hold them. Sums of e4m3 products keep only 13 bits
+// after the leading one.
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -8,7 +9,7 @@ namespace regard::sm90 {
 
 inline constexpr int byte_slice_depth = 32;
 
-// For scaling values to 8 bits. These three keep a NaN.
+// Helpers for scaling values to 8 bits. Unlike fminf and fmaxf, these three propagate a NaN.
 REGARD_SM90 float at_most(float x, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
   return x;
@@ -37,18 +38,18 @@ REGARD_SM90 uint32_t pack_e4m3(float a, float b, float c, float d) {
   return word;
 }
 
-// A Fragment in e4m3, as the left operand of a product. A lane has pairs of columns where the instruction
-// wants fours, so the right operand's depth must be in the order of `column_at`.
+// A Fragment in e4m3, as the left operand of a product. A lane holds pairs of adjacent columns where the
+// instruction expects fours. To avoid a shuffle, the right operand's depth is permuted by `column_at`.
 template <int Columns>
 struct ByteFragment {
   uint32_t word[Columns / 8];
 
-  // For a place among 16.
+  // The Fragment's column that the instruction finds at `place`, within each 16.
   REGARD_SM90 static constexpr int column_at(int place) {
     return place / 4 * 2 + place / 2 % 2 * 8 + place % 2;
   }
 
-  // One of the Fragment's slices, which is half of one of the product's.
+  // Packs 16 columns of the Fragment, which are half of one instruction's depth.
   REGARD_SM90 void pack(const Fragment<Columns>& from, int slice) {
     unrolled<2>([&](int half) {
       const int i = 8 * slice + 2 * half;
@@ -58,7 +59,7 @@ struct ByteFragment {
   }
 };
 
-// The bits of a Fragment, for sums of integers.
+// A Fragment's registers as integers, for the sums of an int8 product.
 template <int Columns>
 struct IntegerFragment {
   static constexpr int size = Columns / 2;
@@ -71,15 +72,15 @@ struct IntegerFragment {
   }
 };
 
-// Adding this to a float under 2^22 leaves the nearest integer in its low bits. And adding such an integer
-// to these bits gives the float that is that much greater.
+// The magic number 1.5 * 2^23. Adding it to a float of magnitude under 2^22 leaves the nearest integer in the
+// low bits. In reverse, adding such an integer to its bits gives the float integer_bias + that integer.
 inline constexpr float integer_bias = 0x1.8p23F;
 
-// A matrix of e5m2 in shared memory, whose product with itself is `integer_bias` everywhere. It has only
-// 16 bytes of each of 8 rows, which stand for all the others.
+// An e5m2 operand whose product with itself is `integer_bias` in every element. Only 16 bytes of 8 rows are
+// stored: the descriptor's strides are 0, so they repeat.
 class BiasOperand {
  public:
-  // Twice six squares of 1,024.
+  // Each row has six values of 1,024 and is read twice, and 12 * 1,024^2 is `integer_bias`.
   REGARD_SM90 void init() {
     for (uint4& row : rows_) row = {0x64646464, 0x6464, 0, 0};
   }
@@ -140,8 +141,8 @@ REGARD_SM90 void start_e4m3_product(Fragment<Columns>& d, A a, B b) {
   commit_products();
 }
 
-// The same in int8. The sums start from the bits of `integer_bias`, and so end as floats that need no
-// conversion. One more slice of the product writes those bits faster than moves would.
+// Starts d = a b in int8. The sums start from the bits of `integer_bias`, so they can be read as floats with
+// no conversion. An extra wgmma writes those bits, which is faster than a move for each register.
 template <int Deep, int Columns, class A, class B>
 REGARD_SM90 void start_int8_product(IntegerFragment<Columns>& d, A a, B b, const BiasOperand& bias) {
   static_assert(Deep * 127 * 127 < 1 << 22);

@@ -46,7 +46,7 @@ struct Wgmma;
     REGARD_TYPED("f16", __VA_ARGS__);                \
   }
 
-// After the width come the numbers of the operands that follow the accumulator's.
+// `n` is the width, and i0 to i6 are the numbers of the asm operands that follow the accumulator's.
 #define REGARD_WGMMA(n, i0, i1, i2, i3, i4, i5, i6)                                                       \
   template <>                                                                                             \
   struct Wgmma<n> {                                                                                       \
