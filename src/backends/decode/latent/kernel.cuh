@@ -1,8 +1,11 @@
-// Latent attention on sm_90's warpgroups: 64 rows against a cache whose values are its keys' first columns.
+// Multi-head latent attention (MLA) with wgmma. The values are the first 512 of the keys' 576 columns, so one
+// tile in shared memory serves both products. A block takes 64 rows, each one query under one head, and gets
+// its work items and split-KV from the other decode kernels' schedule.
 //
-// 64 rows of 512 sums fill half of a multiprocessor's registers, so each of two *summing* warpgroups has half
-// of the columns. They also load the keys. A third holds the queries in its registers and makes the weights,
-// which leaves shared memory for three tiles of keys: one to load, one to score and one to sum.
+// The kernel is warp-specialised. The 64 by 512 accumulator fills half of a multiprocessor's registers, so
+// two *summing* warpgroups each hold half of its columns, run p·v, and also load the keys. A third, *scoring*
+// warpgroup holds the queries in its registers, and runs q·k and the online softmax. That leaves shared
+// memory for three tiles of keys: one being loaded, one being scored and one being summed.
 #pragma once
 
 #include "backends/decode/items.hpp"
@@ -11,7 +14,7 @@
 
 namespace regard::decode::latent {
 
-// `T` is q's type. The cache has it too, or is in e4m3.
+// `T` is q's type. The cache has the same type, or is e4m3.
 template <class T>
 struct Attend {
   using Params = MappedParams;

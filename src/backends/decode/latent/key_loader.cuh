@@ -1,5 +1,6 @@
-// Fills the latent kernel's tiles, by its summing warps. With TMA, only those whose keys begin a copy take
-// part.
+// Loads the latent kernel's tiles of keys. It runs in the summing warps, each of which has 8 keys of a tile.
+// By cp.async each warp copies its own keys. By TMA, only the warps whose first key starts a box issue a
+// copy.
 #pragma once
 
 #include "arch/cuda/sm90/tma.cuh"
@@ -29,8 +30,8 @@ class KeyLoader {
     cursor_.advance();
   }
 
-  // Completes a tile of e4m3. Each chunk was copied to where its first half belongs, by the lane that widens
-  // it.
+  // Widens this warp's part of an e4m3 tile in place, and marks it full. Each lane copied its 16 bytes to
+  // where the first half of their widened form belongs, so it needs to wait only for its own copies.
   REGARD_SM90 void widen(uint32_t n) const {
     using Halves = Elements<uint64_t>;
     const arch::SharedAddress first = place<uint8_t>(n, 0);
@@ -63,7 +64,7 @@ class KeyLoader {
     return sm90::lane() % lanes_per_key<Element> * Elements<Element>::count;
   }
 
-  // In the first panel, when the warp copies its keys from that one on.
+  // The lane's address in the first panel of tile n, in the round of copies that starts at the warp's `key`.
   template <class Element>
   REGARD_SM90 static arch::SharedAddress place(uint32_t n, int key) {
     return Stage<tiling>(n % stages)

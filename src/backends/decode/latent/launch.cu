@@ -8,11 +8,12 @@
 namespace regard::decode::latent {
 namespace {
 
-// One copy of TMA's lies in one page and one tile. This is 0 where TMA cannot bring the keys, or would be
-// slow.
+// How many keys one TMA copy brings: it must lie within one page and one tile. Returns 0 if TMA cannot bring
+// the keys or would be slow, and the kernel then uses cp.async.
 int32_t keys_per_copy(const Problem& problem) {
   constexpr int32_t least = 16;
   const int32_t keys = std::gcd(problem.paging.page_size, tile_keys);
+  // Under a window, tiles may start at any key, and so out of line with the pages.
   const bool tiles_cross_pages = problem.paging.given() && problem.band.left < Band::open;
   return sm90::is_mappable(problem.k) && problem.keys.max_length > 0 && !tiles_cross_pages && keys >= least
              ? keys

@@ -1,4 +1,4 @@
-// The latent kernel's warpgroup that makes the weights.
+// The latent kernel's scoring warpgroup, which runs q·k and the online softmax.
 #pragma once
 
 #include "backends/decode/latent/shared.cuh"
@@ -22,8 +22,8 @@ class Scoring {
     const float descale = descale_of(problem.k_descale, item.batch, roles.kv_head);
     const float unit = descale * problem.scale;
     Totals totals;
-    // A tile is summed once the next one's products are under way, and so during the next one's softmax. But
-    // it does not wait for keys that are late.
+    // Ping-pong with the summing warpgroups: a tile's p·v waits until the next tile's q·k has started, so
+    // that it overlaps that tile's softmax. It does not wait if the next keys have not landed yet.
     bool owes_turn = false;
     for (Interval left = item.keys; !left.empty(); ++tile_) {
       shared().key_ring.wait(tile_);
@@ -50,6 +50,7 @@ class Scoring {
   using Math = gpu::Math<Arch>;
   using Step = Scores<Arch, tile_keys>;
   static constexpr int panel_slices = sm90::panel_columns / 16;
+  // How many slices of 16 columns of the queries stay in registers. The other five are in shared memory.
   static constexpr int held_slices = last_panel * panel_slices - 1;
   using Queries = sm90::PackedFragment<T, 16 * held_slices>;
 
@@ -63,7 +64,8 @@ class Scoring {
     asm volatile("bar.sync 1, %0;" ::"n"(sm90::group_threads) : "memory");
   }
 
-  // Lends some of the queries' registers. If the assembler had to spill them, it would do so for every tile.
+  // Runs a rare path with 32 of the queries' registers saved in local memory. If ptxas had to spill them for
+  // that path by itself, it would do so at every tile.
   template <class Action>
   REGARD_SM90 static void with_room(Queries& queries, Action action) {
     constexpr int lent = 32;
@@ -73,7 +75,8 @@ class Scoring {
     unrolled<lent>([&](int n) { queries.pair[n] = saved[n]; });
   }
 
-  // Each warp reads its rows in whole chunks, and passes every panel through the last one's place.
+  // Each warp reads its rows in chunks of 16 bytes. Every panel passes through `query_panel`, from which
+  // ldmatrix reads it in wgmma's layout, and the last panel stays there.
   REGARD_SM90 void load_queries(Queries& queries, const WorkItem& item, const Roles& roles) const {
     constexpr int chunk_columns = Elements<T>::count;
     constexpr int lanes_per_row = sm90::panel_columns / chunk_columns;
@@ -135,8 +138,8 @@ class Scoring {
     return scores;
   }
 
-  // Whether no product, in `unit`s, passes its row's maximum by much. The maximum must also be so small that
-  // it loses nothing as part of an offset.
+  // The test for lazy rescaling: whether no score, which is a product times `unit`, exceeds its row's maximum
+  // by more than the slack. The maximum must also be small enough to be subtracted within one multiply-add.
   REGARD_SM90 bool maxima_hold(Step& products, float unit, const Totals& totals) const {
     constexpr float largest = 64;
     const float slack = params_.outputs.max_scores.given() ? 0 : 5;
@@ -148,7 +151,7 @@ class Scoring {
     return !sm90::any_lane(!(holds(0) & holds(1) & (unit > 0)));
   }
 
-  // Gives the factors for the rows' earlier sums.
+  // Updates each row's maximum and subtracts it from the scores. Returns the factors for the earlier sums.
   REGARD_SM90 static float2 take_off_maxima(Step& scores, Totals& totals) {
     float max[2] = {totals.of[0].max, totals.of[1].max};
     scores.each([&](float x, int r, int) { max[r] = fmaxf(max[r], x); });
@@ -162,13 +165,14 @@ class Scoring {
     return {rescale[0], rescale[1]};
   }
 
-  // The sums in `totals` are the lane's own.
+  // Makes the weights, and writes them over the tile's last panel for the summing warpgroups. Each lane adds
+  // only its own weights to `totals`; the lanes' sums are joined at the end of the item.
   REGARD_SM90 void weigh(Step& scores, Exponents exponents, float2 rescale, Totals& totals) const {
     if (sm90::lane_column() == 0) shared().rescales[tile_ % stages][row_pair()] = rescale;
     scores.each([&](float& x, int r, int) {
       totals.of[r].sum += x = Arch::exp2(fmaf(x, exponents.factor, exponents.offset[r]));
     });
-    group_barrier();  // every warp has read the last panel
+    group_barrier();  // no warp's product still reads the last panel
     Tile& tile = shared().tiles[tile_ % stages];
     unrolled<panel_slices>([&](int slice) {
       tile.write(first_row_of_warp(), tiling.dim_v() + 16 * slice,

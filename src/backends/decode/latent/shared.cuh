@@ -1,4 +1,4 @@
-// What the latent kernel's warpgroups share.
+// The latent kernel's parameters and shared memory.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -21,24 +21,24 @@ inline constexpr int summing_warps = 2 * sm90::group_warps;
 using Roles = WaveRoles<tiling>;
 using Tile = sm90::SharedTile<tile_keys, tiling.dim>;
 
-// It holds no values, so a tile's weights take its place once the keys are scored.
+// The last 64 columns of a key are no part of its value, so a tile's weights overwrite them after q·k.
 inline constexpr int last_panel = Tile::panels - 1;
 static_assert(last_panel * sm90::panel_columns == tiling.dim_v() && tile_keys == sm90::panel_columns);
 
 struct MappedParams {
-  sm90::TensorMap keys;  // without rows where TMA cannot bring them
+  sm90::TensorMap keys;  // its `box_rows` is 0 if the keys come by cp.async
   Params params;
 
   REGARD_SM90 bool is_mapped() const { return keys.box_rows > 0; }
   REGARD_SM90 int loading_warps() const { return is_mapped() ? tile_keys / keys.box_rows : summing_warps; }
 };
 
-// Of a lane's two rows.
+// The running maximum and sum of each of a lane's two rows.
 struct alignas(16) Totals {
   RowStats of[2] = {{-infinity, 0}, {-infinity, 0}};
 };
 
-// The lanes that have the same two rows, in any warpgroup, have the same number.
+// `row_pair` numbers a lane's pair of rows, in the same way in all three warpgroups.
 inline constexpr int row_pairs = sm90::group_rows / 2;
 REGARD_SM90 int row_pair() { return Arch::thread() % sm90::group_threads / 4; }
 REGARD_SM90 int first_row_of_warp() { return Arch::wave() % sm90::group_warps * sm90::warp_rows; }
@@ -59,8 +59,9 @@ struct Shared {
     LoneSlice query_slice;
     float4 totals[row_pairs];  // after an item's last tile
   };
-  float2 rescales[stages][row_pairs];  // of the sums before each tile
+  float2 rescales[stages][row_pairs];  // the factors by which to rescale the sums before adding each tile
   sm90::Ring<stages> key_ring;
+  // `weighed`: a tile's weights and rescales are written. `may_sum`: it is the summing warpgroups' turn.
   sm90::Mbarrier weighed[stages];
   sm90::Mbarrier may_sum[stages];
   sm90::Ring<1> totals_ring;

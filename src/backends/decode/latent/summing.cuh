@@ -1,4 +1,4 @@
-// The latent kernel's two warpgroups that sum the weighted values.
+// The latent kernel's two summing warpgroups. They load the keys, and each runs p·v for half of out.
 #pragma once
 
 #include "backends/decode/latent/key_loader.cuh"
@@ -11,7 +11,7 @@ class Summing {
  public:
   REGARD_SM90 explicit Summing(const MappedParams& mapped) : mapped_(mapped), params_(mapped.params) {}
 
-  // A tile's weights show that its keys have landed.
+  // Runs one item. It never waits for keys to land, since a tile's weights are written only after they have.
   REGARD_SM90 void attend(const WorkItem& item, const Roles& roles) {
     KeyLoader<T> loader(mapped_, item, roles.kv_head);
     const bool widens = params_.problem.has_e4m3_cache();

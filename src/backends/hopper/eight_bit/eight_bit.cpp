@@ -16,8 +16,8 @@ Features features_of(Scores scores) {
   using enum Feature;
   constexpr Features both{forward, bfloat16, sinks,       lengths, packing,      pages,
                           causal,  window,   determinism, shift,   partial_keys, extreme_scale};
-  // A cap would not ignore the mean that rounding takes off k, and the largest score should not be a rounded
-  // one.
+  // The int8 kernels take no soft cap, since subtracting k's mean would change capped scores. They take no
+  // max_scores either, which should not come from quantised inputs.
   return both | (scores == Scores::e4m3 ? Features{e4m3_queries, e4m3_cache, softcap, max_scores}
                                         : Features{float16});
 }
@@ -42,23 +42,24 @@ bool staging_fits(const Problem& problem) {
          int64_t{problem.batch} * problem.keys.capacity <= int64_t{2} * paging.total_pages * paging.page_size;
 }
 
-// Whether the faster products make up for staging, and for filling the head dims up to the kernel's.
+// Whether the faster products make up for staging, and for padding the head dims to the kernel's.
 bool pays(const Problem& problem) {
   // A sequence's bits must not depend on the rest of its batch.
   if (problem.deterministic && (problem.queries.packed() || problem.keys.packed() || problem.paging.given()))
     return false;
   const auto keys = static_cast<double>(keys_seen(problem));
+  // How many rows of queries read a typical key, and so share the cost of staging it.
   const double readers = keys * problem.group *
                          static_cast<double>(typical_length(problem.queries, problem.batch)) /
                          greater(static_cast<double>(typical_length(problem.keys, problem.batch)), 1.0);
-  // In a serving step, one prompt may raise the mean for many caches that are read only once.
+  // In a serving step, one prompt may raise that mean while most caches are read only once.
   const bool may_decode = problem.may_have_cache() && problem.queries.ragged() && problem.batch > 1;
   if (problem.has_e4m3_queries()) return readers >= (may_decode ? 1024 : 128) && 2 * keys >= tile_keys;
   const bool fills_kernel = 8 * (problem.dim + problem.dim_v) >= 7 * 2 * kernel_of(problem).tiling.dim;
   return fills_kernel && lesser(readers, keys) >= 4096;
 }
 
-// Two e4m3 elements as one of 16 bits, for TMA.
+// Views each two e4m3 elements as one of 16 bits, which is what tensor maps take.
 View in_pairs(const View& bytes) {
   return {bytes.data, bytes.batch_stride / 2, bytes.head_stride / 2, bytes.row_stride / 2, 1, DType::float16};
 }
@@ -79,7 +80,7 @@ Staged take_staged(const Problem& problem, int32_t dim, Workspace& workspace) {
   return staged;
 }
 
-// In place of a batch, staged keys have their head's tiles.
+// The map of k, in place or staged. For staged keys, its batch axis counts a head's tiles.
 sm90::TensorMap map_keys(const Problem& problem, const Staged& staged) {
   if (!staged.has_keys) return sm90::make_tensor_map(in_pairs(problem.k), problem.dim / 2, tile_keys);
   const View tiles{staged.keys, staged.tile_bytes(), staged.index(1, 0) * staged.tile_bytes(), staged.dim};
@@ -128,7 +129,7 @@ std::optional<Refusal> check(const Call& call) {
 bool is_chosen(const Call& call) {
   if (!call.variant.empty()) return call.variant == variant;
   if (check(call)) return false;
-  // The 16-bit kernels take no such call.
+  // The 16-bit kernels refuse this call, so if the caller names `hopper`, these run it whatever their speed.
   if (call.named && call.problem.has_e4m3_queries() && call.problem.deterministic) return true;
   return staging_fits(call.problem) && pays(call.problem);
 }

@@ -1,4 +1,4 @@
-// A consumer warpgroup. It follows the 16-bit one (../forward.cuh), whose rules for running products apply.
+// A consumer warpgroup of the 8-bit kernel. Its steps and their rules are those of ../forward.cuh.
 #pragma once
 
 #include "backends/hopper/cursor.cuh"
@@ -9,7 +9,8 @@
 
 namespace regard::hopper::eight_bit {
 
-// Weights go up to e4m3's largest value, and keep its precision down to 2^-12 of the reference's.
+// The range of weights that are rounded to e4m3. They may reach its largest value, 448, and keep its full
+// precision down to 2^-12 of the reference's weight.
 struct NarrowWeights {
   static constexpr int lift = 6;
   static constexpr float slack = 1.9459F;  // the logarithm of 448 / 2^6
@@ -52,7 +53,7 @@ class Forward {
   static constexpr Tiling tiling = K.tiling;
   using Softmax = BasicRunningSoftmax<NarrowWeights>;
 
-  // An int8 score is (value - bias) * unit. An e4m3 one has the same unit throughout an item.
+  // An int8 score is (value - bias) * unit. e4m3 scores use only `values`: their unit is fixed for an item.
   struct Tile {
     Fragment<tile_keys> values;
     float key_unit = 0;
@@ -60,7 +61,7 @@ class Forward {
     float bias = 0;
   };
 
-  // As semantics/scores.hpp takes a tile.
+  // The scores as the `Tile` that semantics/scores.hpp caps.
   struct Capped {
     static constexpr bool defers_factors = true;
     Fragment<tile_keys>& values;
@@ -84,7 +85,7 @@ class Forward {
     steps_left_ = steps_between_promotions;
   }
 
-  // An `overlapped` kernel goes on through visible steps until its sums are due for promotion.
+  // Runs one step or, in an `overlapped` kernel, a run of visible steps until the sums are due for promotion.
   REGARD_SM90 void attend() {
     Tile tile;
     score<false>(tile);
@@ -135,7 +136,7 @@ class Forward {
     memory_.qk_ring.release(n);
   }
 
-  // Within these limits, no score overflows, and a hidden one stays -inf.
+  // Each row's unit against a tile of keys. It is clamped, so that no score overflows and -inf stays -inf.
   REGARD_SM90 RowUnits units_against(float key_unit) const {
     const RoundedQuery* first = &memory_.rounded[consumer_.row(0)];
     const auto unit = [&](int half) {
@@ -168,7 +169,7 @@ class Forward {
     }
   }
 
-  // Of e4m3 scores, after any cap.
+  // The unit of e4m3 scores as the softmax gets them, after any cap.
   REGARD_SM90 float last_unit() const {
     return common_.extras.has(Extras::cap) ? common_.problem.softcap : unit_;
   }
@@ -248,8 +249,9 @@ class Forward {
     results.store_stats(rows);
   }
 
-  // Applies the rows' scales, and then the columns' units. Weights that were rounded up could take a result
-  // past its column's peak, and so past the largest finite value.
+  // Applies each row's scale, and then dequantises each column of v. The result is first clamped to its
+  // column's peak: weights that were rounded up could take it past that, and so past the type's largest
+  // finite value.
   REGARD_SM90 void restore_columns(const Step& step, float (&scale)[2], RowUnits weight) {
     const Staged& staged = params_.staged;
     const auto* peaks = reinterpret_cast<const float2*>(
@@ -272,7 +274,7 @@ class Forward {
   StepCursor<tiling, Memory<K>> cursor_;
   PingPong<tiling.groups, tiling.has(ping_pong)> ping_pong_;
 
-  float unit_ = 0;      // of e4m3 scores
+  float unit_ = 0;      // of e4m3 scores, before any cap
   int steps_left_ = 0;  // until the next promotion
   bool values_landed_ = false;
   Softmax softmax_;

@@ -1,3 +1,11 @@
+// The 8-bit forward kernel. It is persistent and warp-specialised like the 16-bit one (../kernel.cuh), and
+// shares its scheduler, masking and online softmax. It differs in four ways:
+//
+// - An 8-bit wgmma cannot transpose an operand, so small kernels first stage v in transposed tiles, and k
+//   too where it is paged or must be quantised (staged.hpp).
+// - Consumers load their own queries, and quantise them on the way if they are 16-bit (queries.cuh).
+// - q·k is in e4m3 or int8. p·v is always in e4m3.
+// - The tensor cores sum e4m3 products with few bits, so `out` is accumulated in two levels (sums.cuh).
 #pragma once
 
 #include "backends/hopper/eight_bit/forward.cuh"

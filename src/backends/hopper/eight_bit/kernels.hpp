@@ -1,4 +1,4 @@
-// The 8-bit kernels that are built, and what they are told.
+// The table of 8-bit kernels, and their parameters.
 #pragma once
 
 #include "arch/launcher.hpp"
@@ -8,7 +8,7 @@
 
 namespace regard::hopper::eight_bit {
 
-// What q and k are multiplied in: e4m3 as they come, or int8 that they are rounded to from 16 bits.
+// The type of the product q·k: e4m3 for inputs of that type, or int8 for quantised 16-bit inputs.
 enum class Scores : uint8_t { e4m3, int8 };
 
 struct Kernel {
@@ -23,7 +23,7 @@ constexpr Kernel kernel_for(Scores scores, int dim, int groups, int k_stages, in
           {Job::forward, Family::plain, dim, dim, groups, tile_keys, 1, k_stages, v_stages, 0, pipelining}};
 }
 
-// In order of size. At head dim 64, int8 scores are no faster than 16-bit ones.
+// Each type's rows are in order of head dim. There is no int8 kernel for 64, where 16 bits are as fast.
 inline constexpr Kernel kernels[] = {
     kernel_for(Scores::e4m3, 64, 3, 4, 4, overlapped),
     kernel_for(Scores::e4m3, 128, 3, 2, 4, 0),
@@ -37,7 +37,7 @@ struct KernelParams {
   Staged staged;
 };
 
-// For a row of `kernels`.
+// `kernel` must be a row of `kernels`.
 void launch_kernel(const Kernel& kernel, arch::Launcher& launcher, int32_t blocks,
                    const KernelParams& params);
 

@@ -1,4 +1,4 @@
-// The three producer warps that follow the scheduler.
+// The three producer warps besides the scheduler: they load keys, load values and prefetch queries.
 #pragma once
 
 #include "backends/hopper/eight_bit/queries.cuh"

@@ -1,4 +1,4 @@
-// A block's shared memory.
+// The shared memory of a block of the 8-bit kernel.
 #pragma once
 
 #include "backends/hopper/eight_bit/kernels.hpp"
@@ -10,10 +10,10 @@ namespace regard::hopper::eight_bit {
 template <int Rows, int Columns>
 using ByteTile = SharedTile<Rows, Columns / 2>;
 
-// For int8 scores. There are no registers to spare for it.
+// What int8 scores need to know of each query. It is in shared memory, since no registers are free.
 struct RoundedQuery {
-  float unit;   // what one step of its row stands for, times the scale
-  float shift;  // what taking the mean off k took off its scores
+  float unit;   // the row's quantisation step, times the softmax scale
+  float shift;  // scale * dot(q, mean of k): what centring k took from each score, which lse gets back
 };
 
 template <Kernel K>
@@ -28,7 +28,7 @@ struct Memory : StepQueue<K.tiling.groups> {
   Stages<TileUnit, tiling.qk_stages> key_units;
   RoundedQuery rounded[tiling.rows()];
 
-  Ring<tiling.qk_stages> qk_ring;  // guards the units too
+  Ring<tiling.qk_stages> qk_ring;  // also guards `key_units`
   Ring<tiling.vo_stages> vo_ring;
 
   REGARD_SM90 void init() {

@@ -1,6 +1,6 @@
-// A consumer warpgroup brings its own queries to shared memory, and rounds them on the way where they are 16
-// bits wide. A row's four lanes take its 16-byte chunks by turns. Any sign that the scale and the descales
-// have goes into q, so that scores always have a positive unit.
+// A consumer warpgroup copies its own queries to shared memory, and quantises 16-bit ones to int8 on the way,
+// with a scale for each row. The four lanes of a row take its 16-byte chunks by turns. If the softmax scale
+// times the descales is negative, q is negated, so that scores always have a positive unit.
 #pragma once
 
 #include "backends/hopper/eight_bit/memory.cuh"
@@ -19,7 +19,7 @@ class Queries {
   REGARD_SM90 Queries(const KernelParams& params, Memory<K>& memory, const Step& step, Consumer consumer)
       : params_(params), problem_(params.common.problem), memory_(memory), step_(step), consumer_(consumer) {}
 
-  // Gives the unit of e4m3 scores. Those of int8 scores are left in `Memory::rounded`.
+  // Returns the unit of e4m3 scores. For int8 scores it leaves each row's unit in `Memory::rounded` instead.
   REGARD_SM90 float load() const {
     float unit = 0;
     if constexpr (!K.rounds()) {
@@ -41,7 +41,7 @@ class Queries {
 
   REGARD_SM90 static int column_of_chunk(int n) { return (4 * n + lane() % 4) * chunk_columns; }
 
-  // Loads a lane's part of one row. What does not exist is 0.
+  // Loads a lane's part of one row, with zeros past the last token and past the head dim.
   template <class Element, int Count>
   REGARD_SM90 void fetch(int half, uint4 (&loaded)[Count]) const {
     constexpr int width = sizeof(Element);
@@ -95,6 +95,7 @@ class Queries {
     find_shifts(piece);
   }
 
+  // Computes each `RoundedQuery::shift`. Only lse, the statistics and sinks depend on it.
   template <class PieceAt>
   REGARD_SM90 void find_shifts(PieceAt piece) const {
     const Outputs& outputs = params_.common.outputs;

@@ -1,5 +1,8 @@
+// The staging kernels. For 16-bit inputs, `survey_tiles` first finds k's mean and v's peaks. `stage_tiles`
+// then quantises or copies each tile.
+//
 // A block takes one tile of one head, and has a thread for each column of `Staged::dim`. Each thread loads 16
-// pieces at once, and holds them in registers.
+// pieces of 8 elements at once, and holds them in registers.
 #include "arch/cuda/sm90/launch.hpp"
 #include "backends/gpu/search.hpp"
 #include "backends/hopper/eight_bit/rounding.cuh"
@@ -57,7 +60,7 @@ REGARD_SM90 Tile find_tile(const StageJob& job, uint32_t number) {
   return {{problem, batch, head}, (tile - first_tile(batch)) * tile_keys, staged.index(head, tile)};
 }
 
-// A tile's worth of rows of k or v, wherever they lie. The whole block must make it.
+// The addresses of 128 rows of k or v, paged or not. All of a block's threads must construct it together.
 template <class Element>
 class Rows {
  public:
@@ -98,7 +101,7 @@ struct AlongRows {
 
   REGARD_SM90 int row(int n) const { return first_row + piece_columns * n; }
 
-  // Joins what the threads have for each column. Thread c gets column c's.
+  // Reduces the threads' values down each column with `join`. Thread c gets the result for column c.
   template <class Mine, class Join>
   REGARD_SM90 float join_columns(Mine mine, Join join) const {
     __shared__ float partial[piece_columns][most_threads];
@@ -110,7 +113,7 @@ struct AlongRows {
   }
 };
 
-// Softmax ignores any vector that is taken off every key, so an even sample's mean will do.
+// Softmax is unchanged by subtracting any one vector from all keys, so the mean of a sample is good enough.
 template <class Element>
 REGARD_SM90 void find_key_mean(const StageJob& job, const Source& source) {
   const Problem& problem = job.problem;
@@ -164,7 +167,7 @@ REGARD_SM90 void stage_keys(const StageJob& job, const Tile& tile) {
   if constexpr (std::is_same_v<Element, Float8>) {
     unrolled<pieces_per_thread>([&](int n) { store(n, bits_as<uint2>(pieces[n])); });
   } else {
-    // In halves, so that no difference overflows.
+    // Both terms are halved, so that their difference cannot overflow.
     const float* means = staged.key_means + staged.first_column(problem, tile.source.batch, tile.source.head);
     float half_mean[piece_columns];
     unrolled<piece_columns>([&](int k) { half_mean[k] = means[mine.column + k] / 2; });
@@ -178,13 +181,13 @@ REGARD_SM90 void stage_keys(const StageJob& job, const Tile& tile) {
     if (threadIdx.x == 0) staged.key_units[tile.index] = {2 * half_unit};
     const float factor = fast_reciprocal(half_unit);
     unrolled<pieces_per_thread>([&](int n) {
-      unrolled<4>([&](int k) { pin_word(pieces[n].word[k]); });  // or all the floats are kept
+      unrolled<4>([&](int k) { pin_word(pieces[n].word[k]); });  // or the unpacked floats all stay live
       store(n, pack_int8([&](int k) { return half_centred(n, k); }, rows.has(mine.row(n)) ? factor : 0));
     });
   }
 }
 
-// A thread turns 16 keys of 8 columns into 16 bytes of each column's row. Eight neighbours write a whole row.
+// Transposes a tile. A thread takes 16 keys of 8 columns, and writes 16 bytes to the row of each column.
 template <class Element>
 REGARD_SM90 void stage_values(const StageJob& job, const Tile& tile) {
   const auto& [problem, staged] = job;
@@ -218,7 +221,8 @@ REGARD_SM90 void stage_values(const StageJob& job, const Tile& tile) {
   });
 }
 
-// It goes through v backwards, so that the next kernel finds the start in L2.
+// The first blocks find the means of k, and the rest the peaks of v. Those go through v backwards, so that
+// `stage_tiles` finds its start still in L2.
 template <class Element>
 __global__ void __launch_bounds__(most_threads, 2) survey_tiles(const __grid_constant__ StageJob job) {
   await_earlier_kernels();

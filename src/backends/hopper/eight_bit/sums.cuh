@@ -1,7 +1,8 @@
-// A warpgroup's sums of weighted values, which stay accurate over any number of keys.
+// Two-level accumulation of `out`, which keeps it accurate over any number of keys.
 //
-// The tensor cores cut every e4m3 product off 13 bits below the sum that it joins, so that a long sum loses
-// more and more. So from time to time the recent sum is *promoted*: added to an older one in shared memory.
+// The tensor cores truncate each e4m3 product 13 bits below the leading bit of the accumulator, so the error
+// grows with the sum. At intervals the *recent* sum in registers is therefore *promoted*: added in float32 to
+// an *older* sum in shared memory, and started again.
 #pragma once
 
 #include "backends/hopper/eight_bit/rounding.cuh"
@@ -10,7 +11,7 @@ namespace regard::hopper::eight_bit {
 
 template <int Dim>
 class LongSums {
-  // Then the older sum is in bfloat16, and what its rounding leaves over stays in the recent one.
+  // Without room for float32, the older sum is in bfloat16, and its rounding error stays in the recent sum.
   static constexpr bool lacks_room = Dim > 128;
   static constexpr int per_chunk = lacks_room ? 8 : 4;
   static constexpr int chunks = Fragment<Dim>::size / per_chunk;
@@ -27,7 +28,7 @@ class LongSums {
     has_older_ = false;
   }
 
-  // A row whose scores are all negative comes here at every tile, though it seldom changes.
+  // The softmax calls this at every tile for a row of negative scores, so factors of 1 return early.
   REGARD_SM90 void scale_rows(const float (&factor)[2]) {
     if (!any_lane(factor[0] != 1 || factor[1] != 1)) return;
     recent.scale_rows(factor);
@@ -72,7 +73,7 @@ class LongSums {
   REGARD_SM90 static uint4& mine(Store& store, int n) { return store.chunk[n][threadIdx.x % group_threads]; }
 
   bool has_older_ = false;
-  float older_scale_[2] = {1, 1};  // the rescaling that it still lacks
+  float older_scale_[2] = {1, 1};  // rescaling that has yet to be applied to the older sum
 };
 
 }  // namespace regard::hopper::eight_bit

@@ -17,14 +17,14 @@ struct Shared : StepQueue<K.groups> {
   static constexpr int consumer_warps = K.groups * group_warps;
 
   Ring<K.groups> own_ring;  // item i's tiles for group g are use i * groups + g
-  Ring<K.stages> qk_ring;   // guards the terms too
+  Ring<K.stages> qk_ring;   // also guards `terms`
   Ring<K.stages> vo_ring;
 
   // Each warpgroup's qk tiles, and then its vo tiles.
   Tiles<group_rows, 2 + K.own_vo_tensors()> own[K.groups];
   Stages<Tiles<K.columns, 2>, K.stages> other_qk;
   Stages<Tiles<K.columns, K.other_vo_tensors()>, K.stages> other_vo;
-  // Of streamed queries.
+  // Where keys are owned: each streamed query's terms, and their tangents.
   [[no_unique_address]] Stages<gpu::QueryTerms[2][K.columns], K.owns_queries() ? 0 : K.stages> terms;
 
   REGARD_SM90 void init() {

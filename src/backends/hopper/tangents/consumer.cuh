@@ -1,4 +1,4 @@
-// What the consumer warpgroups of all three passes do alike.
+// The consumer warpgroup's loop over items and steps, and the products that all three passes share.
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -21,7 +21,7 @@ class Walker {
         ping_pong_(consumer.group),
         own_(consumer.group) {}
 
-  // Makes an `Item` for each, and gives it its visible steps. It must release the qk and vo tiles.
+  // Makes an `Item` for each work item. Its `step` runs each visible step, and must free the streamed tiles.
   template <class Item>
   REGARD_SM90 void run() {
     for (; !(flags_ = shared.await_step(n_)).stop(); shared.step_ring.release(n_++), own_ += K.groups) {
@@ -43,12 +43,13 @@ class Walker {
   REGARD_SM90 uint32_t number() const { return n_; }
   REGARD_SM90 const Step& step() const { return shared.steps[n_]; }
 
-  // Runs the products of own tiles with the other side's. `more` starts those of the vo tiles, if there are
-  // any `others`. Where a key is hidden, x is -inf and the rest are 0.
+  // Computes the scores x = q·k and their tangents tx = tq·k + q·tk, both unscaled. `more` starts the
+  // products for `others`, which are dp and its tangent in the second pass. Where a key is hidden, x becomes
+  // -inf and the rest become 0.
   template <class More, class... Others>
   REGARD_SM90 void score(More more, Tile& x, Tile& tx, Others&... others) {
     shared.qk_ring.wait(n_);
-    // Afresh, or the own tiles' descriptors are all lifted out of the loop, and spill.
+    // This is recomputed at each step, or the compiler hoists all the own tiles' descriptors and spills them.
     own_tiles_ = shared.own[uniform(consumer.group)].item;
     ping_pong_.take();
     more();
@@ -71,7 +72,7 @@ class Walker {
     }
   }
 
-  // `own` is the tile's place in `Shared::own`.
+  // Starts the product of an own tile with `other`. `own` is that tile's index in `Shared::own`.
   REGARD_SM90 void start(Tile& into, int own, const SharedTile<K.columns, K.dim>& other) const {
     start_product<Element, K.dim>(into, own_operand(own), by_columns(other));
   }

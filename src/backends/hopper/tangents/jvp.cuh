@@ -1,4 +1,9 @@
-// Forward mode: out and its tangent, in one walk over the keys.
+// Forward mode: out and its tangent, in one pass over the keys. Beside the online softmax's maximum and sum,
+// each row keeps the weighted mean of its tangent scores tx, which ends as the tangent of lse:
+//
+//   out += p·v          tout += p·tv + (p * (tx - mean))·v
+//
+// Whenever the mean moves, tout is corrected by that change times out.
 #pragma once
 
 #include "backends/hopper/math.cuh"
@@ -77,8 +82,9 @@ class JvpItem {
  private:
   using Tile = Fragment<K.columns>;
 
-  // Turns x into weights, and brings the sums to the new maximum and mean. The weights never pass 1, so that
-  // in float16 their tangents have all its range.
+  // Turns x into weights, and corrects out and tout for the new maximum and mean. Unlike forward it tracks
+  // the exact maximum. No weight then exceeds 1, which leaves float16's whole range for the weights'
+  // tangents.
   REGARD_SM90 void weigh(Tile& x, const Tile& tx) {
     const float to_exponent = problem_.scale * log2_e;
     float max[2] = {rows_[0].max, rows_[1].max};

@@ -1,3 +1,6 @@
+// The kernel of forward mode (jvp.cuh) and of the second pass (second.cuh), and its launches. It is
+// persistent and warp-specialised like ../kernel.cuh, and shares that kernel's scheduler and masking. Its
+// loaders bring each tile together with the same tile of its tangent.
 #include <algorithm>
 
 #include "backends/gpu/backward.hpp"
@@ -74,7 +77,7 @@ void map_tensors(const Call& call, const Kernel& kernel, TangentParams& params) 
                        : of_vo ? View{}
                                : call.tangents.tq;
     if (!values.given()) return;
-    // An empty tensor may have no address. Only zeros come through its map, so any other will do.
+    // An empty tensor may have a null address. Its map only ever loads zeros, so another tensor can stand in.
     const bool empty = side_of(params.base.problem, role).max_length == 0;
     const int32_t dim = of_vo ? problem.dim_v : problem.dim;
     primal_map = make_tensor_map(!empty ? values : of_keys ? problem.q : problem.k, dim, rows);

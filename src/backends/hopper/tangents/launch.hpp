@@ -1,4 +1,4 @@
-// Forward mode and the second pass on `hopper`.
+// Forward-mode derivatives (JVP) and the second-order pass on `hopper`.
 #pragma once
 
 #include "backends/gpu/context.hpp"
@@ -13,7 +13,7 @@ constexpr Features features() {
           causal,  window, determinism, shift,    partial_keys, lse_gradient, sink_gradient};
 }
 
-// For people to read.
+// The kernels' names as `explain` shows them.
 std::string kernel_names(const Call& call);
 
 void launch_kernels(const gpu::Context& context);

@@ -1,5 +1,5 @@
-// The kernels of forward mode and of the second pass, for calls with no option but visibility by intervals
-// and sinks. semantics/tangents.hpp has their arithmetic.
+// The table and the parameters of the kernels for forward mode and the second pass. They take causal masks,
+// windows, lengths, packing and sinks, and no other option. semantics/tangents.hpp has their arithmetic.
 #pragma once
 
 #include "backends/hopper/params.hpp"
@@ -7,22 +7,23 @@
 
 namespace regard::hopper::tangents {
 
-// `jvp` gives out and its tangent. The second pass is the tangent of `dq` and of `dkdv`.
+// `jvp` gives out and its tangent. The second pass runs `dq` and `dkdv`, for the tangents of those gradients.
 enum class Pass : uint8_t { jvp, dq, dkdv };
 
 struct Kernel {
   Pass pass;
-  int dim;  // the largest that it takes, of q and of v
+  int dim;  // the largest head dim that the kernel takes, of q and of v
   int groups, columns, stages;
   int pipelining;
 
   constexpr bool owns_queries() const { return pass != Pass::dkdv; }
-  // Of a side's vo tensor and its tangent, how many it multiplies. dout has no tangent.
+  // How many vo tiles a side has. The keys have v and its tangent. The queries have dout, which has no
+  // tangent, and in `jvp` nothing.
   constexpr int query_vo_tensors() const { return pass == Pass::jvp ? 0 : 1; }
   constexpr int own_vo_tensors() const { return owns_queries() ? query_vo_tensors() : 2; }
   constexpr int other_vo_tensors() const { return owns_queries() ? 2 : query_vo_tensors(); }
 
-  // What the scheduler knows of it.
+  // The tiling for the scheduler. `jvp` counts as a dq job, which packs no heads and splits no keys.
   constexpr Tiling tiling() const {
     const Job job = owns_queries() ? Job::dq : Job::dkdv;
     return {job, Family::plain, dim, dim, groups, columns, 1, stages, stages, 0, pipelining};
@@ -50,7 +51,7 @@ struct TangentParams {
   Params base;
   TangentMap own_qk, own_vo, other_qk, other_vo;
   View tsinks, tout, tlse;
-  View terms, tangent_terms;  // of the second pass: a gpu::QueryTerms for each query
+  View terms, tangent_terms;  // for the second pass; each has a gpu::QueryTerms for every query
 };
 
 }  // namespace regard::hopper::tangents

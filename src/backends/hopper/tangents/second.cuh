@@ -1,4 +1,7 @@
-// The second pass, for either side: the tangent of backward.cuh's sums, for a fixed dout.
+// The second-order pass, for either own side. It differentiates backward.cuh's sums along the tangents of q,
+// k and v, for a fixed dout. With a `t` to mark a tangent:
+//
+//   tdq or tdk += tds · other qk + ds · tangent of other qk          tdv += tp · dout, where keys are owned
 #pragma once
 
 #include "backends/hopper/math.cuh"
@@ -69,7 +72,7 @@ class SecondItem {
   static constexpr int own_vo = 2;
 
   struct Terms {
-    gpu::QueryTerms moved;  // with delta's tangent
+    gpu::QueryTerms moved;  // the statistics and tlse; its `delta` is the tangent of delta
     float delta = 0;
   };
 
@@ -91,7 +94,7 @@ class SecondItem {
     }
   }
 
-  // x becomes the weight's tangent, and dp and tdp the scaled score's gradient and its tangent.
+  // For one score: x becomes the weight's tangent, dp becomes ds, and tdp becomes the tangent of ds.
   REGARD_SM90 void differentiate(Terms terms, float& x, float tx, float& dp, float& tdp) const {
     const float weight = terms.moved.template weight_of<cuda::Arch>(__fmul_rn(x, problem_.scale));
     const float centred = fmaf(tx, problem_.scale, -terms.moved.tlse);
