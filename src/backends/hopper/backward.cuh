@@ -1,9 +1,12 @@
-// A consumer warpgroup of the backward pass. One body serves every job, since they are symmetric:
+// A consumer warpgroup of the backward pass. One body serves every job, since the two sides are symmetric:
 //
 //   scores = own qk · other qk         dp = own vo · other vo
+//   p = exp(scores - lse)              ds = p * (dp - delta)
 //   dq or dk += ds · other qk          dv += p · dout, where keys are owned
 //
-// Own tokens run along the rows, so p and ds are left operands just as they lie in registers.
+// Own tokens run along the rows, so a kernel that owns keys works on the transposes of p and ds. Either way,
+// both are already in registers in the layout that wgmma wants of a left operand. derivative.cuh has the
+// elementwise arithmetic, and fused_dq.cuh the fifth product of a fused kernel.
 #pragma once
 
 #include "backends/hopper/bias_gradient.cuh"
@@ -33,7 +36,7 @@ class Backward {
       dqk_.clear();
       dv_.clear();
       for (;; cursor_.advance()) {
-        // In a fused step every warpgroup has a share of dq, whatever its own keys see.
+        // A fused kernel's warpgroups never sit out: each owes a piece of dq, even if its keys are hidden.
         if (T.fused() || cursor_.flags().visible(consumer_.group)) {
           step(cursor_.number(), cursor_.flags());
         } else {
@@ -59,7 +62,7 @@ class Backward {
     ping_pong_.take();
     start_against(scores, shared_.own_qk[own_], shared_.other_qk[n],
                   [&] { derivative_.fold_into_scores(scores); });
-    if constexpr (T.vo_stages == 1) shared_.vo_ring.wait(n);  // its one buffer is filled late
+    if constexpr (T.vo_stages == 1) shared_.vo_ring.wait(n);  // a single buffer is refilled late
     if constexpr (T.makes_ds())
       start_against(dp, shared_.own_vo[own_], shared_.other_vo[n], [&] { derivative_.fold_into_dp(dp); });
     ping_pong_.hand_on();
@@ -72,6 +75,7 @@ class Backward {
     }
   }
 
+  // For a step that this warpgroup's rows do not see. It must still wait for and free every buffer.
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
     cursor_.await_qk_tile();
     shared_.vo_ring.wait(n);
@@ -90,7 +94,8 @@ class Backward {
                                 other.template operand<Depth::columns>(), more);
   }
 
-  // Each slice goes into the gradients' products as soon as it is made, beside the next one's exponentials.
+  // Makes p and ds, and runs the gradients' products. Each slice of 16 columns enters those as soon as it is
+  // ready, so that they overlap the next slice's exponentials.
   template <bool Dropping>
   REGARD_SM90 void accumulate(Tile& scores, Tile& dp, uint32_t n, StepFlags flags) {
     PackedTile weights;
@@ -137,7 +142,7 @@ class Backward {
     cursor_.read_next_flags();
   }
 
-  // The tiles that only the first two products read.
+  // Frees the tiles that only the products for the scores and dp read.
   REGARD_SM90 void release_early(uint32_t n, StepFlags flags) {
     if constexpr (!T.makes_dv()) shared_.vo_ring.release(n);
     if constexpr (!T.makes_ds() && T.has(folded)) shared_.qk_ring.release(n);
@@ -166,7 +171,7 @@ class Backward {
     if constexpr (T.stages_results()) shared_.own_ring.release(own_);
   }
 
-  // A gradient is float32 where the head sets are parts of a group, yet to be summed.
+  // Stores dq, dk or dv. `to` is float32 if the item has only part of a group, whose parts are summed later.
   template <int Dim, class Staging>
   REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
                          const Step& step, Staging& staging) const {

@@ -1,4 +1,4 @@
-// A dq kernel's other result: ds is the gradient of the bias, to be summed over its broadcast axes.
+// The dq kernel's second result. ds is the gradient of the bias, once it is summed over the broadcast axes.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -83,7 +83,8 @@ class BiasGradientWriter {
     if (lane() == 0 && bits > __ldcg(target_.largest)) atomicMax(target_.largest, bits);
   }
 
-  // Adding and subtracting `bound` leaves a multiple of a power of two, of which any sum has under 2^53.
+  // Adding and subtracting `bound` rounds each term to a multiple of one power of two. No sum reaches 2^53 of
+  // those, so every addition is exact, and the order of the atomics cannot change the result.
   REGARD_SM90 void add_exact(const Fragment<Columns>& ds) const {
     const double bound = 8 * target_.terms * __uint_as_float(*target_.largest);
     each_block<double>([&](double* sums, int i) {

@@ -1,12 +1,12 @@
-// Biases that are one row of floats for a whole tile: one for each key, and one for each distance between a
-// query and a key.
+// Bias *lines*: biases for which a row of floats serves a whole tile. A key bias has one float for each key,
+// and a relative bias one for each distance between a query and a key.
 #pragma once
 
 #include "backends/hopper/step.cuh"
 
 namespace regard::hopper {
 
-// Of `Problem::relative_bias`, the element for a step's own token and the other side's, `ahead` places on.
+// The index in `Problem::relative_bias` for the step's row 0 and column `ahead`, which may be negative.
 template <Tiling T>
 REGARD_SM90 int64_t relative_place(const Problem& problem, const Step& step, int ahead) {
   return T.owns_queries() ? problem.relative_place(step.own.begin, step.other.begin) + ahead
@@ -19,9 +19,9 @@ struct alignas(16) BiasLines {
   static constexpr int distances = T.rows() + T.columns;
 
   float of_key[round_up(keys, warp_size)];
-  float of_distance[round_up(distances, warp_size)];  // by column - row + rows
+  float of_distance[round_up(distances, warp_size)];  // indexed by column - row + T.rows()
 
-  // By a warp, with zeros for what a call lacks.
+  // A whole warp starts the copies. Entries that no real token uses are filled with zeros.
   REGARD_SM90 void start_loading(const Problem& problem, const Step& step, Extras extras) {
     if (extras.has(Extras::key_bias)) {
       const TokenTile tile = T.owns_queries() ? step.other : step.own;
@@ -39,7 +39,7 @@ struct alignas(16) BiasLines {
     }
   }
 
-  // These call change(score, bias).
+  // This and `with_distances` call change(score, bias) for each of the lane's scores.
   template <class Change>
   REGARD_SM90 void with_keys(Fragment<T.columns>& scores, Consumer consumer, Change change) const {
     const float* mine = of_key + (T.owns_queries() ? lane_column() : consumer.row(0));

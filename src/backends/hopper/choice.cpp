@@ -11,22 +11,24 @@
 namespace regard::hopper {
 namespace {
 
-// Backward is `fused`, five products and a float32 sum of dq, or `separate`, seven products and no sum.
-// A number after either picks a candidate tiling, in a build for tuning.
+// The `fused` backward makes five matrix products and sums dq atomically in float32. The `separate` one makes
+// seven, and needs no atomics. In a build for tuning, a number after either name picks a candidate tiling.
 constexpr std::string_view fused_variant = "fused";
 constexpr std::string_view separate_variant = "separate";
-// Forward in its second size.
+// Forces forward's second tile size, from alternates.inc.
 constexpr std::string_view alternate_variant = "alternate";
 
 bool same_purpose(const Tiling& a, const Tiling& b) {
   return a.job == b.job && a.family == b.family && a.dim == b.dim && a.dim_v == b.dim_v;
 }
 
+// The end of the run of adjacent rows that have the same job, family and head dims as `first`.
 const Tiling* end_of_purpose(const Tiling& first) {
   return std::find_if(&first, std::end(tilings),
                       [&](const Tiling& row) { return !same_purpose(first, row); });
 }
 
+// The number at the end of a variant's name, or 0.
 int candidate_in(std::string_view variant) {
   int number = 0;
   std::from_chars(variant.data() + lesser(variant.find_first_of("123456789"), variant.size()),
@@ -34,7 +36,8 @@ int candidate_in(std::string_view variant) {
   return number;
 }
 
-// The smallest that takes the call, and of those the first of the simplest family.
+// Of the tilings that take the call, returns the one with the smallest head dims. Ties go to the simplest
+// family, and then to the first row.
 const Tiling* find_tiling(const Call& call, Job job) {
   const auto rank = [](const Tiling& row) { return std::tuple(row.dim, row.dim_v, row.family); };
   const Tiling* best = nullptr;
@@ -47,6 +50,7 @@ const Tiling* find_tiling(const Call& call, Job job) {
   return takes(*named, call) ? named : best;
 }
 
+// A later row with the same purpose as `usual` that takes the call too, or null.
 const Tiling* find_alternate(const Call& call, const Tiling* usual) {
   if (usual == nullptr) return nullptr;
   const Tiling* found = std::find_if(end_of_purpose(*usual), std::end(tilings), [&](const Tiling& row) {
@@ -85,20 +89,21 @@ bool can_fuse(const Call& call) {
          fused != nullptr && (!wanted.dbias.given() || sums_key_bias(call, fused));
 }
 
-// From where zeroing and rounding the sum costs less than the work that it saves, as measured on an H100.
+// The fused kernel saves two products, but its sums of dq must be zeroed first and rounded afterwards. This
+// is how many keys a query must see for that to pay, as measured on an H100.
 int64_t least_keys_to_fuse(const Call& call) {
   const Problem& problem = call.problem;
   const int32_t dim = greater(problem.dim, problem.dim_v);
-  // Here the arithmetic on scores costs the most, and fusing halves it.
+  // In these cases the arithmetic on each score costs the most, and the fused kernel does it only once.
   if (problem.dropout.active || problem.score_function.given() ||
       (dim <= 64 && !features_of(Family::plain).includes(call.features)))
     return 384;
-  if (problem.blocks.given()) return 768;  // the fastest dq kernels cannot take it
+  if (problem.blocks.given()) return 768;  // the fastest dq kernels take no block-sparse mask
   if (dim <= 64) return 1024;
-  return dim <= 96 ? 3072 : 1536;  // dq is summed 128 wide either way
+  return dim <= 96 ? 3072 : 1536;  // at head dim 96 the sums of dq are still 128 wide
 }
 
-// Few queries would leave most of the sum's tiles as padding.
+// With few queries, most of each tile of dq's sums would be padding.
 bool fusing_pays(const Call& call) {
   const Problem& problem = call.problem;
   return keys_seen(problem) >= least_keys_to_fuse(call) &&

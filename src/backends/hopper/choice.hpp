@@ -6,23 +6,25 @@
 
 namespace regard::hopper {
 
-// Rows of `tilings`.
+// The kernels of one call, as rows of `tilings`. A null one does not run.
 struct Choice {
   const Tiling* of_queries = nullptr;  // forward or dq
   const Tiling* of_keys = nullptr;     // dkdv, dqdkdv, or dk
   const Tiling* of_values = nullptr;   // dv, where it does not fit beside dk
-  bool sums_key_bias = false;          // `of_keys` makes dbias
+  bool sums_key_bias = false;          // dbias comes from `of_keys`, and not from the dq kernel
 
   bool fused() const { return of_keys != nullptr && of_keys->fused(); }
 };
 
+// The names that a caller may put after "hopper:".
 std::vector<std::string> variant_names();
 
-// For a call that `hopper` takes in general. Only a variant can be refused.
+// Refuses the variant that the call names, if that variant cannot run it.
 std::optional<Refusal> check_variant(const Call& call);
-// Nothing where no kernel combines its options.
+// Returns nothing if no kernel that is built combines the call's options.
 std::optional<Choice> choose_kernels(const Call& call, int32_t multiprocessors);
 
+// The kernels' names as `explain` shows them, such as "dq plain d128/128 192x64".
 std::string describe(const Choice& choice);
 
 }  // namespace regard::hopper

@@ -1,5 +1,5 @@
-// A consumer's place in the sequence of steps. Shared memory is slow to answer while products run, so each
-// question about the next step is asked early, where the warp would wait anyway.
+// A consumer's place in the sequence of steps. Reads of shared memory are slow while products run. So the
+// next step's flags and barrier are read early, at a point where the warp would be waiting anyway.
 #pragma once
 
 #include "backends/hopper/shared.cuh"
@@ -23,7 +23,8 @@ class StepCursor {
     }
   }
 
-  // Each step must read the next one's flags, and may look for its qk tile.
+  // Every step must call `read_next_flags` before `advance`. `look_for_next_tile` polls the next step's
+  // barrier, so that `await_qk_tile` can usually skip its wait.
   REGARD_SM90 void read_next_flags() { next_flags_ = shared_.await_step(number_ + 1); }
   REGARD_SM90 void look_for_next_tile() {
     qk_tile_landed_ = T.has_spare_registers() && shared_.qk_ring.ready(number_ + 1);

@@ -1,4 +1,5 @@
-// Backward's arithmetic on one tile: from scores to weights p, and from dp to ds = p (dp - delta).
+// Backward's elementwise arithmetic on one tile: from scores to weights p, and from dp to ds = p (dp -
+// delta). A step calls `begin_step` and `prepare`, and then `weigh` and `differentiate` on each slice.
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -28,13 +29,13 @@ class Derivative {
   REGARD_SM90 void skip(uint32_t n) const { changes_.skip(n, extras_); }
   REGARD_SM90 ExtrasOf<T> extras() const { return extras_; }
 
-  // What needs neither product.
+  // The part of a step that needs neither the scores nor dp.
   REGARD_SM90 void begin_step(uint32_t n) {
     terms_.begin_step(shared_, n);
     if constexpr (T.plain() && !T.has(folded)) fetch(0);
   }
 
-  // To be called as the last part of each product.
+  // In a `folded` kernel, each of these ends its product with a slice that subtracts the queries' terms.
   REGARD_SM90 void fold_into_scores(Tile& scores) {
     if constexpr (T.has(folded)) terms_.add_offsets(scores);
   }
@@ -42,9 +43,9 @@ class Derivative {
     if constexpr (T.has(folded)) terms_.add_deltas(dp);
   }
 
-  // Waits for the scores, and does all that takes a branch.
+  // Waits for the scores, and applies all options and masking, so that the loop over slices has no branch.
   REGARD_SM90 void prepare(Tile& scores, Tile& dp, uint32_t n, bool masked) {
-    kept_ = {};  // or its registers would be held from step to step
+    kept_ = {};  // otherwise its registers would stay live from step to step
     if (extras_.has(Extras::dropout))
       kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
     FunctionOfStep<T> function(params_, shared_.steps[n], consumer_);
@@ -66,7 +67,7 @@ class Derivative {
     }
   }
 
-  // Leaves the weights in `scores`.
+  // Turns one slice of `scores` into weights.
   REGARD_SM90 void weigh(Tile& scores, int slice) {
     scores.each_in(slice, [&](float& x, int i) {
       x = fast_exp2(T.has(folded) ? x * factor_ : fmaf(x, factor_, -offsets_[i]));
@@ -77,6 +78,7 @@ class Derivative {
     }
   }
 
+  // Waits for dp. On a `folded` kernel's slow path the product did not subtract delta, so this does.
   REGARD_SM90 void await_dp(Tile& dp, uint32_t n) {
     if constexpr (!T.general()) wait_for_products<0>(dp);
     if (T.has(folded) && terms_.huge()) [[unlikely]] {
@@ -84,7 +86,7 @@ class Derivative {
     }
   }
 
-  // Leaves in `dp` the gradient of the scores, less the softmax scale.
+  // Turns one slice of `dp` into ds. The softmax scale is applied later, to dq and dk.
   REGARD_SM90 void differentiate(const Tile& weights, Tile& dp, int slice) {
     const float share = subtracts_early() ? 0 : -1;
     dp.each_in(slice,
@@ -94,7 +96,7 @@ class Derivative {
     }
   }
 
-  // Leaves the weights that multiplied v, less dropout's scale.
+  // Zeroes the weights that dropout dropped, for dv. Dropout's scale is applied later, to dv.
   REGARD_SM90 void drop(Tile& weights, int slice) const { kept_.zero_dropped(weights, slice); }
 
  private:
@@ -103,13 +105,15 @@ class Derivative {
     if constexpr (T.makes_ds()) deltas_ = terms_.deltas(slice);
   }
 
+  // Applies the score function to the scores, and takes dp back through it.
   REGARD_SM90 void apply(FunctionOfStep<T>& function, Tile& scores, Tile& dp, uint32_t n, bool masked) const {
     const Step& step = shared_.steps[n];
     if constexpr (!T.makes_ds()) {
       function.apply(scores);
     } else {
       if (masked) Hiding<T>(params_, step, consumer_).apply(dp, 0);
-      // A huge maximum is not in the offset. For any other, the source has no rows and gives 0.
+      // On the slow path the offsets lack the maxima, which are read from global memory. Otherwise this
+      // source is given no rows, and returns maxima of 0.
       const QueryTermSource huge(params_, step, terms_.huge() ? step.other : TokenTile{});
       const int first = lane_column();
       function.apply(scores, dp, [&](float score, int i) {
@@ -119,6 +123,7 @@ class Derivative {
     }
   }
 
+  // The slow path for a tile in which some query has a huge maximum; see weights.cuh.
   REGARD_SM90 void subtract_maxima(Tile& scores, uint32_t n) {
     keep_branch(n);
     each_query(scores, n, [&](float& x, QueryTerms query) {
@@ -142,11 +147,13 @@ class Derivative {
     });
   }
 
+  // Whether `prepare` subtracts delta from dp, and not `differentiate`.
   REGARD_SM90 bool subtracts_early() const {
     return T.has_function() || extras_.has(Extras::dropout | Extras::cap_slope);
   }
 
-  // The cap's slope goes into dp before a bias overwrites the tanh: there are no registers to keep it in.
+  // Applies dropout to dp, subtracts delta, and multiplies by the cap's derivative. That must precede the
+  // bias, which overwrites the tanh: there are no registers for a copy.
   REGARD_SM90 void subtract_deltas(const Tile& tanh, Tile& dp) const {
     if (extras_.has(Extras::dropout)) kept_.zero_dropped(dp);
     unrolled<Tile::slices>([&](int slice) {
@@ -167,7 +174,7 @@ class Derivative {
   KeptBits<T> kept_;
 
   float factor_ = 0;
-  SliceTerm offsets_{}, deltas_{};  // of the next slice
+  SliceTerm offsets_{}, deltas_{};  // read ahead, for the next slice
 };
 
 }  // namespace regard::hopper

@@ -1,5 +1,6 @@
-// Dropout's decisions for a lane's share of one tile. They do not depend on the scores, so they are made
-// while the tensor cores are busy with those.
+// Dropout's keep bits for a lane's share of one tile. They do not depend on the scores, so they are drawn
+// while the tensor cores compute those. One Philox call decides a *cell* of 4 queries by 4 keys; see
+// semantics/dropout.hpp.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -34,23 +35,24 @@ class KeptBits {
 
  private:
   static constexpr int words = ceil_div(T.columns, 64);
-  // In a cell's bits, the distance between neighbouring own tokens, and between other tokens.
+  // In a cell's 16 bits, the distance between neighbouring own tokens, and between neighbouring other tokens.
   static constexpr int own_stride = T.owns_queries() ? 4 : 1;
   static constexpr int other_stride = T.owns_queries() ? 1 : 4;
 
-  // A word holds half of each of four cells, one for every 16 columns.
+  // The bit for the lane's value i. A word holds the lane's half of four cells, one for every 16 columns.
   REGARD_SM90 static constexpr int bit_of(int i) {
     const int cell = i / 8 % 4;
     return cell / 2 * 16 + (2 * half_of(i) + cell % 2) * own_stride + (i % 2 + i / 4 % 2 * 2) * other_stride;
   }
 
+  // The inverse of `bit_of`, within one word.
   REGARD_SM90 static constexpr int value_at(int bit) {
     const int own = bit % 16 / own_stride % 4;
     const int other = bit % 16 / other_stride % 4;
     return (bit / 16 * 2 + own % 2) * 8 + other / 2 * 4 + own / 2 * 2 + other % 2;
   }
 
-  // Lanes 4 apart have the two halves of each cell. They draw alternate cells and trade.
+  // Two lanes that are 4 apart share each cell. They draw alternate cells, and swap them by a shuffle.
   REGARD_SM90 void draw_cells(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer) {
     const uint32_t own_origin = T.owns_queries() ? dropout.origin_query : dropout.origin_key;
     const uint32_t other_origin = T.owns_queries() ? dropout.origin_key : dropout.origin_query;
@@ -72,7 +74,7 @@ class KeptBits {
     });
   }
 
-  // An origin off the grid of cells costs a draw for every value.
+  // The slow path, for an origin that is no multiple of 16. It makes one Philox call for each value.
   REGARD_SM90 void draw_singly(const Dropout& dropout, PhiloxKey key, const Step& step, Consumer consumer) {
     unrolled<words>([&](int w) {
       word_[w] = 0;

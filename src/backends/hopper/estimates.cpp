@@ -5,7 +5,7 @@
 namespace regard::hopper {
 namespace {
 
-// Whether items range evenly from nothing to twice the mean, as they do under a causal mask.
+// Whether the items' lengths range evenly from zero to twice the mean, as they do under a causal mask.
 bool is_triangular(const Problem& problem) {
   const int64_t keys = typical_length(problem.keys, problem.batch);
   return problem.band.bounded() && problem.band.left + problem.band.right >= keys / 2 &&
@@ -17,8 +17,8 @@ double busiest(const Problem& problem, double items, int32_t multiprocessors) {
   const double share = items / multiprocessors;
   const bool uneven = is_triangular(problem) || problem.keys.ragged() || problem.segmented();
   if (!uneven) return std::ceil(share);
-  // The longest item takes twice the mean, so no run is shorter than 2. With more work, long and short items
-  // even out, but for about a quarter of an item at the end.
+  // The longest item takes twice the mean, so no kernel ends sooner than that. With more work, long and short
+  // items even out, except for about a quarter of an item at the end.
   return share > 2 ? share + 0.25 : 2;
 }
 
@@ -33,12 +33,13 @@ int32_t packed_heads(const Problem& problem, const View& out, const Tiling& tili
   if (tiling.job != Job::forward || has_rows_of_one_head || problem.q.head_stride <= 0 ||
       out.head_stride <= 0)
     return 1;
+  // Take the largest divisor of the group that leaves few of a warpgroup's rows unused.
   int32_t heads = lesser(problem.group, rows);
   while (problem.group % heads != 0 || rows % heads > most_spare_rows) --heads;
   return heads;
 }
 
-// Segments' lengths are unknown here, but they exist to pack documents of modest length.
+// The host does not know how long segments are. They usually pack short documents, so 2,048 is assumed.
 int64_t keys_seen(const Problem& problem) {
   const int64_t keys =
       lesser<int64_t>(typical_length(problem.keys, problem.batch), problem.segmented() ? 2048 : INT32_MAX);
@@ -64,9 +65,9 @@ double forward_time(const Problem& problem, const View& out, const Tiling& tilin
 }
 
 int32_t parts_of_group(const Problem& problem, const Tiling& tiling, int32_t multiprocessors) {
-  // Writing and summing a part takes as long as this many queries of one head do.
+  // Writing one part's gradients and summing them takes as long as streaming this many queries of one head.
   constexpr double queries_per_part = 400;
-  // This bounds the workspace.
+  // Each item has float32 partial gradients in the workspace, so this limit bounds the workspace.
   const double most_items = 16.0 * multiprocessors;
   const auto items =
       static_cast<double>(most_tiles(problem.keys, problem.batch, tiling.rows()) * problem.kv_heads);

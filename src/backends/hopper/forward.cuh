@@ -1,7 +1,11 @@
-// A consumer warpgroup of the forward pass.
+// A consumer warpgroup of the forward pass: FlashAttention's inner loop, for 64 rows of queries. A step is
 //
-// Each slice of weights goes into p·v as soon as it is made, so the exponentials run beside their own
-// product.
+//   score        s = q·k, with both operands in shared memory
+//   change       the cap, bias, ALiBi and masking; then the online softmax rescales `out` if it must
+//   accumulate   p = exp2(s * scale - max), and out += p·v with p in registers
+//
+// p is made 16 columns at a time. Each such *slice* enters p·v as soon as it is ready, so the exponentials of
+// one slice overlap the product of the one before.
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -55,8 +59,9 @@ class Forward {
     shared_.own_ring.wait(own_);
   }
 
-  // An `overlapped` kernel goes on through the item's next visible steps. The code is arranged so that no
-  // running product crosses a branch that rejoins, which would make the assembler run them one at a time.
+  // Runs one step or, in an `overlapped` kernel, a run of visible steps in which each q·k starts before the
+  // previous p·v has ended. No product may be running where two branches rejoin, or ptxas serialises all
+  // products.
   REGARD_SM90 void attend() {
     const bool dropping = extras_.has(Extras::dropout);
     Scores scores;
@@ -81,6 +86,7 @@ class Forward {
     shared_.vo_ring.release(cursor_.number());
   }
 
+  // Computes the step's scores. If `Overlapping`, it also waits for the previous p·v and frees that v tile.
   template <bool Overlapping>
   REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept) {
     const uint32_t n = cursor_.number();
@@ -117,6 +123,7 @@ class Forward {
       changes_.add_terms(scores, n, extras_);
     }
     if (flags.masked(consumer_.group)) [[unlikely]] {
+      // Apply a descale that the scheduler could not fold into the unit.
       if (descales_by_unit<T> && params_.problem.k_descale.given() && unit_ == params_.units.last)
         multiply(scores, descale_in(params_.problem.k_descale, shared_.steps[n]));
       Hiding<T>(params_, shared_.steps[n], consumer_).apply(scores);
@@ -129,6 +136,7 @@ class Forward {
     scores.each([&](float& x, int) { x *= factor; });
   }
 
+  // For a step that this warpgroup's rows do not see. It must still wait for and free every buffer.
   REGARD_SM90 void sit_out(uint32_t n, StepFlags flags) {
     cursor_.await_qk_tile();
     shared_.vo_ring.wait(n);
@@ -147,6 +155,7 @@ class Forward {
     if (!T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
+  // Turns the scores into weights and starts out += p·v. The caller waits for the product.
   template <bool Dropping>
   REGARD_SM90 void accumulate(Scores& scores, const KeptBits<T>& kept, uint32_t n) {
     if (!values_landed_) [[unlikely]] {
@@ -156,7 +165,7 @@ class Forward {
     PackedFragment<Element, T.columns> weights;
     const auto values = shared_.other_vo[n].template operand<Depth::rows>();
     out_.pin();
-    // Three slices are under way at once, so that no instruction waits for the one before.
+    // A software pipeline with three slices in flight, so that no instruction waits for the one before it.
     unrolled<Scores::slices + 2>([&](int beat) {
       if (const int slice = beat - 2; slice >= 0) {
         softmax_.add(scores, slice);
@@ -180,7 +189,8 @@ class Forward {
     return descale_of(descale, step.batch, step.kv_head);
   }
 
-  // No product runs beside this, and each branch that it takes is a wait for instructions.
+  // The epilogue: normalises `out` and stores it. No product hides its time, and each branch taken stalls on
+  // instruction fetch, so the common case runs straight through.
   REGARD_SM90 void finish(const Step& step) {
     const Problem& problem = params_.problem;
     const ItemResults<T> results(params_, step, consumer_);

@@ -1,7 +1,10 @@
-// How a kernel that owns keys also makes dq, as a sum in global memory that all key tiles add to.
+// The fifth product of the fused backward: dq += ds · k, in a kernel that owns keys. Every tile of keys adds
+// its share to float32 sums in global memory.
 //
-// A tile of dq sums over all the block's keys, so ds crosses between warpgroups through shared memory. Its
-// product runs a step late, so that neither warpgroup waits for the other's half.
+// A tile of dq sums over all the block's keys, so the warpgroups exchange ds through shared memory. The
+// product runs one step late, so that neither warpgroup waits for the other's half of ds. Each warpgroup
+// leaves its piece of the result in shared memory, and a producer warp adds that to the sums by a bulk
+// reduction.
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -16,14 +19,15 @@ class FusedDq {
 
   REGARD_SM90 FusedDq(Shared<T>& shared, Consumer consumer) : shared_(shared), consumer_(consumer) {}
 
-  // Returns once every warpgroup has written step n's ds, and has read the step before's.
+  // Returns once every warpgroup has written step n's ds, and has finished reading that of step n - 1.
   REGARD_SM90 void await_ds(uint32_t n) { shared_.ds_written.wait(n); }
 
   REGARD_SM90 void write_ds(uint32_t n, const PackedFragment<Element, T.columns>& ds, int slice) {
     shared_.ds[n].write(consumer_.first_row(), 16 * slice, ds.pair + 4 * slice);
   }
 
-  // The warpgroups divide a tile of dq by its queries or by its head dim, whichever has two panels.
+  // Starts this warpgroup's piece of step n's dq. The two warpgroups divide the tile along its queries or
+  // along the head dim, whichever is more than 64 long.
   REGARD_SM90 void start(Piece& piece, uint32_t n, uint32_t own) {
     static_assert(!T.stages_results() && T.groups == T.columns / group_rows * ceil_div(T.dim, panel_columns));
     const int query_panel = T.columns > group_rows ? consumer_.group : 0;
@@ -31,11 +35,13 @@ class FusedDq {
     start_product<Element, T.rows()>(piece, shared_.ds[n].template operand<Depth::rows>(query_panel),
                                      StackedOperand<SharedTile<group_rows, T.dim>>{keys});
     keep_order();
-    fence_async_proxy();  // for the ds just written; it is slow, and here it is hidden
+    // This publishes the ds just written. The fence is slow, but here the running products hide it.
+    fence_async_proxy();
   }
 
-  // An item's first step starts a product that means nothing: the compiler would run all products one at a
-  // time if a branch decided whether one starts.
+  // Waits for the previous step's piece, and hands it over. In an item's first step that product is
+  // meaningless, and is discarded. It runs anyway, since ptxas serialises all products if a branch decides
+  // whether one starts.
   REGARD_SM90 void end_step(Piece& piece, uint32_t n, bool first) {
     if (!first) shared_.dq_ring.acquire(use_of(n - 1));
     wait_for_products<0>(piece);
@@ -43,6 +49,7 @@ class FusedDq {
     if (!first) hand_over(piece, n - 1);
   }
 
+  // Computes the last step's piece, which no later step will, and frees the own tiles.
   REGARD_SM90 void end_item(uint32_t n, uint32_t own) {
     Piece piece;
     await_ds(n);
@@ -68,7 +75,7 @@ class FusedDq {
   Consumer consumer_;
 };
 
-// The warp that adds the pieces to the sums.
+// The main loop of the producer warp that adds each piece to the sums in global memory.
 template <Tiling T>
 REGARD_SM90 void add_dq_pieces(const Params& params, Shared<T>& shared) {
   constexpr int bytes = group_warps * sizeof(DqPiece<T>);

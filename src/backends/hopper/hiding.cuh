@@ -1,4 +1,4 @@
-// Sets hidden scores to -inf, in the tiles that the scheduler has marked as masked.
+// Masking: sets hidden scores to -inf. It runs only on the tiles that the scheduler has flagged as masked.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -10,9 +10,11 @@ namespace regard::hopper {
 template <int Columns>
 using RowBits = std::conditional_t<(Columns > 128), uint64_t, uint32_t>;
 
+// The bit for a lane's value i, and the column for a bit.
 REGARD_SM90 constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
 REGARD_SM90 int column_of_bit(int bit) { return bit / 2 * 8 + bit % 2 + lane_column(); }
 
+// The bits of the lane's values that lie left of `column`.
 template <int Columns>
 REGARD_SM90 RowBits<Columns> bits_before(int column) {
   const int count = column / 8 * 2 + clamped(column % 8 - lane_column(), 0, 2);
@@ -23,6 +25,7 @@ REGARD_SM90 RowBits<Columns> bits_before(int column) {
   }
 }
 
+// Finds which of a lane's scores are visible under every kind of mask, for `apply` to hide the rest.
 template <Tiling T>
 class Hiding {
  public:
@@ -68,8 +71,8 @@ class Hiding {
            ~bits_before<T.columns>(clamped(sees.begin, 0, count));
   }
 
-  // From the bits of the tile's nth 32 columns. The product gathers the lane's two of each byte in the top
-  // byte.
+  // Picks the lane's 8 bits from a word that covers the tile's nth 32 columns. The lane has two bits in each
+  // byte, and the multiplication gathers them in the top byte.
   REGARD_SM90 static Bits lane_bits(uint32_t word, int n) {
     return Bits{(word >> lane_column() & 0x03030303U) * 0x01041040U >> 24} << 8 * n;
   }
@@ -106,6 +109,7 @@ class Hiding {
     return bits;
   }
 
+  // In a tree of draft tokens, hides the drafts that `draft_mask` keeps from this row.
   REGARD_SM90 static void hide_other_branches(const Problem& problem, const Step& step, int row, Bits& bits) {
     const DraftTree tree(problem, step.batch, sequence_of(problem, step.batch));
     const int cached = clamped(tree.cache().end - step.other.begin, 0, T.columns);

@@ -1,3 +1,4 @@
+// The back end's interface: which devices and calls it takes, and which group of kernels plans each call.
 #include "backends/hopper/hopper.hpp"
 
 #include "backends/decode/kernels.hpp"
@@ -15,7 +16,7 @@ namespace regard::hopper {
 namespace {
 
 constexpr int largest_dim = 256;
-// Leaves room for a tile or a grid beyond the end.
+// The kernels count tokens and tiles in int32, and may count up to a tile or a grid past the end.
 constexpr int64_t largest_count = INT32_MAX - 4096;
 
 DeviceSupport survey(int index) {
@@ -28,12 +29,13 @@ DeviceSupport survey(int index) {
   return gpu::cuda_platform.survey(index);  // for the small kernels that all GPU back ends share
 }
 
+// Whether the kernels can read the tensor in place. An e4m3 cache is read by `decode`'s kernels.
 bool is_addressable(const View& view, const Shape& shape) {
   return view.dtype == DType::e4m3 ? decode::is_addressable(view, shape) : sm90::is_mappable(view);
 }
 
-// TMA fetches a bias only in aligned rows. Where batch entries or heads share one, a copy costs little beside
-// reading it an element at a time for each of them.
+// TMA can fetch a bias only if its rows are contiguous and aligned. Where batch entries or heads share a
+// bias, one aligned copy is far cheaper than reading it an element at a time for each of them.
 bool gains_by_aligned_bias(const Call& call) {
   const Problem& problem = call.problem;
   if (!problem.bias.given() || sm90::is_mappable(sm90::as_16_bits(problem.bias))) return false;

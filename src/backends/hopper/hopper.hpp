@@ -4,7 +4,8 @@
 
 namespace regard {
 
-// Tensor-core kernels for sm_90a: wgmma, TMA, producer and consumer warps. docs/hopper.md has the design.
+// Warp-specialised kernels for sm_90a, built on wgmma and TMA. docs/hopper.md has the design and a glossary,
+// and kernel.cuh is the place to start reading the device code.
 const Backend& hopper_backend();
 
 }  // namespace regard

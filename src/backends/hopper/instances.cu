@@ -1,4 +1,4 @@
-// Compiled once for each REGARD_ELEMENT and REGARD_OBJECT.
+// Instantiates the kernels. It is compiled once for each REGARD_ELEMENT and REGARD_OBJECT.
 #include <utility>
 
 #include "arch/cuda/sm90/launch.hpp"

@@ -11,10 +11,10 @@ struct Instance {
   int shared_bytes;
 };
 
-// The rows are dealt out to this many object files for each type, to compile side by side.
+// Each type's kernels are divided among this many object files, so that they compile in parallel.
 inline constexpr int objects = 4;
 
-// For a row whose number leaves this remainder.
+// The kernel for a row of `tilings`, where row % objects == Object.
 template <class Element, int Object>
 Instance instance_in_object(int row);
 

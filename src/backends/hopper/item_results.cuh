@@ -1,4 +1,4 @@
-// What forward writes about a warp's rows at the end of an item.
+// Forward's epilogue for one warp's rows: it stores out and the row statistics, or a split-KV part of them.
 #pragma once
 
 #include "backends/gpu/elements.hpp"
@@ -14,17 +14,17 @@ class ItemResults {
   REGARD_SM90 ItemResults(const Params& params, const Step& step, Consumer consumer)
       : params_(params), step_(step), consumer_(consumer) {}
 
-  // Whether the item has only some of the keys, so that its results go to a buffer.
+  // Whether the item is one part of a split, whose results go to a buffer for the merge kernel.
   REGARD_SM90 bool partial() const { return step_.buffer >= 0; }
 
-  // Joins the sinks to what the keys gave.
+  // Adds the sinks to the keys' statistics, and gives each row's lse and normalising factor.
   REGARD_SM90 void finish(const RowStats (&keys)[2], FinishedRow<float> (&rows)[2]) const {
     if (params_.problem.sinks.given() || any_lane(keys[0].sum == 0 || keys[1].sum == 0)) [[unlikely]] {
       const float sinks[2] = {sink_of(0), sink_of(1)};
       unrolled<2>([&](int half) { rows[half] = finish_row<FastMath>(keys[half], sinks[half]); });
       return;
     }
-    // The same, with no branch.
+    // The common case: with no sink and no empty row, `finish_row` compiles to code with no branch.
     unrolled<2>([&](int half) {
       __builtin_assume(keys[half].sum != 0);
       rows[half] = finish_row<FastMath>(keys[half], -infinity);
@@ -39,7 +39,7 @@ class ItemResults {
     });
   }
 
-  // Of a row's four lanes, two take one row each.
+  // Four lanes share each pair of rows. The first two of them store one row each.
   REGARD_SM90 void store_stats(const FinishedRow<float> (&rows)[2]) const {
     const int half = lane() % 2;
     const OwnRow row = own_row<T>(params_, consumer_, half);

@@ -1,4 +1,19 @@
-// The one kernel: a persistent block of a producer warpgroup and its consumers.
+// The 16-bit attention kernel, for forward and for every backward job. It is persistent and warp-specialised:
+// each multiprocessor runs one block, which takes work items (schedule.hpp) until none are left.
+//
+// Warpgroup 0 is the producer. It gives most of its registers to the others, and each of its warps has a
+// role:
+//
+//   warp 0   the scheduler: cuts each item into steps, one for each tile to stream   scheduler.cuh
+//   warp 1   streams the other side's k or q                                         loaders.cuh
+//   warp 2   streams its v or dout, and the bias                                     loaders.cuh
+//   warp 3   loads own tiles and the queries' statistics, and stores results         own_tiles.cuh
+//
+// In a fused backward kernel, warp 1 also does the work of warp 2, which adds to dq instead (fused_dq.cuh).
+//
+// The other warpgroups are consumers (forward.cuh, backward.cuh). Each runs the matrix products and the
+// softmax for 64 own rows. All warps follow the same sequence of steps at their own pace, and meet at the
+// rings of mbarriers in shared.cuh. docs/hopper.md says who fills and frees each ring.
 #pragma once
 
 #include "backends/hopper/backward.cuh"
@@ -34,6 +49,7 @@ REGARD_SM90 void produce(const Params& params, Shared<T>& shared, int warp) {
   }
 }
 
+// The kernel's body. Kernels that are compiled at run time call it too.
 template <class Element, Tiling T>
 REGARD_SM90 void run_block(const Params& params) {
   constexpr Registers registers(T.groups, T.accumulator_registers() > 192);

@@ -10,9 +10,9 @@
 namespace regard::hopper {
 namespace {
 
-// Blocks of a fused kernel start their walks over the queries a multiple of this many tokens apart, so that
-// several read the same tile at the same time; see Scheduler::skipped_tiles. A longer period makes more
-// blocks share, but for up to one period an item that has wrapped round shares with none.
+// Blocks of a fused kernel walk the queries a multiple of this many tokens apart, so that several add to the
+// same tile of dq while it is in L2; see Scheduler::skipped_tiles. With a longer period more blocks share a
+// tile, but an item that wraps round may then be out of step with all others for up to one period.
 int32_t period_tokens(const Problem& problem) {
   if (problem.band.left + problem.band.right < problem.queries.max_length / 2) return INT32_MAX;
   return static_cast<int32_t>(
@@ -36,6 +36,7 @@ Instance instance_of(const Tiling& tiling, DType dtype) {
   fail(REGARD_UNSUPPORTED, "this build of hopper has no kernels for ", name_of(dtype));
 }
 
+// The source from which NVRTC compiles this tiling's kernel with the call's score function.
 std::string source_with_function(const Tiling& tiling, const Params& params) {
   return sentence(
       gpu::source_of(params.problem.score_function),
@@ -122,7 +123,7 @@ void KernelLaunch::order_densely() {
   schedule.leading = leads ? head_sets : 0;
   schedule.order =
       schedule.limits.order<Divisor>(head_sets, schedule.tiles - (leads ? 1 : 0), other_.max_length);
-  // It costs something, since neighbouring heads share lines of memory.
+  // Only a large shared bias is worth this order, since neighbouring heads otherwise share cache lines.
   const View& bias = problem.bias;
   const double bias_bytes = 1.0 * size_of(bias.dtype) * problem.heads * problem.keys.max_length *
                             (bias.row_stride != 0 ? problem.queries.max_length : 1);
@@ -131,18 +132,19 @@ void KernelLaunch::order_densely() {
   schedule.fastest = Divisor(schedule.batch_fastest ? problem.batch : schedule.head_sets);
 }
 
-// Each half of L2 keeps a copy of what its multiprocessors read, and one section overlaps the next.
+// The part of L2 that one section may fill. Each half of L2 keeps its own copy of what its multiprocessors
+// read, and two sections are live while one gives way to the next.
 int64_t KernelLaunch::cache_bytes() const { return int64_t{context_.launcher.limits().l2_bytes} / 4; }
 
 SectionLimits KernelLaunch::section_limits() const {
   const Problem& problem = params_.problem;
   const int32_t least_head_sets = tiling_.owns_queries() ? params_.schedule.head_sets_per_kv_head.value() : 1;
-  // Even work needs no sorting, and shares the most when a head's tiles all run at once.
+  // Items of equal length need no sorting, and hit L2 most often when all of a head's tiles run together.
   if (!may_hide_pairs(problem) && !problem.bias.given()) return {.least_head_sets = least_head_sets};
   const int64_t head_bytes = 2 * (problem.dim + problem.dim_v) + (tiling_.fused() ? 4 * problem.dim : 0);
   const int32_t heads = params_.schedule.heads_per_set.value();
   const int32_t blocks = context_.launcher.limits().multiprocessors;
-  // The sums of dq for several groups would not stay in L2, which costs more than an uneven end.
+  // A long last section would push several groups' sums of dq out of L2, which costs more than an uneven end.
   const bool short_end = tiling_.fused() && heads > 1 && params_.schedule.items > 2 * blocks;
   return {.tokens = static_cast<int32_t>(cache_bytes() / head_bytes / heads),
           .least_head_sets = least_head_sets,
@@ -168,7 +170,7 @@ void KernelLaunch::map_tensors() {
   params_.page_size = Divisor(greater(problem.paging.page_size, 1));
   params_.gathers_pages = piece < least_page_piece;
   const auto map_other = [&](const View& view, int32_t dim) {
-    // An empty tensor may have no address. Only zeros come through its map, so any other will do.
+    // An empty tensor may have a null address. Its map only ever loads zeros, so another tensor can stand in.
     const View& mapped = other_.max_length > 0 ? view : owns_queries ? problem.q : problem.k;
     return sm90::make_tensor_map(mapped, dim, piece);
   };
@@ -196,7 +198,8 @@ void KernelLaunch::map_results() {
   if (tiling_.makes_dv()) params_.vo_result = map(gradients.dv, problem.dim_v);
 }
 
-// Even work is dealt by the counter too, since another kernel, such as NCCL's, may hold some multiprocessors.
+// Even items of equal length are claimed from a counter, since another kernel, such as NCCL's, may be holding
+// some multiprocessors. Forward with a work list claims from that list's queues instead.
 bool KernelLaunch::needs_counter() const {
   return params_.schedule.items > blocks_ && !(listed_ && tiling_.job == Job::forward);
 }

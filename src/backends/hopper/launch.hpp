@@ -7,23 +7,27 @@
 
 namespace regard::hopper {
 
+// Fills in a kernel's `Params`: its extras, its schedule and its tensor maps. In a dry run it takes the same
+// workspace, and launches nothing.
 class KernelLaunch {
  public:
-  // Queues the small kernels that this one needs. A group of heads is divided into `parts`.
+  // Queues the kernel that makes the work list, if one is needed. `parts` is from `parts_of_group`.
   KernelLaunch(const gpu::Context& context, const gpu::VisibilitySummary& visibility, const Tiling& tiling,
                int32_t parts = 1);
 
-  // For what the caller adds or changes between launches.
+  // The caller may add to these, and change them between launches.
   Params& params() { return params_; }
 
-  // Whether `launch` needs a counter, which must hold 0.
+  // Whether `launch` needs a counter from which blocks claim items. The counter must start at 0.
   bool needs_counter() const;
-  // One of its own, cleared, or null.
+  // Takes a counter from the workspace and queues its clearing. Returns null if none is needed.
   uint32_t* take_counter() const;
-  // For a tiling of the table.
+  // Launches the kernel. The tiling must be a row of `tilings`.
   void launch(uint32_t* counter);
-  // For any other, whose caller maps the tensors and launches. It gives the blocks, or 0 for no launch.
+  // Replaces `launch` for the 8-bit and tangent kernels, whose callers map the tensors and launch for
+  // themselves. Returns the number of blocks, or 0 if there is nothing to launch.
   int32_t blocks_to_launch(uint32_t* counter);
+  // A tensor map whose box is one warpgroup's rows of an own tile.
   sm90::TensorMap map_own(const View& view, int32_t dim) const;
 
  private:

@@ -1,4 +1,5 @@
-// The gradients of bias_lines.cuh's biases, in a kernel that owns keys: sums of ds along rows and diagonals.
+// The gradients of the biases in bias_lines.cuh, in a kernel that owns keys. That of a key's bias is the sum
+// of a row of ds, and that of a relative bias the sum of a diagonal.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -6,11 +7,11 @@
 
 namespace regard::hopper {
 
-// Eight lanes get the sums of each 8 diagonals. They are dealt to all 32 before any is added, since an
-// addition takes several branches.
+// Adds the sums of ds's diagonals to drelative_bias. `sum_diagonals` leaves them in eight lanes. They are
+// first spread over all 32, since each addition to global memory takes several branches.
 template <Tiling T, class Value>
 REGARD_SM90 void add_diagonals(const Params& params, const Step& step, Consumer consumer, Value value) {
-  constexpr int before = 2;  // eights of diagonals that start left of the tile
+  constexpr int before = 2;  // the groups of 8 diagonals that start left of the tile
   float sums[ceil_div(T.columns / 8 + before + 1, 4) * 4] = {};
   const int me = cuda::Arch::lane();
   const auto first_of = [](int lane) { return lane % 4 * 2 - lane / 4; };
@@ -27,7 +28,7 @@ REGARD_SM90 void add_diagonals(const Params& params, const Step& step, Consumer 
       const float sum = __shfl_sync(all_lanes, sums[4 * round + n], me % 8);
       if (me / 8 == n) mine = sum;
     });
-    // Where a hidden key's value is not finite, a tile may have NaN beyond the sequence.
+    // Diagonals outside the table are normally 0, but a hidden value that is not finite makes them NaN.
     const int64_t element = first - round * warp_size * to.places.row_stride;
     if (static_cast<uint64_t>(element) < static_cast<uint64_t>(to.relative.count))
       to.relative.add<cuda::Arch>(element, mine, static_cast<int32_t>(blockIdx.x));

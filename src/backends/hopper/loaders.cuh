@@ -11,14 +11,15 @@ class Loaders {
  public:
   REGARD_SM90 Loaders(const Params& params, Shared<T>& shared) : params_(params), shared_(shared) {}
 
-  // A warp may load the other side's qk tensor, or its vo tensor, or both.
+  // The warp's main loop. It loads the other side's qk tensor, or its vo tensor and the bias, or all of them.
   template <bool Qk, bool Vo>
   REGARD_SM90 void run() {
     shared_.follow_steps([&](uint32_t n, StepFlags flags) {
       if constexpr (Qk && T.takes_blocks()) prefetch_block_mask(shared_.steps[n]);
-      // Forward hides scores by selecting, which drops a NaN of k's.
+      // Forward need not scrub k: masking replaces a hidden score, whether or not it is NaN.
       const bool padded = (Vo || T.job != Job::forward) && has_padding(n, flags);
-      // With one buffer, a bias would hold up the tiles that must be multiplied before it is read.
+      // With a single buffer the bias goes last. Waiting for that buffer would otherwise delay the tiles,
+      // which the consumers need before the bias.
       if constexpr (Vo && T.bias_buffers() > 1) load_bias(n);
       if constexpr (Qk)
         stream<true>(n, params_.other_qk, shared_.other_qk[n], shared_.qk_ring, shared_.qk_scrub, padded);
@@ -31,7 +32,7 @@ class Loaders {
  private:
   using Scrubber = PaddingScrubber<T.owns_queries() ? Role::key : Role::query>;
 
-  // The consumers read it just when they need it.
+  // Consumers read a partial block's bits from global memory at the last moment, so they must be in L1.
   REGARD_SM90 void prefetch_block_mask(const Step& step) const {
     if (step.block_mask < 0) return;
     const auto& words = block_lists<T>(params_).masks[step.block_mask].words;
@@ -44,6 +45,7 @@ class Loaders {
            Scrubber(params_, step.batch, step.other).finds_padding();
   }
 
+  // Waits for step n's buffer to be free, and starts to copy the tile into it.
   template <bool Qk, class Tile, int Stages>
   REGARD_SM90 void stream(uint32_t n, const TensorMap& map, Tile& tile, Ring<Stages>& ring,
                           ScrubBarrier& scrub, bool padded) {

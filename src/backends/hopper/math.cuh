@@ -1,3 +1,4 @@
+// The two sets of float functions that the shared score arithmetic (semantics/scores.hpp) can run on.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -8,7 +9,7 @@ namespace regard::hopper {
 
 using PreciseMath = gpu::Math<cuda::Arch>;
 
-// With the hardware's own approximations.
+// Takes tanh and log from the hardware's approximate instructions.
 struct FastMath : PreciseMath {
   REGARD_SM90 static float tanh(float x) { return sm90::fast_tanh(x); }
   REGARD_SM90 static float log(float x) { return __logf(x); }

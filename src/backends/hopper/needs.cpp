@@ -5,6 +5,7 @@
 namespace regard::hopper {
 namespace {
 
+// How the bias reaches this tiling's consumers: as one of the `Extras` bits for a bias.
 uint32_t way_of_bias(const Problem& problem, const Tiling& tiling) {
   const View& bias = problem.bias;
   const bool floats = bias.dtype == DType::float32;
@@ -36,8 +37,8 @@ Extras extras_for(const Call& call, const Tiling& tiling) {
   Extras extras;
   extras.set(Extras::cap, capped);
   extras.set(Extras::cap_slope, capped && tiling.makes_ds());
-  // The hardware's tanh errs by 2^-11 of a score. That is within the scores' own rounding, unless they are so
-  // large, or lie beside so large a term, that they are held to float32's.
+  // The hardware's tanh has a relative error of 2^-11, which is within a 16-bit score's own rounding. It is
+  // too coarse under a large cap or beside an added term, where the accuracy rule assumes float32 scores.
   extras.set(Extras::precise_cap, capped && (problem.softcap >= 64 || has_terms));
   extras.set(Extras::scale,
              !capped && !problem.score_function.given() && call.features.has(Feature::extreme_scale));
@@ -58,10 +59,12 @@ bool takes(const Tiling& tiling, const Call& call) {
       (problem.blocks.given() && !tiling.takes_blocks()) || (problem.mask.given() && !tiling.takes_masks()))
     return false;
   const bool has_function = problem.score_function.given();
-  // A function needs registers, and in backward it needs the scores as they are.
+  // A score function needs the registers that only a block of two consumer warpgroups has. In backward it
+  // also needs the raw scores and dp together, which only a general kernel provides.
   if (has_function && (tiling.groups > 2 || (tiling.job != Job::forward && !tiling.general()))) return false;
   const Extras needed = extras_for(call, tiling);
   const Extras possible = (has_function ? tiling.with(Function::applied) : tiling).extras();
+  // Bias lines and bias tiles use the same buffers, so no kernel takes both at once.
   const bool shares_buffers =
       needed.has(Extras::bias_lines) && needed.has(Extras::mapped_bias | Extras::mapped_float_bias);
   return !needed.has(~possible.bits) && !shares_buffers;

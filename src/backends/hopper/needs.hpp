@@ -6,15 +6,18 @@
 
 namespace regard::hopper {
 
-// What some kernel of a family takes.
+// The features that at least one kernel of the family takes.
 Features features_of(Family family);
 
-// Those that a kernel needs for the call, less the bias's gradient. It may lack some.
+// The extras that this tiling would need for the call, whether or not it has them. Those for the bias's
+// gradients are not included: passes.cpp sets them for each launch.
 Extras extras_for(const Call& call, const Tiling& tiling);
 
+// Whether the tiling's kernel can run the call: its head dims, features and extras all suffice.
 bool takes(const Tiling& tiling, const Call& call);
 
-// Whether a kernel that owns keys, and has `Extras::key_bias`, may sum dbias.
+// Whether dbias has one value for each key, and may be summed by atomics. A kernel that owns keys and has
+// `Extras::key_bias` can then compute it beside dk.
 bool has_key_bias_gradient(const Call& call);
 
 }  // namespace regard::hopper

@@ -1,4 +1,4 @@
-// Which items a block takes, and from an item's id to its tile.
+// Load balancing on the device: how a block claims item ids, and which tile each id stands for.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -9,7 +9,7 @@ struct Item {
   int32_t batch, head_set, tile;
   int32_t part = 0;
   int32_t parts = 1;
-  int32_t first_buffer = 0;  // its sequence's
+  int32_t first_buffer = 0;  // the first of its sequence's split-KV buffers
 };
 
 template <Tiling T>
@@ -18,6 +18,7 @@ class ItemOrder {
   REGARD_SM90 explicit ItemOrder(const Params& params)
       : problem_(params.problem), schedule_(params.schedule) {}
 
+  // A block's first item follows from its index, with no atomic.
   REGARD_SM90 int32_t first_id() {
     const auto block = static_cast<int32_t>(blockIdx.x);
     if (!queued() || block < queue().blocks) return block;
@@ -27,7 +28,7 @@ class ItemOrder {
     return queue().first_item + block - skipped;
   }
 
-  // Lane 0 gets it.
+  // Claims the id of the block's next item. Only lane 0's result is valid.
   REGARD_SM90 int32_t claim_id(int32_t last) const {
     if (queued()) return lane() == 0 ? atomicAdd(&queue().next_item, 1) : 0;
     const auto blocks = static_cast<int32_t>(gridDim.x);
@@ -35,7 +36,7 @@ class ItemOrder {
     return lane() == 0 ? blocks + static_cast<int32_t>(atomicAdd(schedule_.counter, 1)) : 0;
   }
 
-  // False once no item is left. Where the id is past its queue's end, this claims one from the other queue.
+  // Finds the item, or returns false if none is left. Past its queue's end, it claims from the other queue.
   REGARD_SM90 bool find(int32_t item_id, Item& item) {
     if (schedule_.list.sequences == nullptr) return find_dense(item_id, item);
     while (queued() && item_id >= queue().end_item) {
@@ -48,7 +49,7 @@ class ItemOrder {
     return find_listed(item_id, item);
   }
 
-  // The last block to finish leaves the queues as they began, for another layer.
+  // The last block to finish resets the queues, so that another layer can reuse the work list.
   REGARD_SM90 void finish() const {
     if (!queued() || lane() != 0 || atomicInc(schedule_.list.finished_blocks, gridDim.x - 1) != gridDim.x - 1)
       return;
@@ -61,7 +62,7 @@ class ItemOrder {
  private:
   static constexpr uint32_t changed = 2;
 
-  // Backward may run a list several times, so it takes both queues as one, by a counter of its own.
+  // Only forward uses the two queues. Backward may run a list several times, each with a counter of its own.
   REGARD_SM90 bool queued() const { return T.job == Job::forward && schedule_.list.sequences != nullptr; }
   REGARD_SM90 Queue& queue() const { return schedule_.list.queues[turn_ & 1]; }
 
@@ -83,7 +84,7 @@ class ItemOrder {
     return true;
   }
 
-  // A queue's ids come in rising order.
+  // A queue's ids only rise, so the search for the sequence goes on from `place_`, 32 entries at a time.
   REGARD_SM90 bool find_listed(int32_t item_id, Item& item) {
     const ListedSequence* sequences = schedule_.list.sequences;
     for (int passed = warp_size; passed == warp_size; place_ += passed) {
@@ -110,8 +111,8 @@ class ItemOrder {
 
   const Problem& problem_;
   const Schedule& schedule_;
-  uint32_t place_ = 0;  // in the list
-  uint32_t turn_ = 0;   // the queue, and `changed` once it is the block's second
+  uint32_t place_ = 0;  // the current sequence's index in the list
+  uint32_t turn_ = 0;   // bit 0 is the current queue; `changed` is set once the block has switched
 };
 
 }  // namespace regard::hopper

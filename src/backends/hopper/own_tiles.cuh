@@ -1,4 +1,4 @@
-// Loads each item's own tiles, and stores the results that are staged in their place.
+// The producer warp that loads each item's own tiles, and stores by TMA the results written over them.
 #pragma once
 
 #include "backends/hopper/padding.cuh"
@@ -12,9 +12,11 @@ class OwnTiles {
     if constexpr (T.job == Job::forward) zero_spare_rows();
   }
 
+  // Handles one step. An item's results are stored during the next item, or by `finish`.
   REGARD_SM90 void follow(const Step& step, StepFlags flags) {
     if (flags.first()) load(step);
-    // A warp that also loads terms must not wait long for the results. This many steps on, they are there.
+    // Where keys are owned this warp also loads each step's terms, so it must not block on the previous
+    // item's results. After `qk_stages` steps of the new item, they are sure to be written.
     constexpr int patience = T.owns_queries() ? 0 : T.qk_stages;
     if (steps_since_++ == patience || flags.last()) store_results();
     if (flags.last()) {
@@ -38,12 +40,12 @@ class OwnTiles {
     TokenTile tile{};  // empty once stored
   };
 
-  // A tile's rows that TMA fills.
+  // How many of a warpgroup's 64 rows TMA fills. Packed heads may leave a few spare.
   REGARD_SM90 int filled_rows() const {
     return T.job == Job::forward ? params_.own_qk.box_rows * params_.own_qk.box_heads : group_rows;
   }
 
-  // Nothing reads their results, but a NaN there would send its warp the slow way at every step.
+  // Spare rows give no results, but a NaN in one would send its warp down the softmax's slow path every step.
   REGARD_SM90 void zero_spare_rows() {
 #pragma unroll 1
     for (int row = filled_rows(); row < group_rows; ++row)
@@ -60,7 +62,7 @@ class OwnTiles {
       const uint32_t use = uses_ + group;
       const PaddingScrubber<T.owns_queries() ? Role::query : Role::key> scrubber(params_, step.batch,
                                                                                  step.own.of_group(group));
-      // Without ds, a NaN in an own row reaches only scores, which are hidden by selecting.
+      // Only a kernel that makes ds must scrub. In any other, masking replaces all that a NaN here reaches.
       const bool padded = T.makes_ds() && params_.problem.segmented() && scrubber.finds_padding();
       Mbarrier& landed = padded ? shared_.own_scrub.landed : shared_.own_ring.full(use);
       const auto fetch = [&](const TensorMap& map, auto& tile) {
@@ -102,7 +104,7 @@ class OwnTiles {
 
   const Params& params_;
   Shared<T>& shared_;
-  uint32_t uses_ = 0;  // of the own ring, before this item
+  uint32_t uses_ = 0;  // uses of the own ring before the current item
   int32_t steps_since_ = 0;
   FinishedItem finished_;
 };

@@ -1,5 +1,6 @@
-// Rows under segment id 0 may hold NaN, which a weight of 0 would not stop. So a tile that has such rows
-// lands on its loader's own barrier, and the loader zeroes them before it hands the tile over.
+// Rows with segment id 0 may hold NaN, and a weight of 0 times NaN is still NaN. So a tile that has such rows
+// is *scrubbed*: TMA signals a barrier of the loader's own, and the loader zeroes the rows before it marks
+// the tile full.
 #pragma once
 
 #include "backends/hopper/shared.cuh"

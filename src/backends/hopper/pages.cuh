@@ -1,4 +1,5 @@
-// Loads a step's tile of keys or values from a paged cache. Page numbers are read before the buffer is free.
+// Loads a step's tile of keys or values from a paged cache. Page numbers are read before `acquire` waits for
+// the buffer, which hides their latency.
 #pragma once
 
 #include "backends/hopper/step.cuh"
@@ -14,7 +15,7 @@ class PagedTile {
         step_(step),
         wanted_{params.problem.segmented() ? 0 : step.band.begin, step.other.count} {}
 
-  // By TMA, in pieces that each lie within one page. A lane takes one.
+  // Loads the tile by TMA, in pieces that each lie within one page. Each lane issues one piece.
   template <class Acquire>
   REGARD_SM90 void load(const TensorMap& map, Tile& tile, Mbarrier& landed, Acquire acquire) const {
     static_assert(Tile::rows <= warp_size * least_page_piece);
@@ -28,7 +29,8 @@ class PagedTile {
     if (row < Tile::rows) box.load(tile, landed, row);
   }
 
-  // By copies of 16 bytes, for pages of any size. A lane finds where one row lies, and tells four others.
+  // Loads the tile by cp.async, for pages of any size. Each lane looks up one row's address, and passes it by
+  // a shuffle to the four lanes that copy that row.
   template <class Acquire>
   REGARD_SM90 void gather(const View& from, int dim, Tile& tile, Mbarrier& landed, Acquire acquire) const {
     constexpr int rounds = ceil_div(Tile::rows, warp_size);
@@ -65,7 +67,7 @@ class PagedTile {
 
   REGARD_SM90 int32_t row_in_page(int row) const { return (step_.other.begin + row) % params_.page_size; }
 
-  // Tiles go last to first.
+  // Prefetches the page table for the next step, whose keys lie just before this one's.
   REGARD_SM90 void prefetch_next_pages() const {
     const IndexView& table = params_.problem.paging.table;
     const int32_t key = greater(step_.other.begin - 1 - lane() * (Tile::rows / warp_size), 0);
@@ -73,7 +75,7 @@ class PagedTile {
     prefetch(static_cast<const char*>(table.data) + entry * size_of(table.dtype));
   }
 
-  // Lane n holds the address of row `first + n`.
+  // Copies up to 32 rows. In lane n, `start` is the address of row `first + n`.
   template <bool Whole>
   REGARD_SM90 void copy_rows(const uint16_t* start, int dim, Tile& tile, int first) const {
     constexpr int rows_at_once = warp_size / lanes_per_row;

@@ -12,9 +12,9 @@ using gpu::Context;
 using gpu::VisibilitySummary;
 using Mode = BiasGradient::Mode;
 
-// Small values that start a call as 0.
+// The item counter of each launch, and the largest |ds|. All are cleared once, at the start of backward.
 struct alignas(16) Counters {
-  uint32_t of_queries[3];  // the dq kernel may run thrice, for the bias's sake
+  uint32_t of_queries[3];  // the dq kernel runs up to three times; see `launch_queries`
   uint32_t of_keys, of_values;
   uint32_t largest_bias_term;
 };
@@ -61,7 +61,7 @@ bool visits_every_pair(const Problem& problem) {
          problem.queries.max_length > 0 && problem.keys.max_length > 0;
 }
 
-// Otherwise each kernel of backward has a block for every item, and a small call is spared a launch.
+// If this is false, every item gets a block of its own, and a small call skips the kernel that clears.
 bool may_need_counters(const Context& context) {
   const Problem& problem = context.call.problem;
   const int64_t tiles = greater(most_tiles(problem.queries, problem.batch, block_tokens),
@@ -69,7 +69,9 @@ bool may_need_counters(const Context& context) {
   return tiles * greater(problem.heads, problem.kv_heads) > context.launcher.limits().multiprocessors;
 }
 
-// dq, and dbias, which needs a launch of its own wherever its terms are not simply dq's.
+// Runs the dq kernel, which also computes dbias. Under a soft cap, dq needs ds times tanh's derivative and
+// dbias needs ds alone, so each gets a launch. A deterministic sum of dbias takes one more, to find the
+// largest term.
 void launch_queries(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
                     const View& delta, BiasGradient bias, Counters* counters) {
   const Call& call = context.call;
@@ -98,6 +100,7 @@ void launch_queries(const Context& context, const VisibilitySummary& visibility,
     finish_dbias(bias, call.gradients, context.launcher);
 }
 
+// Room for float32 dk or dv with `parts` heads in place of each key-value head.
 View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace& workspace) {
   const int64_t entries = problem.keys.packed() ? 1 : problem.batch;
   const int64_t head = int64_t{problem.keys.capacity} * dim;
@@ -105,7 +108,7 @@ View take_partial(const Problem& problem, int32_t parts, int32_t dim, Workspace&
   return {workspace.take<float>(entries * entry), entries > 1 ? entry : 0, head, dim, 1, DType::float32};
 }
 
-// What a kernel that owns keys adds to, beside dk and dv.
+// The sums in the workspace that a kernel which owns keys may add to, besides writing dk and dv.
 struct SharedSums {
   DqSums dq;
   BiasGradient key_bias;
@@ -163,10 +166,11 @@ void launch_backward(const Context& context, const Choice& choice) {
   if (choice.of_queries != nullptr) {
     if (bias.mode != Mode::none || may_need_counters(context))
       gpu::clear(workspace.since(cleared), context.launcher);
-    // The dq kernel makes delta on its way.
+    // The dq kernel also computes delta, and leaves it for the kernels that own keys.
     launch_queries(context, visibility, *choice.of_queries, delta,
                    choice.sums_key_bias ? BiasGradient{} : bias, counters);
   } else {
+    // This kernel also clears the counters and the sums.
     gpu::compute_deltas(context, delta, workspace.since(cleared));
   }
 

@@ -1,4 +1,4 @@
-// All the launches of a call, in order.
+// Queues all the kernels of a forward or a backward call, in order.
 #pragma once
 
 #include "backends/hopper/choice.hpp"

@@ -1,11 +1,12 @@
-// What a block has on sm_90, and how its warpgroups divide the registers.
+// A block's resources on sm_90: its shared memory, and how its warpgroups divide the registers.
 #pragma once
 
 namespace regard::hopper {
 
 inline constexpr int most_shared_bytes = 227 * 1024;
 
-// For each thread.
+// Registers for each thread, as set by setmaxnreg. All warpgroups start with equal shares of the 65,536. The
+// producer then gives up most of its share, and the consumers divide that, in multiples of 8.
 struct Registers {
   int producer, consumer;
 

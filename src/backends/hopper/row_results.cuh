@@ -1,4 +1,4 @@
-// What forward writes of each query besides out.
+// Stores a query's lse, largest score and softmax statistics, where the call wants them.
 #pragma once
 
 #include "arch/cuda/sm90/warp.cuh"

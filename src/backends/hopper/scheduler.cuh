@@ -1,5 +1,5 @@
-// The warp that takes items and turns each into steps, one for every other tile that is not hidden.
-// It alone knows of item ids, lengths and offsets.
+// The scheduler warp. It claims items and turns each into steps, one for every tile of the other side that is
+// not wholly hidden. It resolves item ids, lengths and offsets, so that the other warps see only steps.
 #pragma once
 
 #include "backends/hopper/order.cuh"
@@ -19,8 +19,8 @@ class Scheduler {
     Item item{};
     for (int32_t item_id = order.first_id(); order.find(item_id, item);) {
       const Interval tiles = plan(item);
-      // Claiming an item takes a trip to memory. But one claimed long before it is needed would spoil the
-      // balance.
+      // Claiming the next item is an atomic with a long latency, so a short item starts it early. A long item
+      // claims late, since work that is claimed long before it can start spoils the load balance.
       const bool early = tiles.size() * params_.schedule.heads_per_set.value() <= step_stages;
       if (early) item_id = order.claim_id(item_id);
       if (T.takes_blocks() && params_.problem.blocks.given()) [[unlikely]] {
@@ -43,7 +43,7 @@ class Scheduler {
     Interval any, all;
   };
 
-  // What a lane prepares of a step.
+  // The fields of a step that one lane prepares before its turn to write them.
   struct Draft {
     int32_t head, tile, block_mask;
     Interval band;
@@ -52,7 +52,7 @@ class Scheduler {
 
   using Plan = ItemPlan<T.groups>;
 
-  // Returns the other tiles that the item touches. Lane g plans for warpgroup g.
+  // Fills in the item's plan, and returns the other side's tiles that it touches. Lane g plans for group g.
   REGARD_SM90 Interval plan(Item item) {
     const Problem& problem = params_.problem;
     const Sequence sequence = sequence_of(problem, item.batch);
@@ -82,7 +82,7 @@ class Scheduler {
     Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
     reach.all.end = lesser(reach.all.end, first_draft);
     const Interval touched = reach.any.tiles_touched(T.columns);
-    // In forward, rows beyond the length reach no other row.
+    // A warpgroup with rows past the sequence's end must mask them, except in forward, where rows never mix.
     bool whole = T.job == Job::forward || plan.own.count >= (group + 1) * group_rows;
     if constexpr (descales_by_unit<T>) whole &= plan_unit();
     if (group < T.groups)
@@ -91,7 +91,7 @@ class Scheduler {
     return part_of(hull(touched), item);
   }
 
-  // Returns whether the unit is all that the scores need.
+  // Folds k's descale into the scores' unit if that is safe, and returns whether it was.
   REGARD_SM90 bool plan_unit() {
     Plan& plan = shared_.plan;
     const float descale = descale_of(params_.problem.k_descale, plan.batch, plan.kv_head);
@@ -100,6 +100,7 @@ class Scheduler {
     return fits;
   }
 
+  // With split-KV, the item's share of the tiles.
   REGARD_SM90 static Interval part_of(Interval tiles, const Item& item) {
     if (T.job != Job::forward || item.parts == 1 || tiles.empty()) return tiles;
     const auto start = [&](uint32_t part) {
@@ -108,7 +109,7 @@ class Scheduler {
     return {start(item.part), start(item.part + 1)};
   }
 
-  // Over the lanes.
+  // The smallest interval that holds every lane's.
   REGARD_SM90 static Interval hull(Interval mine) {
     return {__reduce_min_sync(all_lanes, mine.empty() ? INT32_MAX : mine.begin),
             __reduce_max_sync(all_lanes, mine.empty() ? 0 : mine.end)};
@@ -142,8 +143,9 @@ class Scheduler {
     return reach;
   }
 
-  // Tiles go last to first, so that forward meets the diagonal, and likely the largest score, at once.
-  // A group's heads go innermost. Each lane prepares a step of its own.
+  // Publishes the item's steps. Tiles go from last to first, so that causal forward starts at the diagonal,
+  // where the largest score usually is. The heads of a set are the inner loop. Each lane prepares one of 32
+  // steps.
   REGARD_SM90 void walk(Interval tiles) {
     const Divisor heads = T.owns_queries() ? Divisor() : params_.schedule.heads_per_set;
     const int32_t pairs = tiles.size() * heads.value();
@@ -159,7 +161,7 @@ class Scheduler {
     end_item(opening);
   }
 
-  // The same over the blocks that a block-sparse mask lists, head by head.
+  // As `walk`, but over the blocks that a block-sparse mask lists, one head after another.
   REGARD_SM90 void walk_lists() {
     constexpr int tiles_per_block = sparse_block_tokens / T.columns;
     const gpu::BlockLists& lists = block_lists<T>(params_);
@@ -179,7 +181,8 @@ class Scheduler {
     end_item(opening);
   }
 
-  // Queues the steps of the lanes that have flags, in their order. The item's first takes `opening`.
+  // Queues a step for each lane whose `flags` are not 0, in lane order. `opening` holds the flag for the
+  // item's first step until that step is written, and is 0 afterwards.
   REGARD_SM90 void offer(int32_t head, int32_t tile, uint32_t flags, int32_t block_mask, uint32_t& opening) {
     const Draft draft =
         describe(flags != 0 ? head : shared_.plan.first_head, flags != 0 ? tile : 0, block_mask);
@@ -198,15 +201,17 @@ class Scheduler {
     publish();
   }
 
-  // Items that share tiles would reach them at different times, too far apart for L2. So each begins part-way
-  // and wraps round, by a clock that all blocks roughly share: their count of steps. That varies from run to
-  // run.
+  // In a fused kernel, how many tiles into its walk an item starts; it wraps round for those. Items that add
+  // to the same tiles of dq would otherwise reach them too far apart in time for L2 to hold them. So the
+  // start is set by a clock that all blocks roughly share: their count of steps. The order thus varies from
+  // run to run.
   REGARD_SM90 int32_t skipped_tiles(Interval tiles) const {
     if (!T.fused() || tiles.empty()) return 0;
     const uint32_t clock = static_cast<int32_t>(steps_ & INT32_MAX) / params_.schedule.heads_per_set;
     return static_cast<int32_t>((clock + tiles.end) % lesser(params_.schedule.period, tiles.size()));
   }
 
+  // A step's visible and masked flags for every warpgroup. With none set, the tile is skipped.
   REGARD_SM90 uint32_t classify(int32_t head, int32_t tile) const {
     const Plan& plan = shared_.plan;
     uint32_t flags = 0;
@@ -227,7 +232,7 @@ class Scheduler {
     return flags;
   }
 
-  // By what a mask shows and hides of a warpgroup's tile.
+  // Corrects a warpgroup's flags by `found`, which says whether a mask shows any and hides any of its tile.
   REGARD_SM90 static uint32_t narrow(uint32_t flags, int group, uint32_t found) {
     if ((found & gpu::some_visible) == 0 || (flags & StepFlags::visible_bit(group)) == 0)
       return flags & ~(StepFlags::visible_bit(group) | StepFlags::masked_bit(group));
@@ -244,7 +249,7 @@ class Scheduler {
     return flags;
   }
 
-  // What the mask and the segments make of one block of own tokens against a tile.
+  // Whether the mask and the segments show any, and hide any, of a tile from one block of 64 own tokens.
   REGARD_SM90 uint32_t survey(int32_t head, int32_t own_block, int32_t tile) const {
     const Plan& plan = shared_.plan;
     const int32_t begin = tile * T.columns;
@@ -271,7 +276,7 @@ class Scheduler {
             T.plain() ? 0 : slope_of(head)};
   }
 
-  // A step is published only once it is known whether it is its item's last.
+  // Writes a step, from the lane for which `mine` is true. It is published later, once `last_bit` is known.
   REGARD_SM90 void write(const Draft& draft, uint32_t flags, int32_t length, bool mine) {
     const Plan& plan = shared_.plan;
     Step& step = shared_.steps[steps_];

@@ -1,7 +1,8 @@
-// The call's score function on a fragment of scores, in a kernel that is compiled for it.
+// Applies the call's score function to a fragment of scores, in a kernel that is compiled for that function.
 //
-// What depends on a row alone is computed once for each of a lane's two. The eight lanes that have the same
-// columns divide those among themselves, and pass each other what depends on a column alone.
+// Subexpressions that depend only on the row are computed once for each of a lane's two rows. Those that
+// depend only on the column are divided among the eight lanes that hold the same columns, and passed by
+// shuffles.
 #pragma once
 
 #include "arch/cuda/arch.cuh"
@@ -15,7 +16,7 @@ class TileFunction {
  public:
   using Tile = Fragment<T.columns>;
 
-  // It needs no scores, so its loads can be under way while those are made.
+  // Computes the rows' and columns' subexpressions. They need no scores, so this overlaps the product q·k.
   REGARD_SM90 TileFunction(const Params& params, const Step& step, Consumer consumer)
       : params_(params),
         rows_{evaluation_of(params), evaluation_of(params)},
@@ -37,8 +38,8 @@ class TileFunction {
     by_columns([&](int i) { scores[i] = evaluate(scores[i], i); });
   }
 
-  // Also takes `dp`, which is 0 where a key is hidden, back through the function. weight(score, i) is the
-  // softmax's.
+  // For backward: also multiplies `dp` by the function's derivative. `dp` must be 0 where a key is hidden.
+  // weight(score, i) gives the softmax weight, which the gradients of captured floats need.
   template <class Weight>
   REGARD_SM90 void apply(Tile& scores, Tile& dp, Weight weight) {
     gpu::FloatGradients<cuda::Arch, Nodes, T.owns_queries() ? Role::query : Role::key, 2> floats(
@@ -73,7 +74,7 @@ class TileFunction {
     return Evaluation(gpu::with_known_type<Source>(params.problem.score_function));
   }
 
-  // Whether a score's own arithmetic, or its sweep back, reads this node of a column.
+  // Whether this node depends only on the column, and the work on each score or its derivative reads it.
   REGARD_SM90 static constexpr bool is_passed(int32_t number) {
     const auto is_swept = [](const ScoreNode& node) {
       return T.function == Function::learned && node.derivatives != 0;
@@ -96,6 +97,7 @@ class TileFunction {
     if constexpr (number + 1 < Nodes::size) each_passed_node<number + 1>(visit);
   }
 
+  // Calls body(i) for each of the lane's scores, after shuffling in the values of its column.
   template <class Body>
   REGARD_SM90 void by_columns(Body body) {
     unrolled<Tile::size / 2>([&](int column) {
@@ -124,11 +126,11 @@ class TileFunction {
 
   const Params& params_;
   Evaluation rows_[2];
-  Value columns_[own_columns][Nodes::size];  // this lane's share
-  int32_t first_column_;                     // of the lane's scores
+  Value columns_[own_columns][Nodes::size];  // for the columns that this lane computes
+  int32_t first_column_;                     // the token in the lane's first column of scores
 };
 
-// In a kernel without one.
+// Stands in for `TileFunction` in a kernel that has no score function.
 struct NoFunction {
   REGARD_SM90 NoFunction(const Params& /*params*/, const Step& /*step*/, Consumer /*consumer*/) {}
 };

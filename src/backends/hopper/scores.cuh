@@ -1,4 +1,5 @@
-// A fragment of scores, as semantics/scores.hpp takes it: how the bias and the distances reach each lane.
+// Applies the soft cap, the bias and ALiBi to a fragment of scores. semantics/scores.hpp has the arithmetic.
+// This file brings each lane the bias and the distance that belong to each of its scores.
 #pragma once
 
 #include "backends/hopper/math.cuh"
@@ -14,7 +15,7 @@ class ScoreChanges {
   REGARD_SM90 ScoreChanges(const Params& params, Shared<T>& shared, Consumer consumer)
       : params_(params), problem_(params.problem), shared_(shared), consumer_(consumer) {}
 
-  // With a softcap, leaves the tanh.
+  // Applies an extreme scale or the soft cap. Under a cap the scores become the tanh, in units of the cap.
   REGARD_SM90 void cap(Scores& scores, ExtrasOf<T> extras) const {
     if (!extras.has(Extras::cap | Extras::scale)) return;
     if (extras.has(Extras::precise_cap)) [[unlikely]] {
@@ -24,8 +25,8 @@ class ScoreChanges {
     }
   }
 
-  // Each jump over a term that the call lacks costs about 2%. So the commonest come first, and one jump
-  // passes all the rest.
+  // Adds the bias and ALiBi. Each jump over the code of an absent term costs about 2% of a step. So the
+  // commonest terms come first, and a single jump skips all the rest.
   REGARD_SM90 void add_terms(Scores& scores, uint32_t n, ExtrasOf<T> extras) const {
     constexpr uint32_t others =
         Extras::mapped_float_bias | Extras::strided_bias | Extras::alibi | Extras::alibi_in_segments;
@@ -38,7 +39,7 @@ class ScoreChanges {
     if (extras.has(others)) add(others);
   }
 
-  // In place of `add_terms`, for a step that this warp has no part in.
+  // Replaces `add_terms` in a step that this warp sits out, where it must still free the bias's buffers.
   REGARD_SM90 void skip(uint32_t n, ExtrasOf<T> extras) const {
     const auto pass_over = [&](uint32_t use) {
       shared_.bias_ring.wait(use);
@@ -49,6 +50,7 @@ class ScoreChanges {
   }
 
  private:
+  // The scores as the `Tile` that semantics/scores.hpp works on.
   struct Terms {
     static constexpr bool defers_factors = true;
     const ScoreChanges& changes;
@@ -96,7 +98,7 @@ class ScoreChanges {
     }
   };
 
-  // Without this, the compiler starts all of a tile's loads at once, and spills.
+  // A scheduling fence. Without it, the compiler starts all of a tile's loads at once, and spills.
   REGARD_SM90 static void end_piece(Scores& scores) {
     scores.pin();
     keep_order();

@@ -1,4 +1,4 @@
-// A block's shared memory.
+// A block's shared memory: its tiles, and the rings of mbarriers that guard them.
 #pragma once
 
 #include "arch/cuda/sm90/shared_tile.cuh"
@@ -7,20 +7,20 @@
 
 namespace regard::hopper {
 
-// What backward needs of a tile of streamed queries. See weights.cuh.
+// The offset and delta (weights.cuh) of each query in a streamed tile.
 template <int Count>
 struct alignas(16) ColumnTerms {
   float offset[Count];
   float delta[Count];
 
-  // A lane's four columns of each slice lie together.
+  // A column's index in those arrays. A lane's four columns of each slice are adjacent, for one 16-byte read.
   REGARD_SM90 static int place(int column) {
     return column / 16 * 16 + column % 8 / 2 * 4 + column / 8 % 2 * 2 + column % 2;
   }
 };
 
-// The same as a matrix of bfloat16, with a row for each query: the negated offset in three parts, and
-// likewise delta.
+// The same terms for a `folded` kernel, as a bfloat16 operand with a row for each query. A row holds three
+// values that sum to the negated offset and a 0, and then the same for delta.
 template <int Count>
 struct alignas(16) FoldedTerms {
   uint4 row[Count];
@@ -33,7 +33,7 @@ struct DqPiece {
   float4 value[columns / 8][warp_size];
 };
 
-// See padding.cuh.
+// The barrier on which a loader itself waits for a tile that it must scrub; see padding.cuh.
 struct ScrubBarrier {
   Mbarrier landed;
   uint32_t uses;
@@ -48,27 +48,27 @@ template <Tiling T>
 struct Shared : StepQueue<T.groups> {
   static constexpr int consumer_warps = T.groups * group_warps;
   static constexpr int own_tiles = T.own_stages * T.groups;
-  // Queries run down a bias tile, whichever side owns them.
+  // A bias tile has a row for each query, whichever side is the own one.
   using BiasTile =
       std::conditional_t<T.owns_queries(), SharedTile<T.rows(), T.columns>, SharedTile<T.columns, T.rows()>>;
 
-  // Half of the other tokens, with two columns to a float.
+  // A float32 bias comes as two of these, each for half of the other tokens. A float takes two columns.
   using FloatBiasTile =
       std::conditional_t<T.owns_queries(), BiasTile, SharedTile<T.columns / 2, 2 * T.rows()>>;
   using Terms = std::conditional_t<T.has(folded), FoldedTerms<T.columns>, ColumnTerms<T.columns>>;
 
   [[no_unique_address]] Stages<Terms, T.owns_queries() ? 0 : T.qk_stages> terms;
-  // Where there are bias tiles, these take their place.
+  // Only a kernel with no bias tiles needs these. Any other keeps its lines in the tiles' buffers.
   [[no_unique_address]] Stages<BiasLines<T>, T.bias_stages == 0 ? T.bias_buffers() : 0> lines;
-  // Whether a tile's terms have a huge maximum, or one that cannot be folded.
+  // Whether a tile of queries must take the slow path: a maximum is huge, or a folded term is not finite.
   Stages<uint32_t, T.qk_stages> huge;
 
-  // Own tiles are counted by warpgroup: item i's tile for group g is use i * groups + g.
+  // Each warpgroup's own tile is a separate use of the ring: item i's for group g is use i * groups + g.
   Ring<own_tiles> own_ring;
-  Ring<T.qk_stages> qk_ring;  // guards the terms too
+  Ring<T.qk_stages> qk_ring;  // also guards `terms` and `huge`
   Ring<T.vo_stages> vo_ring;
   Ring<greater(T.bias_buffers(), 1)> bias_ring;
-  Ring<T.groups> dq_ring;  // counted as the own ring is, but by steps
+  Ring<T.groups> dq_ring;  // step n's piece from group g is use n * groups + g
   Mbarrier ds_written;
   ScrubBarrier own_scrub, qk_scrub, vo_scrub;
   PhiloxKey dropout_key;
@@ -92,7 +92,8 @@ struct Shared : StepQueue<T.groups> {
   REGARD_SM90 auto& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
 
   REGARD_SM90 void init() {
-    own_ring.init(1, T.fused() ? consumer_warps : group_warps);  // for dq, all read all of k
+    // In a fused kernel every warpgroup reads every own tile of k, for its piece of dq.
+    own_ring.init(1, T.fused() ? consumer_warps : group_warps);
 
     qk_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
     vo_ring.init(1, consumer_warps);

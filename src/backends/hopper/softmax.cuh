@@ -1,19 +1,23 @@
-// Forward's running softmax over a lane's two rows.
+// Forward's online softmax over a lane's two rows, with lazy rescaling.
 //
-// Weights are taken against a reference that is allowed to trail the true maximum by some slack. So
-// most tiles need no maximum, no shuffle and no rescaling, only the knowledge that no score is too large.
+// Weights are exp(score - reference). The *reference* stands in for the row's running maximum, and may trail
+// it by up to `slack`. So most tiles need no row maximum, no shuffle and no rescaling of `out`: each lane
+// only checks that its scores are below a *limit*, which is the reference plus the slack.
 //
-// For a call that wants the maximum itself, each lane's limit is the largest score that it has met. Passing
-// that only raises the limit, as long as the reference may stay. A row that has no limit gets no slack.
+// If the call wants the exact maximum, a lane's limit is instead the largest score that it has met. A larger
+// score raises the limit, and moves the reference only if it exceeds the slack. Limits must be positive; a
+// row that has none gets no slack, so that its reference is its maximum.
+//
+// Scores arrive unscaled. Their `unit` is the positive factor that makes them true scores.
 #pragma once
 
 #include "backends/hopper/weights.cuh"
 
 namespace regard::hopper {
 
-// The range that weights must keep to, for the type that they are rounded to.
+// The range of weights that are rounded to 16 bits: they may reach 2^8.
 struct WideWeights {
-  static constexpr int lift = 0;  // the reference's own weight is 2 to this power
+  static constexpr int lift = 0;  // a score equal to the reference gets the weight 2^lift
   static constexpr float slack = 8 * ln_2;
 };
 
@@ -28,11 +32,10 @@ struct RowUnits {
 template <class Range>
 class BasicRunningSoftmax {
  public:
-  // From sums of weighted values to what `total` is the divisor of.
+  // Undoes `lift`. `total` applies it to the sum, and the caller must apply it to `out`.
   static constexpr float unlift = 1.0F / (1 << Range::lift);
 
-  // Readies a tile of scores in `unit`s to become weights. Where a reference moves, `out` is rescaled with
-  // the sum.
+  // Checks a tile against the limits. If a row's reference must move, its sum and `out` are rescaled.
   template <int Columns, class Sums>
   REGARD_SM90 void admit(Fragment<Columns>& scores, float unit, bool wants_max, Sums& out, bool out_is_zero) {
     const int32_t top[2] = {top_bits(scores, 0), top_bits(scores, 1)};
@@ -46,9 +49,9 @@ class BasicRunningSoftmax {
     move_references(scores, unit, wants_max, out, out_is_zero);
   }
 
-  // The same for whole numbers whose units change from tile to tile, and which are stored with a `bias` that
-  // makes them positive. It gives the bias that they still have. Taking that off along with the reference
-  // errs by less than two units.
+  // As `admit`, for int8 scores. Those are integers plus a `bias` that makes them positive, and their units
+  // change from tile to tile. Returns the bias that the scores still carry. `make_exponents` subtracts it
+  // together with the reference, with an error of under two units.
   template <int Columns, class Sums>
   REGARD_SM90 float admit_biased(Fragment<Columns>& scores, float bias, RowUnits units, Sums& out,
                                  bool out_is_zero) {
@@ -66,7 +69,7 @@ class BasicRunningSoftmax {
     return 0;
   }
 
-  // Then each slice takes these three steps.
+  // After `admit`, each slice goes through `make_exponents`, `make_weights` and `add`, in that order.
   template <int Columns>
   REGARD_SM90 void make_exponents(Fragment<Columns>& scores, int slice, float unit) const {
     scores.each_in(slice, [&](float& x, int i) { x = fmaf(x, unit * log2_e, -offset_[half_of(i)]); });
@@ -94,7 +97,7 @@ class BasicRunningSoftmax {
     unrolled<2>([&](int half) { pin_value(sum_[half]); });
   }
 
-  // At the end, moves the reference to the maximum. It returns the factor for the row's `out`.
+  // After the last tile, moves the reference to the exact maximum. Returns the factor for the row's `out`.
   REGARD_SM90 float settle(int half, float unit) {
     const float top = row_max(limit_[half] == always ? -infinity : __int_as_float(limit_[half]));
     const float max = __fmul_rn(top, unit);
@@ -104,12 +107,14 @@ class BasicRunningSoftmax {
   REGARD_SM90 RowStats total(int half) const { return {max_[half], row_sum(sum_[half]) * unlift}; }
 
  private:
+  // The limit of a row for which every tile must take the slow path.
   static constexpr int32_t always = INT32_MIN;
   static constexpr float slack = Range::slack;
 
   REGARD_SM90 bool huge(int half) const { return is_huge(max_[half]) && max_[half] != -infinity; }
 
-  // Against a positive limit, floats compare as their bits do, and one instruction takes three integers.
+  // The bits of the lane's largest score in a row, if that is positive. Against a positive limit floats
+  // compare as their bits do, and the integer maximum takes three operands in one instruction.
   template <int Columns>
   REGARD_SM90 static int32_t top_bits(const Fragment<Columns>& scores, int half) {
     int32_t top[2] = {INT32_MIN, INT32_MIN};
@@ -129,7 +134,7 @@ class BasicRunningSoftmax {
     return row_max(fmaxf(top[0], top[1]));
   }
 
-  // Whether the reference may stay.
+  // Raises the lane's limit to `top`, and returns whether the reference may stay where it is.
   REGARD_SM90 bool raise_limit(int half, int32_t top, float unit) {
     if (limit_[half] == always) return false;
     limit_[half] = max(limit_[half], top);
@@ -149,7 +154,8 @@ class BasicRunningSoftmax {
     if (!out_is_zero) out.scale_rows(rescale);
   }
 
-  // Each row decides for itself, so that its bits do not depend on its neighbours.
+  // Moves a row's reference if `top` exceeds the slack, and returns the factor for its `out`. Each row
+  // decides for itself, so that its bits do not depend on which rows share its warp.
   REGARD_SM90 float move_reference(int half, float top, float unit, bool wants_max) {
     const float candidate = __fmul_rn(top, unit);
     if (!moves(half, candidate, wants_max && limit_[half] == always ? 0 : slack)) return 1;
@@ -166,6 +172,7 @@ class BasicRunningSoftmax {
     return factor;
   }
 
+  // Subtracts a huge reference from its row's scores here, since `offset_` cannot hold it; see weights.cuh.
   template <int Columns>
   REGARD_SM90 void subtract_huge(Fragment<Columns>& scores, RowUnits units) const {
     keep_branch(gridDim.y);
@@ -177,10 +184,11 @@ class BasicRunningSoftmax {
     });
   }
 
+  // For each row: its reference, the lane's share of its sum, and what is subtracted from its exponents.
   float max_[2] = {-infinity, -infinity};
   float sum_[2] = {0, 0};
   float offset_[2] = {0, 0};
-  int32_t limit_[2] = {always, always};  // the bits of the least score that needs a closer look
+  int32_t limit_[2] = {always, always};  // the bits of the least score that takes the slow path
 };
 
 using RunningSoftmax = BasicRunningSoftmax<WideWeights>;

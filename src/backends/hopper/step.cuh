@@ -10,10 +10,11 @@ namespace regard::hopper {
 
 using namespace sm90;  // NOLINT(google-build-using-namespace): it is the language that these kernels are in
 
+// The part of a step that decides control flow, in one register.
 struct StepFlags {
-  static constexpr uint32_t first_bit = 1;  // of its item
+  static constexpr uint32_t first_bit = 1;  // the first step of its item
   static constexpr uint32_t last_bit = 2;
-  static constexpr uint32_t stop_bit = 4;  // no step at all: the block's work is done
+  static constexpr uint32_t stop_bit = 4;  // not a real step: the block's work is done
   REGARD_SM90 static constexpr uint32_t visible_bit(int group) { return 0x100U << group; }
   REGARD_SM90 static constexpr uint32_t masked_bit(int group) { return 0x10000U << group; }
 
@@ -22,16 +23,17 @@ struct StepFlags {
   REGARD_SM90 bool first() const { return (bits & first_bit) != 0; }
   REGARD_SM90 bool last() const { return (bits & last_bit) != 0; }
   REGARD_SM90 bool stop() const { return (bits & stop_bit) != 0; }
-  // Whether the warpgroup's rows see any of the tile, and whether they fail to see all of it.
+  // `visible`: some of the warpgroup's rows see some of the tile. `masked`: its scores need masking too.
   REGARD_SM90 bool visible(int group) const { return (bits & visible_bit(group)) != 0; }
   REGARD_SM90 bool masked(int group) const { return (bits & masked_bit(group)) != 0; }
   REGARD_SM90 bool any_group_sees_all() const { return (bits & ~(bits >> 8) & 0xFF00U) != 0; }
 };
 
+// A run of one sequence's tokens.
 struct TokenTile {
-  int32_t begin;  // in the sequence
-  int32_t row;    // in the tensor
-  int32_t count;  // of real tokens
+  int32_t begin;  // the first token's index in its sequence
+  int32_t row;    // its row in the tensor
+  int32_t count;  // how many of the tile's tokens exist
 
   // One warpgroup's rows of an own tile.
   REGARD_SM90 TokenTile of_group(int group, int tokens = group_rows) const {
@@ -43,15 +45,17 @@ struct TokenTile {
 template <Tiling T>
 inline constexpr bool takes_drafts = T.general() && T.job == Job::forward;
 
+// Whether k's descale is folded into the softmax scale, where it costs nothing; see `Step::unit`.
 template <Tiling T>
 inline constexpr bool descales_by_unit = T.plain() && T.job == Job::forward;
 
-// Of one warpgroup.
+// The tokens in one warpgroup's 64 rows, which are fewer than 64 where heads are packed.
 template <Tiling T>
 REGARD_SM90 int32_t group_tokens(const Params& params) {
   return T.job == Job::forward ? params.schedule.group_tokens : group_rows;
 }
 
+// The TMA box of one warpgroup's rows of an own tile.
 template <Tiling T>
 REGARD_SM90 BasicBox<T.job == Job::forward> own_box(const Params& params, const TensorMap& map, int32_t batch,
                                                     int32_t head, TokenTile own, int group) {
@@ -64,43 +68,34 @@ struct ItemFields {
   int32_t batch, kv_head;
   union {
     int32_t head_set;  // in backward
-    int32_t buffer;    // in forward: for the first token's results, where keys are split; otherwise -1
+    int32_t buffer;    // in forward: the first token's split-KV buffer, or -1 if keys are not split
   };
   TokenTile own;
 };
 
-// Readers fetch a field when they need it, and so hold almost nothing in registers.
+// One step, in shared memory. Readers fetch each field only when they need it, which saves registers.
 struct alignas(16) Step : ItemFields {
   uint32_t flags;
-  int32_t head;  // of the queries; the first, where several are packed
+  int32_t head;  // the query head; where heads are packed, the first of them
   TokenTile other;
-  int32_t block_mask;  // its number, where a block-sparse mask hides some of the step's block; otherwise -1
-  Interval band;       // the columns that token 0 sees, moving right by one with each token
-  float diagonal;      // row 0's, as a column
+  int32_t block_mask;  // the index of a partial block's mask under a block-sparse mask; otherwise -1
+  Interval band;       // the columns that own token 0 sees; token n sees these moved right by n
+  float diagonal;      // the column in which row 0 meets the diagonal, for ALiBi
   union {
-    float slope;  // ALiBi's, in the scores' unit
-    // The scores' unit in a plain forward kernel, with k's descale. Where that does not fit in a unit, it is
-    // left out, and every step counts as masked.
+    float slope;  // ALiBi's slope, divided by `ScoreUnits::last`
+    // In a plain forward kernel: the softmax scale times k's descale. A descale that is not positive or is
+    // extreme is left out. Every step then counts as masked, and the masked path multiplies by the descale.
     float unit;
   };
 };
 
-template <Tiling T>
-REGARD_SM90 const Side& own_side(const Problem& problem) {
-  return T.owns_queries() ? problem.queries : problem.keys;
-}
-
-template <Tiling T>
-REGARD_SM90 const Side& other_side(const Problem& problem) {
-  return T.owns_queries() ? problem.keys : problem.queries;
-}
-
+// The causal mask and the window, as seen from the own side.
 template <Tiling T>
 REGARD_SM90 Band band_seen(const Problem& problem) {
   return T.owns_queries() ? problem.band : problem.band.mirrored();
 }
 
-// An index beyond the side's end gives its last token.
+// A token's segment, position and visible interval. An index past the end gives the last token's.
 template <Role Of>
 REGARD_SM90 const SegmentToken& segment_token(const Params& params, int32_t batch, uint32_t index) {
   const int32_t length = side_of(params.problem, Of).max_length;
@@ -123,7 +118,7 @@ REGARD_SM90 const gpu::BlockLists& block_lists(const Params& params) {
   return T.owns_queries() ? params.visibility.lists_by_query : params.visibility.lists_by_key;
 }
 
-// Those that a kernel can have, so that the code of any other is left out.
+// A launch's extras. `has` is false at compile time for any that `T` lacks, so their code is left out.
 template <Tiling T>
 struct ExtrasOf {
   uint32_t bits;
@@ -134,7 +129,7 @@ struct ExtrasOf {
   }
 };
 
-// A shuffle makes the compiler keep them at hand, where it would fetch them again before each test.
+// The shuffle makes the compiler keep the bits in a register. It would otherwise reload them for each test.
 template <Tiling T>
 REGARD_SM90 ExtrasOf<T> extras_of(const Params& params) {
   const uint32_t bits = params.extras.bits;
@@ -150,9 +145,9 @@ struct Consumer {
   REGARD_SM90 int row(int half) const { return first_row() + lane_row(half); }
 };
 
-// What one of a lane's two rows holds, counted from the own tile's first token and head.
+// The token and head in one of a lane's two rows, counted from the own tile's first token and head.
 struct OwnRow {
-  int32_t token;  // beyond any tile, for the rows that packed heads leave over
+  int32_t token;  // past the tile's end, for the spare rows that packing leaves unused
   int32_t head;
 };
 

@@ -1,4 +1,4 @@
-// The part of a block's shared memory through which the scheduler leads the other warps.
+// The queue in shared memory through which the scheduler sends steps to the other warps.
 #pragma once
 
 #include "arch/cuda/sm90/barrier.cuh"
@@ -6,10 +6,10 @@
 
 namespace regard::hopper {
 
-// How far the scheduler may run ahead.
+// How many steps the scheduler may run ahead of the slowest warp.
 inline constexpr int step_stages = 8;
 
-// An array that takes no room where a kernel has no use for it.
+// The buffers of a ring, indexed by the number of the use. With a `Count` of 0 it takes no room.
 template <class Item, int Count>
 struct Stages {
   Item item[Count];
@@ -19,27 +19,27 @@ struct Stages {
 template <class Item>
 struct Stages<Item, 0> {};
 
-// The scheduler keeps its item here, since it has few registers.
+// The scheduler's current item. It is in shared memory because that warp has few registers.
 template <int Groups>
 struct alignas(16) ItemPlan : ItemFields {
   int32_t first_head, shift;
   int32_t other_first_row, other_length;
   float unit;
-  // The other tiles that any of a warpgroup's rows sees, and those that all of its rows see whole.
+  // For each warpgroup: the other side's tiles that some of its rows see, and those that need no masking.
   struct alignas(16) {
     Interval touched, covered;
   } tiles[Groups];
 };
 
-// It must be the only base of a block's memory: nvcc reads any other through generic addresses, and then
-// takes the consumers' loops for divergent.
+// This must be the only base class of a block's shared memory. nvcc reads any second base through generic
+// addresses, and then treats the consumers' loops as divergent.
 template <int Groups>
 struct StepQueue {
   Stages<Step, step_stages> steps;
   ItemPlan<Groups> plan;
   Ring<step_stages> step_ring;
 
-  // Every consumer warp reads the steps, and so many producer warps besides the scheduler.
+  // The steps are read by every consumer warp, and by `loaders` producer warps.
   REGARD_SM90 void init_steps(int loaders) { step_ring.init(1, Groups * group_warps + loaders); }
 
   // Step n stays readable until it is released.

@@ -1,4 +1,4 @@
-// Brings the terms of a tile of streamed queries into shared memory, in a kernel that owns keys.
+// In a kernel that owns keys, brings each streamed query's offset and delta (weights.cuh) to shared memory.
 #pragma once
 
 #include "backends/hopper/shared.cuh"
@@ -6,14 +6,15 @@
 
 namespace regard::hopper {
 
-// Three bfloat16 whose sum is x, and a 0.
+// Splits x into three bfloat16 values whose sum is exactly x, followed by a 0.
 REGARD_SM90 uint2 in_three_parts(float x) {
   const auto top = [](float y) { return __uint_as_float(__float_as_uint(y) & 0xFFFF0000U); };
   const float rest = x - top(x);
   return {pack_pair<BFloat16>(top(x), top(rest)), pack_pair<BFloat16>(rest - top(rest), 0)};
 }
 
-// Every part must be finite, since a product takes the other term's parts too, times 0.
+// One row of `FoldedTerms`. All its values must be finite, since each product multiplies the other term's
+// values by 0. So a query that has no weights gets a very large offset in place of infinity.
 REGARD_SM90 uint4 in_parts(QueryTerms query, float unit) {
   const uint2 offset = in_three_parts(
       query.stats.sum == 0 ? -0x1p100F : -query.offset(false) * fast_reciprocal(unit * log2_e));

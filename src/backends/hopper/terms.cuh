@@ -1,4 +1,4 @@
-// How backward's consumers get each query's offset and delta.
+// The three ways in which backward's consumers get each query's offset and delta (weights.cuh).
 #pragma once
 
 #include "arch/cuda/sm90/wgmma.cuh"
@@ -13,11 +13,11 @@ struct SliceTerm {
   REGARD_SM90 float operator[](int i) const { return value[i % 8]; }
 };
 
-// The queries' terms where queries run along a tile's rows: in registers, for the whole item.
+// Where queries are owned, a lane keeps the terms of its two rows in registers for the whole item.
 template <class Element, Tiling T>
 class RowTermReader {
  public:
-  // Waits for the item's own tiles, while its own reads are on their way.
+  // Reads the statistics and computes delta. It waits for the own tiles while its global loads are in flight.
   REGARD_SM90 void begin_item(const Params& params, Shared<T>& shared, const Step& step, Consumer consumer,
                               uint32_t own) {
     const QueryTermSource source(params, step, step.own);
@@ -40,6 +40,7 @@ class RowTermReader {
     return {{row[0], row[0], row[1], row[1], row[0], row[0], row[1], row[1]}};
   }
 
+  // Computes delta from out and the own tile of dout, and stores it for the kernels that own keys.
   REGARD_SM90 static void make_deltas(const Params& params, Shared<T>& shared, const Step& step,
                                       Consumer consumer, uint32_t own, QueryTerms (&query)[2]) {
     constexpr int pieces = ceil_div(T.dim_v, 32);
@@ -74,7 +75,7 @@ class RowTermReader {
   float offset_[2] = {}, delta_[2] = {};
 };
 
-// And where they run along its columns: in shared memory, for each step.
+// Where keys are owned, queries are the columns, and each step reads their terms from shared memory.
 template <Tiling T>
 class ColumnTermReader {
  public:
@@ -105,8 +106,9 @@ class ColumnTermReader {
   bool huge_ = false;
 };
 
-// Or they are added by the products themselves, as one more slice. That spares shared memory, which is the
-// limit.
+// In a `folded` kernel the tensor cores subtract the terms. Each product gets one more slice, in which a
+// constant matrix of ones and zeros multiplies `FoldedTerms`. That saves each lane's reads of shared memory,
+// whose bandwidth limits backward.
 template <Tiling T>
 class FoldedTermReader {
  public:
@@ -127,7 +129,7 @@ class FoldedTermReader {
     huge_ = uniform(shared.huge[n]) != 0;
   }
 
-  // Then neither term is there.
+  // If this is true, the step's folded terms are all 0, and the slow path applies the real ones.
   REGARD_SM90 bool huge() const { return huge_; }
   REGARD_SM90 void add_offsets(Fragment<T.columns>& scores) { start_slice(scores, pick_offsets_, terms_, 0); }
   REGARD_SM90 void add_deltas(Fragment<T.columns>& dp) { start_slice(dp, pick_deltas_, terms_, 0); }

@@ -1,7 +1,10 @@
-// The compile-time choices that make one kernel, and the table of those that are built.
+// The compile-time choices that make one kernel, and the table of the kernels that are built.
 //
-// Every kernel keeps a tile of its *own* tokens in place and streams tiles of the *other* side past it.
-// A side has two tensors: `qk`, which is q or k, and `vo`, which is v or dout.
+// Every kernel keeps a tile of its *own* tokens in shared memory, and streams tiles of the *other* side past
+// it. Forward and dq own queries and stream keys; the other backward jobs own keys and stream queries. Own
+// tokens are the rows of a tile of scores, and the other side's are its columns.
+//
+// Each side has two tensors: `qk` is its q or k, and `vo` is its dout or v.
 #pragma once
 
 #include "backends/hopper/extras.hpp"
@@ -9,30 +12,33 @@
 
 namespace regard::hopper {
 
-// What a kernel computes. The first two own queries, the rest own keys.
+// The results that a kernel computes. `forward` and `dq` own queries, and the rest own keys.
 enum class Job : uint8_t { forward, dq, dkdv, dk, dv, dqdkdv };
 
-// `plain` knows only visibility by intervals. `lean` adds the common options, each behind one branch a tile,
-// and in backward only those that leave the queries' terms to the products. `general` has the rest too.
+// Which options are compiled into a kernel. In a `plain` one, each token sees an interval of the other side,
+// and nothing is added to the scores. A `lean` one adds the common options, at one branch a tile each; in
+// backward it has only those that work with `folded`. A `general` one has the rare options too.
 enum class Family : uint8_t { plain, lean, general };
 
 // Ways to schedule the same work. Which are faster depends on the rest of the tiling.
 enum Pipelining : uint8_t {
-  ping_pong = 1,   // warpgroups start their products by turns, so that one's softmax overlaps another's
-  paced = 2,       // the assembler is held to one slice of the arithmetic for each slice of a product
-  overlapped = 4,  // in forward, a step's first product starts before the last step's has ended
-  folded = 8,      // where keys are owned, the products add the queries' terms
+  ping_pong = 1,   // warpgroups take turns to start products, so one's softmax overlaps another's product
+  paced = 2,       // scheduling fences make ptxas alternate slices of the softmax and of the product
+  overlapped = 4,  // in forward, a step's q·k starts before the previous step's p·v has ended
+  folded = 8,      // where keys are owned, the products themselves subtract lse and delta; see terms.cuh
 };
 
-// Kernels with a score function are compiled at run time, from a row of the table.
+// A kernel with a score function is compiled at run time, from a row of the table. A `learned` function is
+// also differentiated by its captured floats, into dscore_floats.
 enum class Function : uint8_t { none, applied, learned };  // the last also sums dscore_floats
 
 struct Tiling {
   Job job;
   Family family;
-  int dim, dim_v;  // the largest head dims that it takes
+  int dim, dim_v;  // the largest head dims that the kernel takes
   int groups;      // consumer warpgroups, of 64 own tokens each
-  int columns;     // other tokens in a step
+  int columns;     // the other side's tokens in one step
+  // Pipeline depths: how many buffers of shared memory each kind of tile has.
   int own_stages, qk_stages, vo_stages;
   int bias_stages;  // with 0, a general kernel reads a bias from global memory
   int pipelining;
@@ -53,20 +59,23 @@ struct Tiling {
   constexpr bool makes_ds() const { return job != Job::forward && job != Job::dv; }
   constexpr bool makes_dv() const { return !owns_queries() && job != Job::dk; }
   constexpr bool fused() const { return job == Job::dqdkdv; }
-  // With a second buffer for own tiles, an item's results go out through its own, by TMA.
+  // With two buffers for own tiles, an item's results are written over its own tile and stored from there by
+  // TMA, while the next item uses the other buffer.
   constexpr bool stages_results() const { return own_stages > 1; }
-  // If so, consumers fetch some flags early and hold them.
+  // Consumers that have registers to spare read some flags early, and keep them in registers.
   constexpr bool has_spare_registers() const {
     return plain() || (groups == 2 && !has_function() && !(fused() && columns > 64));
   }
-  // A step then lies in one block of a block-sparse mask.
+  // A block-sparse mask needs each step to lie within one of its blocks.
   constexpr bool takes_blocks() const { return rows() == sparse_block_tokens && rows() % columns == 0; }
-  // A mask's bits come in words.
+  // A boolean mask is read as words of 32 bits, so a tile must be whole words wide.
   constexpr bool takes_masks() const { return !plain() && columns % 32 == 0; }
-  // For tiles or for lines. A lean fused kernel that has no room for tiles still has for lines.
+  // The depth of the bias ring, which carries bias tiles or bias lines (bias_lines.cuh). A lean fused kernel
+  // that has no room for tiles still has room for lines.
   constexpr int bias_buffers() const {
     return bias_stages == 0 && family == Family::lean && fused() ? 2 : bias_stages;
   }
+  // The extras that are compiled into the kernel.
   constexpr Extras extras() const {
     using E = Extras;
     if (plain()) return {};
@@ -82,7 +91,7 @@ struct Tiling {
     extras.set(E::line_gradients, !owns_queries());
     return extras;
   }
-  // Of each consumer thread, while the first products run.
+  // The accumulator registers of a consumer thread: those of the results, the scores and dp.
   constexpr int accumulator_registers() const {
     const int sums = (makes_ds() ? dim : 0) + (job == Job::forward || makes_dv() ? dim_v : 0);
     return (sums + (makes_ds() ? 2 : 1) * columns) / 2;
@@ -91,8 +100,8 @@ struct Tiling {
   constexpr int dq_piece_columns() const { return lesser(dim, 64); }
 };
 
-// In order of job, family and size, and then the alternates. For tuning, several rows have one purpose, and
-// each is a variant.
+// The rows are in order of job, family and head dims, and the alternates come last. In a build for tuning,
+// adjacent rows with the same job, family and head dims are candidates, each of which a variant can name.
 inline constexpr Tiling tilings[] = {
 #ifdef REGARD_HOPPER_TUNING
 #include "backends/hopper/candidates.inc"

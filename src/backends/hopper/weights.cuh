@@ -1,25 +1,27 @@
-// From scores to softmax weights, in backward, where each query's statistics are known.
+// How backward recomputes the softmax weights from the statistics that forward saved.
 //
-// A weight is exp2(score * factor - offset): one multiply-add and one exponential. Beside a huge maximum
-// that would lose the sum, and the product's rounding error alone could overflow. There the maximum is
-// subtracted first, from the same float32 score that forward saw.
+// A weight is normally exp2(score * factor - offset), where a query's *offset* is its lse in base 2. That
+// takes one multiply-add and one exponential. But beside a *huge* maximum, such as a bias of -1e9 gives, the
+// offset would lose log(sum), and the rounding error of score * factor alone could overflow the exponential.
+// So a slow path first subtracts the maximum, from the same float32 score that forward saw.
 #pragma once
 
 #include "backends/hopper/step.cuh"
 
 namespace regard::hopper {
 
-// Below this, the short form is off by no more than 2^-14.
+// Up to this magnitude, the single multiply-add errs by no more than 2^-14.
 REGARD_SM90 bool is_huge(float max) { return fabsf(max) > 256; }
 
-// Never fused into one instruction, so that the largest score gives exactly 0.
+// score * unit - max, never fused into one instruction, so that the largest score gives exactly 0.
 REGARD_SM90 float less_max(float score, float unit, float max) { return __fmul_rn(score, unit) - max; }
 
+// A query's *terms*: its softmax statistics, and delta = rowsum(dout * out) - dlse.
 struct QueryTerms {
   RowStats stats;
   float delta = 0;
 
-  // The dout of a row without weight may hold anything.
+  // A query that sees no key may have anything in dout, even NaN, so its delta counts as 0.
   REGARD_SM90 float live_delta() const { return stats.sum == 0 ? 0 : delta; }
 
   REGARD_SM90 bool finite() const { return fabsf(stats.max + stats.sum + live_delta()) < infinity; }
@@ -29,7 +31,7 @@ struct QueryTerms {
   }
 };
 
-// Where a tile of queries has its terms in global memory.
+// Reads the terms of a tile of queries from global memory.
 class QueryTermSource {
  public:
   REGARD_SM90 QueryTermSource(const Params& params, const Step& step, TokenTile queries)
@@ -38,7 +40,7 @@ class QueryTermSource {
         deltas_(params.delta.at<float>(params.delta.offset(step.batch, step.head) + queries.row)),
         count_(queries.count) {}
 
-  // A row that is not real gives weights of 0.
+  // A row past the tile's count gets a sum of 0, which makes its weights 0.
   REGARD_SM90 RowStats stats(int row) const {
     const float* pair = stats_ + row * layout_.row_stride;
     return row < count_ ? RowStats{pair[0], pair[layout_.column_stride]} : RowStats{};

@@ -20,7 +20,7 @@ int32_t buffers_for_parts(const WorkRules& rules) {
     const int64_t buffers = lesser(tokens * parts, int64_t{problem.batch} * WorkRules::most_fixed_buffers);
     return parts > 1 ? static_cast<int32_t>(lesser<int64_t>(buffers, INT32_MAX)) : 0;
   }
-  // Where a sequence has about as many queries as keys, a long item never comes alone.
+  // A sequence with about as many queries as keys has enough items to fill the GPU without a split.
   if (!problem.may_have_cache()) return 0;
   const int64_t in_tiles =
       int64_t{tiles_per_block} * rules.blocks * rules.tile_tokens.value() / rules.head_sets;
@@ -28,6 +28,7 @@ int32_t buffers_for_parts(const WorkRules& rules) {
   with_buffers.buffers = static_cast<int32_t>(lesser(in_tiles, tokens * parts + 1));
   if (queries.ragged() || problem.keys.ragged()) return with_buffers.buffers;
 
+  // All sequences are alike, so the host can tell whether any would be split.
   const SequenceLoad load = rules.load_of(0);
   const auto batch = static_cast<float>(problem.batch);
   const Load total{load.products * batch, load.memory * batch};

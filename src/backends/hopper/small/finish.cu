@@ -1,10 +1,10 @@
-// Turns backward's wide sums into gradients.
+// The kernels that turn backward's float32 and double sums into gradients of the caller's type and layout.
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {
 namespace {
 
-// A warp's read of sums that lie in the order of a fragment's registers.
+// A warp reads 16 rows of sums that lie in the order of a fragment's registers.
 template <int Columns>
 __device__ Fragment<Columns> read_blocks(const float* sums, int columns) {
   Fragment<Columns> read;
@@ -37,8 +37,8 @@ __device__ int32_t entry_of(const DqJob& job, int64_t tile) {
   return entries.begin;
 }
 
-// A block takes a tile, and each warp the piece that its like summed. The last sums go first, as they
-// may still be in L2.
+// A block takes one tile, and each warp the piece that the same consumer warp of the fused kernel summed. The
+// last tiles go first, since they may still be in L2.
 template <class Element, int Columns>
 __global__ void dq_kernel(const __grid_constant__ DqJob job) {
   await_earlier_kernels();
@@ -64,7 +64,7 @@ __global__ void dq_kernel(const __grid_constant__ DqJob job) {
   });
 }
 
-// Rows that are no sequence's are summed too, and padded afterwards.
+// Rows outside every sequence are summed too. The call's last kernel overwrites them with zeros.
 struct PartsJob {
   View partial, gradient;
   int32_t heads, parts, rows, dim;
@@ -106,7 +106,7 @@ __device__ const Sum* block_at(const BiasGradient& sums, int64_t batch, int32_t 
   return static_cast<const Sum*>(sums.sums) + block * 4 * warp_size;
 }
 
-// Along a broadcast axis, every place in the block holds a share.
+// One element of dbias. If rows or columns are broadcast, it is the sum of its block along that axis.
 template <class Sum>
 __device__ float total(const DbiasJob& job, int64_t batch, int32_t head, int32_t row, int32_t column) {
   const Sum* block = block_at<Sum>(job.sums, batch, head, row, column);
@@ -119,7 +119,7 @@ __device__ float total(const DbiasJob& job, int64_t batch, int32_t head, int32_t
   return static_cast<float>(sum);
 }
 
-// For any dbias. A warp takes a piece of a row.
+// Writes a dbias of any type and strides. A warp takes a piece of a row.
 __global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
   await_earlier_kernels();
   each_task<warp_size>(job.tasks, [&](int64_t task) {
@@ -139,7 +139,7 @@ __global__ void dbias_kernel(const __grid_constant__ DbiasJob job) {
 
 constexpr int dbias_piece_columns = 64;
 
-// For aligned rows. A warp takes a few blocks, which it reads as they were written.
+// The fast path, for a dbias with aligned rows. A warp reads a few blocks just as they were written.
 template <class Stored>
 __global__ void aligned_dbias_kernel(const __grid_constant__ DbiasJob job) {
   await_earlier_kernels();
@@ -158,7 +158,7 @@ __global__ void aligned_dbias_kernel(const __grid_constant__ DbiasJob job) {
   });
 }
 
-// Calls action(a value of the element type).
+// Calls `action` with a value of the element type, which tells it that type.
 template <class Action>
 void with_element(DType type, Action action) {
   type == DType::bfloat16 ? action(BFloat16{}) : action(Float16{});
@@ -192,7 +192,7 @@ void finish_dbias(const BiasGradient& sums, const Gradients& gradients, arch::La
   const int64_t planes = int64_t{shape.batch} * shape.heads;
   if (sums.mode != BiasGradient::Mode::add || shape.rows == 1 || shape.columns % 8 != 0 ||
       !is_mappable(as_16_bits(dbias))) {
-    // Each element of a single row is itself a sum.
+    // With a single row, each element is a sum over 16 rows, so a warp takes fewer of them.
     const int32_t columns = shape.rows == 1 ? warp_size : 1024;
     const int64_t tasks = planes * shape.rows * ceil_div(shape.columns, columns);
     return launch_tasks<warp_size, dbias_kernel>(launcher, tasks,

@@ -1,4 +1,4 @@
-// Small kernels have blocks of one size, and loop where a grid would be too large.
+// Helpers for the small kernels, which have blocks of one size and a grid-stride loop over their tasks.
 #pragma once
 
 #include "arch/cuda/sm90/fragment.cuh"
@@ -10,7 +10,7 @@ using namespace sm90;  // NOLINT(google-build-using-namespace): it is the langua
 
 inline constexpr int small_threads = 256;
 
-// For `tasks` that each take `Threads` threads.
+// Launches a kernel for `tasks` tasks, each of which takes `Threads` threads.
 template <int Threads, auto Kernel, class Job>
 void launch_tasks(arch::Launcher& launcher, int64_t tasks, const Job& job) {
   const int64_t blocks = lesser<int64_t>(ceil_div<int64_t>(tasks, small_threads / Threads), 1 << 22);
@@ -26,7 +26,7 @@ REGARD_SM90 void each_task(int64_t tasks, Body body) {
   }
 }
 
-// Takes the fastest axis off a flat index.
+// Returns the coordinate along the fastest axis of a flat index, and leaves the rest in `index`.
 REGARD_SM90 int32_t peel(int64_t& index, int32_t size) {
   const int64_t rest = index / size;
   const auto place = static_cast<int32_t>(index - rest * size);

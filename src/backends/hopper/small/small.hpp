@@ -7,20 +7,21 @@
 
 namespace regard::hopper {
 
-// It fills in `parts` where the rules allow keys to be split.
+// Queues the kernel that makes the work list. If the rules allow split-KV, this also fills in `parts`.
 WorkList make_work_list(const WorkRules& rules, gpu::Parts& parts, Workspace& workspace,
                         arch::Launcher& launcher);
 
-// Scales and rounds the sums of a fused kernel that has tiles of `tile_rows` queries, in pieces
-// `piece_columns` wide.
+// Scales the fused backward's float32 sums and rounds them into dq. They lie in tiles of `tile_rows` queries,
+// of which each warpgroup added a piece `piece_columns` wide.
 void finish_dq(const Problem& problem, const DqSums& sums, int tile_rows, int piece_columns, const View& dq,
                arch::Launcher& launcher);
 
-// Sums each key-value head's `parts`.
+// Sums the `parts` partial gradients of each key-value head, in a fixed order, into dk or dv.
 void finish_parts(const Problem& problem, const View& partial, int32_t parts, int32_t dim,
                   const View& gradient, arch::Launcher& launcher);
 
-// Rounds the sums. In mode `store` there are none, and it writes zeros.
+// Rounds the sums into dbias. Mode `store` has no sums: there this runs before the dq kernel and writes
+// zeros, for the tiles that the dq kernel skips.
 void finish_dbias(const BiasGradient& sums, const Gradients& gradients, arch::Launcher& launcher);
 
 }  // namespace regard::hopper

@@ -1,17 +1,18 @@
-// Makes the work list, by a counting sort of the sequences: by queue, and then by their longest items. Ties
-// may fall either way, which changes no result.
+// Makes the work list in one block, by a counting sort of the sequences: by queue, and then by their longest
+// items. Ties may fall either way, which changes no result.
 #include "backends/gpu/merge.hpp"
 #include "backends/hopper/small/grid.cuh"
 
 namespace regard::hopper {
 namespace {
 
-constexpr int buckets = 512;  // and threads
+constexpr int buckets = 512;  // also the number of threads
 
+// What the kernel keeps about one sequence between its phases.
 struct alignas(16) Notes {
   SequenceLoad load;
   int32_t parts, bucket, place_in_bucket;
-  int32_t sorted_batch;  // the sequence whose place in the list has this one's number
+  int32_t sorted_batch;  // in notes[n], the sequence that comes nth in the list
 };
 
 struct ListJob {
@@ -23,7 +24,7 @@ struct ListJob {
 
 constexpr int warps = buckets / warp_size;
 
-// Across the block: the sum of the values before this thread's. `total` grows by the sum of all.
+// An exclusive prefix sum over the block, which starts from `total`. It adds all the values to `total`.
 __device__ int32_t sum_before(int32_t value, int32_t& total) {
   __shared__ int32_t warp_sums[warps];
   int32_t sum = value;
@@ -40,7 +41,7 @@ __device__ int32_t sum_before(int32_t value, int32_t& total) {
   return sum - value;
 }
 
-// The times of all sequences, and the products of those that products bound.
+// `all` is the load of all sequences, and `bound` the time in products of the compute-bound ones.
 struct Totals {
   Load all;
   float bound = 0;
@@ -50,7 +51,7 @@ struct Totals {
   }
 };
 
-// In a fixed order, since the splits follow from it.
+// The order of this sum is fixed, since the splits depend on it, and the result's bits on the splits.
 __device__ Totals sum_over_block(Totals sum) {
   __shared__ float3 warp_sums[warps];
   const auto sum_over_warp = [&] {
@@ -69,13 +70,15 @@ __device__ Totals sum_over_block(Totals sum) {
   return sum;
 }
 
-// Eight to a power of two, from the float's own bits.
+// A sequence's sort key. The first half of the buckets is the compute-bound queue, and in each half longer
+// items come first. The exponent and top three mantissa bits of the time give eight buckets to each doubling.
 __device__ int bucket_of(const WorkRules& rules, const SequenceLoad& load, int32_t parts) {
   const float time = __fdividef(WorkRules::item_time(load), static_cast<float>(parts));
   const int length = lesser((__float_as_int(time + 1) >> 20) - 127 * 8, buckets / 2 - 1);
   return (load.bound_by_products() || !rules.owns_queries ? buckets / 2 : buckets) - 1 - length;
 }
 
+// Tells the merge kernel to join the parts of each of a split sequence's queries.
 __device__ void ask_to_join(const ListJob& job, const ListedSequence& entry, int32_t tokens,
                             int32_t first_join) {
   const int32_t first_row = span_of(job.rules.problem.queries, entry.batch).first_row;
@@ -84,8 +87,8 @@ __device__ void ask_to_join(const ListJob& job, const ListedSequence& entry, int
     job.joins[first_join + n] = {entry.first_buffer + n, tokens, entry.parts, entry.batch, first_row + n, 1};
 }
 
-// Its time is mostly that of fetching its own code, so no step is written twice. A thread takes every 512th
-// sequence, and keeps its notes in shared memory unless the batch is larger than that.
+// This kernel's time is mostly instruction fetch, so its code is kept short and its loops rolled. A thread
+// takes every 512th sequence. The notes are in shared memory, unless the batch is larger than 512.
 __global__ void __launch_bounds__(buckets) list_work(const __grid_constant__ ListJob job) {
   __shared__ int32_t places[buckets];
   __shared__ int32_t buffers, joins;
