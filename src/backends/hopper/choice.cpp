@@ -4,7 +4,7 @@
 #include <charconv>
 #include <tuple>
 
-#include "backends/hopper/eight_bit/eight_bit.hpp"
+#include "backends/hopper/eight_bit/choice.hpp"
 #include "backends/hopper/estimates.hpp"
 #include "backends/hopper/needs.hpp"
 

@@ -2,6 +2,7 @@
 regard_test(hopper ALSO sanitized
   SOURCES choice_test.cpp estimates_test.cpp layout_test.cpp schedule_test.cpp work_list_test.cpp
     "${PROJECT_SOURCE_DIR}/src/backends/hopper/choice.cpp" "${PROJECT_SOURCE_DIR}/src/backends/hopper/estimates.cpp"
+    "${PROJECT_SOURCE_DIR}/src/backends/hopper/eight_bit/choice.cpp"
     "${PROJECT_SOURCE_DIR}/src/backends/hopper/needs.cpp" "${PROJECT_SOURCE_DIR}/src/backends/hopper/work_list.cpp")
 regard_compile_as_one(hopper_test)
 

@@ -3,6 +3,7 @@
 
 #include <gtest/gtest.h>
 
+#include "backends/hopper/eight_bit/choice.hpp"
 #include "backends/hopper/needs.hpp"
 
 namespace regard::hopper {
@@ -166,6 +167,30 @@ TEST(Choice, RunsOnlyTheKernelsOfTheGradientsAskedFor) {
   const Choice choice = on_h100(call);
   EXPECT_EQ(choice.of_queries->job, Job::dq);
   EXPECT_EQ(choice.of_keys, nullptr);
+}
+
+// 4,096 queries a sequence against a cache with this much room, whose lengths only the device knows.
+Call against_cache(int32_t batch, int32_t room, bool deterministic) {
+  Call call = call_of(Operation::forward, 4096, 128, 128);
+  Problem& problem = call.problem;
+  problem.batch = batch;
+  problem.keys = {room, room, room};
+  problem.keys.lengths = {.dtype = DType::int32};
+  problem.may_round_to_8_bits = true;
+  problem.deterministic = deterministic;
+  return call;
+}
+
+TEST(EightBits, PayOnlyAgainstManyKeys) {
+  EXPECT_FALSE(eight_bit::is_chosen(against_cache(1, 2048, false)));
+  EXPECT_TRUE(eight_bit::is_chosen(against_cache(1, 16384, false)));
+}
+
+TEST(EightBits, DeterministicChoiceIgnoresTheBatchAndTheCachesRoom) {
+  for (const int32_t batch : {1, 2, 64}) {
+    for (const int32_t room : {2048, 4096, 16384})
+      EXPECT_FALSE(eight_bit::is_chosen(against_cache(batch, room, true)));
+  }
 }
 
 }  // namespace

@@ -1,1 +1,1 @@
-regard_hopper_part(regard_hopper_eight_bit eight_bit.cpp kernels.cu staged.cu)
+regard_hopper_part(regard_hopper_eight_bit choice.cpp eight_bit.cpp kernels.cu staged.cu)
