@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/environment.hpp"
 #include "base/error.hpp"
 #include "cli/commands.hpp"
 #include "conformance/targets.hpp"
@@ -14,7 +15,7 @@ using conformance::Pass;
 using Text = const std::string&;
 using Size = std::optional<int64_t>;
 
-// What has a default that depends on other flags.
+// The flags whose defaults depend on other flags.
 struct Given {
   std::optional<regard_device> device;
   std::optional<DType> dtype;
@@ -80,25 +81,33 @@ std::vector<Flag> flags_for(Request& request, Given& given) {
       json_flag(request.json)};
 }
 
-// A GPU before the CPU, and on the CPU the reference only in a build without `cpu`.
+// The back end that will be asked for, by --backend or else by REGARD_BACKEND, without its variant.
+std::string_view named_backend(const Request& request) {
+  const std::string_view flag = request.setting.backend;
+  const std::string_view name = flag.empty() ? environment_text("REGARD_BACKEND") : flag;
+  return name.substr(0, name.find(':'));
+}
+
+// Takes the named back end's device, or with no name a GPU if there is one. A build without `cpu` falls back
+// on the reference.
 void choose_device(Request& request, const Given& given) {
-  std::string& backend = request.setting.backend;
+  const std::string_view backend = named_backend(request);
   bool cpu_is_built = false;
   for (const regard_backend_info& info : conformance::describe_backends()) {
     if (info.name == std::string_view("cpu")) cpu_is_built = info.state != REGARD_NOT_BUILT;
     if (info.state != REGARD_ABLE) continue;
-    const bool wanted =
-        backend.empty() ? !info.experimental : backend.substr(0, backend.find(':')) == info.name;
+    const bool wanted = backend.empty() ? !info.experimental : backend == info.name;
     if (wanted && request.device.type == REGARD_DEVICE_CPU) request.device = info.device;
   }
   request.device = given.device.value_or(request.device);
-  if (backend.empty() && request.device.type == REGARD_DEVICE_CPU && !cpu_is_built) backend = "reference";
+  if (backend.empty() && request.device.type == REGARD_DEVICE_CPU && !cpu_is_built)
+    request.setting.backend = "reference";
 }
 
 void choose_sizes(Request& request, const Given& given) {
   Case& spec = request.spec;
   const bool gpu = request.device.type != REGARD_DEVICE_CPU;
-  const int64_t cpu_length = request.setting.backend == "reference" ? 256 : 2048;
+  const int64_t cpu_length = named_backend(request) == "reference" ? 256 : 2048;
   spec.dtype = given.dtype.value_or(gpu ? DType::bfloat16 : DType::float32);
   spec.batch = given.batch.value_or(gpu ? 2 : 1);
   spec.heads = given.heads.value_or(gpu ? 16 : 8);
@@ -112,7 +121,7 @@ void choose_sizes(Request& request, const Given& given) {
   spec.group = spec.heads / kv_heads;
 }
 
-// Before any size is multiplied in 64 bits.
+// Refuses sizes whose products would overflow 64 bits later on.
 void check_addressable(const Case& spec) {
   const auto check = [](const char* tensor, std::string_view axes, std::array<int64_t, 4> shape) {
     double elements = 1;

@@ -56,6 +56,10 @@ TEST(Cli, ExplainGivesVerdictsForBothPasses) {
   EXPECT_EQ(run("explain --page-size 16").text.find("backward"), std::string::npos);
 }
 
+TEST(Cli, DefaultsSuitTheBackEndThatTheEnvironmentNames) {
+  expect("explain", 0, R"(^cpu .* 256x256[^]*reference +chosen)", "REGARD_BACKEND=reference");
+}
+
 TEST(Cli, CheckCountsWhatRan) {
   expect("check --backend reference --only 'hard/gaps.* d16 '", 0,
          R"(reference: 3 passed, 0 failed[^]*PASSED: 3 cases)");
