@@ -62,9 +62,9 @@ bool PlannedCall::fits(const Description& given) const {
 
 void PlannedCall::run(const Description& given, const regard_execution& execution) const {
   if (!is_for(given)) {
-    fail(REGARD_INVALID_VALUE,
-         "call differs from the one that the plan was made for, but may only in dropout's "
-         "seed and offset, and in addresses that agree modulo ",
+    fail(REGARD_INVALID_VALUE, "call differs from the plan's in ",
+         describe_difference(candidacy_.given(), given),
+         ", but may differ only in dropout's seed and offset, and in addresses that agree modulo ",
          int{REGARD_ALIGNMENT});
   }
   Call call = candidacy_.call();

@@ -5,6 +5,8 @@
 #include <span>
 #include <utility>
 
+#include "base/error.hpp"
+
 namespace regard {
 namespace {
 
@@ -25,7 +27,7 @@ constexpr size_t bytes_of(Kind option) {
   return alike;
 }
 
-// Every run of a plan asks this, so the table is read at compile time.
+// Each run of a plan compares every row, so the row is a template argument and is looked up at compile time.
 template <size_t row>
 bool agree_on(const Description& a, const Description& b) {
   static constexpr Argument argument = arguments[row];
@@ -46,6 +48,14 @@ bool agree_on(const Description& a, const Description& b, std::index_sequence<ro
   return (agree_on<rows>(a, b) && ...);
 }
 
+// The calls must disagree on some row.
+template <size_t... rows>
+const Argument& first_disagreement(const Description& a, const Description& b,
+                                   std::index_sequence<rows...> /*table*/) {
+  const bool agreed[] = {agree_on<rows>(a, b)...};
+  return arguments[std::ranges::find(agreed, false) - agreed];
+}
+
 }  // namespace
 
 bool Description::is_nonzero(const Argument& option) const {
@@ -64,6 +74,21 @@ bool are_alike(const Description& a, const Description& b) {
   return a.operation == b.operation && a.problem.device.type == b.problem.device.type &&
          a.problem.device.index == b.problem.device.index &&
          agree_on(a, b, std::make_index_sequence<std::size(arguments)>());
+}
+
+std::string describe_difference(const Description& planned, const Description& given) {
+  if (planned.operation != given.operation) return "its operation";
+  const regard_device &before = planned.problem.device, &now = given.problem.device;
+  if (before.type != now.type || before.index != now.index) return "its device";
+  const Argument& argument =
+      first_disagreement(planned, given, std::make_index_sequence<std::size(arguments)>());
+  if (argument.kind != Kind::tensor) return std::string(argument.name);
+  if (!planned.gives(argument) || !given.gives(argument)) return sentence("whether it gives ", argument.name);
+  regard_tensor moved = given.tensor(argument);
+  moved.data = planned.tensor(argument).data;
+  return sentence(
+      are_alike(planned.tensor(argument), moved) ? "the alignment of " : "the type, shape or strides of ",
+      argument.name);
 }
 
 }  // namespace regard

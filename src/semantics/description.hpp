@@ -1,6 +1,8 @@
 // A call as its caller gave it, in this release's structs, with its fields reached through the table.
 #pragma once
 
+#include <string>
+
 #include "semantics/arguments.hpp"
 
 namespace regard {
@@ -66,5 +68,8 @@ struct Description {
 
 // Whether they differ at most in dropout's seed and offset, and in addresses that are aligned alike.
 bool are_alike(const Description& a, const Description& b);
+
+// For an error message: the first thing by which two calls are not alike.
+std::string describe_difference(const Description& planned, const Description& given);
 
 }  // namespace regard

@@ -256,24 +256,25 @@ TEST_F(Dispatch, APlanRefusesAnyOtherCall) {
   const regard_call call{sizeof call, REGARD_FORWARD, &problem, &outputs};
   regard_plan_handle handle = nullptr;
   ASSERT_EQ(regard_plan_create(&call, &handle), REGARD_OK);
-  const std::function<void(regard_problem&)> changes[] = {
-      [](auto& p) { p.q.data = static_cast<float*>(p.q.data) + 1; },
-      [](auto& p) { p.k.strides[0] *= 2; },
-      [](auto& p) { --p.v.shape[1]; },
-      [](auto& p) { p.sinks = p.q; },
-      [](auto& p) { p.sinks.data = p.q.data; },
-      [](auto& p) { p.causal = true; },
-      [](auto& p) { p.has_scale = true; },
-      [](auto& p) { p.scale = 1; },
-      [](auto& p) { p.dropout_origin[3] = 1; },
-      [](auto& p) { p.device.index = 1; },
-      [](auto& p) { p.backend = "general"; },
+  const std::pair<std::function<void(regard_problem&)>, const char*> changes[] = {
+      {[](auto& p) { p.q.data = static_cast<float*>(p.q.data) + 1; }, "in the alignment of q,"},
+      {[](auto& p) { p.k.strides[0] *= 2; }, "in the type, shape or strides of k,"},
+      {[](auto& p) { --p.v.shape[1]; }, "in the type, shape or strides of v,"},
+      {[](auto& p) { p.sinks = p.q; }, "in whether it gives sinks,"},
+      {[](auto& p) { p.sinks.data = p.q.data; }, "in whether it gives sinks,"},
+      {[](auto& p) { p.causal = true; }, "in causal,"},
+      {[](auto& p) { p.has_scale = true; }, "in scale,"},
+      {[](auto& p) { p.scale = 1; }, "in scale,"},
+      {[](auto& p) { p.dropout_origin[3] = 1; }, "in dropout_origin,"},
+      {[](auto& p) { p.device.index = 1; }, "in its device,"},
+      {[](auto& p) { p.backend = "general"; }, "in backend,"},
   };
-  for (const auto& change : changes) {
+  for (const auto& [change, message] : changes) {
     const regard_problem before = problem;
     change(problem);
     EXPECT_FALSE(regard_plan_fits(handle, &call));
     EXPECT_EQ(regard_plan_run(handle, &call, nullptr), REGARD_INVALID_VALUE);
+    EXPECT_TRUE(last_error_has(message)) << regard_last_error();
     problem = before;
   }
   EXPECT_TRUE(regard_plan_fits(handle, &call));
