@@ -1,3 +1,4 @@
+// Validates a regard_append_call into an `Append`.
 #include <algorithm>
 #include <array>
 
@@ -19,6 +20,7 @@ class AppendReader {
 
   Append read() {
     validate_layout(given_.layout);
+    for (const AppendTensor& row : append_tensors) require_type_or_nothing(row.name, given_.*row.field);
     check_companions();
     read_sequences();
     if (gives("cos")) read_angles();
@@ -37,7 +39,7 @@ class AppendReader {
     return *std::ranges::find(append_tensors, name, &AppendTensor::name);
   }
 
-  bool gives(std::string_view name) const { return (given_.*row_of(name).field).dtype != REGARD_ABSENT; }
+  bool gives(std::string_view name) const { return is_given(given_.*row_of(name).field); }
   bool packed() const { return given_.layout == REGARD_THD; }
   bool paged() const { return gives("page_table") || gives("slots"); }
 
@@ -74,7 +76,7 @@ class AppendReader {
     if (tensor.shape() != expected) tensor.reject_shape("must be ", expected, ", that is ", legend);
   }
 
-  // In the order of `layout`, whose letters have these sizes.
+  // Checks the tensor's shape against `sizes`, put in the order of `layout`, and says where each axis lies.
   static ViewAxes axes_for(const GivenTensor& tensor, std::string_view layout, const Extents& sizes) {
     Sizes expected;
     for (const char axis : layout)
@@ -116,6 +118,7 @@ class AppendReader {
     return {.from = from.view(axes), .tokens = shape.rows, .heads = shape.heads, .dim = shape.columns};
   }
 
+  // For k, which sets the number of tokens and the cache's shape, and then for v, which must agree.
   Transfer cached(std::string_view name, std::string_view cache_name, std::string_view descale_name,
                   int64_t tokens) {
     const bool is_first = tokens == any_size;
@@ -185,6 +188,7 @@ class AppendReader {
       return;
     }
     IndexView& slots = append_.slots = indices("slots", {1, {tensor("k").size(0)}}, "[tokens]");
+    // Slots are read by (batch, token), and with offsets the one axis counts tokens.
     if (append_.offsets.given()) std::swap(slots.outer_stride, slots.inner_stride);
   }
 

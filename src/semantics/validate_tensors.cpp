@@ -1,3 +1,4 @@
+// Reads a call's sizes from q, k and v, and checks each tensor's type and shape against the table.
 #include <algorithm>
 
 #include "semantics/given_tensor.hpp"
@@ -11,8 +12,6 @@ namespace {
 constexpr char total_pages = 'P';
 constexpr char page_size = 'S';
 
-bool is_given(const regard_tensor& tensor) { return tensor.dtype != REGARD_ABSENT; }
-
 class TensorReader {
  public:
   TensorReader(const Description& given, Operands& operands)
@@ -20,10 +19,7 @@ class TensorReader {
 
   void read() {
     validate_layout(given_.layout);
-    for (const Argument& argument : arguments) {
-      if (argument.kind == Kind::tensor) check_presence(argument);
-    }
-    check_companions();
+    validate_presence(description_);
     read_query_sizes();
     read_key_sizes();
     if (is_given(given_.draft_mask)) read_draft_size();
@@ -43,73 +39,6 @@ class TensorReader {
 
   GivenTensor tensor_of(const Argument& argument) const {
     return {argument.name, description_.tensor(argument), is_written(argument, description_.operation)};
-  }
-
-  // ---- Which tensors a call has ----
-
-  void check_presence(const Argument& argument) const {
-    const regard_tensor& tensor = description_.tensor(argument);
-    if (is_given(tensor) || (tensor.data == nullptr && tensor.rank == 0)) return;
-    reject(argument.name,
-           " has data or axes, but its dtype is REGARD_ABSENT: set the dtype, or zero all of it");
-  }
-
-  void check_companions() const {
-    const auto require = [&](std::string_view name, bool needed = true) {
-      if (needed && !description_.gives(argument_named(name)))
-        reject(name, " is not given, but this call needs it");
-    };
-    if (!packed() && (is_given(given_.cu_seqlens_q) || is_given(given_.cu_seqlens_kv)))
-      reject("cu_seqlens_q and cu_seqlens_kv need the layout thd, but the layout is ", legend(axes_of("q")));
-    if (paged() && !is_given(given_.seqlens_kv)) reject("page_table needs seqlens_kv, which is not given");
-    if (paged() && is_given(given_.cu_seqlens_kv))
-      reject("cu_seqlens_kv is given, but with page_table the keys' lengths come from seqlens_kv alone");
-    const Operation operation = description_.operation;
-    if (operation != Operation::forward) check_differentiable(operation);
-    if (given_.q.dtype != REGARD_FLOAT8_E4M3 && is_given(given_.q_descale))
-      reject("q_descale is given, but is only for q in ", name_of(DType::e4m3));
-    if (given_.k.dtype != REGARD_FLOAT8_E4M3 && (is_given(given_.k_descale) || is_given(given_.v_descale))) {
-      const char tensor = is_given(given_.k_descale) ? 'k' : 'v';
-      reject(tensor, "_descale is given, but is only for k and v in ", name_of(DType::e4m3));
-    }
-
-    const bool positions = is_given(given_.segment_pos_q) || is_given(given_.segment_pos_kv);
-    const bool segments = positions || is_given(given_.segment_ids_q) || is_given(given_.segment_ids_kv);
-    const regard_outputs& outputs = description_.outputs;
-    require("out", operation != Operation::tangent || is_given(outputs.lse) || is_given(outputs.stats) ||
-                       is_given(outputs.max_scores));
-    require("stats", has_gradients(operation));
-    require("dout", has_gradients(operation));
-    require("tout", has_tangents(operation));
-    require("tlse", has_tangents(operation));
-    require("cu_seqlens_kv", packed() && !paged());
-    require("segment_ids_q", segments);
-    require("segment_ids_kv", segments);
-    require("segment_pos_q", positions);
-    require("segment_pos_kv", positions);
-    require("block_indices", is_given(given_.block_mask_indices) || is_given(given_.block_masks));
-    require("block_mask_indices", is_given(given_.block_masks));
-    require("block_masks", is_given(given_.block_mask_indices));
-    require("score_function", is_given(given_.score_floats) || is_given(given_.score_integers));
-  }
-
-  void check_differentiable(Operation derivative) const {
-    const std::string_view operation = name_of(derivative);
-    if (given_.q.dtype == REGARD_FLOAT8_E4M3)
-      reject("q is given to ", operation, " in ", name_of(DType::e4m3),
-             ", but 8-bit products are for forward only");
-    if (given_.precision == REGARD_PRECISION_8BIT)
-      reject("precision 8bit is given to ", operation, ", but 8-bit products are for forward only");
-    for (const std::string_view name : {"relative_bias", "score_function"}) {
-      if (has_tangents(derivative) && description_.gives(argument_named(name)))
-        reject(name, " is given to ", operation, ", but has no forward-mode or second derivative");
-    }
-    if (paged()) reject("page_table is given to ", operation, ", but pages are for forward only");
-    if (is_given(given_.draft_mask))
-      reject("draft_mask is given to ", operation, ", but drafts are for forward only");
-    if (given_.k.dtype == REGARD_FLOAT8_E4M3)
-      reject("k is given to ", operation, " in ", name_of(DType::e4m3),
-             ", but such a cache is for forward only");
   }
 
   // ---- Axes ----
@@ -134,8 +63,6 @@ class TensorReader {
         return axes;
     }
   }
-
-  std::string axes_of(std::string_view name) const { return axes_of(argument_named(name), REGARD_MAX_RANK); }
 
   Sizes sizes_of(std::string_view axes) const {
     Sizes sizes;

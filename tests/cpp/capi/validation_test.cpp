@@ -344,6 +344,19 @@ TEST_F(Validation, NothingThatIsSetIsIgnored) {
   refuses_backward("dk has data or axes");
 }
 
+TEST_F(Validation, AnAppendIgnoresNoTensor) {
+  const regard_append_call legal{.struct_size = sizeof legal,
+                                 .k = problem.k,
+                                 .k_cache = result({2, 7, 2, 8}),
+                                 .seqlens_kv = indices({2}, {0, 2})};
+  regard_append_call call = legal;
+  call.page_table = indices({2, 1}, {1, 0});
+  call.page_table.dtype = REGARD_ABSENT;
+  expect_refusal(regard_append(&call, nullptr),
+                 "page_table has data or axes, but its dtype is REGARD_ABSENT");
+  EXPECT_EQ(regard_append(&legal, nullptr), REGARD_OK) << regard_last_error();
+}
+
 TEST_F(Validation, ABiasOverAllPackedTokensIsNotReadAsEachSequences) {
   pack();
   keep();
