@@ -28,8 +28,9 @@ which calls `decode` takes, and [short.md](short.md#which-calls-it-takes) which 
 )";
 
 constexpr const char* conclusion = R"(
-Options combine freely on `cpu`, `tile` and `hopper`. `reference` runs every legal call. The `cudnn` column shows what
-Regard hands to cuDNN, which may [decline more](cudnn.md). `regard explain` answers for any call on your own machine.
+Options combine freely on `cpu` and `tile`, and [with a few exceptions](hopper.md) on `hopper`. `reference` takes every
+option but C's `partial_keys`. The `cudnn` column shows what Regard hands to cuDNN, which may [decline more](cudnn.md).
+`regard explain` answers for any call on your own machine.
 
 `make support` writes this page, and a test checks that it is current.
 )";
@@ -109,7 +110,7 @@ std::vector<Row> rows() {
 }
 
 Description description_of(const Case& spec, regard_device device, Operation operation, const char* backend) {
-  // Nothing is read there.
+  // Planning reads no data. v gets an address of its own, so that it is not taken for a view of k.
   alignas(256) static std::byte memory[2][256];
   conformance::ByField<std::byte*> buffers;
   std::ranges::transform(
@@ -135,7 +136,9 @@ std::string answer_of(const NamedBackend& backend, const Description& given) {
     if (!cudnn::features.includes(call.features))
       return sentence("no: ", code_for(cudnn::features.first_missing(call.features)));
     const std::optional<Refusal> refusal = cudnn::check_limits(call);
-    return refusal ? sentence("no: ", refusal->code) : cudnn::copies_for(call).empty() ? "yes" : "by a copy";
+    if (refusal) return sentence("no: ", refusal->code);
+    if (call.problem.may_round_to_8_bits) return "in 16 bits";
+    return cudnn::copies_for(call).empty() ? "yes" : "by a copy";
   }
   const Verdict verdict = candidacy.explain(backend);
   if (verdict.state == REGARD_REFUSED) return sentence("no: ", verdict.code);
