@@ -28,7 +28,7 @@ function(regard_library_part name)
   set_property(GLOBAL APPEND PROPERTY REGARD_LIBRARY_PARTS ${name})
 endfunction()
 
-# Small sources spend most of their compile time on the standard headers, so these targets read them once.
+# Makes these targets unity builds. Small sources spend most of their compile time on the standard headers.
 function(regard_compile_as_one)
   set_target_properties(${ARGN} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 endfunction()

@@ -32,7 +32,8 @@ function(regard_kernels name for_cuda)
   target_link_libraries(${name} PUBLIC regard_cuda_runtime)
 endfunction()
 
-# Gives a target cuda::embedded_headers(): regard.h, those of src/arch, and those under these folders of src.
+# Embeds the headers that NVRTC needs, as cuda::embedded_headers(): regard.h, src/arch/*.hpp, and all under the
+# given folders of src.
 function(regard_embed_headers target)
   set(src "${PROJECT_SOURCE_DIR}/src")
   file(GLOB paths CONFIGURE_DEPENDS "${src}/arch/*.hpp" "${PROJECT_SOURCE_DIR}/include/regard/regard.h")

@@ -48,7 +48,8 @@ if(cuda_found)
   enable_language(CUDA)
 endif()
 
-# A build on a machine with GPUs is for those alone. CMake lists them, or else gives a sentence.
+# A build on a machine with GPUs is for those alone. With no GPU, CMake's variable holds a message, which the
+# pattern does not match.
 string(REGEX MATCHALL "([89][0-9]|[1-9][0-9][0-9])" default_architectures "${CMAKE_CUDA_ARCHITECTURES_NATIVE}")
 if(NOT default_architectures)
   set(default_architectures 80 90)

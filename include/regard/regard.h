@@ -90,11 +90,11 @@ enum {
   REGARD_ALIGN_SHIFT = 3         /* key i + shift, for a block of a larger problem */
 };
 
-/* What Regard may round its 16-bit inputs to, where that is faster. */
+/* REGARD_PRECISION_8BIT lets Regard round 16-bit inputs to 8 bits, where that is faster. */
 typedef int32_t regard_precision;
 enum { REGARD_PRECISION_DEFAULT = 0, REGARD_PRECISION_8BIT = 1 };
 
-/* The queries, and the keys, of one block of a block-sparse mask. */
+/* A block of a block-sparse mask has this many queries, and as many keys. */
 enum { REGARD_BLOCK_TOKENS = 128 };
 
 /* The inputs and options, which forward and backward share. Only q, k and v are required. */
@@ -131,15 +131,16 @@ typedef struct regard_problem {
   regard_tensor rng_state;   /* int64 [2]: seed and offset, read on the device in place of the two above */
   int64_t dropout_origin[4]; /* added to (b, h, i, j), so that a shard drops what the whole would */
 
-  /* NULL follows REGARD_BACKEND, or else takes the first that is able. A named back end runs or fails. */
+  /* The back end to use. With NULL it is the one that the variable REGARD_BACKEND names, or else the first
+   * that can run the call. A named back end runs or fails. */
   const char* backend;
 
-  /* The call is one block of a problem with more keys. Backward then gets that problem's `out` and `stats`.
-   */
+  /* The call has only some of a larger problem's keys, as in ring attention. Backward is then given the
+   * larger problem's `out` and `stats`. */
   bool partial_keys;
 
-  /* bool [b, m, m] or [m, m]. In a sequence of up to m queries, which are also its last keys, it says which
-   * of those keys each query sees. Forward only. */
+  /* bool [b, m, m] or [m, m]: the tree mask of speculative decoding. In a sequence of up to m queries, whose
+   * tokens are also its last keys, it says which of those keys each query sees. Forward only. */
   regard_tensor draft_mask;
 
   /* For k and v in e4m3, which are forward only: what their values are multiplied by. Each is float32,
@@ -156,9 +157,9 @@ typedef struct regard_problem {
   /* float32; broadcasts to [b, h, sq + skv - 1]. Query i and key j get element j - i + sq - 1. */
   regard_tensor relative_bias;
 
-  /* A function of each scaled dot product and its place; see docs/score-functions.md. */
+  /* The text of a function that replaces each scaled dot product; see docs/score-functions.md. */
   const char* score_function;
-  regard_tensor score_floats, score_integers; /* [n] of float32, and [n] of indices: what it may load */
+  regard_tensor score_floats, score_integers; /* what the function may load: float32 [n], and indices [n] */
 } regard_problem;
 
 /* What forward writes and backward reads. */
@@ -166,13 +167,14 @@ typedef struct regard_outputs {
   size_t struct_size;
   regard_tensor out; /* q's type and layout, with v's head dim */
   regard_tensor lse; /* optional; float32 [b, h, sq], or [h, tokens] with REGARD_THD */
-  /* Needed only for backward: float32, lse's shape and then 2. Each query has a reference m near its largest
-   * score and the sum of exp(score - m), its sink included; or 0 and 0 where its lse is -inf. */
+  /* Needed only for backward: float32, with lse's shape and a last axis of 2. For each query it holds a
+   * value m near the largest score, and the sum of exp(score - m), the sink included. Both are 0 where lse
+   * is -inf. */
   regard_tensor stats;
   regard_tensor max_scores; /* optional; as lse. Each query's largest visible score, without its sink */
 } regard_outputs;
 
-/* Each gradient has the shape and type of what it belongs to. Only those given are computed. */
+/* Each gradient has the shape and type of its tensor. Only the gradients that are given are computed. */
 typedef struct regard_gradients {
   size_t struct_size;
   regard_tensor dout;                          /* read */
@@ -181,8 +183,8 @@ typedef struct regard_gradients {
   regard_tensor drelative_bias, dscore_floats; /* written; optional */
 } regard_gradients;
 
-/* A direction in which the inputs move, and how the results follow. Each tangent has the shape and type of
- * what it belongs to. */
+/* For forward mode (a Jacobian-vector product): the tangents of the inputs and of the results. Each has the
+ * shape and type of its tensor. */
 typedef struct regard_tangents {
   size_t struct_size;
   regard_tensor tq, tk, tv, tbias, tsinks; /* read; one that is not given is 0 */
@@ -199,13 +201,13 @@ typedef struct regard_execution {
   void* workspace; /* on the problem's device; it need not be initialised */
   size_t workspace_bytes;
   int64_t threads; /* on the CPU; 0 follows OpenMP, within a cgroup's CPU quota */
-  /* The workspace is as an earlier forward run of the same plan left it, and the offsets hold the same
-   * values. A GPU then keeps that run's division of the work. Offsets that have changed are bad index values.
-   */
+  /* Promises that the workspace is as an earlier forward run of the same plan left it, and that cu_seqlens
+   * hold the same values. A GPU may then reuse that run's work list. Offsets that have changed are reported
+   * as bad index values. */
   bool reuses_work_list;
 } regard_execution;
 
-/* `execution` may be NULL where the defaults do and the plan needs no workspace. */
+/* `execution` may be NULL for all the defaults, if the call needs no workspace. */
 REGARD_API regard_status regard_forward(const regard_problem* problem, const regard_outputs* outputs,
                                         const regard_execution* execution);
 REGARD_API regard_status regard_backward(const regard_problem* problem, const regard_outputs* outputs,
@@ -222,6 +224,7 @@ REGARD_API regard_status regard_take_pending_error(regard_device device);
  * These describe backward where `gradients` is given, and forward where it is NULL. They read no tensor's
  * data: a pointer matters only by its alignment, and may be NULL, which counts as aligned. */
 
+/* The description of a plan. The plan itself is a regard_plan_handle. */
 typedef struct regard_plan {
   size_t struct_size;
   size_t workspace_bytes;
@@ -283,7 +286,7 @@ enum {
   REGARD_FORWARD = 1,
   REGARD_BACKWARD = 2,
   REGARD_TANGENT = 3, /* the forward-mode derivative. It also writes any outputs given, as forward does */
-  REGARD_SECOND = 4   /* backward, but for the gradients of dot(dout, tout) + dot(dlse, tlse) */
+  REGARD_SECOND = 4   /* the second derivative: the gradients of dot(dout, tout) + dot(dlse, tlse) */
 };
 
 typedef struct regard_call {
@@ -297,7 +300,7 @@ typedef struct regard_call {
 
 typedef struct regard_opaque_plan* regard_plan_handle;
 
-/* Like regard_get_plan, it reads no tensor's data. It keeps no pointer to `call` or to what that names. */
+/* Creating a plan reads no tensor's data. The caller may then free `call`, its structs and their strings. */
 REGARD_API regard_status regard_plan_create(const regard_call* call, regard_plan_handle* plan);
 REGARD_API regard_status regard_plan_describe(regard_plan_handle plan, regard_plan* description);
 
@@ -307,11 +310,11 @@ REGARD_API regard_status regard_plan_describe(regard_plan_handle plan, regard_pl
 enum { REGARD_ALIGNMENT = 16 };
 REGARD_API bool regard_plan_fits(regard_plan_handle plan, const regard_call* call);
 
-/* Refuses a call that differs from the plan's in any other way. The environment may have changed. */
+/* Runs a call that fits the plan, and refuses any other. A change of the environment does not matter here. */
 REGARD_API regard_status regard_plan_run(regard_plan_handle plan, const regard_call* call,
                                          const regard_execution* execution);
 
-/* Work that the plan has queued may still be running. NULL is ignored. */
+/* It is safe to destroy a plan while work that it has queued is still running. NULL is ignored. */
 REGARD_API void regard_plan_destroy(regard_plan_handle plan);
 
 /* ---- Appending to a cache ---- */
@@ -320,9 +323,9 @@ REGARD_API void regard_plan_destroy(regard_plan_handle plan);
 typedef struct regard_append_call {
   size_t struct_size;
   regard_device device;
-  regard_layout layout;     /* of k, v, q and q_out, and of a dense cache; beside thd that is bshd */
+  regard_layout layout;     /* of k, v, q, q_out and a dense cache; with thd, a dense cache is bshd */
   bool interleaved;         /* rotary embedding pairs neighbouring columns, not columns n and n + pairs */
-  bool q_at_first_position; /* it turns all of a sequence's queries as it turns the first */
+  bool q_at_first_position; /* all of a sequence's queries are rotated by its first new position */
 
   regard_tensor k, v;
   /* Written. They have k's type or e4m3. With page_table or slots they are [pages, page size, heads, dim]. */
@@ -332,16 +335,19 @@ typedef struct regard_append_call {
   regard_tensor cu_seqlens; /* [b + 1], with REGARD_THD. Without it, each token is a sequence */
   regard_tensor seqlens_kv; /* [b]: the tokens that each sequence has cached, which the new ones follow */
   regard_tensor page_table; /* [b, pages] */
-  regard_tensor slots; /* in place of those two: [b, s], or [tokens]. page * page size + row, or -1 to skip */
+  /* In place of those two: [b, s], or [tokens]. Each is page * page size + row, or -1 to skip the token. */
+  regard_tensor slots;
 
   regard_tensor cos, sin;  /* [positions, pairs], for rotary embedding of the first 2 * pairs columns */
-  regard_tensor positions; /* [b]: that of each sequence's first new token; by default seqlens_kv */
-  regard_tensor q, q_out;  /* q_out is written: q, turned as k is */
+  regard_tensor positions; /* [b]: the position of each first new token; by default seqlens_kv */
+  regard_tensor q, q_out;  /* q_out is written: q after rotary embedding */
 
-  regard_tensor new_seqlens_kv; /* written; optional. As seqlens_kv, with the new tokens; -1 at a fault */
+  /* Written; optional. seqlens_kv plus the new tokens. A GPU writes -1 for a sequence whose offsets,
+   * length or position are bad. */
+  regard_tensor new_seqlens_kv;
 } regard_append_call;
 
-/* It needs no workspace. No tensor that it writes may overlap one that it reads. */
+/* An append needs no workspace. No tensor that it writes may overlap one that it reads. */
 REGARD_API regard_status regard_append(const regard_append_call* call, const regard_execution* execution);
 
 #ifdef __cplusplus

@@ -128,7 +128,7 @@ inline void append(regard_append_call call, regard_execution execution = {}) {
   detail::throw_unless_ok(regard_append(&call, &execution));
 }
 
-// These two describe backward where `gradients` is given.
+// `plan` and `explain` describe backward where `gradients` is given, and otherwise forward.
 inline regard_plan plan(const regard_problem& problem, const regard_outputs& outputs,
                         const regard_gradients* gradients = nullptr) {
   return PlanHandle(gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD, problem, outputs, gradients)

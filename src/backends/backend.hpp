@@ -14,12 +14,13 @@
 
 namespace regard {
 
+// A validated call, with what the dispatcher knows about it.
 struct Call : Operands {
   Operation operation = Operation::forward;
   regard_device device{};
   Features features;
   bool named = false;        // the caller asked for this back end, so no other will stand in
-  std::string_view variant;  // empty, or one of the back end's own, which then runs or is refused
+  std::string_view variant;  // empty, or the variant that the back end must run or refuse
 };
 
 struct Execution {
@@ -36,14 +37,16 @@ struct Plan {
   std::string kernel;  // for people to read
   std::string copies;  // the inputs that it first copies, with commas between
   size_t workspace_bytes = 0;
-  // For calls that differ from the planned one only in their addresses and dropout's seed and offset.
+  // Runs a call that differs from the planned one only in its addresses and dropout's seed and offset.
   // It must check the index tensors, as `host_plan` and `gpu::make_plan` do, and be safe from many threads.
   std::function<void(const Call&, const Execution&)> run;
-  bool rounds_to_8_bits = false;  // as `Problem::may_round_to_8_bits` lets it
-  bool writes_outputs = false;  // of a tangent that has them. If not, forward runs first, and this sees none
+  bool rounds_to_8_bits = false;  // whether it makes use of `Problem::may_round_to_8_bits`
+  // Whether a tangent's kernels also write its `outputs`. If not, the dispatcher runs forward for them first,
+  // and passes the tangent no outputs.
+  bool writes_outputs = false;
 };
 
-// For kernels that run on the CPU, in memory of their own.
+// The plan for kernels that run on the CPU and need no workspace. It checks the index tensors first.
 template <class Kernels>
 Plan host_plan(std::string kernel, Kernels kernels) {  // NOLINT(performance-unnecessary-value-param)
   return {.kernel = std::move(kernel), .run = [kernels](const Call& call, const Execution& execution) {
@@ -69,7 +72,7 @@ struct DeviceSupport {
   std::vector<std::string> variants;
 };
 
-// Any size of a call may be 0. All of this must be safe from many threads.
+// Any size of a call may be 0. Every function must be safe from many threads.
 class Backend {
  public:
   Backend() = default;
@@ -77,19 +80,20 @@ class Backend {
   Backend& operator=(const Backend&) = delete;
   virtual ~Backend() = default;
 
-  // For a device of the back end's type, which need not exist. The answer lives as long as the process.
+  // Whether it can run on this device, which need not exist. The answer lives as long as the process.
   virtual const DeviceSupport& support(int device_index) const = 0;
 
-  // All that its kernels carry out. The dispatcher refuses a call that has any other feature.
+  // The features that its kernels implement. The dispatcher refuses a call that has any other.
   virtual Features features() const = 0;
 
-  // Its other limits, for a call on a usable device that has only those features.
+  // Checks its other limits, such as sizes and alignment. It is asked only once the device and the call's
+  // features have passed.
   virtual std::optional<Refusal> check(const Call& /*call*/) const { return std::nullopt; }
 
-  // For a call that it has not refused.
+  // Plans a call that `check` has not refused.
   virtual Plan plan(const Call& call) const = 0;
 
-  // Queues it on a usable GPU, and returns whether this back end has a kernel for that.
+  // Queues an append on a usable GPU. Returns false if this back end has no kernel for appending.
   virtual bool append(const Append& /*append*/, regard_device /*device*/,
                       const Execution& /*execution*/) const {
     return false;

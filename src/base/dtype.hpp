@@ -23,7 +23,7 @@ REGARD_INLINE constexpr int size_of(DType type) {
   return type == DType::float16 || type == DType::bfloat16 ? 2 : 1;
 }
 
-// As the frameworks have them.
+// Indexed by DType, and spelled as PyTorch and JAX spell them.
 inline constexpr const char* dtype_names[] = {"absent", "float32", "float16", "bfloat16",
                                               "int32",  "int64",   "bool",    "float8_e4m3fn"};
 
@@ -51,7 +51,7 @@ struct Float16 {
     const uint32_t size = bits_as<uint32_t>(value) & 0x7FFFFFFFU;
     if (size >= 0x47800000U) return {static_cast<uint16_t>(size > 0x7F800000U ? 0x7FFFU : sign | 0x7C00U)};
     if (size < 0x38800000U) {
-      // Beside 0.5 a float's last place is a subnormal half's, so the addition does the rounding.
+      // The result is subnormal. A float near 0.5 has the same last place, 2^-24, so adding 0.5 rounds it.
       return {static_cast<uint16_t>(sign | (bits_as<uint32_t>(bits_as<float>(size) + 0.5F) & 0x7FFU))};
     }
     return {static_cast<uint16_t>(sign | (size - 0x38000000U + 0xFFFU + (size >> 13 & 1U)) >> 13)};
@@ -75,13 +75,14 @@ struct Float8 {
     const uint32_t sign = bits_as<uint32_t>(value) >> 24 & 0x80U;
     const uint32_t size = bits_as<uint32_t>(value) & 0x7FFFFFFFU;
     if (size >= 0x43E00000U) return {static_cast<uint8_t>(size > 0x7F800000U ? 0x7FU : sign | 0x7EU)};
-    if (size < 0x3C800000U)  // as for Float16
+    if (size < 0x3C800000U)  // subnormal: an addition rounds it, as in Float16
       return {static_cast<uint8_t>(sign | (bits_as<uint32_t>(bits_as<float>(size) + 0x1p14F) & 0xFU))};
     return {static_cast<uint8_t>(sign | (size - 0x3C000000U + 0x7FFFFU + (size >> 20 & 1U)) >> 20)};
   }
 
-  // Turns the high byte of each 16 bits into the float16 that is its value in `float16_unit`s. Only NaN
-  // carries into the exponent's top bit.
+  // Each 16-bit lane has an e4m3 value in its high byte, and becomes the float16 of that value divided by
+  // `float16_unit`. `ones` has 1 in each lane. Only NaN's code carries in the addition, which then sets the
+  // top bit of the exponent.
   template <class Halves, class Mask>
   REGARD_INLINE static Halves to_float16(Halves halves, Mask ones) {
     const Halves size = halves & Mask(0x7F00 * ones);
@@ -89,7 +90,7 @@ struct Float8 {
     return (halves & Mask(0x8000 * ones)) | (size | nan) >> 1;
   }
 
-  // The same for a word's bytes `low` and `high`.
+  // Converts a word's bytes numbered `low` and `high` in that way, into the result's low and high half.
   REGARD_INLINE static uint32_t to_float16_pair(uint32_t word, int low, int high) {
     return to_float16((word >> 8 * low & 0xFFU) << 8 | (word >> 8 * high) << 24, 0x10001U);
   }

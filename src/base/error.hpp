@@ -21,7 +21,8 @@ class StatusError : public std::runtime_error {
   regard_status status_;
 };
 
-// A stream takes a microsecond to make, and planning a call words each refusal on its way.
+// Avoids a stream for text and integers. Making one takes a microsecond, and planning a call builds a message
+// for each back end that refuses it.
 template <class Part>
 void append_part(std::string& text, const Part& part) {
   if constexpr (requires { text += std::string_view(part); } || std::is_same_v<Part, char>) {

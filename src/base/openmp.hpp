@@ -16,7 +16,8 @@
 
 namespace regard::openmp {
 
-// `requested`, or for 0 the default. OpenMP's own default counts processors, and knows nothing of quotas.
+// The threads to use, where 0 asks for the default. OpenMP's default counts processors and ignores a cgroup's
+// quota, so it is capped here unless the user has set OMP_NUM_THREADS.
 inline int team_size(int requested) {
   if (requested > 0) return requested;
   const bool chosen_by_user = !environment_text("OMP_NUM_THREADS").empty();
@@ -65,7 +66,8 @@ inline bool kernel_says_forked() {
 
 inline WorkerThread* main_threads_worker = nullptr;
 
-// The kernel reports a fork from before this library was loaded, and the handler notes later ones.
+// Whether this process is the child of a fork. Linux tells of a fork from before this library was loaded, and
+// the handler notes later ones.
 inline bool forked = [] {
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
@@ -81,7 +83,8 @@ inline void parallel(int threads, const std::function<void()>& body) {
     body();
   };
   // GCC's OpenMP keeps a pool for each thread that starts teams, whichever library made it do so. The main
-  // thread of a forked child inherits one whose threads are gone, and would wait for them for ever.
+  // thread of a forked child inherits a pool whose threads are gone, and would wait for them for ever. So a
+  // new thread starts its teams for it.
   if (!forked || syscall(SYS_gettid) != getpid()) return region();
   if (main_threads_worker == nullptr) main_threads_worker = new WorkerThread;
   main_threads_worker->run(region);

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 
-// Always inlined, so a copy compiled for one instruction set can never be linked into another's code.
-// REGARD_DEVICE is for what only kernels call: on the GPU in a GPU's source, and on the host in any other.
+// REGARD_INLINE marks host-and-device functions. They are always inlined, so that a copy compiled for one
+// instruction set is never linked into another's code.
+// REGARD_DEVICE marks functions that only kernels call. They are device code under a GPU's compiler, and host
+// code under any other.
 #if defined(__CUDACC__) || defined(__HIP__)
 #define REGARD_INLINE __attribute__((host, device, always_inline)) inline
 #define REGARD_DEVICE __attribute__((device, always_inline)) inline
@@ -41,7 +43,7 @@ REGARD_INLINE constexpr T clamped(T value, T low, T high) {
   return lesser(greater(value, low), high);
 }
 
-// For count >= 0. Safe up to the type's largest value.
+// Needs count >= 0. It does not overflow, even at the type's largest value.
 template <class T>
 REGARD_INLINE constexpr T ceil_div(T count, T unit) {
   return count > 0 ? (count - 1) / unit + 1 : 0;

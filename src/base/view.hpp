@@ -14,7 +14,7 @@ struct View {
   int64_t column_stride = 0;
   DType dtype = DType::absent;
 
-  // Not the same as having data: an empty tensor has none, nor has one that is only being planned for.
+  // A tensor that is given may still have no data: it may be empty, or its call may only be planned.
   REGARD_INLINE bool given() const { return dtype != DType::absent; }
 
   REGARD_INLINE int64_t offset(int64_t batch, int64_t head, int64_t row = 0, int64_t column = 0) const {
@@ -63,7 +63,7 @@ struct IndexView {
                                  : static_cast<const int64_t*>(data)[offset];
   }
 
-  // For a tensor that the call writes.
+  // Only for an index tensor that the call writes.
   REGARD_INLINE void store(int64_t outer, int64_t value) const {
     if (dtype == DType::int32) {
       static_cast<int32_t*>(const_cast<void*>(data))[outer * outer_stride] = static_cast<int32_t>(value);

@@ -6,7 +6,8 @@
 
 namespace regard {
 
-// Cuts the caller's workspace into arrays. Run over no memory, the same code measures what it needs.
+// Cuts the caller's workspace into arrays. With no memory it returns null pointers and only counts bytes,
+// so the code that uses a workspace also measures it.
 class Workspace {
  public:
   static constexpr size_t alignment = 256;
@@ -21,7 +22,7 @@ class Workspace {
     return base_ != nullptr ? reinterpret_cast<T*>(base_ + start) : nullptr;
   }
 
-  // For arrays that are taken one after another, and then treated as one.
+  // `since(mark)` spans all the arrays taken after `mark()`, so that one memset can clear them.
   enum class Mark : size_t {};
   struct Range {
     std::byte* data = nullptr;

@@ -1,3 +1,4 @@
+// The functions of regard.h. Each copies the caller's structs, and turns exceptions into a status.
 #include "regard/regard.h"
 
 #include <new>
@@ -15,7 +16,7 @@ struct regard_opaque_plan : regard::PlannedCall {
 namespace regard::capi {
 namespace {
 
-// Of fixed size, so that reporting a failure cannot fail.
+// The buffer has a fixed size, so that reporting a failure cannot itself fail.
 thread_local char last_error[1024];
 
 regard_status report(regard_status status, const char* message) noexcept {
@@ -65,7 +66,7 @@ Description read_call(regard_operation operation, const regard_problem* problem,
   return read_call(&call);
 }
 
-// For the functions that take no operation.
+// The operation that regard_get_plan and regard_explain describe.
 regard_operation operation_for(const regard_gradients* gradients) {
   return gradients != nullptr ? REGARD_BACKWARD : REGARD_FORWARD;
 }

@@ -1,3 +1,4 @@
+// `regard bench`: checks one call on sampled rows, and then times it.
 #include <algorithm>
 #include <cstdio>
 
@@ -32,14 +33,14 @@ double visible_pairs(const Case& spec) {
   return static_cast<double>(pairs) * static_cast<double>(spec.batch * spec.heads);
 }
 
-// By the usual count: two products forward and five backward.
+// Counts two matrix products forward and five backward, as FlashAttention's benchmarks do.
 double teraflops(const Case& spec, const Measurement& measured) {
   const int64_t width =
       measured.pass == Pass::forward ? spec.dim + spec.dim_v : 3 * spec.dim + 2 * spec.dim_v;
   return 2 * visible_pairs(spec) * static_cast<double>(width) / measured.seconds / 1e12;
 }
 
-// Of reading k and v once, which is what limits decode.
+// The rate of reading k and v once, which is what limits decode.
 double gigabytes_per_second(const Case& spec, const Measurement& measured) {
   const int64_t rows = spec.batch * spec.kv_heads() * spec.key_span(0).length;
   return static_cast<double>(rows * (spec.dim + spec.dim_v) * size_of(spec.dtype)) / measured.seconds / 1e9;
@@ -80,7 +81,7 @@ double seconds_per_call(Device& device, const Work& call) {
   return bursts[bursts.size() / 2] / calls;
 }
 
-// On fresh data, since the check zeroes some of dout, and a GPU runs faster on zeros.
+// Makes fresh data, since the check zeroes some of dout, and a GPU runs faster on zeros.
 void time_passes(const Request& request, Device& device, std::vector<Measurement>& passes) {
   const Inputs inputs(request.spec);
   Resident resident(inputs, device);

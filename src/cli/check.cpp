@@ -1,3 +1,4 @@
+// `regard check`: runs the conformance cases, and prints the report.
 #include "conformance/check.hpp"
 
 #include <algorithm>
@@ -14,7 +15,7 @@ namespace {
 
 using namespace conformance;
 
-constexpr double quick_budget = 6e8;
+constexpr double quick_budget = 6e8;    // in multiply-adds
 constexpr int64_t failures_shown = 10;  // for each target
 
 struct Settings {
@@ -58,7 +59,7 @@ std::vector<Case> select_cases(const Settings& settings) {
   return cases;
 }
 
-// Each name given must run a case, on the back end or a variant. With no name, something must.
+// The names given to --backend on which no case ran. With no names, it is enough that any back end ran one.
 std::vector<std::string> find_unchecked(const std::vector<std::string>& names,
                                         const std::vector<Target>& targets, const Report& report) {
   std::vector<Target> ran = targets;
@@ -156,7 +157,7 @@ class Progress {
       if (shown && !settings_.json) std::puts(failure.line().c_str());
       std::fflush(stdout);
     }
-    // Other threads may be stuck on the GPU for good.
+    // Exits without joining the other threads, which may be stuck on the GPU for good.
     if (total.cut_short) std::_Exit(finish(total));
   }
 

@@ -1,4 +1,4 @@
-// Each takes its own name and then its options, and returns the exit status.
+// The subcommands. Each takes its own name and then its options, and returns the exit status.
 #pragma once
 
 #include <span>

@@ -1,3 +1,4 @@
+// `regard explain`: the kernel that a call would run, and each back end's verdict.
 #include <cstdio>
 
 #include "cli/commands.hpp"

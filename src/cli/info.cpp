@@ -1,3 +1,4 @@
+// `regard info`: the back ends, and the GPUs that this build has code for.
 #include <algorithm>
 #include <cstdio>
 

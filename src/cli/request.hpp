@@ -13,12 +13,12 @@ struct Request {
   bool json = false;
 };
 
-// Nothing, if help was asked for. Sizes that are not given suit the device.
+// Returns nothing if it printed help. Sizes that are not given get defaults that suit the device.
 std::optional<Request> parse_request(std::span<char*> arguments, const char* summary);
 
 std::vector<conformance::Pass> passes_of(const Request& request);
 const char* name_of(conformance::Pass pass);
-// Its sizes and options in one line.
+// The device, sizes and options in one line.
 std::string name_of(const Request& request);
 
 }  // namespace regard::cli

@@ -5,10 +5,10 @@
 namespace regard::conformance {
 namespace {
 
-// From here on, a bias rounds the score away in the exact result too, so its rounding is no error.
+// A bias of this size or more rounds the score away in the exact result too, so that rounding is no error.
 constexpr double huge_bias = 0x1p14;
 
-// Values that are not finite are checked for equality, and say nothing about the others.
+// Skips values that are not finite. Those are checked for equality, and must not loosen the others' bound.
 void raise_to(double& largest, double value) {
   if (std::isfinite(value) && value > largest) largest = value;
 }
@@ -66,7 +66,7 @@ void RoundingAnalysis::measure_eight_bit_inputs() {
   for (int64_t j = 0; j < keys_.k.rows(); ++j) centred_k_norms_.push_back(size_of(rounded.values[j]).norm);
 }
 
-// Of each scaled dot product.
+// The error of each scaled dot product.
 Matrix<float> RoundingAnalysis::product_errors(const Block& block, const Steps<double>& steps) const {
   const double scale = std::abs(spec_.scale_or_default());
   const auto dim = static_cast<double>(spec_.dim);
@@ -89,7 +89,7 @@ Matrix<float> RoundingAnalysis::product_errors(const Block& block, const Steps<d
   return errors;
 }
 
-// Of each float32 score.
+// Sets `score_errors_` to the error of each float32 score, after the function, the bias and ALiBi.
 void RoundingAnalysis::find_score_errors(const Block& block, const Steps<double>& steps, Carried& carried) {
   score_errors_ = product_errors(block, steps);
   if (spec_.function.given()) carried.derivatives = {block.rows(), block.keys()};
@@ -107,14 +107,15 @@ void RoundingAnalysis::find_score_errors(const Block& block, const Steps<double>
   }
 }
 
-// The same, averaged over the row by weight.
+// The mean of a row's score errors, weighted by P.
 double RoundingAnalysis::score_error(const Block& block, const Steps<double>& steps, int64_t row) const {
   double sum = steps.sink_weight[row] == 0 ? 0 : w * steps.sink_weight[row] * std::abs(block.sink);
   for (int64_t j = 0; j < block.keys(); ++j) sum += steps.weights[row][j] * score_errors_[row][j];
   return sum;
 }
 
-// Of a row of out: the rounding of its largest weight, which the baseline holds exactly, and the short sums.
+// The error that 8-bit products add to a row of out: from rounding its largest weight, which the baseline
+// holds exactly, and from the tensor cores' short accumulator.
 double RoundingAnalysis::eight_bit_error(const Steps<double>& steps, int64_t row, int64_t top,
                                          int64_t seen) const {
   double largest = 0;
@@ -124,7 +125,7 @@ double RoundingAnalysis::eight_bit_error(const Steps<double>& steps, int64_t row
          eight_bits::accumulator_error(terms, v_imbalance_) * largest;
 }
 
-// Of dot(dout, v) - delta: from the rounding of out, and from two float32 sums that should cancel.
+// The error of dot(dout, v) - delta: from the rounding of out, and from two float32 sums that should cancel.
 double RoundingAnalysis::delta_error(const Block& block, const Steps<double>& steps, int64_t row) const {
   double terms = 0;
   double values = 0;
@@ -136,7 +137,7 @@ double RoundingAnalysis::delta_error(const Block& block, const Steps<double>& st
          w * std::sqrt(spec_.dim_v) * std::abs(steps.delta[row]);
 }
 
-// Of a weight or its gradient, on its way into a product.
+// The error of an element of P or dS as it enters a matrix product, underflow included.
 double RoundingAnalysis::term_error(double term, double relative) const {
   return std::abs(term) * relative + std::min(std::abs(term), precision_.underflow);
 }

@@ -17,7 +17,7 @@ struct Evidence {
 
 struct Bound {
   double absolute = 0;
-  double relative = 0;  // for lse alone, where one huge row must not excuse the others
+  double relative = 0;  // only for lse and max_scores, where one huge row must not excuse the others
 
   double at(double exact) const { return absolute + relative * std::abs(exact); }
 };
@@ -32,7 +32,7 @@ struct Carried {
   // Sums over rows take `shared` errors at their worst, and `independent` ones by their root sum of squares.
   Matrix<float> dx_shared, dx_independent;
   std::vector<double> dsink_independent;
-  Matrix<float> derivatives;  // of the score function
+  Matrix<float> derivatives;  // the errors of the score function's derivatives
 };
 
 // Follows the roundings of a fused kernel through the exact values of one key-value head.
@@ -40,7 +40,7 @@ class RoundingAnalysis {
  public:
   RoundingAnalysis(const Case& spec, const KeyHead& keys, const Unfused<double>& exact);
 
-  // Also adds the block's terms to the errors of dk and dv.
+  // Returns the errors carried into a block's results, and adds its terms to the errors of dk and dv.
   Carried run(const Block& block, const Steps<double>& steps);
 
   double dk(int64_t key, int64_t column) const;
@@ -62,7 +62,7 @@ class RoundingAnalysis {
   void analyse_backward(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
                         Carried& carried);
 
-  // Those of the tangents and of the second pass.
+  // For forward mode and the second pass; see accuracy_of_tangents.cpp.
   double tangent_error(const Block& block, const Steps<double>& steps, int64_t row) const;
   void analyse_tangents(const Block& block, const Steps<double>& steps, const Matrix<float>& weight_errors,
                         Carried& carried) const;

@@ -11,7 +11,7 @@ Matrix<float> sizes_of(Matrix<float> matrix) {
   return matrix;
 }
 
-// The deviation of a row's scores' tangents, by weight.
+// The standard deviation of the tangents of a row's scores, weighted by P.
 double spread_of(const Block& block, const Steps<double>& steps, int64_t row) {
   double squares = steps.sink_weight[row] * square(block.tsink - steps.tlse[row]);
   for (int64_t j = 0; j < block.keys(); ++j) squares += steps.weights[row][j] * square(steps.centred[row][j]);
@@ -20,7 +20,7 @@ double spread_of(const Block& block, const Steps<double>& steps, int64_t row) {
 
 }  // namespace
 
-// Of a score's float32 tangent, averaged over the row by weight.
+// The mean error of the float32 tangents of a row's scores, weighted by P.
 double RoundingAnalysis::tangent_error(const Block& block, const Steps<double>& steps, int64_t row) const {
   const double scale = std::abs(spec_.scale_or_default());
   const double q = scale * size_of(block.q[row]).norm;
@@ -58,7 +58,7 @@ void RoundingAnalysis::analyse_tangents(const Block& block, const Steps<double>&
   }
 }
 
-// As `delta_error`, from tout, which has errors of its own.
+// The error of dot(dout, tout). It is formed as `delta_error` is, plus the error that tout carries.
 double RoundingAnalysis::tdelta_error(const Block& block, const Steps<double>& steps, const Carried& carried,
                                       int64_t row) const {
   double terms = 0;

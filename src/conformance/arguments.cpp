@@ -45,7 +45,7 @@ Geometry key_rows(const Case& spec, int64_t rows, int64_t dim, Storage storage, 
           skew};
 }
 
-// `columns` floats for each query; with one, that axis is left out.
+// A tensor like lse, with `columns` floats for each query. With one column, that axis is left out.
 Geometry per_query(const Case& spec, int64_t columns, Storage storage) {
   std::vector<Axis> axes{batch_axis, head_axis, row_axis, column_axis};
   if (columns == 1) axes.pop_back();
@@ -193,7 +193,7 @@ void set_options(const Case& spec, regard_problem& problem) {
   }
 }
 
-// In the order of `Field`.
+// The structs' tensors, in the order of `Field`.
 std::array<regard_tensor*, field_count> fields_of(Arguments& arguments) {
   auto& [p, o, g, t] = arguments;
   // clang-format off

@@ -50,7 +50,7 @@ struct Arguments {
   regard_tangents tangents{};
 
   Arguments() = default;
-  // With no buffers, it serves only for asking. It points into `spec`.
+  // With no buffers, the call can be planned but not run. `problem.score_function` points into `spec`.
   Arguments(const Case& spec, regard_device device, const ByField<std::byte*>& buffers = {});
 };
 

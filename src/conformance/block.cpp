@@ -88,7 +88,7 @@ void apply_blocks(const Inputs& inputs, Block& block) {
   }
 }
 
-// The cases' functions hide keys by place alone.
+// Whether a case's function hides a key never depends on the score, so a score of 0 finds the hidden keys.
 void apply_hiding_function(Block& block) {
   for (int64_t row = 0; row < block.rows(); ++row) {
     for (int64_t j = 0; j < block.keys(); ++j) {

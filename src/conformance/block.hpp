@@ -16,20 +16,20 @@ struct KeyHead {
   KeyHead(const Inputs& inputs, int64_t of_sequence, int64_t of_kv_head);
 };
 
-// Some queries of one head, against all the keys of their sequence. Queries of segment 0 are never in one.
+// Some queries of one head, against all the keys of their sequence. It never has queries of segment 0.
 struct Block {
   int64_t sequence, head;
   std::vector<int64_t> queries;
-  Matrix<float> q, dout;  // q is times its descale
+  Matrix<float> q, dout;  // q is multiplied by its descale
   std::vector<float> dlse;
   float sink = -infinity;
-  Matrix<float> bias;     // with the relative one; -inf where the key is hidden, in whatever way
-  Matrix<float> penalty;  // ALiBi's
+  Matrix<float> bias;     // includes the relative bias; -inf wherever any option hides the key
+  Matrix<float> penalty;  // ALiBi's slope times the distance
   Matrix<float> keep;     // dropout's factor: 0 or 1 / (1 - p)
-  // With no rows where the case has no tangents.
+  // These have no rows where the case has no tangents.
   Matrix<float> tq, tbias;
   float tsink = 0;
-  mutable FormulaEvaluator function;  // which has only scratch space to change
+  mutable FormulaEvaluator function;  // evaluating it changes only its scratch space
 
   Block(const Inputs& inputs, int64_t of_sequence, int64_t of_head, std::vector<int64_t> of_queries);
 

@@ -12,7 +12,7 @@
 
 namespace regard::conformance {
 
-// Rows and columns count within a sequence, whatever the layout.
+// The element that a Pattern is asked for. Rows and columns count within a sequence, whatever the layout.
 struct Element {
   int64_t batch, head, row, column;
   int64_t rows, columns;
@@ -35,7 +35,7 @@ enum class Storage : uint8_t {
   far,           // rows are 2^30 elements apart
 };
 
-// A result lies as its operand does, except that no stride of a result is 0.
+// An input. Its gradient is stored in the same way, except that no stride of a gradient is 0.
 struct Operand {
   Pattern values;
   Storage storage = Storage::dense;
@@ -52,9 +52,9 @@ struct Table {
 
 // A block-sparse mask, whose lists are drawn at random.
 struct Blocks {
-  std::string axes;                  // "bh", as a table's
-  int percent = 60;                  // of the blocks are listed
-  bool masked = true;                // some of those have masks
+  std::string axes;                  // "bh", with 1 for each axis that it broadcasts over
+  int percent = 60;                  // the share of the blocks that are listed
+  bool masked = true;                // whether some listed blocks have masks
   Storage storage = Storage::dense;  // of the masks
 
   bool given() const { return !axes.empty(); }
@@ -120,17 +120,17 @@ struct Case {
 
   Operand q, k, v, dout;
   bool e4m3_cache = false;
-  bool e4m3_queries = false;  // too. `dtype` is then out's, bfloat16
+  bool e4m3_queries = false;  // needs `e4m3_cache`; `dtype` is then out's, bfloat16
   bool eight_bit_precision = false;
   std::string descales;    // "bg", with 1 for each axis that they broadcast over; empty if they are not given
   Pattern descale_values;  // by default about 1/2. float32 must hold their products with e4m3
   bool v_in_k = false;     // v is a view of k's first columns
-  Storage out = Storage::dense;     // lse too
+  Storage out = Storage::dense;     // of out and lse
   std::string gradients = "qkvbs";  // of q, k, v and sinks; b is the biases and the function's floats
   // The inputs that have tangents, named as in `gradients`. With any, the second pass takes backward's place.
   std::string tangents;
   bool tangent_writes_outputs = false;
-  Pattern key_tangents;  // those of k and of the bias
+  Pattern key_tangents;  // the values of tk and tbias
   bool lse = true, dlse = false, max_scores = false;
   bool poisoned = true;  // unused memory and what lies under segment id 0 hold NaN, or else 0
 
@@ -140,7 +140,7 @@ struct Case {
   int repeats = 0;        // at least this many further runs must give the same bits
   bool sampled = false;   // too big to check whole
   bool unbiased = false;  // out's errors must average to nearly 0
-  // Makes a second call, in which sequences whose lengths stay the same must get the same bits.
+  // Changes the case into a second call. A sequence that has the same lengths in both must get the same bits.
   std::function<void(Case&)> twin;
   uint64_t seed = 0;
 

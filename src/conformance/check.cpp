@@ -10,7 +10,7 @@ namespace {
 
 using DeviceKey = std::pair<regard_device_type, int32_t>;
 
-// Null if the target runs the case, given a device.
+// Why the target skips the case, or null.
 const char* why_not_run(const Case& spec, const Target& target) {
   if (spec.needs != Needs::any_device && target.device.type == REGARD_DEVICE_CPU) return "is about GPUs";
   if (target.affords && !target.affords(spec)) return "too slow unless this back end is named";

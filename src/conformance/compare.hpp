@@ -12,7 +12,7 @@ struct Comparison {
 
 Comparison compare(const Case& spec, Field field, const Expected& expected, const Tensor& result);
 
-// Empty if they hold the same bits. The tensors are laid out alike.
+// Returns a complaint, which is empty if the tensors hold the same bits. They must be laid out alike.
 std::string compare_bits(Field field, const Tensor& first, const Tensor& second);
 
 // The range that several right answers span, element by element.

@@ -11,7 +11,7 @@ namespace regard::conformance {
 
 using Work = std::function<void()>;
 
-// The defaults are the host's.
+// This base class is the host. Each kind of GPU overrides it.
 class Device {
  public:
   explicit Device(regard_device id) : id_(id) {}
@@ -25,7 +25,7 @@ class Device {
 
   virtual std::shared_ptr<std::byte> allocate(size_t bytes);
   virtual void fill(std::byte* to, std::byte value, size_t bytes);
-  // In either direction. Host memory is free to use again, or holds its data, on return.
+  // Copies to or from the host, and returns when the copy is done.
   virtual void copy(std::byte* to, const std::byte* from, size_t bytes);
 
   // Throws if the stream's work fails or takes longer than this.
@@ -37,7 +37,7 @@ class Device {
   virtual double seconds_for(const Work& work);
 
  protected:
-  // For `wait`: returns once `is_done` does so with true.
+  // Returns once `is_done` is true, and throws if that takes longer than `seconds`.
   static void poll(double seconds, const std::function<bool()>& is_done);
 
  private:

@@ -58,7 +58,8 @@ float int8_step(std::span<const float> row) {
 
 Int8Rows rounded_queries(const Matrix<float>& q) { return to_int8(q, 1); }
 
-// Softmax ignores what the mean adds to a row's scores, but a cap does not.
+// k's mean adds the same to all of a row's scores. Softmax ignores that, but a soft cap does not, so under
+// a cap the mean stays in k.
 RoundedKeys rounded_keys(const Case& spec, const Matrix<float>& k) {
   std::vector<float> mean = column_means(k, [&](float value) { return spec.softcap ? 0 : value; });
   Matrix<float> centred = k;

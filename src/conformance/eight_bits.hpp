@@ -12,13 +12,13 @@ inline constexpr double weight_roundoff = 0x1p-4;  // e4m3's
 inline constexpr int accumulator_bits = 13;
 inline constexpr int64_t keys_between_promotions = 1024;
 
-// For a weight relative to its row's largest.
+// Rounds a weight to e4m3. The row's largest weight must be 1.
 float rounded_weight(float weight);
 
 // The error of one short accumulator, relative to its sum. `imbalance` is the mean of its terms' signs.
 double accumulator_error(double terms, double imbalance);
 
-// The largest such mean over the columns.
+// The largest imbalance of any of v's columns.
 double imbalance_of(const Matrix<float>& v);
 
 // The rest is what precision 8bit does to 16-bit inputs.
@@ -28,7 +28,7 @@ struct Int8Rows {
 };
 
 struct RoundedKeys : Int8Rows {
-  std::vector<float> mean;  // which `values` lack
+  std::vector<float> mean;  // subtracted from `values` before rounding
 };
 
 float int8_step(std::span<const float> row);

@@ -11,7 +11,7 @@
 namespace regard::conformance {
 
 struct FormulaStep {
-  // Steps of the kind `arithmetic` have these functions, but no partials where those are 0.
+  // Only `arithmetic` steps have the functions below. A partial derivative that is always 0 is null.
   enum Kind : uint8_t {
     arithmetic,
     score,

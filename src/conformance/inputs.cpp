@@ -18,7 +18,7 @@ bool in_sample(int64_t index, int64_t count, int64_t wanted) {
   return index == count - 1 || index % (count / wanted | 1) == 0;
 }
 
-// On every processor, if that many elements are worth starting threads for.
+// Visits each index, on several threads if there are enough elements.
 void for_each_index(int64_t count, int64_t elements_each, const std::function<void(int64_t)>& visit) {
   const int threads = count * elements_each < 2'000'000 ? 1 : default_threads();
   on_threads(threads, [&](int thread) {
@@ -145,8 +145,8 @@ std::vector<int64_t> Inputs::blocks_seen(int64_t sequence, int64_t head, int64_t
   return seen;
 }
 
-// What no call may use holds nonsense: the masks after a row's end, and a sequence's own rows beyond its
-// length.
+// Entries that no kernel may use get bad values: the mask numbers after a row's end, and the rows beyond a
+// sequence's length.
 void Inputs::fill_blocks() {
   const int64_t nonsense = spec_.poisoned ? 1'000'003 : -1;
   const Geometry& lists = tensors_[Field::block_indices];

@@ -31,15 +31,16 @@ struct Plan {
 // The result points into `setting`.
 Arguments with_setting(Arguments arguments, const Setting& setting);
 
-// Those that the pass takes.
+// The outputs to give this pass. A plain tangent gets none.
 regard_outputs outputs_of(const Arguments& arguments, Pass pass);
 
-// For the passes that only a plan can run; otherwise empty. Throws the library's error.
+// Plans forward mode or the second pass, which only a plan can run. For other passes it returns nothing.
+// Throws the library's error.
 std::optional<PlanHandle> plan_with_tangents(const Arguments& arguments, Pass pass);
 
 Plan plan_for(const Arguments& arguments, Pass pass, const Setting& setting);
 
-// Of every back end. Throws for a call that is not legal.
+// Every back end's verdict. Throws for a call that is not legal.
 std::vector<regard_verdict> verdicts_on(const Arguments& arguments, Pass pass, const Setting& setting);
 
 }  // namespace regard::conformance

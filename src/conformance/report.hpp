@@ -1,3 +1,4 @@
+// The outcome of a check: counts for each target, and the failures.
 #pragma once
 
 #include <cstdint>

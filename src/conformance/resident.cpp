@@ -7,7 +7,7 @@
 namespace regard::conformance {
 namespace {
 
-// It leaves the workspace no better aligned than the C ABI promises.
+// This size leaves the workspace no better aligned than the C ABI promises.
 constexpr size_t workspace_guard = guard_bytes + REGARD_WORKSPACE_ALIGNMENT;
 
 constexpr std::array changing_inputs{Field::rng_state, Field::lengths_q, Field::offsets_q, Field::lengths_kv};

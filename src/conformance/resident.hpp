@@ -23,7 +23,8 @@ class Resident {
   // Throws the library's error.
   void launch(Pass pass, const Setting& setting);
 
-  // These act on what changes between the replays of a graph: the random state and the keys' lengths.
+  // These act on what changes between the replays of a graph: the random state, the lengths and the
+  // queries' offsets.
   void zero_changing_inputs();
   void restore_changing_inputs();
 

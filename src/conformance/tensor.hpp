@@ -18,6 +18,7 @@ struct RowIndex {
 inline constexpr size_t guard_bytes = 512;
 inline constexpr std::byte poison{0xFF};  // repeated, it is NaN in every floating type
 
+// A tensor's type and shape, and where its elements lie in its buffer.
 struct Geometry {
   DType dtype = DType::absent;
   std::vector<Axis> axes;
@@ -62,12 +63,12 @@ struct Tensor : Geometry {
   Tensor() = default;
   Tensor(const Geometry& geometry, std::byte filler) : Geometry(geometry), buffer(bytes, filler) {}
 
-  // The first elements of a row of floats or booleans.
+  // These read or write the first `values.size()` elements of a row of floats or booleans.
   void read(RowIndex at, std::span<float> values) const;
   void write(RowIndex at, std::span<const float> values);
   float first_of(RowIndex at) const;
 
-  // Every element of an index tensor, in row-major order.
+  // Writes every element of an index tensor, in row-major order.
   void write_indices(std::span<const int64_t> values);
 
   // How many bytes that belong to no element are not poison. Elements must not overlap.

@@ -125,7 +125,7 @@ class Trial {
     return comparison.complaint;
   }
 
-  // On a CPU the thread count changes too.
+  // Runs the pass again, and compares the bits. On a CPU each run has another thread count.
   void repeat(Pass pass, Setting way, const std::vector<Field>& fields) {
     const int repeats = std::max(spec_.repeats, options_.repeats.value_or(on_host() ? 0 : 1));
     if (repeats == 0 || spec_.flaw != Flaw::none) return;
@@ -202,7 +202,7 @@ class Trial {
       throw;
     }
     wait_for_gpu();
-    // Taken within the turn, or it would fail another trial's call.
+    // The pending error is taken under the lock, or it would fail another trial's call.
     const bool reported = regard_take_pending_error(tensors.device().id()) != REGARD_OK;
     if (reported != (spec_.flaw != Flaw::none))
       insist(reported ? sentence("sound indices are reported: ", regard_last_error())

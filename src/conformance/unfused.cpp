@@ -74,7 +74,7 @@ void Unfused<Real>::apply_function(const Block& block, Steps<Real>& steps) const
   }
 }
 
-// Leaves them in `weights`, and returns the largest. NaN is larger than any number.
+// Writes a row's scores, after the cap and the bias, to `weights`. Returns the largest; NaN wins.
 template <class Real>
 Real Unfused<Real>::softmax_inputs(const Block& block, int64_t row, DType type, Steps<Real>& steps) const {
   const bool has_terms = spec_.bias.given() || spec_.relative_bias.given() || spec_.slopes != Slopes::none;
@@ -137,7 +137,7 @@ void Unfused<Real>::softmax_backward(const Block& block, int64_t row, Steps<Real
   }
 }
 
-// The scores' tangents are not rounded until their mean is gone, or a large one would excuse any error.
+// The scores' tangents are centred before they are rounded, or a large mean would excuse any error.
 template <class Real>
 void Unfused<Real>::follow_tangents(const Block& block, Steps<Real>& steps) const {
   steps.ts =

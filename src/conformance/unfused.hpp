@@ -17,14 +17,14 @@ struct Steps {
   Matrix<Real> arguments, slopes;  // with a function: the scaled products, and its derivatives there
 
   std::vector<Real> delta;  // rowsum(dout * out) - dlse
-  Matrix<Real> dx;          // of the softmax's input, and so of the bias
-  Matrix<Real> ds;          // of dot(q, k)
+  Matrix<Real> dx;          // the gradient of the softmax's input, and so of the bias
+  Matrix<Real> ds;          // the gradient of dot(q, k)
   Matrix<Real> dq;
   std::vector<Real> sink_delta;  // the sink's gradient is -sink_weight times this
 
   // With tangents. The second pass then puts the tangents of dq and sink_delta in their place.
-  Matrix<Real> ts;       // of the scaled scores
-  Matrix<Real> centred;  // of the softmax's input, less that of lse
+  Matrix<Real> ts;       // the tangent of the scaled scores
+  Matrix<Real> centred;  // the tangent of the softmax's input, less tlse
   Matrix<Real> tkept, tout;
   std::vector<Real> tlse, tdelta;
   Matrix<Real> tdx, tds;
@@ -35,13 +35,12 @@ class Unfused {
  public:
   Unfused(const Case& spec, const KeyHead& keys);
 
-  // Also adds the block's terms to dk and dv.
+  // Computes a block, and adds its terms to dk and dv.
   Steps<Real> run(const Block& block);
 
   // The cap's derivative at a score.
   Real cap_slope(Real score) const;
 
-  const Matrix<Real>& k() const { return k_; }
   const Matrix<Real>& dk() const { return dk_; }
   const Matrix<Real>& dv() const { return dv_; }
 

@@ -9,7 +9,7 @@
 namespace regard {
 namespace {
 
-// Devices searched for one that a back end can use.
+// How many GPUs of each type `availability_of` tries.
 constexpr int devices_searched = 16;
 
 std::string how_to_build(std::span<const Implementation> implementations) {
@@ -95,7 +95,7 @@ Verdict Candidacy::judge(const Call& call, const NamedBackend& backend) const {
   return {};
 }
 
-// Why a back end that is built for the call's device may not run it, even if able; or null.
+// Why a back end is not to be chosen even if it is able, or null. It must be built for the call's device.
 const char* Candidacy::why_passed_over(const NamedBackend& backend) const {
   if (named_ != nullptr) return named_ == &backend ? nullptr : "another back end is named";
   if (backend.only_when_named) return "it runs only when named";
@@ -108,7 +108,7 @@ const char* Candidacy::why_passed_over(const NamedBackend& backend) const {
 
 const NamedBackend* Candidacy::first_willing() const {
   for (const NamedBackend& backend : backend_table()) {
-    // Asking only those of the call's device keeps a call on the CPU from waking a GPU's driver.
+    // Only back ends for the call's device are asked, so that a call on the CPU never starts a GPU's driver.
     const Implementation* implementation = implementation_for(backend, call_.device.type);
     if (implementation == nullptr || implementation->backend == nullptr) continue;
     if (why_passed_over(backend) == nullptr && judge(call_, backend).state == REGARD_ABLE) return &backend;

@@ -21,10 +21,10 @@ struct Verdict {
   std::string reason;
 };
 
-// A call before the back ends.
+// A validated call, for which it chooses a back end or explains each one's verdict.
 class Candidacy {
  public:
-  // Validates it.
+  // Throws for a call that is not legal.
   explicit Candidacy(const Description& given);
   Candidacy(const Candidacy&) = delete;
   Candidacy& operator=(const Candidacy&) = delete;
@@ -42,7 +42,7 @@ class Candidacy {
   const char* why_passed_over(const NamedBackend& backend) const;
   const NamedBackend* first_willing() const;
 
-  std::string backend_, score_function_;  // the texts of `given_`, since the caller may free its own
+  std::string backend_, score_function_;  // `given_` points into these copies of the caller's strings
   Description given_;
   std::vector<ScoreNode> score_nodes_;
   Call call_;
@@ -62,7 +62,7 @@ Availability availability_of(const NamedBackend& backend);
 // The code of the refusal that a back end gets for lacking a feature.
 const char* code_for(Feature feature);
 
-// Null where it has none for that type of device.
+// Returns null where the back end has no implementation for that type of device.
 const Implementation* implementation_for(const NamedBackend& backend, regard_device_type type);
 
 }  // namespace regard

@@ -9,11 +9,12 @@
 namespace regard {
 
 IndexFault& pending_fault(regard_device device) {
-  // A GPU's driver pins whole pages, and may keep them from a forked child. This is the largest usual size.
+  // A GPU's driver pins whole pages, and a forked child may not inherit them. So each fault has a page to
+  // itself, of the largest usual size.
   struct alignas(64 << 10) Page {
     IndexFault fault;
   };
-  // Only the emulator reports here. Calls on the CPU take no lock, which a fork might leave held.
+  // Only the emulator reports here. Calls on the CPU avoid the lock below, which a fork may leave held.
   static IndexFault of_host;
   if (device.type == REGARD_DEVICE_CPU) return of_host;
 
@@ -25,7 +26,7 @@ IndexFault& pending_fault(regard_device device) {
 
 void throw_pending_error(regard_device device) {
   const std::atomic_ref<IndexFault> pending(pending_fault(device));
-  // Writing only after a read has found something leaves a report that is on its way alone.
+  // Reads before it clears, so that it never overwrites a first report that the GPU is storing just now.
   if (!pending.load()) return;
   if (const IndexFault fault = pending.exchange({})) {
     fail(REGARD_INVALID_VALUE, "an earlier call on ", device_type_names[device.type], ':', device.index,

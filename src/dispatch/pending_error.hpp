@@ -5,7 +5,7 @@
 
 namespace regard {
 
-// It lasts as long as the process, since a captured graph keeps its address.
+// Where this device reports. It is never freed, since a captured graph keeps its address.
 IndexFault& pending_fault(regard_device device);
 
 // Throws if the device has reported a fault since the last one was thrown.

@@ -10,7 +10,7 @@
 namespace regard {
 namespace {
 
-// OpenMP ends the process where it cannot start a thread. No result depends on the count.
+// OpenMP ends the process if it cannot start a thread, so the count is capped. No result depends on it.
 constexpr int64_t most_threads = 1024;
 
 Execution validate_execution(const regard_execution& given, size_t bytes_needed) {
@@ -42,7 +42,7 @@ PlannedCall::PlannedCall(const Description& given) : candidacy_(given) {
     plan_forward_apart(*choice.backend);
 }
 
-// The two run one after the other, so they share the workspace.
+// Plans a forward pass to write a tangent's outputs. The two run in turn, so they share the workspace.
 void PlannedCall::plan_forward_apart(const Backend& backend) {
   const Description& given = candidacy_.given();
   forward_ =

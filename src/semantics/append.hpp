@@ -8,6 +8,7 @@
 
 namespace regard {
 
+// A row of the table of an append's tensors, which validation and the native Python module read.
 struct AppendTensor {
   std::string_view name;
   regard_tensor regard_append_call::* field;
@@ -33,7 +34,7 @@ inline constexpr AppendTensor append_tensors[] = {{REGARD_FIELD(k)},
                                                   {REGARD_FIELD(new_seqlens_kv), true}};
 #undef REGARD_FIELD
 
-// One of k, v and q, on its way. It has no heads where it is not given.
+// The copy of k or v into its cache, or of q into q_out. `heads` is 0 where the tensor is not given.
 struct Transfer {
   View from, to;
   View descale;
@@ -51,11 +52,12 @@ struct Append {
   IndexView slots;  // (batch, token)
   Paging paging;    // with slots it has no table
   int64_t capacity = 0;
-  View cos, sin;  // (row, column)
-  int32_t angles = 0;
+  View cos, sin;       // (row, column)
+  int32_t angles = 0;  // the positions that cos and sin cover
   bool interleaved = false;
   bool q_at_first_position = false;
 
+  // The batch entries of k, v and q. Packed sequences share one.
   REGARD_INLINE int32_t entries() const { return offsets.given() ? 1 : batch; }
 };
 
@@ -65,12 +67,12 @@ Append validate_append(const regard_append_call& given);
 // Throws at the first bad index value, before it writes. All tensors must be in host memory.
 void append_on_host(const Append& append);
 
-// One sequence's new tokens.
+// Where one sequence's new tokens lie, and the first fault in its index values.
 struct NewTokens {
   int64_t first_row = 0;
   int64_t count = 0;
   int64_t cached = 0;
-  int64_t position = 0;  // of the first
+  int64_t position = 0;  // the first token's, for rotary embedding
   IndexFault fault;
 
   REGARD_INLINE NewTokens(const Append& append, int32_t batch) : count(append.k.tokens) {
@@ -105,7 +107,7 @@ struct Destination {
   IndexFault fault;
 };
 
-// For one of a sequence's new tokens, if the sequence is not at fault.
+// Where the cache takes a sequence's new token number `index`. The sequence must not be at fault.
 REGARD_INLINE Destination destination_of(const Append& append, int32_t batch, const NewTokens& tokens,
                                          int64_t index) {
   const Paging& paging = append.paging;

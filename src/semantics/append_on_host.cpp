@@ -60,7 +60,7 @@ void append_sequence(const Append& append, int32_t batch) {
   if (append.new_lengths.given()) append.new_lengths.store(batch, tokens.new_length());
 }
 
-// Packed queries that no sequence covers.
+// Zeroes the rows of a packed q_out that no sequence covers.
 void clear_padding(const Append& append) {
   const Transfer& q = append.q;
   for (int32_t row = 0; row < q.tokens; ++row) {

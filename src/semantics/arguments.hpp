@@ -10,7 +10,8 @@
 
 namespace regard {
 
-// What a call can ask of a back end. Each back end declares those that it takes, and is refused the rest.
+// What a call can ask of a back end. Each back end declares the features that it takes, and the dispatcher
+// refuses the rest on its behalf.
 enum class Feature : uint8_t {
   basic,  // what every back end takes
   // The operation, q's type and the cache's.
@@ -23,7 +24,7 @@ enum class Feature : uint8_t {
   bfloat16,
   e4m3_cache,
   e4m3_queries,
-  // These follow from the values of several arguments; see features.hpp.
+  // These follow from the values of arguments; see `features_of`.
   scattered_segments,
   extreme_scale,
   // A call has these where it gives one of their arguments.
@@ -67,7 +68,7 @@ enum class Kind : uint8_t {
   precision,  // regard_precision
 };
 
-// Beside q in e4m3, "as q" means `Problem::result_type`.
+// The element types that a tensor may have. Where q is e4m3, "as q" means bfloat16, the type of out.
 enum class Types : uint8_t {
   floats,  // q alone may be e4m3 too
   as_q,
@@ -104,10 +105,10 @@ struct Argument {
   Kind kind;
   Feature feature;
 
-  // Of an option that is given where its `has_` flag is set. Any other is given where it is not 0.
+  // The offset of an option's `has_` flag. An option with no flag counts as given where it is not 0.
   size_t flag = no_flag;
 
-  // Of a tensor. A gradient or a tangent has the type and the shape of its primal.
+  // The rest is for tensors. A gradient or a tangent names its primal, and has that row's types and axes.
   size_t view = 0;  // the offset of its View or IndexView in `Operands`; see views.hpp
   Types types = Types::floats;
   Form form = Form::exact;
@@ -216,7 +217,7 @@ constexpr const Argument& argument_named(std::string_view name) {
   return *argument;
 }
 
-// The row that has a tensor's types, form and axes.
+// The row that gives a tensor's types, form and axes: its primal's if it has one, and otherwise its own.
 constexpr const Argument& primal_of(const Argument& argument) {
   const Argument* primal = &argument;
   if (!argument.primal.empty()) primal = &argument_named(argument.primal);

@@ -1,11 +1,12 @@
-// A row of a block-sparse mask. Whatever the lists hold, each block and each mask named here exists.
+// Reads one row of a block-sparse mask. Bad values end the row or are clamped, so that `block` and `mask`
+// never lead outside a tensor.
 #pragma once
 
 #include "semantics/problem.hpp"
 
 namespace regard {
 
-// The blocks that hold a side's longest sequence.
+// How many blocks cover a side's longest sequence.
 REGARD_INLINE int32_t blocks_of(const Side& side) { return ceil_div(side.max_length, sparse_block_tokens); }
 
 class BlockRow {
@@ -19,7 +20,7 @@ class BlockRow {
         first_block_(blocks_.indices.offset(batch, head, query_block)),
         first_mask_(blocks_.mask_indices.offset(batch, head, query_block)) {}
 
-  // As the caller gave them, for entry < problem.blocks.width.
+  // An entry's values as the caller gave them, unchecked. Needs entry < problem.blocks.width.
   REGARD_INLINE int64_t given_block(int32_t entry) const {
     return blocks_.indices.index(first_block_ + entry * blocks_.indices.column_stride);
   }
@@ -28,7 +29,7 @@ class BlockRow {
     return indices.given() ? indices.index(first_mask_ + entry * indices.column_stride) : none;
   }
 
-  // Whether an entry is not negative, and above the one before it, which is not negative either.
+  // Whether an entry's block is not negative, and follows a lower block or begins the row.
   REGARD_INLINE bool rises(int32_t entry) const {
     if (entry == 0) return given_block(0) >= 0;
     return given_block(entry - 1) >= 0 && given_block(entry) > given_block(entry - 1);
@@ -39,14 +40,14 @@ class BlockRow {
     return entry < blocks_.width && rises(entry) && given_block(entry) < key_blocks_;
   }
 
-  // For an entry before the end. A block may lie beyond its sequence's keys, and a whole one has the mask
-  // `none`.
+  // The block and the mask of an entry before the row's end. The block may lie beyond its sequence's keys.
+  // A block that is wholly visible has the mask `none`.
   REGARD_INLINE int32_t block(int32_t entry) const { return static_cast<int32_t>(given_block(entry)); }
   REGARD_INLINE int32_t mask(int32_t entry) const {
     return static_cast<int32_t>(clamped<int64_t>(given_mask(entry), none, blocks_.mask_count - 1));
   }
 
-  // For a query and a key of the sequence that lie in a listed block.
+  // Whether a listed block's mask hides this key from this query. Both count within the sequence.
   REGARD_INLINE bool hides(int32_t mask, int32_t query, int32_t key) const {
     const View& masks = blocks_.masks;
     return mask != none &&

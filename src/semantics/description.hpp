@@ -14,7 +14,7 @@ enum class Operation : uint8_t {
   second = REGARD_SECOND,
 };
 
-// The bindings' words for regard.h's constants, in their order. Operations count from 1.
+// The names that Python uses for regard.h's constants, indexed by value. Operations alone count from 1.
 inline constexpr std::string_view operation_names[] = {"forward", "backward", "tangent", "second"};
 inline constexpr std::string_view device_type_names[] = {"cpu", "cuda", "hip"};
 inline constexpr std::string_view layout_names[] = {"bshd", "bhsd", "sbhd", "thd"};
@@ -66,7 +66,8 @@ struct Description {
   bool gives(const Argument& argument) const;
 };
 
-// Whether they differ at most in dropout's seed and offset, and in addresses that are aligned alike.
+// Whether one plan serves both calls: they differ at most in dropout's seed and offset, and in addresses that
+// are aligned alike.
 bool are_alike(const Description& a, const Description& b);
 
 // For an error message: the first thing by which two calls are not alike.

@@ -1,5 +1,6 @@
-// A tree of drafts: `draft_mask` says which of a sequence's new tokens each of them sees. The new tokens are
-// its queries, and as many keys at its end. A sequence with more queries than the mask has rows is no tree.
+// The tree mask of speculative decoding. A sequence's new tokens are its queries and as many of its last
+// keys, and `draft_mask` says which of them see which. It does not apply to a sequence that has more queries
+// than the mask has rows.
 #pragma once
 
 #include "semantics/sequence.hpp"
@@ -15,10 +16,10 @@ class DraftTree {
                        ? sequence.keys.length - sequence.queries.length
                        : INT32_MAX) {}
 
-  // The keys that it leaves visible to every query.
+  // The keys before the new tokens, which the mask never hides.
   REGARD_INLINE Interval cache() const { return {0, first_key_}; }
 
-  // For a query and a key of the sequence.
+  // The query and the key count within the sequence.
   REGARD_INLINE bool hides(int32_t query, int32_t key) const {
     return key >= first_key_ && !mask_.flag(mask_.offset(batch_, 0, query, key - first_key_));
   }

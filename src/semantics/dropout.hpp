@@ -48,9 +48,10 @@ struct Dropout {
 
   bool active = false;
   float keep_scale = 1;  // 1 / (1 - p), or 0 for p = 1
-  // p in units of 2^-24. Bit n of its top 8 bits fills a half of plane n % 4, as in the random words.
+  // The threshold is p in units of 2^-24. Its top 8 bits are laid out as the random words' are, so that 16
+  // elements are compared at once: bit n fills the low half of planes[n], and bit n + 4 fills the high half.
   uint32_t planes[4] = {};
-  uint32_t fraction = 0;  // the other 16 bits; 2^16 for p = 1
+  uint32_t fraction = 0;  // the threshold's low 16 bits; 2^16 for p = 1
   uint64_t seed = 0;
   uint64_t offset = 0;
   IndexView state;  // where given, holds the seed and the offset
@@ -65,7 +66,7 @@ struct Dropout {
     for (int n = 0; n < 4; ++n) planes[n] = (top >> n & 1U) * 0xFFFFU + (top >> (n + 4) & 1U) * 0xFFFF0000U;
   }
 
-  // Reads `state`, so it runs where the tensors are.
+  // The Philox key for the seed and the offset. It may read `state`, so call it on the tensors' device.
   REGARD_INLINE PhiloxKey key() const {
     const uint64_t s = state.given() ? static_cast<uint64_t>(state(0)) : seed;
     const uint64_t o = state.given() ? static_cast<uint64_t>(state(1)) : offset;
@@ -74,13 +75,13 @@ struct Dropout {
     return {mixed.word[0], mixed.word[1]};
   }
 
-  // Bit 4 * (the query's place) + (the key's place) is set where that element is kept. The cells are
-  // those of indices that already include the origin.
+  // Returns a cell's 16 bits: bit 4 * (the query's place) + (the key's place) is set where that element is
+  // kept. The caller adds the origin to the query and the key before it takes their cells.
   REGARD_INLINE constexpr uint32_t keep_cell(PhiloxKey key, int32_t batch, int32_t head, uint32_t query_cell,
                                              uint32_t key_cell) const {
     const PhiloxWords random =
         philox4x32({{key_cell, query_cell, origin_head + head, origin_batch + batch}}, key);
-    // "Not below the threshold", carried from the least significant bit to the most.
+    // Computes random >= threshold bit by bit, from the least significant to the most, for all 16 elements.
     uint32_t keep = random.word[0] * fraction_multiplier >> 16 >= fraction ? 0xFFFFU : 0U;
     for (int n = 0; n < 8; ++n) {
       if (n == 4) keep <<= 16;

@@ -23,7 +23,8 @@ Feature feature_of(DType type) {
   }
 }
 
-// Fast kernels compare scores before scaling them, which must neither overflow nor change their order.
+// Fast kernels take the maximum of unscaled scores. That needs a positive scale, which keeps their order, and
+// one of moderate size, so that nothing overflows.
 bool is_extreme(float scale) { return !(scale > 0x1p-20F && scale < 0x1p20F); }
 
 }  // namespace

@@ -24,7 +24,7 @@ class Features {
     return others;
   }
 
-  // For others that it does not include.
+  // The first feature of `others` that this set lacks. There must be one.
   constexpr Feature first_missing(Features others) const {
     return static_cast<Feature>(__builtin_ctzll(others.bits_ & ~bits_));
   }

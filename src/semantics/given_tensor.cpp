@@ -16,7 +16,7 @@ Sizes strides_of(const regard_tensor& tensor) {
   return strides;
 }
 
-// a * b for values that are not negative, or `most_elements` where that is less.
+// min(a * b, most_elements) without overflow, for values that are not negative.
 int64_t capped_product(int64_t a, int64_t b) {
   int64_t product = 0;
   return __builtin_mul_overflow(a, b, &product) ? most_elements : std::min(product, most_elements);
@@ -60,7 +60,7 @@ void GivenTensor::take_shape(const regard_tensor& tensor) {
   shape_.rank = tensor.rank;
   for (int axis = 0; axis < rank(); ++axis) shape_.size[axis] = tensor.shape[axis];
 
-  int64_t extent = 1;  // also bounds the loops around an empty axis
+  int64_t extent = 1;  // counts an empty axis as 1, since loops over the other axes still run
   for (int axis = 0; axis < rank(); ++axis) {
     const int64_t size = shape_.size[axis];
     if (size < 0 || size > INT32_MAX) reject_shape("each size must be from 0 to 2^31 - 1");

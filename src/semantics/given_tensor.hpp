@@ -1,4 +1,4 @@
-// One tensor of a C call, on its way to a checked view. Every failure names the argument.
+// Checks one tensor of a C call, and makes a view of it. Every failure names the argument.
 #pragma once
 
 #include <initializer_list>
@@ -37,10 +37,10 @@ class GivenTensor {
   Shape shape(ViewAxes axes) const {
     return {size(axes.batch), size(axes.head), size(axes.row), size(axes.column)};
   }
-  // An axis that it lacks has size 1.
+  // A negative `axis` stands for one that the tensor lacks, whose size is 1.
   int32_t size(int axis) const { return axis < 0 ? 1 : static_cast<int32_t>(shape_.size[axis]); }
 
-  // `why` goes into the message.
+  // `why` is appended to the error message.
   void require_type(std::initializer_list<DType> allowed, const char* why = "") const;
 
   template <class... Parts>
@@ -48,7 +48,7 @@ class GivenTensor {
     fail(REGARD_INVALID_VALUE, name_, " has shape ", shape_, ", but ", rule...);
   }
 
-  // In these an axis of size 1 has stride 0, whatever the caller gave it.
+  // In both views an axis of size 1 has stride 0, whatever the caller gave it.
   View view(ViewAxes axes) const;
   IndexView index_view() const { return {data_, strides_[0], strides_[1], dtype_}; }
 

@@ -6,26 +6,28 @@
 
 namespace regard {
 
+// The rule that a value breaks. Each comment says what must hold.
 enum class Rule : uint8_t {
   none,
   offset,             // in range, and in order with all the others
   length,             // fits the sequence's room
   coverage,           // bias, masks and segments are as long as the sequence
-  packed_reading,     // see Side::spanned_by_scores
+  packed_reading,     // a mask or a bias does not run over all packed tokens; see Side::spanned_by_scores
   page,               // exists
   run,                // see Problem::segments_are_runs
   position,           // fits int32
   one_sided_padding,  // see Problem::needs_padding_on_both_sides
   block,              // exists, and follows the one before it in its row
   block_mask,         // exists, or is -1
-  // Of an append.
+  // The rest are an append's.
   new_offset,  // in range, and not below the one before
   room,        // the cache holds the old tokens and the new
   slot,        // exists, or is -1
   angle,       // cos and sin cover the new tokens' positions
 };
 
-// One word, so that a GPU can report it with one store. The sequence and the value saturate.
+// A bad value and where it is, packed in 64 bits so that a GPU can report it with one store. The sequence's
+// number and the value saturate.
 struct alignas(uint64_t) IndexFault {
   static constexpr int32_t last_sequence = (1 << 27) - 1;
 
@@ -46,7 +48,7 @@ struct alignas(uint64_t) IndexFault {
   int32_t value_ = 0;
 };
 
-// For a side whose offsets are sound.
+// Checks one sequence's length. The side's offsets must have been checked.
 REGARD_INLINE IndexFault length_fault(const Side& side, Role role, int32_t batch) {
   const Span span = span_of(side, batch);
   const int64_t length = side.lengths.given() ? side.lengths(batch) : span.room;
@@ -62,8 +64,8 @@ REGARD_INLINE bool is_page(const Paging& paging, int64_t page) {
 }
 REGARD_INLINE bool is_position(int64_t position) { return position >= INT32_MIN && position <= INT32_MAX; }
 
-// For any entry of a row that has some of the sequence's queries. Packed keys, as with a mask, may be fewer
-// than the lists cover.
+// Checks one entry of a row of blocks that has some of the sequence's queries. With packed keys, a block may
+// lie beyond the last key, just as a mask may be wider than the sequence.
 REGARD_INLINE IndexFault block_fault(const Problem& problem, int32_t batch, const BlockRow& row,
                                      int32_t entry) {
   const int64_t block = row.given_block(entry);
@@ -76,7 +78,7 @@ REGARD_INLINE IndexFault block_fault(const Problem& problem, int32_t batch, cons
   return {};
 }
 
-// Given whether each side has segment id 0 within its length.
+// Checks for padding on one side alone. The flags say whether each side has segment id 0 within its length.
 REGARD_INLINE IndexFault padding_fault(const Problem& problem, int32_t batch, bool in_queries, bool in_keys) {
   const Role role = in_queries ? Role::query : Role::key;
   const Side& other = in_queries ? problem.keys : problem.queries;

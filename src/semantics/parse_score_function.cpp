@@ -1,3 +1,4 @@
+// Parses and type-checks the text of a score function; docs/score-functions.md has the grammar.
 #include <algorithm>
 #include <charconv>
 #include <cmath>

@@ -7,7 +7,7 @@
 
 namespace regard {
 
-// Those of latent attention.
+// The largest head dims are those of latent attention (MLA).
 inline constexpr int32_t largest_head_dim = 576;
 inline constexpr int32_t largest_head_dim_v = 512;
 
@@ -15,12 +15,14 @@ inline constexpr int32_t largest_head_dim_v = 512;
 struct Side {
   // Rows that a batch entry has room for: the sequence axis, all the packed tokens, or all of its pages.
   int32_t capacity = 0;
-  // No sequence is longer. Below `capacity` only where a packed call's bias, masks or segments cover less.
+  // No sequence is longer than this. It is below `capacity` where a packed call's bias, masks or segments
+  // cover fewer tokens, and is 0 for a paged cache with no pages.
   int32_t max_length = 0;
   // The caller's guess at the longest sequence, or else `max_length`. It may only steer the choice of
   // kernels.
   int32_t length_hint = 0;
-  // A mask or a bias is as long as all the packed tokens, and so may have been meant to run over them.
+  // A shared mask or bias is as long as all the packed tokens. The caller probably meant it to be indexed by
+  // token, so any sequence that does not start at token 0 is an error.
   bool spanned_by_scores = false;
   IndexView lengths;      // (batch)
   IndexView offsets;      // (batch), and one more. Given exactly where this side is packed.
@@ -83,7 +85,7 @@ struct Problem {
   Paging paging;
 
   Band band;
-  // The diagonal is `shift` keys to the right, or with `bottom_right` ends at the last query and key.
+  // With this, the diagonal ends at a sequence's last query and key. Otherwise query i's is key i + `shift`.
   bool bottom_right = false;
   // The caller left the diagonal to the default, where padding on one side alone would be a mistake.
   bool needs_padding_on_both_sides = false;
@@ -96,14 +98,14 @@ struct Problem {
   BlockSparsity blocks;
   View relative_bias;  // (batch, head, `relative_place`)
   ScoreFunction score_function;
-  View draft_mask;  // see drafts.hpp
-  int32_t most_drafts = 0;
-  View slopes, sinks;  // (batch, head)
+  View draft_mask;          // see drafts.hpp
+  int32_t most_drafts = 0;  // the rows of draft_mask
+  View slopes, sinks;       // (batch, head)
   Dropout dropout;
   bool deterministic = false;
   bool may_round_to_8_bits = false;
 
-  // Of out. Kernels that take e4m3 only as a cache compute in it too.
+  // The type of out. Kernels that widen e4m3 inputs also compute in this type.
   REGARD_INLINE DType result_type() const { return has_e4m3_queries() ? DType::bfloat16 : q.dtype; }
   REGARD_INLINE bool has_e4m3_queries() const { return q.dtype == DType::e4m3; }
   REGARD_INLINE bool has_e4m3_cache() const { return k.dtype == DType::e4m3; }
@@ -116,7 +118,7 @@ struct Problem {
     return paging.given() || keys.capacity / 2 >= queries.capacity;
   }
   REGARD_INLINE bool uses_positions() const { return band.bounded() || slopes.given(); }
-  // For a query and a key by their indices in the sequence.
+  // The index into relative_bias for a query and a key, which count within their sequence.
   REGARD_INLINE int64_t relative_place(int32_t query, int32_t key) const {
     return int64_t{key} - query + queries.capacity - 1;
   }
@@ -183,11 +185,11 @@ struct Gradients {
   View dout;
   View dlse;                           // optional
   View dq, dk, dv, dbias, dsinks;      // each optional
-  View drelative_bias, dscore_floats;  // likewise. The first is summed where its stride is 0
+  View drelative_bias, dscore_floats;  // optional; drelative_bias is summed where its stride is 0
   Shape bias_shape;                    // dbias is summed over the axes of size 1, where its stride is 0
 };
 
-// Any of the inputs' may be absent, and is then 0.
+// An input's tangent that is absent counts as 0.
 struct Tangents {
   View tq, tk, tv, tbias, tsinks;
   View tout, tlse;

@@ -10,8 +10,8 @@
 
 namespace regard {
 
-// A GPU may derive its own from this. `product` must be rounded before it is added to anything, or else be
-// fused alike in forward and backward.
+// The elementary functions, some of which a GPU replaces in a derived type. `product` must be rounded before
+// it is added to anything, or else be fused alike in forward and backward.
 template <class R>
 struct StandardMath {
   using Real = R;
@@ -48,11 +48,13 @@ struct ScoreArithmetic {
     int64_t integer;
   };
 
+  // A number for each of a node's operands.
   struct Shares {
     Real of[3];
   };
 
-  // `op` is the node's, given apart so that it alone may be a constant. An operand that it lacks is not read.
+  // A node's value, from those of its operands a, b and c. `op` repeats `node.op`, so that it can be a
+  // compile-time constant where the node is not. An operand that the operation lacks is not used.
   REGARD_DEVICE static Value value(ScoreOp op, const ScoreNode& node, const ScoreFunction& function,
                                    Real score, const ScorePlace& place, const Value& a, const Value& b,
                                    const Value& c) {
@@ -95,9 +97,9 @@ struct ScoreArithmetic {
     }
   }
 
-  // What each operand gets of the gradient of a real node, whose value is `result`. A gradient of 0 stays 0
-  // beside any partial derivative, so neither a hidden key nor the side that a select passes over makes a
-  // NaN.
+  // Backward through a real node whose value is `result`: returns each operand's gradient. A gradient of 0
+  // stays 0 even if a partial derivative is infinite or NaN, so neither a hidden key nor the unused branch of
+  // a select makes a NaN.
   REGARD_DEVICE static Shares shares(ScoreOp op, Real gradient, Real result, const Value& a, const Value& b) {
     if (op == ScoreOp::add) return {gradient, gradient, 0};
     if (op == ScoreOp::subtract) return {gradient, -gradient, 0};
@@ -114,7 +116,7 @@ struct ScoreArithmetic {
     return a < 0 ? -largest - 1 : 0;  // 0 for NaN
   }
 
-  // They wrap round.
+  // Integer arithmetic wraps round, and never traps.
   REGARD_DEVICE static int64_t of_integers(ScoreOp op, int64_t a, int64_t b) {
     const auto x = static_cast<uint64_t>(a);
     const auto y = static_cast<uint64_t>(b);
@@ -146,7 +148,7 @@ struct ScoreArithmetic {
     }
   }
 
-  // Whether C's remainder lacks the divisor's sign, which Python's has.
+  // Whether C's remainder needs correcting to Python's, which has the divisor's sign.
   template <class T>
   REGARD_DEVICE static bool crosses_zero(T remainder, T divisor) {
     return remainder != 0 && (remainder < 0) != (divisor < 0);
@@ -204,7 +206,7 @@ struct ScoreArithmetic {
     }
   }
 
-  // At ties and kinks, as PyTorch's.
+  // The partial derivatives by a and b. At ties and kinks they are PyTorch's.
   REGARD_DEVICE static Shares partials(ScoreOp op, Real result, Real a, Real b) {
     constexpr auto two_over_root_pi = static_cast<Real>(1.1283791670955126);
     const Real a_is_greater = a == b ? Real{0.5F} : a > b ? 1 : 0;
@@ -248,7 +250,7 @@ struct KnownScoreOp {
   static constexpr ScoreOp value = op;
 };
 
-// Calls action(KnownScoreOp<op>), so that an interpreter can loop over a row of scores inside the choice.
+// Calls action(KnownScoreOp<op>), so that an interpreter branches on the operation once for a row of scores.
 template <int32_t first = 0, class Action>
 REGARD_DEVICE void with_known_op(ScoreOp op, const Action& action) {
   if (op == static_cast<ScoreOp>(first)) return action(KnownScoreOp<static_cast<ScoreOp>(first)>{});

@@ -17,20 +17,21 @@ struct ListedNodes {
   }
 };
 
-// With the operation in its type, a compiler inlines only that one's arithmetic, and is several times
-// quicker.
+// A node whose operation is part of its type. The compiler then inlines only that operation's arithmetic, and
+// compiles several times faster.
 template <ScoreOp known>
 struct KnownNode : ScoreNode {
   static constexpr ScoreOp op = known;
 };
 
-// `Source` has `static constexpr ScoreNode nodes[]`. An evaluation is then straight code, on registers.
+// Nodes known at compile time, from `Source::nodes`, a constexpr array. An evaluation unrolls into
+// straight-line code that keeps its values in registers.
 template <class Source>
 struct CompiledNodes {
   static constexpr int32_t size = sizeof(Source::nodes) / sizeof(ScoreNode);
   static constexpr int32_t capacity = size;
 
-  // By halves, since a chain would be inlined into itself once for each node.
+  // Recurses by halves. Recursing one node at a time would inline the rest of the chain once for each node.
   template <bool reversed, int32_t first = 0, int32_t count = size, class Step>
   REGARD_DEVICE void each(Step& step) const {
     if constexpr (count > 1) {
@@ -44,7 +45,7 @@ struct CompiledNodes {
   }
 };
 
-// A choice of nodes, with a bit for each value of `depends_on`.
+// Selects nodes by what they depend on: bit n selects those whose `depends_on` is exactly n.
 struct NodeSet {
   uint8_t bits = 0xFF;
 
@@ -65,7 +66,7 @@ class ScoreEvaluation {
   using Real = typename Math::Real;
   using Value = typename ScoreArithmetic<Math>::Value;
 
-  // `function` gives only the tensors.
+  // Only the tensors of `function` are used; the nodes come from `nodes`.
   REGARD_DEVICE explicit ScoreEvaluation(const ScoreFunction& function, Nodes nodes = {})
       : function_(function), nodes_(nodes) {
     values_[0] = {};
@@ -84,14 +85,13 @@ class ScoreEvaluation {
 
   REGARD_DEVICE Value& value(int32_t number) { return values_[number]; }
 
-  // These two are for the score that `forward` had last. From the new score's gradient they give the old
-  // one's.
+  // Backward through the latest `forward`: from the gradient of the function's value to that of the score.
   REGARD_DEVICE Real backward(Real gradient) const {
     return sweep<ScoreNode::by_score>(gradient, Unwanted{});
   }
 
-  // Also calls add(element of score_floats, gradient) for each load, and if it takes them, with
-  // the load's number and node. The element exists.
+  // The same, but it also calls add(element, gradient) for each load from score_floats, with the element
+  // clamped to the tensor. An `add` that takes four arguments also gets the load's number and node.
   template <class Add>
   REGARD_DEVICE Real backward(Real gradient, const Add& add) const {
     return sweep<ScoreNode::by_score | ScoreNode::by_floats>(gradient, add);
@@ -120,7 +120,7 @@ class ScoreEvaluation {
     }
   };
 
-  // Sums start from -0, which a compiler may drop from an addition, as it may not drop 0.
+  // Sums start from -0, since a compiler may simplify x + -0 to x, but not x + 0.
   struct Clear {
     Real* gradients;
     REGARD_DEVICE void operator()(int32_t number, const ScoreNode& /*node*/) const {

@@ -7,8 +7,8 @@ namespace regard {
 
 inline constexpr int32_t most_score_nodes = 128;
 
-// A node is a float32 or an int64. Truth is the integer 1 or 0. An operation's operands have one type, which
-// is its own too, but for those that say otherwise.
+// A node is a float32 or an int64, and a comparison gives the integer 1 or 0. An operation's operands and its
+// result have one type, unless a comment here says otherwise.
 enum class ScoreOp : uint8_t {
   // With no operand. The score is the scaled dot product; queries and keys count within their sequence.
   score,
@@ -18,7 +18,7 @@ enum class ScoreOp : uint8_t {
   key,
   real,
   integer,
-  // From an integer, which is clamped to the tensor. An empty tensor gives 0.
+  // A load takes an integer index, which is clamped to the tensor. An empty tensor gives 0.
   load_float,
   load_integer,
   to_real,
@@ -27,7 +27,7 @@ enum class ScoreOp : uint8_t {
   add,
   subtract,
   multiply,
-  floor_divide,  // as Python's, but that an integer over 0 is 0
+  floor_divide,  // as in Python, except that an integer divided by 0 gives 0
   remainder,     // likewise
   minimum,
   maximum,
@@ -70,7 +70,7 @@ struct ScoreNode {
   int64_t integer = 0;
   bool of_reals = false;  // its first operand's type
   uint8_t depends_on = 0;
-  uint8_t derivatives = 0;  // those that need not be 0
+  uint8_t derivatives = 0;  // the derivatives of the node that may be nonzero
 };
 
 REGARD_INLINE constexpr int operand_count(ScoreOp op) {

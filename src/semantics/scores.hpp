@@ -1,14 +1,15 @@
 // From dot products to scores: the scale, the soft cap, the bias and ALiBi, in that order. Every back end
-// runs this over its own kind of tile, in forward and in backward. The two must round alike, or a huge score
-// would not cancel against its own maximum.
+// runs this over its own kind of tile, in forward and in backward. The two passes must round alike, or in
+// backward a huge score would not cancel against the maximum that forward saved.
 //
 // A `Tile` has
 //   has(Term)                      whether a term is to be applied
 //   each(change)                   calls change(x, place...) on each score, or on each vector of them
 //   each_with_bias(change)         calls change(x, bias)
-//   each_with_distance(change)     calls change(x, slope, distance from the diagonal); the slope is in `last`
-//   defers_factors                 whether it holds its scores in units other than 1. If not, it also has
-//   keep_tanh(tanh, place...)      for the cap's derivatives
+//   each_with_distance(change)     calls change(x, slope, distance from the diagonal), where the slope has
+//                                  been divided by `ScoreUnits::last`
+//   defers_factors                 whether it leaves constant factors out of its scores; see ScoreUnits
+//   keep_tanh(tanh, place...)      saves the cap's tanh for the derivatives; only without `defers_factors`
 // `Math` has `tanh`, `quotient`, and three ways to multiply: `product` is rounded before it is added to
 // anything, `multiply_add` is fused where the hardware can, and `add_product` is whichever of those the back
 // end prefers.
@@ -20,15 +21,15 @@ namespace regard {
 
 enum class Term : uint8_t { scale, cap, bias, alibi };
 
-// A tile may hold its scores in any positive unit, so that a multiplication can wait for one that is needed
-// anyway, such as that before the exponential.
+// A tile may hold each score divided by a positive factor, its *unit*. The scale or the cap is then folded
+// into a multiplication that is needed anyway, such as the one by log2(e) before the exponential.
 struct ScoreUnits {
   float into_tanh = 0;  // the scale over the cap
   float capped = 1;     // the unit after the scale and the cap
-  float last = 1;       // and after the bias
+  float last = 1;       // the unit after the bias
 
-  // For a tile that defers its factors. It applies `Term::scale` only where it `scales`, and never under a
-  // cap.
+  // The units of a tile that defers its factors. `scales` says whether it applies `Term::scale` itself, which
+  // it must not do under a cap.
   static ScoreUnits deferred(const Problem& problem, bool scales) {
     const bool has_cap = problem.softcap != 0;
     const float capped = has_cap ? problem.softcap : scales ? 1 : problem.scale;
@@ -41,7 +42,7 @@ REGARD_INLINE bool has_term(const Problem& problem, Term term) {
   return term == Term::scale || (term == Term::bias ? problem.bias : problem.slopes).given();
 }
 
-// The derivative of a capped score by the scaled one, from its tanh.
+// The soft cap's derivative, 1 - tanh^2.
 template <class Math, class Real>
 REGARD_DEVICE Real cap_derivative(Real tanh) {
   return Math::multiply_add(-tanh, tanh, 1.0F);
@@ -72,7 +73,7 @@ REGARD_DEVICE void add_bias_and_alibi(const Tile& tile, const ScoreUnits& units 
         [](auto& x, float slope, auto distance) { x = Math::add_product(x, distance, -slope); });
 }
 
-// Both of those, for a tile that has nothing to do between them.
+// All four terms, for a tile that has nothing to do between the cap and the bias.
 template <class Math, class Tile>
 REGARD_DEVICE void apply_score_terms(const Problem& problem, const Tile& tile) {
   scale_and_cap<Math>(problem, tile);

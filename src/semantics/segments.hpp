@@ -15,7 +15,7 @@ struct alignas(16) SegmentToken {
   int32_t segment = padding;
   // A key's position, or the position on a query's diagonal.
   int32_t position = 0;
-  // It sees no index of the other side outside this. With `segments_are_runs`, it sees all inside.
+  // The other side's tokens that this token may see. With `segments_are_runs`, it sees all of them.
   Interval sees;
 };
 
@@ -24,7 +24,8 @@ REGARD_INLINE bool sees(const SegmentToken& query, const SegmentToken& key, Band
          band.contains(int64_t{key.position} - query.position);
 }
 
-// For a token that is not padding, given its id's runs. The other side's run may be empty.
+// Resolves a token that is not padding. `queries` and `keys` are the runs of its id, and the other side's run
+// may be empty.
 REGARD_INLINE SegmentToken resolve_token(const Problem& problem, Role role, int32_t batch, int32_t index,
                                          int32_t segment, Run queries, Run keys) {
   const auto narrowed = [](int64_t value) {

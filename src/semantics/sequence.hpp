@@ -39,7 +39,7 @@ struct Sequence {
   Span queries, keys;
   int32_t shift = 0;
 
-  // With segments these do not apply; see segments.hpp.
+  // These two do not apply to a call with segment ids; see segments.hpp.
   REGARD_INLINE BandMask keys_seen(Band band) const { return {band, shift, keys.length}; }
   REGARD_INLINE BandMask queries_seeing(Band band) const {
     return {band.mirrored(), -int64_t{shift}, queries.length};
@@ -58,7 +58,7 @@ struct Slot {
   int32_t row = 0;
 };
 
-// For key < keys.length. A paged problem with no pages has a `max_length` of 0.
+// Needs key < keys.length. So the clamp always has a page to choose: with no pages, every length is 0.
 REGARD_INLINE Slot slot_of(const Paging& paging, int32_t batch, const Span& keys, int32_t key) {
   if (!paging.given()) return {batch, keys.first_row + key};
   const int64_t page = paging.table(batch, key / paging.page_size);

@@ -33,12 +33,12 @@ template <class Real>
 struct FinishedRow {
   RowStats stats;
   float lse = -infinity;
-  Real factor = 0;              // from the weighted sum of values to `out`, but for dropout's
-  float max_score = -infinity;  // exact where the keys' maximum is
+  Real factor = 0;              // turns the weighted sum of values into `out`, apart from dropout's scale
+  float max_score = -infinity;  // exact only if the maximum in `keys` was exact
 };
 
-// `keys` is over all of the query's keys, and its maximum is at most any sink where its sum is 0. A query
-// that has no sink, or is padding, has one of -inf.
+// Joins the sink, and finishes a query's softmax. `keys` covers all of the query's keys; if its sum is 0, its
+// maximum must not exceed the sink. Pass a sink of -inf for a query that has none, or is padding.
 template <class Math>
 REGARD_DEVICE FinishedRow<typename Math::Real> finish_row(RowStats keys, float sink) {
   MergedRow<typename Math::Real> row{keys.max, keys.sum, 1, 0};
@@ -48,7 +48,7 @@ REGARD_DEVICE FinishedRow<typename Math::Real> finish_row(RowStats keys, float s
   return {{max == -infinity ? 0 : max, static_cast<float>(sum)},
           static_cast<float>(max + Math::log(sum)),
           factor * Math::reciprocal(sum),
-          keys.sum > 0 ? keys.max : keys.sum - infinity};  // which keeps a NaN
+          keys.sum > 0 ? keys.max : keys.sum - infinity};  // -inf, or NaN if the sum is NaN
 }
 
 }  // namespace regard

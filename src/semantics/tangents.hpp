@@ -13,20 +13,22 @@
 
 namespace regard {
 
-// One query's online softmax, with the mean of tx by weight. tP is rounded for its product with v, and
-// would lose tx's spread beside a large mean. So tout's sum is always kept about the mean so far.
+// One query's online softmax, with the running mean of tx weighted by P. Kernels round P * (tx - mean) for
+// its product with v, since P * tx would lose the differences between keys where the mean is large. So tout's
+// accumulator is always centred on the mean so far.
 struct RunningMean {
   float max = -FLT_MAX;  // finite, so that a hidden score less the max is never NaN
   float sum = 0;
   float mean = 0;
 
-  // Before any key. The sink may be -inf.
+  // The state before any key. The sink may be -inf.
   REGARD_INLINE static RunningMean of_sink(float sink, float tsink) {
     return sink == -infinity ? RunningMean{} : RunningMean{sink, 1, tsink};
   }
 
-  // Takes the sums of some keys' weights and of their weights times tx, after the old ones have shrunk.
-  // Returns how far the mean has moved. tout's sum must lose that much of out's.
+  // Adds a tile of keys. `shrink` rescales the earlier sum, `weights` is the tile's sum of weights, and
+  // `moment` its sum of weights times tx. Returns how far the mean has moved: the caller must subtract that
+  // times out's accumulator from tout's.
   REGARD_INLINE float add(float shrink, float weights, float moment) {
     const float before = mean;
     const float kept = sum * shrink;
@@ -46,7 +48,7 @@ REGARD_DEVICE void back_through_cap(Real tanh, float softcap, Real ts, Real& gra
   gradient = slope * gradient;
 }
 
-// Backward gives the sink -P * delta. This takes delta's place in the second pass.
+// In backward the sink's gradient is -P * delta. In the second pass it is -P times this.
 template <class Real>
 REGARD_INLINE Real second_sink_delta(Real tsink, Real tlse, Real delta, Real tdelta) {
   return (tsink - tlse) * delta + tdelta;

@@ -1,3 +1,4 @@
+// Checks the options that are not tensors, and copies them into the problem.
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
@@ -43,8 +44,8 @@ Band read_band(const regard_problem& given) {
   return {left, given.causal ? 0 : right};
 }
 
-// Such a call is most likely self-attention. If only one side were padded, the default diagonal would show
-// its queries nothing or the future, and nobody would notice.
+// A dense call with as many queries as keys is most likely self-attention. If only one side were padded, the
+// default diagonal would show its queries nothing or the future, and nobody would notice.
 bool needs_padding_on_both_sides(const regard_problem& given, const Problem& problem) {
   const bool dense = !problem.queries.packed() && !problem.paging.given();
   const bool square = problem.queries.capacity == problem.keys.capacity && problem.keys.capacity > 1;

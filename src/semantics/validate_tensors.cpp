@@ -8,7 +8,7 @@
 namespace regard {
 namespace {
 
-// In place of `b` and `j`, the axes of a paged k or v.
+// The letters of the axes that a paged k or v has in place of `b` and `j`.
 constexpr char total_pages = 'P';
 constexpr char page_size = 'S';
 
@@ -43,7 +43,7 @@ class TensorReader {
 
   // ---- Axes ----
 
-  // The role of each of a tensor's actual axes.
+  // The letter of each axis that a tensor of this rank has, in this call's layout.
   std::string axes_of(const Argument& primal, int rank) const {
     std::string axes(primal.axes);
     const auto without_batch = [&] { return axes.substr(1); };
@@ -74,6 +74,7 @@ class TensorReader {
     return sizes;
   }
 
+  // The axes in words, for a message.
   std::string legend(std::string_view axes) const {
     constexpr std::string_view letters = "bohgijdep2PSmntrwcyzfl";
     constexpr const char* words[] = {"batch",        "batch + 1", "heads",  "heads",   "queries",
@@ -91,6 +92,7 @@ class TensorReader {
 
   // ---- The call's sizes ----
 
+  // A tensor that the call's sizes are read from, with the letters of its axes.
   struct Measured {
     GivenTensor tensor;
     std::string axes;
@@ -198,7 +200,7 @@ class TensorReader {
                           find({names.column})};
     view_of(argument, operands_) = tensor.view(places);
     if (argument.name == "dbias") operands_.gradients.bias_shape = tensor.shape(places);
-    // So that where it is given, an axis of stride 0 has one element to write, even in an empty call.
+    // An empty gradient counts as absent. Back ends can then take any axis of stride 0 to have one element.
     if (argument.name == "drelative_bias" && count_of(tensor.shape(places)) == 0)
       view_of(argument, operands_) = {};
   }
@@ -244,7 +246,7 @@ class TensorReader {
     }
   }
 
-  // In a packed call, what is indexed by place within a sequence may have any length, which limits theirs.
+  // In a packed call a mask, a bias or segment ids may have any length, which then limits every sequence's.
   void check_shape(const Argument& primal, const GivenTensor& tensor, const std::string& axes) {
     const bool broadcasts = primal.form == Form::broadcast;
     const bool within_sequences = packed() && primal.form != Form::tokens && primal.form != Form::rows;
@@ -270,6 +272,8 @@ class TensorReader {
     if (broadcasts && packed()) note_packed_reading({tensor, axes});
   }
 
+  // Notes a mask or a bias that all sequences share and that is as long as all the packed tokens. Whether
+  // that is an error depends on the offsets; see Side::spanned_by_scores.
   void note_packed_reading(const Measured& scores) {
     const auto spans = [&](char axis, const Side& side) {
       return scores.size(axis) > 1 && scores.size(axis) == side.capacity;

@@ -18,7 +18,7 @@ struct Interval {
     return {greater(begin, other.begin), lesser(end, other.end)};
   }
 
-  // The tiles that it touches, and those that it covers whole.
+  // The tiles of `tile` indices that overlap the interval, and those that lie wholly inside it.
   REGARD_INLINE constexpr Interval tiles_touched(int32_t tile) const {
     return empty() ? Interval{} : Interval{begin / tile, ceil_div(end, tile)};
   }
@@ -29,7 +29,7 @@ struct Interval {
 
 // Causal and window as one rule: how far a key may lie to each side of its query's diagonal.
 struct Band {
-  // Beyond any distance between two positions, with room to add to them.
+  // An unlimited side. It exceeds any distance between two positions, and adding a position cannot overflow.
   static constexpr int64_t open = int64_t{1} << 40;
   int64_t left = open;
   int64_t right = open;
@@ -51,7 +51,7 @@ struct Band {
 };
 
 // What the tokens of one side of a sequence see of the other side. Both ends of a token's interval grow
-// with its index, so a tile's first and last tokens answer for all of it.
+// with its index, so a tile's first and last tokens bound what the whole tile sees.
 struct BandMask {
   Band band;
   int64_t shift = 0;   // token i's diagonal is token i + shift of the other side

@@ -1,17 +1,17 @@
-// Small kernels around cuDNN's, which give its edges the contract's values. A token is *idle* where it is
-// padding or, by lengths and causality, sees no token of the other side.
+// Small kernels that run before and after cuDNN's, so that padding and rows with no keys get the contract's
+// values. A token is *idle* if it is padding or, by lengths and causality, sees no token of the other side.
 #pragma once
 
 #include "semantics/segments.hpp"
 
 namespace regard::cudnn {
 
-// Each queues one kernel on the current device.
+// Each function queues one kernel on the current device.
 class EdgeKernels {
  public:
   EdgeKernels(const Problem& problem, void* stream) : problem_(problem), stream_(stream) {}
 
-  // Lengths as cuDNN needs them: int32, adjacent, and from 1 to the capacity.
+  // Writes the lengths as cuDNN needs them: int32, contiguous, and from 1 to the capacity.
   void write_lengths(int32_t* queries, int32_t* keys) const;
 
   // Copies a tensor like q or k with 0 for idle tokens, which may hold NaN. `to` may be `from`.
@@ -20,10 +20,10 @@ class EdgeKernels {
   // cuDNN does not write the tiles of dbias that causality hides.
   void zero_bias_gradient(const View& dbias, Shape shape) const;
 
-  // From cuDNN's lse to the outputs' lse and stats. It also zeroes out where a query sees no key.
+  // Turns cuDNN's lse into the outputs' lse and stats. It also zeroes out where a query sees no key.
   void finish_forward(const View& lse, const Outputs& outputs) const;
 
-  // The way back. A query that sees no key gets +inf, so that all of its weights are 0.
+  // Turns stats back into cuDNN's lse. A query that sees no key gets +inf, so that all of its weights are 0.
   void restore_lse(const View& stats, const View& lse) const;
 
  private:

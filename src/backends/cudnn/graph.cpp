@@ -99,7 +99,7 @@ struct CachedGraph {
   bool compiled = false;
 };
 
-// A cuDNN handle serves one thread at a time, so calls take turns; they only queue work.
+// Locks the device's cuDNN handle, which serves one thread at a time, and finds or builds a cached graph.
 class Session {
  public:
   explicit Session(const GraphSpec& spec) : lock_(state().mutex), scope_(spec.device_index) {

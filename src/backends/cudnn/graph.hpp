@@ -10,6 +10,7 @@
 
 namespace regard::cudnn {
 
+// The tensors of a graph.
 enum class Port : uint8_t {
   q,
   k,
@@ -36,7 +37,7 @@ struct ByPort {
   auto operator<=>(const ByPort&) const = default;
 };
 
-// Over (batch, head, row, column).
+// A tensor's type, sizes and strides, over (batch, head, row, column).
 struct TensorForm {
   DType dtype = DType::absent;
   std::array<int64_t, 4> sizes{};
@@ -62,7 +63,7 @@ struct GraphSpec {
 // cuDNN's reason, if it has no engine for the graph. This compiles no kernel.
 std::optional<std::string> why_unsupported(const GraphSpec& spec);
 
-// The first of these two to see a graph compiles its kernels.
+// Whichever of these two is first called for a graph compiles its kernels.
 size_t workspace_bytes(const GraphSpec& spec);
 void execute(const GraphSpec& spec, const ByPort<void*>& addresses, void* workspace, void* stream);
 

@@ -10,7 +10,7 @@ struct Library {
   std::string detail;      // its version, or why there is no handle
 };
 
-// Opened on first use. One that the process has already loaded, such as PyTorch's, is the one it gets.
+// Opens cuDNN on first use. If the process has already loaded a copy, such as PyTorch's, that copy is used.
 const Library& library();
 
 }  // namespace regard::cudnn

@@ -27,7 +27,7 @@ std::optional<Refusal> check_bias_gradient(const Call& call) {
   return refuse("option", "it takes no gradient of bias together with seqlens or deterministic");
 }
 
-// An axis of size 1 has stride 0, which is no repetition.
+// Whether rows are contiguous and aligned, with positive strides. An axis of size 1 may keep its stride of 0.
 bool has_plain_rows(const View& view, const Shape& shape) {
   const auto fits = [&](int64_t stride, int32_t size) {
     return size == 1 || (stride > 0 && stride * size_of(view.dtype) % alignment_bytes == 0);

@@ -1,3 +1,4 @@
+// Which calls the back end takes. Nothing here needs cuDNN or a GPU.
 #pragma once
 
 #include "backends/gpu/copies.hpp"
@@ -10,10 +11,10 @@ inline constexpr Features features{
 
 gpu::Copies copies_for(const Call& call);
 
-// What cuDNN cannot do by the contract, as far as that is known without asking it.
+// Refuses the calls for which cuDNN is known not to meet the contract. cuDNN itself may decline more.
 std::optional<Refusal> check_limits(const Call& call);
 
-// A bias is 11ss, 1hss, b1ss or bhss to cuDNN.
+// The bias's shape as cuDNN sees it: only the batch and the heads may broadcast.
 Shape shape_of_bias(const Call& call);
 
 }  // namespace regard::cudnn

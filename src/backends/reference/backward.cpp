@@ -18,7 +18,7 @@ class SummedGradient {
         shape_(shape),
         sums_(view.given() ? count_of(shape) / greater(shape.columns, 1) : 0, shape.columns) {}
 
-  // On an axis of size 1 the remainder is 0, and on any other it is the index.
+  // Taking each index modulo its size sends all of a broadcast axis to element 0.
   void add(int32_t batch, int32_t head, int64_t row, int32_t column, double term) {
     if (!view_.given()) return;
     const int64_t plane = int64_t{batch % shape_.batch} * shape_.heads + head % shape_.heads;
@@ -53,7 +53,7 @@ class Backward {
         dsinks_(gradients_.dsinks, {.heads = problem_.heads}) {}
 
   void run() {
-    // Padding keeps these values.
+    // Padding is never written again, so it keeps these zeros.
     fill(gradients_.dq, shape_along(problem_, problem_.queries, problem_.heads, problem_.dim), 0);
     fill(gradients_.dk, shape_along(problem_, problem_.keys, problem_.kv_heads, problem_.dim), 0);
     fill(gradients_.dv, shape_along(problem_, problem_.keys, problem_.kv_heads, problem_.dim_v), 0);
@@ -133,7 +133,7 @@ class Backward {
     for (int32_t j = 0; j < head.keys(); ++j) {
       Pair& pair = pairs[j];
       if (!pair.visible) continue;
-      // dP and its tangent, until the deltas are known.
+      // dx and tdx hold dP and its tangent until the deltas are known.
       pair.dx = pair.kept * dot(dout, head.v(j));
       pair.tdx = is_second() ? pair.kept * dot(dout, head.tv(j)) : 0;
       delta += pair.probability * pair.dx;

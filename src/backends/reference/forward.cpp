@@ -38,7 +38,7 @@ void for_each_query(const Problem& problem, const Tangents& tangents, int thread
   }
 }
 
-// Padding keeps this value.
+// Fills a result with the value that padding must have. The real queries then overwrite their rows.
 void fill_queries(const Problem& problem, const View& view, int32_t columns, float value) {
   fill(view, shape_along(problem, problem.queries, problem.heads, columns), value);
 }

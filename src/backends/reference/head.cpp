@@ -11,8 +11,8 @@
 namespace regard::reference {
 namespace {
 
-// One pair, as semantics/scores.hpp takes a tile. Its score has been scaled, and its bias holds the relative
-// one.
+// Presents one pair to semantics/scores.hpp as a tile. Its score is already scaled, and `bias` includes the
+// relative bias.
 struct PairTerms {
   static constexpr bool defers_factors = false;
   const Problem& problem;

@@ -17,7 +17,7 @@ struct Entry {
 
   int32_t batch;
   Sequence sequence;
-  std::vector<SegmentToken> queries, keys;  // with no segment ids, all are in one segment
+  std::vector<SegmentToken> queries, keys;  // filled in only with segment ids
 };
 
 struct KeysAndValues {
@@ -42,7 +42,7 @@ struct Pair {
   double df = 0;  // the gradient of the score function's value
 };
 
-// lse is max + log(sum). Where it is -inf, both are 0.
+// One query's softmax, whose lse is max + log(sum). Where lse is -inf, max and sum are 0.
 struct Softmax {
   double max = 0;
   double sum = 0;
@@ -61,7 +61,7 @@ struct ScalarMath {
   }
 };
 
-// In float32 by contract, so that a function's steps and ties fall where they do everywhere else.
+// A score function runs in float32 by contract, so that its comparisons and ties agree with other back ends'.
 using Function = ScoreEvaluation<StandardMath<float>>;
 
 class Head {
@@ -81,7 +81,7 @@ class Head {
   std::span<const double> tv(int32_t j) const { return kv_.tv[j]; }
   double tsink() const { return load_element(tangents_.tsinks, tangents_.tsinks.offset(0, index_)); }
 
-  // Of query i's row in q, or in any tensor like it.
+  // The offset of query i's row in q, or in any other tensor with a row for each query.
   int64_t offset_in(const View& view, int32_t i) const {
     return view.offset(entry_.batch, index_, entry_.sequence.queries.first_row + i);
   }
@@ -89,7 +89,7 @@ class Head {
   // Fills in query i's pair with each key.
   Softmax attend(int32_t i, std::span<Pair> pairs) const;
 
-  // After that, fills in their tangents, and returns that of lse.
+  // After `attend`, fills in the pairs' tangents, and returns the tangent of lse.
   double follow_tangents(int32_t i, const Softmax& softmax, std::span<Pair> pairs) const;
 
   // From the gradient of the score function's value at a pair, gives that of the scaled dot product, and

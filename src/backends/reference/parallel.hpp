@@ -8,7 +8,8 @@
 
 namespace regard::reference {
 
-// Runs `step` for each index below `count`. The steps must be independent, and must not throw.
+// Runs `step` for each index below `count`, on several threads if the work is large enough. The steps must be
+// independent, and must not throw.
 template <class Step>
 void parallel_for(int32_t count, [[maybe_unused]] int64_t cost_of_step, [[maybe_unused]] int threads,
                   Step step) {

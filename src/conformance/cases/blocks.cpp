@@ -4,7 +4,8 @@
 namespace regard::conformance {
 namespace {
 
-// Three blocks by four, the last of each part filled, at one head dim of each tuned kernel in turn.
+// Adds cases of three blocks of queries by four of keys, where the last of each is partly filled. Each call
+// adds one in float32, and one in 16 bits that takes the tuned head dims in turn.
 class InTurn {
  public:
   explicit InTurn(Catalogue& all) : all_(all) {}

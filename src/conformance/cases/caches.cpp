@@ -49,7 +49,7 @@ void add_e4m3(Catalogue& all) {
   });
 }
 
-// A GPU widens the keys that these see.
+// Requests with so many queries that a GPU first widens their keys into the workspace.
 void add_e4m3_prompts(Catalogue& all) {
   const auto add = [&](const char* name, const Shaper& shape) {
     all.in_each_type(name, {70, 600, 64}, [&](Case& c) {
@@ -71,7 +71,7 @@ void add_e4m3_prompts(Catalogue& all) {
     c.softcap = 20;
     c.slopes = Slopes::by_head;
   });
-  // More than the workspace has room for, under emulation.
+  // Under emulation, the widened keys do not all fit in the workspace.
   all.add("e4m3-prompts-many", DType::bfloat16, {1, 1, 256}, [](Case& c) {
     in_e4m3(c);
     c.heads = 64;
@@ -106,7 +106,7 @@ void add_e4m3_extremes(Catalogue& all) {
       return e.row == 8 && e.column == 6 ? std::numeric_limits<float>::quiet_NaN() : e.noise;
     };
   });
-  // Beyond what float16 holds.
+  // Queries too large, and too small, for float16.
   for (const float size : {0x1p30F, 0x1p-30F}) {
     all.add("e4m3-query-range", DType::bfloat16, {3, 200, 128}, [&](Case& c) {
       in_e4m3(c);
@@ -150,7 +150,7 @@ void add_latent(Catalogue& all) {
   all.in_each_type("widest", {35, 50, 576}, [](Case& c) { c.dim_v = 512; });
 }
 
-// With more rows than the usual kernel takes, sm_90 has another.
+// Enough heads and queries that sm_90 runs its own latent kernel in place of the usual decode kernel.
 void add_latent_rows(Catalogue& all) {
   const auto add = [&](const char* name, DType type, int64_t heads, const Shaper& shape) {
     all.add(name, type, {3, 200, 576}, [&](Case& c) {

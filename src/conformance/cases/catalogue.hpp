@@ -27,12 +27,12 @@ class Catalogue {
   int64_t edge();
 
   void add(const std::string& name, DType type, Sizes sizes, const Shaper& shape);
-  // At these sizes, in every type.
+  // Adds a case at these sizes in every type.
   void in_each_type(const std::string& name, Sizes sizes, const Shaper& shape);
-  // With each head dim that has tuned kernels, in alternating 16-bit types, and once in float32.
+  // Adds a case for each head dim that has tuned kernels, in alternating 16-bit types, and one in float32.
   // A length of 0 stands for one near a tile's edge.
   void in_each_dim(const std::string& name, const Shaper& shape, int64_t sq = 0, int64_t skv = 0);
-  // At its own small sizes, and with each of those head dims near tile edges, all in every type.
+  // Adds cases in every type: at the sizes `small`, and at each tuned head dim with lengths near tile edges.
   void everywhere(const std::string& name, Sizes small, const Shaper& shape);
 
   std::vector<Case> take() { return std::move(cases_); }
@@ -56,8 +56,8 @@ void append_runs(std::vector<int64_t>& ids, int64_t length, int64_t count, Rando
 // Gives each token one of a few ids in no order, and a position.
 void scatter_segments(Tokens& tokens, int64_t count, Random& random);
 
-// Makes it one step of an engine, from each request's new queries and its keys with the new ones. The last
-// tokens belong to no request, as in a graph with room to spare.
+// Makes the case one step of a serving engine, from each request's counts of queries and of keys, the new
+// keys included. The last tokens belong to no request, as in a captured graph with room to spare.
 void serve(Case& spec, const std::vector<int64_t>& queries, const std::vector<int64_t>& keys,
            int64_t page_size);
 

@@ -159,7 +159,7 @@ void add_options(Catalogue& all) {
         },
         all.random().between(1, 5), 720);
   }
-  // Parts of a row merge by their lse, which beside such a bias has lost the sum.
+  // This fails a kernel that merges split keys by lse, which loses the sum beside such a bias.
   all.in_each_dim(
       "huge-bias",
       [](Case& c) {

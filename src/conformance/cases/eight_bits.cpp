@@ -6,7 +6,7 @@
 namespace regard::conformance {
 namespace {
 
-// Adds cases of one of the two kinds.
+// Adds cases whose inputs are in e4m3, or else in 16 bits with precision 8bit.
 class EightBitCases {
  public:
   EightBitCases(Catalogue& all, bool given_in_e4m3) : all_(all), given_in_e4m3_(given_in_e4m3) {}
@@ -72,7 +72,7 @@ void add_eight_bit_shapes(EightBitCases& add) {
   });
 }
 
-// Unused memory holds NaN, and no sequence may feel another through a scale or a mean.
+// Neither NaN in unused memory nor another sequence may reach a result through a scale or a mean.
 void add_eight_bit_batches(EightBitCases& add) {
   const Pattern huge_in_last = [](const Element& e) { return e.batch == 2 ? 50 + 100 * e.noise : e.noise; };
   add("lengths", [](Case& c) {

@@ -11,7 +11,7 @@ Term node(Formula& f, std::string_view operation, std::array<Term, 3> of) {
   return f(operation, of[0], of[1], of[2]);
 }
 
-// Integers from the place. Some are beyond the tensors that they index.
+// Each makes an index from the batch, head, query and key. Some lie beyond the tensors that they index.
 using IndexRecipe = Term (*)(Formula& f);
 constexpr IndexRecipe index_recipes[] = {
     [](Formula& f) { return node(f, "add", {f("head"), node(f, "multiply", {f("batch"), f.integer(3)})}); },
@@ -32,7 +32,8 @@ constexpr IndexRecipe index_recipes[] = {
     [](Formula& f) { return node(f, "remainder", {f("key"), f("load_integer", f("query"))}); },
     [](Formula& f) { return f("to_integer", node(f, "multiply", {f("load_float", f("key")), f.real(16)})); }};
 
-// From the value so far and a loaded float, a value of moderate size. Only exact values meet a step.
+// Each combines the value so far, x, with a loaded float, y, into a value of moderate size. Only y, which is
+// exact, goes through a discontinuous operation.
 using Recipe = Term (*)(Formula& f, Term x, Term y);
 constexpr Recipe recipes[] = {
     [](Formula& f, Term x, Term y) { return node(f, "multiply", {x, f("tanh", y)}); },
@@ -93,7 +94,7 @@ Formula gates_on_both_sides() {
   return f;
 }
 
-// The first query sees nothing. Where a key is hidden, the side passed over is NaN or infinite.
+// The first query sees nothing. Where a key is hidden, the select's unused branch is NaN or infinite.
 Formula decay_before_query() {
   Formula f;
   const Term distance = node(f, "subtract", {f("query"), f("key")});

@@ -89,7 +89,7 @@ void add_tables(Catalogue& all) {
         },
         131, 0);
   }
-  // Aligned, so that a copy engine can bring it, and with more tiles than a GPU has multiprocessors.
+  // The bias is aligned, so that TMA can load it. At head dim 32 there are more tiles than multiprocessors.
   for (const int64_t dim : {32, 64, 128, 192, 256}) {
     all.add("float32-bias-tiles", DType::bfloat16, {200, 276, dim}, [&](Case& c) {
       c.heads = dim == 32 ? 72 : 2;

@@ -1,4 +1,4 @@
-// Short sequences in batches, whose blocks go from one sequence to the next with a bias that they share.
+// Batches of short sequences. One thread block may take several of them in turn, with a bias that they share.
 #include "conformance/cases/catalogue.hpp"
 
 namespace regard::conformance {

@@ -34,7 +34,7 @@ void add_mixes(Catalogue& all) {
       c.launch = Launch::replayed;
     });
   }
-  // More than a block has threads, with windows that begin inside a page.
+  // More requests than a block has threads, with windows that begin inside a page.
   all.add("many-requests", DType::bfloat16, {1, 1, 64}, [&](Case& c) {
     Requests requests;
     for (int n = 0; n < 600; ++n)
