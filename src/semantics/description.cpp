@@ -29,7 +29,7 @@ constexpr size_t bytes_of(Kind option) {
 
 // Each run of a plan compares every row, so the row is a template argument and is looked up at compile time.
 template <size_t row>
-bool agree_on(const Description& a, const Description& b) {
+REGARD_INLINE bool agree_on(const Description& a, const Description& b) {
   static constexpr Argument argument = arguments[row];
   if constexpr (argument.kind == Kind::tensor) {
     const regard_tensor &planned = a.tensor(argument), &given = b.tensor(argument);

@@ -70,8 +70,10 @@ class AppendReader {
   }
 
   static void require_shape(const GivenTensor& tensor, Sizes expected, std::string_view legend) {
+    if (tensor.rank() != expected.rank)
+      tensor.reject_shape("must have ", expected.rank, expected.rank == 1 ? " axis, " : " axes, ", legend);
     for (int axis = 0; axis < expected.rank; ++axis) {
-      if (expected.size[axis] == any_size) expected.size[axis] = axis < tensor.rank() ? tensor.size(axis) : 1;
+      if (expected.size[axis] == any_size) expected.size[axis] = tensor.size(axis);
     }
     if (tensor.shape() != expected) tensor.reject_shape("must be ", expected, ", that is ", legend);
   }
@@ -147,7 +149,8 @@ class AppendReader {
       return given.size(axis) == 1 || given.size(axis) == size;
     };
     if (given.rank() > 2 || !fits(axes.batch, append_.batch) || !fits(axes.head, heads))
-      given.reject_shape("must broadcast to ", Sizes{2, {append_.batch, heads}}, ", that is [batch, heads]");
+      given.reject_shape("must broadcast to ", Sizes{2, {append_.batch, heads}},
+                         ", that is [batch, kv heads]");
     return given.view(axes);
   }
 

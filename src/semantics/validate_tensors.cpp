@@ -12,6 +12,39 @@ namespace {
 constexpr char total_pages = 'P';
 constexpr char page_size = 'S';
 
+// What messages call each axis.
+struct AxisName {
+  char letter;
+  const char* words;
+};
+constexpr AxisName axis_names[] = {{'b', "batch"},
+                                   {'o', "batch + 1"},
+                                   {'h', "heads"},
+                                   {'g', "kv heads"},
+                                   {'i', "queries"},
+                                   {'j', "keys"},
+                                   {'d', "dim"},
+                                   {'e', "dim"},
+                                   {'p', "pages"},
+                                   {'2', "2"},
+                                   {total_pages, "total pages"},
+                                   {page_size, "page size"},
+                                   {'m', "drafts"},
+                                   {'n', "drafts"},
+                                   {'t', "queries + keys - 1"},
+                                   {'r', "query blocks"},
+                                   {'w', "entries"},
+                                   {'c', "masks"},
+                                   {'y', "queries"},
+                                   {'z', "keys"},
+                                   {'f', "elements"},
+                                   {'l', "elements"}};
+
+constexpr bool has_name(char axis) { return std::ranges::count(axis_names, axis, &AxisName::letter) == 1; }
+static_assert(std::ranges::all_of(arguments, [](const Argument& row) {
+  return std::ranges::all_of(row.axes, has_name);
+}));
+
 class TensorReader {
  public:
   TensorReader(const Description& given, Operands& operands)
@@ -76,16 +109,10 @@ class TensorReader {
 
   // The axes in words, for a message.
   std::string legend(std::string_view axes) const {
-    constexpr std::string_view letters = "bohgijdep2PSmntrwcyzfl";
-    constexpr const char* words[] = {"batch",        "batch + 1", "heads",  "heads",   "queries",
-                                     "keys",         "dim",       "dim",    "pages",   "2",
-                                     "total pages",  "page size", "drafts", "drafts",  "queries + keys - 1",
-                                     "query blocks", "entries",   "masks",  "queries", "keys",
-                                     "elements",     "elements"};
     const bool has_tokens = axes.find_first_of("de") != std::string_view::npos;
     const auto word = [&](char axis) {
       if (has_tokens && (axis == 'i' || axis == 'j')) return packed() ? "tokens" : "sequence";
-      return words[letters.find(axis)];
+      return std::ranges::find(axis_names, axis, &AxisName::letter)->words;
     };
     return sentence('[', joined(axes, ", ", word), ']');
   }

@@ -81,7 +81,7 @@ TEST_F(Validation, Shapes) {
   problem.v = input({2, 5, 2, 513});
   refuses("head dim must be from 1 to 512");
   problem.v = input({2, 6, 2, 6});
-  refuses("v has shape [2, 6, 2, 6], but must be [2, 5, 2, 6]");
+  refuses("v has shape [2, 6, 2, 6], but must be [2, 5, 2, 6], that is [batch, sequence, kv heads, dim]");
   problem.k = input({2, 5, 3, 8});
   problem.v = input({2, 5, 3, 6});
   refuses("its 3 heads must divide q's 4");
@@ -344,7 +344,7 @@ TEST_F(Validation, NothingThatIsSetIsIgnored) {
   refuses_backward("dk has data or axes");
 }
 
-TEST_F(Validation, AnAppendIgnoresNoTensor) {
+TEST_F(Validation, Append) {
   const regard_append_call legal{.struct_size = sizeof legal,
                                  .k = problem.k,
                                  .k_cache = result({2, 7, 2, 8}),
@@ -354,6 +354,9 @@ TEST_F(Validation, AnAppendIgnoresNoTensor) {
   call.page_table.dtype = REGARD_ABSENT;
   expect_refusal(regard_append(&call, nullptr),
                  "page_table has data or axes, but its dtype is REGARD_ABSENT");
+  call = legal;
+  call.k_cache = result({14, 2, 8});
+  expect_refusal(regard_append(&call, nullptr), "k_cache has shape [14, 2, 8], but must have 4 axes, bshd");
   EXPECT_EQ(regard_append(&legal, nullptr), REGARD_OK) << regard_last_error();
 }
 
