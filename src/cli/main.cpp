@@ -51,7 +51,10 @@ int run(std::span<char*> arguments) {
 int main(int count, char** arguments) {
   using namespace regard::cli;
   try {
-    return run(std::span(arguments, count).subspan(1));
+    const int status = run(std::span(arguments, count).subspan(1));
+    if (std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+      throw std::runtime_error("cannot write its output");
+    return status;
   } catch (const UsageError& error) {
     std::fprintf(stderr, "regard: %s (see --help)\n", error.what());
     return exit_usage;

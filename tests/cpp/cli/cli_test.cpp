@@ -48,6 +48,8 @@ TEST(Cli, InfoListsEveryBackEnd) {
          R"(^\{"version": .*\{"name": "reference", "state": "able", "device": "cpu".*\}\n$)");
 }
 
+TEST(Cli, FailsWhereItsOutputIsLost) { EXPECT_EQ(run("info --json >/dev/full").status, 1); }
+
 TEST(Cli, ExplainGivesVerdictsForBothPasses) {
   expect("explain --backend reference --causal --seq 9", 0,
          R"(9x9 causal[^]*forward: [^]*reference +chosen[^]*backward: )");
