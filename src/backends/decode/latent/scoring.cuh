@@ -60,9 +60,7 @@ class Scoring {
     float offset[2];
   };
 
-  REGARD_SM90 static void group_barrier() {
-    asm volatile("bar.sync 1, %0;" ::"n"(sm90::group_threads) : "memory");
-  }
+  REGARD_SM90 static void group_barrier() { sm90::meet_in_group<0>(0); }
 
   // Runs a rare path with 32 of the queries' registers saved in local memory. If ptxas had to spill them for
   // that path by itself, it would do so at every tile.
