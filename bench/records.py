@@ -16,6 +16,7 @@ PEER_NAMES = {
     "flash3": "FlashAttention-3",
     "efficient": "memory-efficient",
     "flex": "FlexAttention",
+    "hopper": "`hopper`",
     "torch": "PyTorch",
 }
 

@@ -1,6 +1,7 @@
 """Regard and its peers, each as a function from a workload to a call that returns [b, s, h, d]."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -162,5 +163,6 @@ PEERS: dict[str, Contender] = {
     "flash3": flash3,
     "efficient": partial(sdpa, backends=[SDPBackend.EFFICIENT_ATTENTION]),
     "flex": flex,
+    "hopper": lambda w, x: regard(replace(w, backend="hopper"), x),
     "torch": partial(sdpa, backends=[SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]),
 }

@@ -1,10 +1,8 @@
 """The peak memory of a forward and a backward pass, beyond their inputs and results."""
 
 import gc
-import multiprocessing
 import re
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -61,9 +59,3 @@ def extra_memory(make_arguments: Callable[[], Arguments]) -> Record:
     results = (out, *torch.autograd.grad(out, learned, dout))
     extra = peak_bytes(q.device) - before - sum(result.nbytes for result in results)
     return {"backend": explain(**arguments).backend, "q bytes": q.nbytes, "extra bytes": extra}
-
-
-def extra_host_memory(make_arguments: Callable[[], Arguments]) -> Record:
-    """In a new process, where no memory that earlier calls have kept can serve this one."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(extra_memory, make_arguments).result()

@@ -10,9 +10,20 @@ from pathlib import Path
 
 import torch
 
-from bench.measure import derivatives, eight_bit, limits, memory, workloads
+from bench.measure import (
+    compiling,
+    derivatives,
+    eight_bit,
+    eight_bit_errors,
+    limits,
+    max_logit,
+    memory,
+    models,
+    workloads,
+)
 from bench.measure.host_time import host_time, inference, new_shape, training
 from bench.measure.patterns import PATTERNS, time_pattern
+from bench.measure.process import in_new_process
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import STEPS, serve
@@ -21,6 +32,13 @@ from bench.records import Record, Results
 Cases = dict[str, Callable[[], Record]]
 
 BOUND_BY_MEMORY = ("decode/", "tiny/", "option/bias-bhss", "option/sinks-window")
+# Holds Regard, PyTorch's own kernels and the two libraries that it calls to AVX2.
+ONLY_AVX2 = {
+    "REGARD_CPU_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
 
 
 def live_peers(w: workloads.Workload) -> list[str]:
@@ -35,6 +53,16 @@ def gpu_cases(peers: Sequence[str]) -> Cases:
         **{w.name: partial(eight_bit.time_in_8_bits, w, "cuda") for w in eight_bit.WORKLOADS},
         **{p.name: partial(time_pattern, p, "cuda") for p in PATTERNS},
         **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
+        **{w.name: partial(race, w, ["hopper"], "cuda") for w in workloads.SHORT},
+        **{f"max-logit/d{dim}": partial(max_logit.with_and_without, 4096, dim, "cuda") for dim in (64, 128)},
+        **{
+            f"error/{name}": partial(eight_bit_errors.of_model, name, "cuda")
+            for name in eight_bit_errors.MODELS
+        },
+        **{
+            f"error/{keys}-keys": partial(eight_bit_errors.of_random_inputs, keys, "cuda")
+            for keys in (4096, 131072)
+        },
         "memory/causal-128k": partial(memory.extra_memory, long_causal),
         "memory/triangle": partial(memory.extra_memory, partial(memory.triangle, 384, "cuda")),
         "ring/causal-256k": partial(ring_blocks, 262144, 8, "cuda"),
@@ -56,6 +84,10 @@ def serving_cases() -> Cases:
         "host/inference": partial(host_time, inference, "cuda"),
         "host/training": partial(host_time, training, "cuda"),
         "host/new-shape": partial(host_time, new_shape, "cuda"),
+        "whole/train": partial(models.train, models.SMALL, "cuda"),
+        "whole/generate": partial(models.generate, models.SMALL, "cuda"),
+        "whole/generate-batch": partial(models.generate_batch, models.BILLION, "cuda"),
+        "compile/gate": partial(compiling.first_calls, "cuda"),
     }
 
 
@@ -66,8 +98,17 @@ def cpu_cases() -> Cases:
         "limit/float32": partial(limits.cpu_peak, torch.float32),
         "limit/bfloat16": partial(limits.cpu_peak, torch.bfloat16),
         "limit/read": limits.cpu_read,
-        "memory/causal-32k": partial(memory.extra_host_memory, long_causal),
+        # In this process, memory that earlier calls have kept could serve it.
+        "memory/causal-32k": partial(in_new_process, partial(memory.extra_memory, long_causal)),
+        **(avx2_cases() if torch.backends.cpu.get_cpu_capability() == "AVX512" else {}),
     }
+
+
+def avx2_cases() -> Cases:
+    """For a processor that has more than AVX2: how the float32 workloads would run on one that has not."""
+    cases: Cases = {w.name: partial(race, w, ["torch"], "cpu") for w in workloads.AVX2}
+    cases["limit/avx2"] = partial(limits.cpu_peak, torch.float32)
+    return {name: partial(in_new_process, case, **ONLY_AVX2) for name, case in cases.items()}
 
 
 def devices_here() -> list[str]:

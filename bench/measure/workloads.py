@@ -85,6 +85,19 @@ GPU = [
     W("decode/b128-1k", 128, 1, 32, 128, seq_kv=1024, kv_heads=8, backward=False),
 ]
 TILE = [replace(w, name=w.name.replace("dense/", "tile/"), backend="tile") for w in GPU if "dense/" in w.name]
+SHORT = [
+    replace(w, backend="short")
+    for w in (
+        W("short/frames-16", 4096, 16, 8, 64),
+        W("short/windows-49", 1337, 49, 8, 32, bias="1hss", learned_bias=True),
+        W("short/windows-64", 1024, 64, 8, 32, bias="1hss", learned_bias=True),
+        W("short/windows-144", 512, 144, 12, 32, bias="1hss", learned_bias=True),
+        W("short/frames-81", 404, 81, 8, 64),
+        W("short/wide-49", 334, 49, 8, 128),
+        W("short/patches-197", 332, 197, 8, 32),
+        W("short/cross-77", 8, 4096, 8, 40, seq_kv=77),
+    )
+]
 CPU = [
     workload
     for tag, dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16))
@@ -97,6 +110,9 @@ CPU = [
         W(f"option/window-{tag}", 1, 2048, 8, 64, dtype=dtype, causal=True, window=128),
         W(f"decode/{tag}", 2, 1, 32, 128, seq_kv=8192, kv_heads=8, dtype=dtype, backward=False),
     )
+]
+AVX2 = [
+    replace(w, name="avx2/" + w.name.removeprefix("float32/")) for w in CPU if w.name.startswith("float32/")
 ]
 
 

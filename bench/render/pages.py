@@ -18,30 +18,38 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
     gpu, serving, cpu = (Results.load(folder / f"{device}.json") for device in ("gpu", "serving", "cpu"))
 
     def image(name: str, results: Results) -> str:
-        plot = next(plot for plot in PLOTS if plot.name == name)
+        plot = PLOTS[name]
         return (
             f"![{plot.subject}]({os.path.relpath(plot.path, page.parent)})" if plot.has_data(results) else ""
         )
 
     gpu_summary = tables.summary(gpu, tables.GPU_GROUPS)
-    cpu_summary = tables.summary(cpu, ("float32", "bfloat16", "option", "decode"))
+    cpu_summary = tables.summary(cpu, ("float32", "bfloat16", "option", "decode", "avx2"))
     return {
         "picture": image("gpu-summary", gpu),
         "gpu summary": paragraphs(tables.machine(gpu), gpu_summary),
         "dense": paragraphs(image("gpu-dense", gpu), tables.races(gpu, ["dense"], 1e12)),
         "models": tables.races(gpu, ["model", "repeatable"], 1e12),
         "options": paragraphs(image("gpu-options", gpu), tables.races(gpu, ["option", "tiny"], 1e12)),
-        "8 bits": tables.races(gpu, ["fp8", "quantized"], 1e12, ["forward"]),
+        "8 bits": paragraphs(
+            image("gpu-eight-bit", gpu), tables.races(gpu, ["fp8", "quantized"], 1e12, ["forward"])
+        ),
         "patterns": paragraphs(image("gpu-patterns", gpu), tables.races(gpu, ["mask", "score"], 1e12)),
         "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
-        "serving": paragraphs(tables.machine(serving), tables.serving(serving)),
+        "serving": paragraphs(tables.machine(serving), image("serving", serving), tables.serving(serving)),
         "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
-        "derivatives": paragraphs(tables.machine(serving), tables.derivatives(serving)),
-        "host time": paragraphs(tables.machine(serving), tables.host_time(serving)),
+        "derivatives": paragraphs(
+            tables.machine(serving), image("derivatives", serving), tables.derivatives(serving)
+        ),
+        "host time": paragraphs(
+            tables.machine(serving), image("host-time", serving), tables.host_time(serving)
+        ),
         "memory": tables.memory(gpu, cpu),
         "ring": tables.ring(gpu),
         "cpu summary": paragraphs(tables.machine(cpu), cpu_summary),
-        "cpu": paragraphs(image("cpu", cpu), tables.races(cpu, ["float32", "bfloat16", "option"], 1e9)),
+        "cpu": paragraphs(
+            image("cpu", cpu), tables.races(cpu, ["float32", "bfloat16", "option", "avx2"], 1e9)
+        ),
         "cpu decode": tables.races(cpu, ["decode"], 1e9, ["forward"]),
         "cpu limits": tables.cpu_limits(cpu),
     }

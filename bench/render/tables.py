@@ -1,7 +1,6 @@
 """Markdown for each kind of measurement. Where there is none, a function gives the empty string."""
 
 from collections.abc import Iterable, Sequence
-from itertools import starmap
 from statistics import geometric_mean
 
 from bench.records import Race, Record, Results
@@ -25,6 +24,7 @@ GROUPS = {
     "tile": "the dense shapes, against FlashAttention-2",
     "float32": "plain and causal",
     "bfloat16": "plain and causal",
+    "avx2": "`float32`, with both held to AVX2",
 }
 
 
@@ -82,20 +82,34 @@ def races(results: Results, groups: Sequence[str], unit: float, phases: Sequence
     return table(["Workload", "Sizes", *figures], rows)
 
 
-def serving(results: Results) -> str:
-    """Each step's share of its limit: the longer of moving its bytes and of its products, and one launch."""
+def shares_of_limits(results: Results) -> dict[str, dict[str, float]]:
+    """By step and timed layer. A limit is the time of the bytes or of the products, plus one launch."""
     if not (copy := results.group("limit").get("limit/copy")):
-        return ""
-    bandwidth = copy["work"] / copy["seconds"]
+        return {}
 
-    def row(name: str, case: Record) -> list[str]:
-        limit = max(case["bytes"] / bandwidth, case["flops"] / BEST_FLOPS) + LAUNCH_SECONDS
-        cells = (f"{seconds * 1e6:.1f} ({limit / seconds:.2f})" for seconds in case["seconds"].values())
+    def shares(case: Record) -> dict[str, float]:
+        limit = (
+            max(case["bytes"] * copy["seconds"] / copy["work"], case["flops"] / BEST_FLOPS) + LAUNCH_SECONDS
+        )
+        return {layer: limit / seconds for layer, seconds in case["seconds"].items()}
+
+    return {name: shares(case) for name, case in results.group("step").items()}
+
+
+def serving(results: Results) -> str:
+    if not (shares := shares_of_limits(results)):
+        return ""
+
+    def row(name: str) -> list[str]:
+        case = results.cases[name]
+        cells = (f"{case['seconds'][layer] * 1e6:.1f} ({share:.2f})" for layer, share in shares[name].items())
         return [name, case["what"], case["sizes"], *cells]
 
+    copy = results.cases["limit/copy"]
+    speed = rate(copy["work"], copy["seconds"], 1e9)
     header = ["Step", "Requests", "Heads, dim, page", "First layer, µs", "With its work list, µs"]
-    copied = f"A plain copy of 1 GiB moves {rate(bandwidth, 1, 1e9)} GB/s, reads and writes together."
-    return paragraphs(copied, table(header, starmap(row, results.group("step").items())))
+    copied = f"A plain copy of 1 GiB moves {speed} GB/s, reads and writes together."
+    return paragraphs(copied, table(header, map(row, shares)))
 
 
 def derivatives(results: Results) -> str:
@@ -156,6 +170,7 @@ def cpu_limits(results: Results) -> str:
     limits = {
         "float32": ("float32 multiply-adds", "float32", "GFLOP/s"),
         "bfloat16": ("bfloat16 multiply-adds", "bfloat16", "GFLOP/s"),
+        "avx2": ("float32 multiply-adds", "avx2", "GFLOP/s"),
         "read": ("a plain read of 1 GiB", "decode", "GB/s"),
     }
 

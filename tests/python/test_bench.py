@@ -7,7 +7,20 @@ from functools import partial
 import pytest
 import torch
 
-from bench.measure import contenders, eight_bit, host_time, limits, patterns, suite, workloads
+from bench.measure import (
+    compiling,
+    contenders,
+    eight_bit,
+    eight_bit_errors,
+    host_time,
+    limits,
+    max_logit,
+    models,
+    patterns,
+    suite,
+    workloads,
+)
+from bench.measure.process import in_new_process
 from bench.measure.race import race
 from bench.measure.ring import ring_blocks
 from bench.measure.serving import Step, serve
@@ -39,7 +52,7 @@ def test_every_workload_is_checked_timed_and_drawn(tmp_path):
     assert list(results.cases) == list(cases)
     assert [r.work for r in results.races("float32/bert")] == [n * 2 * 64 * 96 * 96 * 2 * 2 for n in (2, 5)]
     assert "| bfloat16/whisper | 1, 96, 2, 64 |" in pages.rewritten(pages.PAGES[1], tmp_path)
-    legend = plots.draw(plots.PLOTS[-1], results).legends[0]
+    legend = plots.PLOTS["cpu"].draw(results).legends[0]
     assert [text.get_text() for text in legend.get_texts()] == ["Regard", "PyTorch"]
 
 
@@ -53,7 +66,7 @@ def test_8_bit_products_and_patterns_are_checked_timed_and_drawn(tmp_path):
     assert [race.work for race in results.races("score/alibi")] == [
         n * 2 * 16 * 128 * 257 * 2 for n in (2, 5)
     ]
-    labels = plots.draw(plots.PLOTS[0], results).axes[0].get_yticklabels()
+    labels = plots.PLOTS["gpu-summary"].draw(results).axes[0].get_yticklabels()
     assert len(labels) == len({name.split("/")[0] for name in cases})
 
 
@@ -107,6 +120,46 @@ def test_host_time_has_every_contender(monkeypatch, case):
     monkeypatch.setattr(host_time, "ROUNDS", 1)
     table = tables.host_time(Results(cases={"host/case": host_time.host_time(case, "cpu")}))
     assert re.findall(r"`(\w+)`", table) == ["attention", "scaled_dot_product_attention", "flash_attn_func"]
+
+
+@pytest.mark.parametrize("plot", plots.PLOTS.values(), ids=plots.PLOTS)
+def test_each_plot_has_a_row_for_each_stored_case(plot):
+    results = Results.load(STORED / f"{plot.device}.json")
+    labels = [label.get_text() for label in plot.draw(results).axes[0].get_yticklabels()]
+    if plot.drawer is plots.draw_groups:
+        assert len(labels) == len(plot.groups)
+    else:
+        assert {label.split(",")[0] for label in labels} == {n for g in plot.groups for n in results.group(g)}
+
+
+def test_whole_models_run_on_both_implementations():
+    sizes = models.SMALL | {
+        "hidden_size": 128,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "vocab_size": 50,
+    }
+    assert list(models.train(sizes, "cpu", tokens=8)["seconds"]) == ["regard", "sdpa"]
+    assert models.generate(sizes, "cpu", prompt=5, new=2)["tokens"] == 2
+    batched = models.generate_batch(sizes, "cpu", prompts=3, longest=20, new=2)
+    assert (batched["tokens"], len(batched["seconds"])) == (6, 3)
+
+
+def test_the_costs_of_max_logit_and_of_compiling_are_measured():
+    assert list(max_logit.with_and_without(16, 128, "cpu")) == ["without", "with"]
+    assert [list(times) for times in compiling.first_calls("cpu").values()] == [["forward", "backward"]] * 2
+
+
+def test_rounding_to_e4m3_is_the_only_large_error_on_the_cpu():
+    errors = eight_bit_errors.of_random_inputs(1024, "cpu")["as drawn"]
+    assert errors["8bit"] < 0.4
+    assert errors["e4m3, less the inputs' rounding"] < 0.4
+    assert 3 < errors["e4m3"] < 7
+
+
+def test_a_new_process_gets_its_environment():
+    case = in_new_process(partial(limits.cpu_peak, torch.float32), REGARD_CPU_ISA="baseline")
+    assert case["isa"] == "baseline"
 
 
 def test_only_selects_by_name():

@@ -1,13 +1,16 @@
-"""Prints the errors of 8-bit products on pretrained models' q, k and v, for docs/eight-bit.md.
+"""The errors of 8-bit products, on pretrained models' q, k and v and on random ones.
 
-It needs an sm_90 GPU. Each error is the L2 norm of the difference from float64, in percent of the result's.
+Each is the L2 norm of the difference from float64, in percent of the result's.
 """
 
 from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from bench.records import Record
 from regard.torch import attention
 
 TEXT = " ".join(topics["specialnames"].split())  # from Python's language reference
@@ -20,10 +23,7 @@ MODELS = {
 Inputs = tuple[torch.Tensor, ...]
 
 
-def record(name: str) -> dict[str, Inputs]:
-    import transformers
-    from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
+def inputs_of_layers(name: str) -> dict[int, Inputs]:
     tokens, layers, kv_heads = MODELS[name]
     seen: list[Inputs] = []
 
@@ -38,15 +38,15 @@ def record(name: str) -> dict[str, Inputs]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with torch.no_grad():
         model(tokenizer(TEXT, truncation=True, max_length=tokens, return_tensors="pt")["input_ids"])
-    return {f"{name}, layer {layer}": seen[layer] for layer in layers}
+    return {layer: seen[layer] for layer in layers}
 
 
 def exact(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     visible = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).tril(
         k.shape[1] - q.shape[1]
     )
-    wide = (tensor.double().transpose(1, 2) for tensor in (q, k, v))
-    return torch.nn.functional.scaled_dot_product_attention(*wide, visible, enable_gqa=True).transpose(1, 2)
+    q, k, v = (tensor.double().transpose(1, 2) for tensor in (q, k, v))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True).transpose(1, 2)
 
 
 def to_e4m3(tensor: torch.Tensor, kv_heads: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -57,21 +57,31 @@ def to_e4m3(tensor: torch.Tensor, kv_heads: int) -> tuple[torch.Tensor, torch.Te
     return rounded.flatten(2, 3), descale.view(-1, kv_heads), (rounded.float() * descale).flatten(2, 3)
 
 
-def report(name: str, inputs: Inputs, backend: str = "hopper:8bit") -> None:
+def errors(inputs: Inputs, device: str) -> dict[str, float]:
+    inputs = tuple(tensor.to(device) for tensor in inputs)
+    # By name, so that these few queries run in 8 bits too.
+    backend = "hopper:8bit" if device == "cuda" else None
     options: dict[str, Any] = {"causal": True, "align": "bottom_right", "backend": backend}
     rounded, descales, meant = zip(*(to_e4m3(tensor, inputs[1].shape[2]) for tensor in inputs), strict=True)
     named: dict[str, Any] = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
-    from_e4m3 = attention(*rounded, **named, **options)
+    q, k, v = rounded
+    from_e4m3 = attention(q, k, v, **named, **options)
     pairs = {
-        "8bit": (attention(*inputs, precision="8bit", **options), exact(*inputs)),
+        "8bit": (attention(inputs[0], inputs[1], inputs[2], precision="8bit", **options), exact(*inputs)),
         "e4m3": (from_e4m3, exact(*inputs)),
-        "e4m3, against its own inputs": (from_e4m3, exact(*meant)),
+        "e4m3, less the inputs' rounding": (from_e4m3, exact(*meant)),
     }
-    errors = (f"{mode} {100 * (out - want).norm() / want.norm():.1f}" for mode, (out, want) in pairs.items())
-    print(f"{name}:", "; ".join(errors))
+    return {
+        form: round(100 * float((out - want).norm() / want.norm()), 2) for form, (out, want) in pairs.items()
+    }
 
 
-if __name__ == "__main__":
-    for model in MODELS:
-        for layer, inputs in record(model).items():
-            report(layer, tuple(tensor.cuda() for tensor in inputs))
+def of_model(name: str, device: str) -> Record:
+    return {f"layer {layer}": errors(inputs, device) for layer, inputs in inputs_of_layers(name).items()}
+
+
+def of_random_inputs(keys: int, device: str) -> Record:
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, tokens, 1, 128, dtype=torch.bfloat16) for tokens in (QUERIES, keys, keys))
+    inputs = {"as drawn": (q, k, v), "q times 3": (3 * q, k, v), "v plus 3": (q, k, v + 3)}
+    return {name: errors(tensors, device) for name, tensors in inputs.items()}
