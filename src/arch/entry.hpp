@@ -1,4 +1,5 @@
-// For a file that instantiates kernels, whichever compiler reads it:
+// Selects `arch::Target` and REGARD_KERNEL for the compiler at hand: HIP, CUDA, or the host's for the
+// emulator. A file instantiates a kernel with
 //   REGARD_KERNEL(name, Kernel<arch::Target>);
 #pragma once
 

@@ -1,5 +1,9 @@
-// What a GPU kernel is written in. It runs once for each lane, over an `Arch` type that stands for the
-// machine: arch/cuda/arch.cuh lists the operations, and every other Arch has those that its kernels use.
+// The portable form of a GPU kernel. A kernel is written for one lane, over an `Arch` type that stands for
+// the machine. arch/cuda/arch.cuh lists the operations, and every other Arch has those that its kernels use.
+//
+// A *wave* is a CUDA warp or an AMD wavefront, and a *lane* is one of its threads. A *fragment* is a 16x16
+// matrix spread over a wave's registers, and `Sums` are a product's accumulators. A *chunk* is 16 aligned
+// bytes, which one instruction moves.
 //
 // A kernel is a class template over Arch with
 //   using Params = ...;                          // plain data
@@ -7,7 +11,8 @@
 //   static constexpr bool is_small;              // optional: the next kernel may start beside this one
 //   static constexpr bool waits_itself;          // optional: it calls Arch::wait_for_earlier_kernels
 //   static void run(const Params&, int64_t block);
-// arch/entry.hpp gives it a name, by which a `Launcher` starts it.
+// arch/entry.hpp gives it a name, by which a `Launcher` starts it. The two optional members steer
+// programmatic dependent launch; see arch/cuda/entry.cuh.
 #pragma once
 
 #include "base/dtype.hpp"
@@ -27,7 +32,8 @@ inline constexpr int side = 16;
 
 // A layout says which elements of a fragment of sums a lane holds: those at
 // (first_row(lane) + row_step(r), first_column(lane) + column_step(c)) for r < rows and c < columns.
-// The two terms of each sum share no bits. Lanes that differ only in `row_lanes` hold the same rows.
+// The two terms of each sum share no bits. Lanes whose numbers differ only in the bits `row_lanes` hold the
+// same rows. This layout is that of NVIDIA's mma.sync.
 struct MmaLayout {
   static constexpr const char* name = "mma";
   static constexpr int wave_size = 32;
@@ -47,7 +53,7 @@ struct Sums {
   float at[Layout::rows][Layout::columns];
 };
 
-// The unit of copies.
+// What one vector load, store or asynchronous copy moves.
 struct alignas(16) Chunk {
   static constexpr int bytes = 16;
   uint32_t word[4];
@@ -73,8 +79,9 @@ REGARD_INLINE constexpr uint32_t shared_matrix_bytes(int rows, int columns) {
   return ceil_div(columns, panel_columns) * rows * SharedFragment::row_bytes;
 }
 
-// 16-bit elements in panels of 64 columns. A row's chunks are permuted by its number, so that eight rows
-// of one column lie in different banks.
+// A matrix of 16-bit elements in shared memory, stored as panels of 64 columns. It has the 128-byte swizzle:
+// a chunk's place in its row is XORed with the row's number, so eight rows of one column lie in different
+// banks.
 template <int Rows, int Columns>
 struct SharedMatrix {
   static constexpr uint32_t panel_bytes = shared_matrix_bytes(Rows, panel_columns);
@@ -108,7 +115,8 @@ struct Greatest {
   REGARD_INLINE float operator()(float a, float b) const { return __builtin_fmaxf(a, b); }
 };
 
-// Joins the values of the lanes that differ only in the bits `Lanes`, and gives each of them the result.
+// An all-reduce over the lanes whose numbers differ only in the bits `Lanes`; by default, over the whole
+// wave.
 template <class Arch, int Lanes = Arch::wave_size - 1, class T, class Join>
 REGARD_DEVICE T reduce(T value, Join join) {
   REGARD_UNROLL
@@ -118,6 +126,7 @@ REGARD_DEVICE T reduce(T value, Join join) {
   return value;
 }
 
+// `Arch::shuffle` for 64 bits.
 template <class Arch>
 REGARD_DEVICE int64_t shuffle_wide(int64_t value, int lane) {
   const auto bits = static_cast<uint64_t>(value);
@@ -126,6 +135,7 @@ REGARD_DEVICE int64_t shuffle_wide(int64_t value, int lane) {
   return static_cast<int64_t>(high << 32 | low);
 }
 
+// The inclusive prefix sum over a wave's lanes.
 template <class Arch>
 REGARD_DEVICE int64_t sum_up_to_lane(int64_t value) {
   REGARD_UNROLL

@@ -18,11 +18,12 @@ struct DeviceLimits {
 
 struct Grid {
   int64_t blocks = 0;  // any number, 0 included
-  int waves = 0;       // as the kernel declares, or fewer if it is told how many
+  int waves = 0;       // in a block: the kernel's `waves`, or fewer if its parameters give the number
   int shared_bytes = 0;
 };
 
-// Defines one kernel, which takes its parameters and perhaps the number of its first block.
+// Source text to compile at run time. It defines one kernel, whose arguments are its parameters and,
+// optionally, the number of its first block.
 struct KernelSource {
   std::string_view text;
 };
@@ -44,20 +45,20 @@ class Launcher {
     if (grid.blocks > 0) start(kernel, grid, &params, sizeof(Params));
   }
 
-  // Only where the platform `can_compile`. The first launch of a source waits for the compiler.
+  // Needs `gpu::Platform::can_compile`. The first launch of each source waits for the compiler.
   template <class Params>
   void launch(KernelSource source, const Grid& grid, const Params& params) {
     static_assert(std::is_trivially_copyable_v<Params>);
     if (grid.blocks > 0) start_compiled(source, grid, &params);
   }
 
-  // Where kernels can write this memory of the host's, which must never be freed.
+  // Returns the address at which kernels can write this host memory. The memory must never be freed.
   template <class T>
   T* map_host_memory(T* memory) {
     return static_cast<T*>(map(memory, sizeof(T)));
   }
 
-  // Counted only where a kernel may start before the one before it has ended.
+  // How many kernels this launcher has queued. It stays 0 on devices where launches never overlap.
   virtual int64_t kernels_started() const { return 0; }
 
   virtual bool is_capturing() const = 0;
@@ -72,7 +73,8 @@ class Launcher {
   DeviceLimits limits_;
 };
 
-// Starts nothing. With an empty `Workspace`, it lets the code that runs a call also measure it.
+// A launcher that starts nothing. Running a call's launch code on it, with an empty `Workspace`, measures the
+// workspace that the call needs.
 class DryRun final : public Launcher {
  public:
   using Launcher::Launcher;

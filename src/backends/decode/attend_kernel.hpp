@@ -1,4 +1,9 @@
-// The decode kernel: a block attends to one partition of the keys, for one head tile.
+// The decode kernel. A block runs the work items of one partition, for one head tile (see schedule.hpp).
+//
+// For each item it loads the queries into registers, and streams tiles of keys and values through a ring of
+// two or three stages in shared memory. Each wave keeps an online softmax over its share of the rows and keys
+// (roles.hpp). At the end the block merges its waves' results, and writes them to out or, if the sweep is
+// split, to the workspace.
 #pragma once
 
 #include "backends/decode/items.hpp"
@@ -7,7 +12,7 @@
 
 namespace regard::decode {
 
-// `T` is the cache's type. With Float8, q's is known only at run time.
+// `T` is the cache's type. It is also q's, except that with Float8 q's type is a run-time value.
 template <class Arch, class T, int Dim>
 struct Attend {
   using Params = decode::Params;
@@ -38,7 +43,8 @@ struct Attend {
   using Partial = gpu::Partial<Arch>;
   static constexpr int chunk_columns = Partial::columns;
 
-  // The stages form a ring. Staged queries pass through the one that is filled last.
+  // The main loop. `emptied` is the stage that was read last, and so is the next to be filled. 16-bit queries
+  // pass through the ring's last stage before the first keys go there.
   REGARD_DEVICE static Rows attend(const Params& params, const WorkItem& item, const Roles& roles) {
     Loader<Arch, tiling> loader(params, item, roles.kv_head);
     const bool is_short = item.keys.size() <= short_tiles * Stage::keys;
@@ -81,7 +87,8 @@ struct Attend {
     }
   }
 
-  // Afterwards the oldest stage is full, and no wave still reads the one before it.
+  // Waits until the oldest copies have landed, and every wave has finished with the stage that it read
+  // before.
   REGARD_DEVICE static void wait_for_stage(int stages) {
     if (stages == 2) {
       Arch::template wait_for_copies<0>();
@@ -91,12 +98,12 @@ struct Attend {
     Arch::barrier();
   }
 
-  // ---- The waves' results meet in shared memory, a panel of columns at a time. ----
+  // ---- The epilogue merges the waves' results in shared memory, a panel of columns at a time. ----
 
   static constexpr int dim_v = tiling.dim_v();
   static constexpr int panel_columns = lesser(Dim, 128);
 
-  // A row's stats follow its columns, and the gap also spreads the rows over the banks.
+  // A row's max and sum are stored after its columns. That padding also avoids bank conflicts between rows.
   REGARD_DEVICE static arch::SharedAddress panel_at(int row, int column) {
     constexpr int row_bytes = (panel_columns + chunk_columns) * sizeof(float);
     static_assert(tiling.rows() * row_bytes <= tiling.shared_bytes(2));

@@ -18,15 +18,17 @@ Splitting splitting_of(const Call& call) {
   return call.variant == unsplit_variant ? Splitting::never : Splitting::automatic;
 }
 
-// Under a short window every request is a few tiles of keys for each tile of rows, whatever its length.
-// Several small blocks on a multiprocessor then hide each other's waits.
+// Under a short window, a tile of rows sees only a few tiles of keys, however long its request is. Decode
+// suits that at any number of queries, since its small blocks share a multiprocessor and hide each other's
+// latency.
 bool is_short_window(const Problem& problem) {
   return problem.queries.ragged() && problem.may_have_cache() && !problem.deterministic &&
          has_short_window(problem);
 }
 
-// More queries come here only where an ordinary kernel would walk a long way with a few blocks. Each head
-// tile reads the keys again, and a mask or a bias is read an element at a time.
+// Whether to take more than `most_queries` because a prefill kernel would have only a few blocks, each with
+// many keys. The limits are tight, since each head tile reads the keys again, and a mask or a bias would be
+// read an element at a time.
 bool is_short_prefill(const Problem& problem) {
   constexpr int32_t longest = 128;
   constexpr int32_t most_head_tiles = 32;
@@ -58,7 +60,8 @@ class Decode final : public Backend {
   std::optional<Refusal> check(const Call& call) const override {
     const Problem& problem = call.problem;
     const int32_t queries = longest_queries(problem);
-    // No other kernel widens e4m3 as cheaply. Where it is named, any packed queries will do, at a cost.
+    // An e4m3 cache stays here unless it has prompts, since no other kernel widens e4m3 as cheaply. A caller
+    // who names this back end may also give packed queries of any length, which run slowly.
     const bool takes_more =
         is_short_prefill(problem) || is_short_window(problem) ||
         (problem.has_e4m3_cache() && !problem.deterministic && (call.named || !expects_prompts(problem))) ||

@@ -1,4 +1,5 @@
-// A block's work: the items of one partition, under one head tile.
+// Iterates over a block's work items: those of one partition, for one head tile. On the way, one thread of
+// each partition writes the `Join`s that tell the merge what was split.
 #pragma once
 
 #include "backends/decode/partition_search.hpp"
@@ -16,9 +17,11 @@ class Items {
         partition_(static_cast<int32_t>(block) / params.head_tiles),
         head_tile_(static_cast<int32_t>(block) % params.head_tiles) {}
 
-  // Waits for earlier kernels, and finds the partition. Then the block's waves may part.
+  // Waits for earlier kernels, and finds the partition. The whole block calls this together; `next` needs no
+  // barrier.
   REGARD_DEVICE void start() {
-    // The many blocks of a merge that starts early slow this kernel down by more than they gain.
+    // If a merge follows, it may not start early: its many waiting blocks would slow this kernel by more than
+    // the overlap gains.
     Arch::wait_for_earlier_kernels(/*lets_next_start=*/params_.parts.joins == nullptr);
     if (writes_joins() && partition_ == 0 && params_.parts.checks_passed != nullptr)
       Arch::store(params_.parts.checks_passed, uint64_t{0});
@@ -27,7 +30,7 @@ class Items {
     walk_ = PartitionSearch<Arch>::start_walk(params_, partition_);
   }
 
-  // Of those that have rows here.
+  // Skips the items that have no rows in this block's head tile.
   REGARD_DEVICE bool next(WorkItem& item) {
     while (walk_.next(params_, item)) {
       if (writes_joins()) ask_to_join(item);
@@ -43,7 +46,8 @@ class Items {
     return params_.parts.joins != nullptr && head_tile_ == 0 && Arch::thread() == 0;
   }
 
-  // With free splits, each partition that continues a sweep also helps to join it.
+  // With fixed splits, a sweep's first part writes the sequence's `Join`. With free splits, each later part
+  // writes its partition's `Join`, and those share the work of merging the sweep.
   REGARD_DEVICE void ask_to_join(const WorkItem& item) const {
     Join join{
         item.first_buffer,  1, item.parts, item.batch, item.sequence.queries.first_row + item.queries.begin,

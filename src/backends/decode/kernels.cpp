@@ -6,7 +6,7 @@
 namespace regard::decode {
 namespace {
 
-// A plan serves any addresses, so this is asked at each run too.
+// Whether v is a view of k's first columns. A plan may run with other addresses, so each run asks again.
 bool is_start_of_k(const Problem& problem) {
   const View& k = problem.k;
   const View& v = problem.v;

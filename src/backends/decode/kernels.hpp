@@ -15,7 +15,7 @@ inline constexpr Features features = [] {
 
 bool is_addressable(const View& view, const Shape& shape);
 
-// Of the heads and their dims.
+// Checks the number of heads and the head dims, and that the batch is not empty.
 std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLimits& limits);
 
 std::string kernel_name(const Problem& problem, Tiling tiling);
@@ -27,7 +27,7 @@ gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, con
 // Whether v is a view of a wide k, under more rows than the usual kernel takes at once.
 bool suits_latent_kernel(const Problem& problem);
 
-// For a device that has warpgroups. A run whose v lies elsewhere gets the usual kernel.
+// Needs `Platform::has_warpgroups`. A run in which v is not a view of k falls back to the usual kernel.
 gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
                                 const arch::DeviceLimits& limits, Splitting splitting);
 

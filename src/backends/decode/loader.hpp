@@ -5,6 +5,7 @@
 
 namespace regard::decode {
 
+// One stage of the ring in shared memory. A row holds a key, and then its value.
 template <Tiling tiling>
 struct Stage {
   static constexpr int keys = tiling.tile_keys();
@@ -14,7 +15,8 @@ struct Stage {
 
   REGARD_DEVICE explicit Stage(int index) : matrix{static_cast<uint32_t>(tiling.shared_bytes(index))} {}
 
-  // The values are its columns from `k_width` on.
+  // A matrix whose columns from `k_width` on are the values. If v is a view of k, it is moved back so that
+  // those columns are the keys' own.
   REGARD_DEVICE Matrix values(const Params& params) const {
     const bool are_keys = tiling.wide() && params.v_is_in_k;
     return {matrix.start - (are_keys ? arch::shared_matrix_bytes(keys, tiling.k_width()) : 0)};
@@ -28,8 +30,8 @@ struct Stage {
   }
 };
 
-// Goes through an item's keys, a tile at a time. Each wave has its own keys of a tile, and a lane finds where
-// one of them lies.
+// Goes through an item's keys a tile at a time. Each wave copies its own run of a tile's keys, and each lane
+// looks up the page and row of one key of that run.
 template <class Arch, int TileKeys, int Waves>
 class KeyCursor {
  public:
@@ -40,7 +42,7 @@ class KeyCursor {
     find_key();
   }
 
-  // Of the tile.
+  // The number of keys in the current tile.
   REGARD_DEVICE int keys() const { return lesser(left_.size(), int32_t{TileKeys}); }
 
   REGARD_DEVICE Slot slot() const {
@@ -54,8 +56,8 @@ class KeyCursor {
   }
 
  private:
-  // This is `slot_of`. Any use of the page number would wait for its load, so it is clamped only later, and
-  // of an int64 only the low word is read.
+  // `slot_of`, arranged so that the page table's load stays in flight. Any use of the page number would wait
+  // for it, so `slot` clamps it later, and only the low word of an int64 is read.
   REGARD_DEVICE void find_key() {
     const Paging& paging = params_.problem.paging;
     const int in_tile = Arch::wave() * keys_per_wave + Arch::lane() % keys_per_wave;
@@ -113,7 +115,8 @@ class Loader {
     copy_rows<OnePage, tiling.k_width(), tiling.v_width()>(stage, problem_.v, problem_.dim_v, slot, keys);
   }
 
-  // Where the wave's keys lie in one page, each address follows from the one before.
+  // With `OnePage`, the wave's keys are consecutive rows, so only the first address needs a shuffle from the
+  // lane that looked it up.
   template <bool OnePage, int FirstColumn, int Width>
   REGARD_DEVICE void copy_rows(Stage<tiling> to, const View& from, int32_t dim, Slot slot, int keys) const {
     constexpr int packing = tiling.packing();

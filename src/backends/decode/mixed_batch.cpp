@@ -8,9 +8,11 @@ namespace {
 
 constexpr int32_t page_size = MixedBatch::page_size;
 
-// Widening moves five times the bytes that one sweep of the decode kernel does.
+// The fewest queries for which widening pays. It moves five times the bytes of one decode sweep: it reads 8
+// bits, and 16 are written and read again.
 int32_t least_queries(const Problem& problem) { return 4 * queries_in_a_tile(problem); }
 
+// The number of widened pages: enough for every possible prompt, up to a budget that goes by the GPU's size.
 int32_t pages_for_prompts(const Problem& problem, const arch::DeviceLimits& limits) {
   constexpr int64_t bytes_per_multiprocessor = int64_t{2} << 20;
   const Side& queries = problem.queries;
@@ -40,7 +42,8 @@ void take_pages(MixedBatch& batch, int32_t pages, Workspace& workspace) {
   batch.pages_before = workspace.take<int32_t>(int64_t{problem.batch} + 1);
 }
 
-// With no `pages`, nothing is widened.
+// Queues the kernels that sort the sequences into prompts and others, and widen the prompts' keys. With 0
+// `pages`, nothing is widened.
 MixedBatch divide(const gpu::Context& context, int32_t least_queries, int32_t pages) {
   const Problem& problem = context.call.problem;
   MixedBatch batch{.problem = problem,
@@ -69,13 +72,15 @@ std::optional<Refusal> check_widening(const Call& call, const arch::DeviceLimits
 
 gpu::Kernels plan_mixed_batch(const Problem& problem, const arch::DeviceLimits& limits,
                               gpu::Kernels for_prompts, bool widens) {
-  // Where splits are fixed, every sequence has buffers for a whole sweep.
+  // With `deterministic`, every sequence has buffers for a whole sweep, so a sweep of one query keeps the
+  // workspace small.
   const int32_t sweep =
       problem.deterministic ? 1 : lesser(queries_in_a_tile(problem), widens ? INT32_MAX : most_queries);
   return [least = widens ? least_queries(problem) : sweep + 1,
           pages = widens ? pages_for_prompts(problem, limits) : 0, for_prompts = std::move(for_prompts),
           for_others = plan_kernels(problem, sweep, limits)](const gpu::Context& whole) {
-    // Which sequences find pages depends on their keys, so then no work list lasts.
+    // With widening, the choice of prompts depends on the keys' lengths, so it cannot be reused from an
+    // earlier run.
     gpu::Context context{whole.call, whole.workspace, whole.launcher,
                          pages > 0 ? whole.launcher : whole.list_launcher};
     context.last_merge = whole.last_merge;

@@ -1,5 +1,5 @@
-// Divides a batch between two kernels, and copies the keys and values that its prompts see from e4m3 to pages
-// of q's type.
+// The two small kernels of mixed_batch.hpp. One sorts a batch into prompts and other sequences. The other
+// copies the keys and values that the prompts see from e4m3 to pages of q's type.
 #pragma once
 
 #include "backends/gpu/divisor.hpp"
@@ -22,21 +22,22 @@ struct MixedBatch {
 
   Problem problem;
   int32_t least_queries = 0;  // of a prompt
-  // The queries of each sequence, in one of the two.
+  // A sequence has its number of queries in one of these arrays, and 0 in the other.
   int32_t* prompt_lengths = nullptr;
   int32_t* other_lengths = nullptr;
 
-  // Where it widens.
+  // The widened cache, if there is one.
   Widened k, v;
   Paging paging;
-  int32_t* table = nullptr;         // that of `paging`
-  int32_t* pages_before = nullptr;  // for each sequence, and one more
+  int32_t* table = nullptr;         // the same memory as `paging.table`, but writable
+  int32_t* pages_before = nullptr;  // [batch + 1]: the first page of each sequence
   int64_t blocks = 0;
 
   REGARD_INLINE Interval keys_seen(const Sequence& sequence) const {
     return sequence.keys_seen(problem.band).of_any({0, sequence.queries.length});
   }
-  // The entries of its table. A kernel's tiles may reach up to a page beyond what it sees.
+  // The entries of the widened page table that a sequence needs. There is a spare page at each end, since a
+  // kernel's tiles may reach beyond the keys that are seen.
   REGARD_INLINE Interval pages_of(const Sequence& sequence) const {
     const Interval seen = keys_seen(sequence);
     if (seen.empty()) return {};
@@ -45,7 +46,8 @@ struct MixedBatch {
   }
 };
 
-// One wave gives out the pages, for as long as they last.
+// One wave picks the prompts. When widening, it gives them pages in the batch's order until the pages run
+// out.
 template <class Arch>
 struct ChoosePrompts : gpu::SmallKernel {
   using Params = MixedBatch;
@@ -122,7 +124,7 @@ struct WidenPages : gpu::SmallKernel {
                 problem.kv_heads);
   }
 
-  // All of a round's loads are under way before the first is used.
+  // Widens one token under every head. Each round issues all its loads before it uses the first.
   REGARD_DEVICE static void widen_key(const View& from, Slot slot, bool is_seen, const Params::Widened& to,
                                       Slot place, int32_t heads) {
     constexpr int at_once = 8;

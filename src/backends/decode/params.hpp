@@ -1,8 +1,9 @@
 // What the host and the decode kernels agree on.
 //
-// The rows that read a key-value head, numbered as in gpu/parts.hpp, are cut into tiles. Each such *head
-// tile* has blocks of its own. All head tiles split the keys alike, so they read the same tokens at the same
-// time.
+// A *row* is one query under one query head. The rows that share a key-value head are packed together, as
+// gpu/parts.hpp numbers them, so that a group of heads reads its cache once. They are cut into *head tiles*
+// of `Tiling::rows()`, and each head tile has blocks of its own. All head tiles split the keys alike, so they
+// read the same tokens at the same time.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -18,13 +19,15 @@ using gpu::Row;
 
 inline constexpr int block_waves = 4;
 
-// For head dims up to `dim`. A stage of shared memory holds one tile of keys, each beside its value.
+// The shape of the kernel for head dims up to `dim`. Shared memory is a ring of *stages*, and each holds one
+// tile of keys, every key beside its value.
 struct Tiling {
   int dim = 0;
   bool e4m3 = false;
   bool latent = false;  // for latent/kernel.cuh, which is wide too
 
-  // A wide row is more than a wave can hold, so the waves share one fragment of rows and divide its columns.
+  // Above head dim 256, one wave's registers cannot hold a fragment of rows. In such a *wide* kernel the
+  // waves share one fragment of rows, and divide its columns.
   REGARD_INLINE constexpr bool wide() const { return dim > 256; }
   REGARD_INLINE constexpr int column_waves() const { return wide() ? block_waves : 1; }
   REGARD_INLINE constexpr int rows() const {
@@ -33,14 +36,15 @@ struct Tiling {
   REGARD_INLINE constexpr int waves() const { return latent ? 3 * block_waves : block_waves; }
   REGARD_INLINE constexpr int dim_v() const { return lesser(dim, int{largest_head_dim_v}); }
 
-  // Shared memory and fragments count in 16 bits, which hold this many of the cache's elements.
+  // Shared memory and fragments are measured in 16-bit units, and so are the two widths below. One unit holds
+  // this many of the cache's elements.
   REGARD_INLINE constexpr int packing() const { return e4m3 ? 2 : 1; }
   REGARD_INLINE constexpr int k_width() const {
     return round_up(dim / packing(), column_waves() * arch::side);
   }
   REGARD_INLINE constexpr int v_width() const { return latent ? 0 : dim_v() / packing(); }
 
-  // A wave takes a step of keys at once.
+  // A *step* is the keys that a wave scores at once. A tile of keys is `steps()` of them.
   REGARD_INLINE constexpr int step_keys() const {
     if (latent) return 64;
     return wide() ? 16 * packing() : dim <= 128 ? 32 : 16;
@@ -48,8 +52,8 @@ struct Tiling {
   REGARD_INLINE constexpr int steps() const { return wide() ? 1 : 2 * packing(); }
   REGARD_INLINE constexpr int tile_keys() const { return steps() * step_keys(); }
 
-  // Before the stages, a wide block has room for each wave's part of the dot products, and a latent one
-  // for some of its queries.
+  // Shared memory in front of the stages. A wide block sums its waves' partial dot products there, and a
+  // latent block keeps some of its queries there.
   REGARD_INLINE constexpr int exchange_bytes() const {
     if (latent) return 11 * 1024;
     return wide() ? block_waves * arch::side * step_keys() * 4 : 0;
@@ -65,27 +69,29 @@ struct Tiling {
 
 inline constexpr Tiling latent_tiling{.dim = largest_head_dim, .latent = true};
 
-// A tile's rows fill 2^n fragments, where n is this.
+// log2 of the number of fragments that so many rows occupy, rounded up to 1, 2 or 4.
 REGARD_INLINE constexpr int fragment_bits(int32_t rows) {
   return rows > 2 * arch::side ? 2 : rows > arch::side ? 1 : 0;
 }
 
-// How the keys of the whole batch are divided; see schedule.hpp.
+// How the keys of the whole batch are divided among blocks. schedule.hpp defines the terms.
 struct Schedule {
-  // What a sweep counts for on the line.
+  // The cost model of a sweep: how many keys make one stretch, and how many stretches its epilogue is worth.
   struct Pace {
     Divisor stretch_keys;
-    int32_t finishing = 1;  // stretches that writing its results is worth
+    int32_t finishing = 1;
   };
 
   int32_t partitions = 1;
   Divisor queries_per_sweep;
-  Pace paces[3];                    // by `fragment_bits`. In the first, a stretch is a tile
+  Pace paces[3];                    // by `fragment_bits`. In paces[0], a stretch is one tile of keys
   Divisor partitions_per_sequence;  // where `partitions` is a multiple of the batch; otherwise 1
-  // With `most_parts` 0, keys are split wherever a partition ends. Otherwise a sequence's own length decides.
+  // With 0, splits are *free*: a sweep is split wherever a partition ends. Otherwise they are *fixed*: a
+  // sweep's own length decides, and it has at most this many parts.
   int32_t most_parts = 0;
   Divisor least_part_tiles;
-  // Where all sequences are alike, the host knows these. Otherwise they are 0.
+  // Lengths on the line, in stretches. The host gives them where all sequences have the same shape; otherwise
+  // they are 0, and each block measures the line itself.
   int64_t partition_length = 0;
   int32_t sequence_length = 0;
 
@@ -93,32 +99,34 @@ struct Schedule {
 
   REGARD_INLINE const Divisor& tile_keys() const { return paces[0].stretch_keys; }
 
-  // Finishing does not count where every sequence has partitions to itself, which then divide it evenly.
+  // A sweep's length on the line. If each sequence has several partitions to itself, the length is instead
+  // rounded up to a multiple of their number, so that they divide it evenly.
   REGARD_INLINE int32_t sweep_length(int32_t stretches, const Pace& pace) const {
     if (partitions_per_sequence.value() == 1) return stretches + pace.finishing;
     return partitions_per_sequence.units_in(greater(stretches, 1)) * partitions_per_sequence.value();
   }
 
-  // Where it does not cut freely. It grows with `tiles`.
+  // With fixed splits, the most parts for a sweep of so many tiles. It never falls as `tiles` grows, so the
+  // longest sweep bounds the buffers.
   REGARD_INLINE int32_t parts_allowed(int32_t tiles) const {
     return clamped(tiles / least_part_tiles, 1, most_parts);
   }
 };
 
-// The wait for a block's first keys is a good part of a small call, so the host prepares every divisor.
+// The host prepares every divisor, since in a small call much of the time passes before a block's first load.
 struct Params {
   Problem problem;
   Outputs outputs;
   Schedule schedule;
-  // A buffer holds a sweep. There is a join for each partition where splits are free, or else for each
-  // sequence.
+  // A buffer holds one part's results for all the rows of a sweep. There is one `Join` for each partition
+  // with free splits, and one for each sequence with fixed splits.
   gpu::Parts parts;
   int32_t stages = 2;                // 2 or 3
-  int32_t steady_stages = 2;         // those that a long item uses
-  int32_t buffers_per_sequence = 0;  // where splits are not free
+  int32_t steady_stages = 2;         // how many of those a long work item uses
+  int32_t buffers_per_sequence = 0;  // with fixed splits
   bool v_is_in_k = false;            // as in latent attention. A wide kernel then reads the cache once
   Divisor page_size, head_tiles;
-  Divisor row_tiles;  // under one key-value head
+  Divisor row_tiles;  // head tiles under one key-value head
 };
 
 }  // namespace regard::decode

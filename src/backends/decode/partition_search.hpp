@@ -1,12 +1,13 @@
-// Finds where a block's partition begins. Every block measures the line for itself, which is cheaper than a
-// launch that would do it once.
+// Finds the sequence in which a block's partition begins, by a prefix sum over the sequences' lengths on the
+// line (see schedule.hpp). Every block does this for itself, which is cheaper than one more launch.
 #pragma once
 
 #include "backends/decode/schedule.hpp"
 
 namespace regard::decode {
 
-// It uses the start of shared memory, and leaves it free.
+// The whole block calls it together. It uses the start of shared memory as scratch, which is free again
+// afterwards.
 template <class Arch>
 class PartitionSearch {
  public:
@@ -20,8 +21,8 @@ class PartitionSearch {
               int64_t{first} * schedule.sequence_length};
     }
 
-    // Each round divides the candidates among the lanes, and keeps those of the lane that reaches the
-    // partition.
+    // A search with one branch for each lane. Each round divides the candidate sequences among the lanes, and
+    // keeps those of the first lane whose sequences end beyond the partition's start.
     Interval candidates{0, batch};
     int64_t start = 0;
     int64_t line_length = 0;
@@ -53,7 +54,8 @@ class PartitionSearch {
     return {at(lane), at(lane + 1)};
   }
 
-  // The same lane of each wave has the same sequences. Where it has several, the waves share the work.
+  // The length of these sequences on the line. Lane n of every wave is given the same sequences, and with
+  // `shares` the waves divide them and add up their sums in shared memory.
   REGARD_DEVICE static int64_t measure(const Params& params, Interval sequences, bool shares) {
     int64_t length = 0;
     REGARD_NO_UNROLL

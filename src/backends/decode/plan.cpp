@@ -7,20 +7,22 @@
 namespace regard::decode {
 namespace {
 
-// A block that has memory to itself reads about this many tiles in the time that a merge takes.
+// The cost of a merge: in that time, a block with no rival for bandwidth reads about this many tiles.
 constexpr int64_t merge_tiles = 3;
 
-// Memory stays busy while a few multiprocessors idle.
+// An imbalance up to this factor costs nothing, since memory stays saturated while a few multiprocessors
+// idle.
 constexpr double slack = 1.15;
 
-// For a multiprocessor. More only lengthens the queues, and lets some blocks fall behind the others.
+// Loads in flight that saturate one multiprocessor. More only lengthen the queues, and let some blocks fall
+// behind.
 constexpr int64_t enough_bytes_in_flight = int64_t{64} * 1024;
 
 // Where splits are fixed, these bound the workspace and the merge's longest loop.
 constexpr int32_t least_fixed_part_keys = 512;
 constexpr int32_t most_fixed_parts = 64;
 
-// With `Splitting::always`. A prime, so that splits fall anywhere.
+// For `Splitting::always`. It is prime, so that the tests' splits fall at uneven places.
 constexpr int32_t least_forced_partitions = 7;
 
 int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
@@ -32,7 +34,7 @@ void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limi
   const int64_t resident =
       lesser<int64_t>(ceil_div<int64_t>(blocks, limits.multiprocessors), resident_blocks(tiling, limits));
   params.stages = resident * tiling.shared_bytes(3) <= limits.shared_bytes ? 3 : 2;
-  // A latent cache fills only half of a stage.
+  // A wide kernel keeps all its stages, since a latent cache fills only half of each.
   const bool is_enough = !tiling.wide() && resident * tiling.stage_bytes() >= enough_bytes_in_flight;
   params.steady_stages = is_enough ? 2 : params.stages;
 }
@@ -47,7 +49,8 @@ void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_s
   params.parts = gpu::lay_out_parts(problem, queries, wave_size);
 }
 
-// Memory sets the pace of long sweeps in 16 bits, whatever their rows. Otherwise more rows take longer.
+// Over a long 16-bit cache a sweep is bound by memory, so a tile costs the same under any number of rows.
+// With e4m3 or a short window it is bound by arithmetic, so under more rows a stretch has fewer keys.
 void choose_paces(Params& params, Tiling tiling) {
   const Problem& problem = params.problem;
   auto& paces = params.schedule.paces;
@@ -67,18 +70,19 @@ int32_t most_tiles(const Params& params) {
   return params.schedule.tile_keys().units_in(keys);
 }
 
-// As few partitions as give each the same number of whole sequences.
+// The fewest partitions that leave none with more whole sequences than it would have among `partitions`.
 int32_t partitions_of_whole_sequences(int32_t batch, int32_t partitions) {
   return ceil_div(batch, ceil_div(batch, partitions));
 }
 
-// Whether each sequence is one sweep, and all are alike.
+// Whether the host knows that all sequences have the same lengths, and that each is one sweep.
 bool is_even(const Params& params) {
   const Problem& problem = params.problem;
   return !problem.keys.ragged() && !problem.queries.ragged() &&
          problem.queries.capacity <= params.schedule.queries_per_sweep.value();
 }
 
+// Whether a better balance may save more time than the merge takes.
 bool splitting_pays(const Params& params) {
   const Problem& problem = params.problem;
   const int32_t tiles = most_tiles(params);
@@ -103,8 +107,9 @@ void choose_splits(Params& params, int32_t blocks, Splitting splitting) {
   }
 }
 
-// A partition that reaches into a second sequence has to start twice. So where it costs little, this gives up
-// partitions until, for sequences of one length, none does so needlessly.
+// A block pays its start-up latency again for each sequence that it enters. So this lowers the number of
+// partitions until their ends would fall on the ends of equal sequences, unless that idles too much of the
+// GPU.
 void align_partitions(Params& params) {
   Schedule& schedule = params.schedule;
   const int32_t batch = params.problem.batch;
@@ -128,9 +133,9 @@ void measure_line(Params& params) {
       ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.sequence_length, schedule.partitions);
 }
 
-// That spares an eager caller a launch, and costs the GPU a microsecond or two. Packed queries come from
-// engines, which replay graphs. Each merging wave may have to read a row of the table, which must be little
-// beside the keys.
+// Whether gpu/finish_kernel.hpp also does the merge. That spares an eager caller a launch, but costs the GPU
+// a microsecond or two, so it is not for packed queries: those come from engines, which replay graphs. Each
+// merging wave may also have to check a row of the page table, so the row must be short beside the keys.
 bool merges_in_last_kernel(const Problem& problem) {
   const Paging& paging = problem.paging;
   return !problem.queries.packed() &&

@@ -15,22 +15,25 @@ enum class Splitting : uint8_t { automatic, always, never };
 
 Tiling tiling_for(const Problem& problem);
 
+// Whether a query sees so few keys that arithmetic, and not memory, bounds the kernel.
 bool has_short_window(const Problem& problem);
 
-// By the hint, for packed queries. A sequence that it understates takes several sweeps.
+// The most queries expected of a sequence. For packed queries it trusts `max_seqlen_q`; a sequence that is
+// longer still runs, in several sweeps.
 int32_t longest_queries(const Problem& problem);
 
-// At least 1.
+// How many queries, with all the heads of their group, fit in one head tile. It is at least 1.
 int32_t queries_in_a_tile(const Problem& problem, Tiling tiling);
 inline int32_t queries_in_a_tile(const Problem& problem) {
   return queries_in_a_tile(problem, tiling_for(problem));
 }
 
-// For a call with at least one row. It fills in all but the outputs and the buffers. A longer sequence takes
-// several sweeps.
+// Fills in all the parameters but the outputs and the buffers. The call must have at least one row. A
+// sequence with more than `queries_per_sweep` queries takes several sweeps.
 Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_per_sweep,
                        const arch::DeviceLimits& limits, Splitting splitting);
 
+// Takes the buffers for split sweeps from the workspace, if the schedule can split any.
 void take_parts(Params& params, Workspace& workspace);
 
 }  // namespace regard::decode

@@ -1,4 +1,4 @@
-// A wave's queries, as operands.
+// Loads a wave's queries into registers, as the left operands of q * transpose(k).
 #pragma once
 
 #include "backends/decode/loader.hpp"
@@ -6,14 +6,14 @@
 
 namespace regard::decode {
 
-// In the cache's own type. They pass through shared memory.
+// For a 16-bit cache, whose type the queries share. They pass through shared memory.
 template <class Arch, Tiling tiling>
 struct StagedQueries {
   using Matrix = arch::SharedMatrix<tiling.rows(), tiling.dim>;
   static_assert(Matrix::bytes <= Stage<tiling>::bytes);
   typename Arch::Left fragment[Columns<Arch, tiling>::of_k];
 
-  // By the whole block.
+  // Starts the copy to shared memory. The whole block calls it.
   REGARD_DEVICE static void copy(const Params& params, const WorkItem& item, const WaveRoles<tiling>& roles,
                                  Matrix to) {
     constexpr int chunk_columns = Elements<uint16_t>::count;
@@ -36,9 +36,10 @@ struct StagedQueries {
   }
 };
 
-// For e4m3, which widens cheaply only to float16. Each row is scaled by a power of two so that float16 holds
-// it, which is exact for all that lies within 2^-31 of its largest. The even columns are parted from the odd,
-// as a key's are.
+// For an e4m3 cache. It widens cheaply only to float16, so the queries must be float16 too. Each bfloat16 row
+// is scaled by a power of two into float16's range, which is exact for every element within a factor of 2^31
+// of the row's largest. Even and odd columns go to separate fragments, to match what `Arch::widen_bytes`
+// makes of a key.
 template <class Arch, Tiling tiling>
 struct ScaledQueries {
   using Layout = typename Arch::Layout;
@@ -76,7 +77,7 @@ struct ScaledQueries {
  private:
   static constexpr int top_exponent = 14;
 
-  // Returns the bits of the row's largest size, since sizes are ordered as their bits are.
+  // Returns the bits of the row's largest magnitude. Magnitudes compare as their bits do.
   REGARD_DEVICE static int32_t load_row(const Problem& problem, int64_t offset,
                                         uint32_t (&words)[pairs][Layout::columns]) {
     const auto* row = reinterpret_cast<const uint32_t*>(problem.q.at<uint16_t>(offset));

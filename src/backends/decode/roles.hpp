@@ -5,14 +5,16 @@
 
 namespace regard::decode {
 
-// By fragments of rows as far as there are any, and then by steps of a tile of keys. The waves of a wide
-// block are one *team*, and otherwise each wave is.
+// The waves form *teams*: in a wide block all are one team, and otherwise each wave is its own. Each fragment
+// of 16 rows gets a team. If teams are left over, they take the same rows against other steps of each tile of
+// keys, and the block merges their results at the end.
 template <Tiling tiling>
 struct WaveRoles {
   int32_t kv_head;
   int32_t first_row;
   int32_t rows;
-  int row_bits;  // there are 2^row_bits teams side by side on the same keys
+  int row_bits;  // 2^row_bits teams take different rows against the same keys
+  // So many teams take the same rows against different keys.
   int key_teams;
 
   REGARD_INLINE WaveRoles(const Params& params, const WorkItem& item, int32_t head_tile)
@@ -24,14 +26,14 @@ struct WaveRoles {
 
   REGARD_INLINE int padded_rows() const { return arch::side << row_bits; }
 
-  // Within the tiles.
+  // A team's first row in the head tile, and its first step in a tile of keys.
   REGARD_INLINE int first_row_of(int team) const { return team * arch::side & (padded_rows() - 1); }
   REGARD_INLINE int first_step_of(int team) const { return team >> row_bits; }
   REGARD_INLINE bool employs(int team) const {
     return first_row_of(team) < rows && first_step_of(team) < key_teams;
   }
 
-  // In q. A row past the last stands for it.
+  // The offset in q of the head tile's nth row. Beyond the last row, it is the last row's.
   REGARD_INLINE int64_t query_offset(const Params& params, const WorkItem& item, int n) const {
     const Row row = params.parts.row_of(kv_head, first_row + lesser(n, rows - 1));
     return params.problem.q.offset(item.batch, row.head,
@@ -39,7 +41,8 @@ struct WaveRoles {
   }
 };
 
-// A team's waves take fragments of columns in turn. These count in 16 bits.
+// Which columns a wave takes. A team's waves take fragments of 16 columns in turn, and `of_k` and `of_v` are
+// how many each gets. A column here is 16 bits, and so two elements of e4m3.
 template <class Arch, Tiling tiling>
 struct Columns {
   static constexpr int of_k = tiling.k_width() / arch::side / tiling.column_waves();
@@ -47,7 +50,7 @@ struct Columns {
 
   REGARD_DEVICE static int team() { return tiling.wide() ? 0 : Arch::wave(); }
   REGARD_DEVICE static int member() { return tiling.wide() ? Arch::wave() & (block_waves - 1) : 0; }
-  // Of this wave's nth fragment.
+  // The first column of this wave's nth fragment.
   REGARD_DEVICE static int first(int n) { return (n * tiling.column_waves() + member()) * arch::side; }
 };
 

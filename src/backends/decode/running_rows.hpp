@@ -1,4 +1,4 @@
-// One wave's fragment of rows, as the keys go by: the queries, the online softmax and the output.
+// The online softmax of one wave's 16 rows: their queries, running max and sum, and unnormalised output.
 #pragma once
 
 #include "backends/decode/queries.hpp"
@@ -17,7 +17,8 @@ class RunningRows {
   using Step = Scores<Arch, tiling.step_keys()>;
   using Mine = Columns<Arch, tiling>;
 
-  // `out` is this many times too large. A bfloat16 query's weights must not underflow in float16.
+  // With an e4m3 cache the weights are rounded to float16 even for a bfloat16 q. They are first scaled up by
+  // this, so that small ones do not underflow, and the caller divides `out` by it.
   static constexpr float weight_scale = tiling.e4m3 ? 0x1p15F : 1;
 
   REGARD_DEVICE explicit RunningRows(const Queries<Arch, tiling>& queries) : q_(queries) {
@@ -25,7 +26,8 @@ class RunningRows {
     for (RowStats& stats : stats_) stats = {-infinity, 0};
   }
 
-  // With a wide tiling, all of a block's waves call it together, and a barrier parts it from the next call.
+  // q * transpose(k) for one step of keys. In a wide block all waves must call it together, with a barrier
+  // between calls.
   REGARD_DEVICE Step dot_products(Matrix k, int first_key) const {
     Step step;
     each_operand<Arch::load_right, 0, Mine::of_k>(k, first_key, [&](int keys, int n, const auto& operand) {
@@ -36,6 +38,7 @@ class RunningRows {
     return step;
   }
 
+  // Takes a step's scores into the softmax, and adds their weighted values to the output.
   REGARD_DEVICE void add(Step scores, Matrix v, int first_key) {
     raise_maxima(scores);
     scores.each([&](float& x, int r, int) {
@@ -52,14 +55,14 @@ class RunningRows {
         });
   }
 
-  // Of this lane's row `r`. All of a wave's lanes must call it together.
+  // The max and sum of this lane's row `r`. All of a wave's lanes must call it together.
   REGARD_DEVICE RowStats stats(int r) const {
     return {stats_[r].max, arch::reduce<Arch, Layout::row_lanes>(stats_[r].sum, arch::Sum{})};
   }
 
   REGARD_DEVICE const Sums& out(int fragment) const { return out_[fragment]; }
 
-  // The column of v that this lane's column `c` of that fragment is for.
+  // The column of v for this lane's element `c` of `out(fragment)`.
   REGARD_DEVICE static int column_of(int fragment, int c) {
     constexpr int packing = tiling.packing();
     const int unit =
@@ -87,7 +90,8 @@ class RunningRows {
     }
   }
 
-  // Every wave adds the parts in the same order, and so gets the same bits.
+  // Sums the waves' partial dot products, each over its own columns. Every wave adds them in the same order,
+  // and so gets the same bits.
   REGARD_DEVICE static void sum_over_waves(Step& step) {
     using Quad = Elements<float>;
     static_assert(Layout::columns == Quad::count);
@@ -109,7 +113,8 @@ class RunningRows {
     }
   }
 
-  // After the first few keys a maximum rarely grows, so one vote usually settles it.
+  // Updates the running maxima, and rescales the sums and the output. After the first few keys a maximum
+  // rarely grows, so one vote usually skips all of that.
   REGARD_DEVICE void raise_maxima(Step& scores) {
     float max[Layout::rows];
     REGARD_UNROLL

@@ -1,9 +1,13 @@
-// Which keys a block reads, worked out on the device from the lengths of the moment.
+// Which keys a block reads. The device works this out from the current lengths, so one graph serves any
+// batch.
 //
-// This is split-KV, balanced as in stream-K. A *sweep* takes a sequence's queries, or as many as fit, over
-// its keys. Those are cut into *stretches* that take about the same time in every sweep. All sweeps are laid
-// end to end on a line, which is divided into equal *partitions*. What a block does of one sweep in one go is
-// a *work item*.
+// This is split-KV, balanced as in stream-K:
+//   sweep      up to `queries_per_sweep` of one sequence's queries, against all the keys that they see
+//   stretch    the unit of cost: as many of a sweep's keys as take a fixed time. It is usually one tile
+//   line       all the sweeps of the batch laid end to end, measured in stretches
+//   partition  one of the equal pieces of the line. A block runs one partition for one head tile
+//   work item  what a block does of one sweep in one go
+// A sweep that has several work items is *split*. Each item then writes a *part*, to be merged later.
 #pragma once
 
 #include "backends/decode/params.hpp"
@@ -13,10 +17,11 @@ namespace regard::decode {
 
 struct Sweep {
   int32_t stretch_keys = 0;
-  int32_t stretches = 0;  // at most
+  int32_t stretches = 0;  // an upper bound, under a window
   int32_t length = 1;     // on the line
 };
 
+// A sequence's sweeps. All but the last have `queries_per_sweep` queries, and are described by `full`.
 struct SequenceWork {
   Sequence sequence;
   Interval keys;  // that any query sees
@@ -54,15 +59,16 @@ struct WorkItem {
   Interval queries, keys;
   int32_t part = 0;  // its place among the items of its sweep
   int32_t parts = 1;
-  int32_t first_buffer = 0;  // with more than one part
+  int32_t first_buffer = 0;  // the buffer of part 0, if the sweep is split
 };
 
-// Gives out the items of one partition.
+// Iterates over the work items of one partition.
 class Walk {
  public:
   Walk() = default;
 
-  // The search begins at `batch`, whose work starts at `start`, no later than the partition does.
+  // `batch` is a sequence that begins on the line no later than the partition does, and `start` is where it
+  // begins.
   REGARD_INLINE Walk(int32_t partition, int64_t partition_length, int64_t line_length, int32_t batch,
                      int64_t start)
       : partition_(partition),
@@ -100,7 +106,7 @@ class Walk {
   }
 
  private:
-  // The first part of a sweep that starts at the position or later. With none left, `part` is `parts`.
+  // The first part of a sweep that begins at or after `position_`. If there is none, `part` equals `parts`.
   struct Split {
     Interval stretches;
     int32_t part = 0;
@@ -108,8 +114,9 @@ class Walk {
     int32_t first_buffer = 0;
   };
 
-  // A sweep split in n keeps the buffers from twice its first partition on. The next to be split starts at
-  // least n - 1 partitions later, so the two never meet.
+  // A sweep with n parts uses the n buffers from 2 * first_partition on. The next split sweep begins at least
+  // n - 1 partitions later, so its buffers begin at least 2n - 2 >= n later, and the two ranges never
+  // overlap.
   REGARD_INLINE Split free_split(int32_t stretches, int64_t sweep_start) const {
     const auto first = static_cast<int32_t>(position_ - sweep_start);
     if (first == 0 && sweep_start + stretches <= end_) return {{0, stretches}};
@@ -122,7 +129,8 @@ class Walk {
             2 * first_partition};
   }
 
-  // Here every stretch is a tile, unless nothing is split.
+  // Cuts a sweep into equal parts by its own length. A part belongs to the partition in which it begins.
+  // Whenever this splits anything, a stretch is one tile.
   REGARD_INLINE Split fixed_split(const Params& params, int32_t tiles, int64_t sweep_start) const {
     if (params.buffers_per_sequence < 2) return {{0, tiles}, position_ == sweep_start ? 0 : 1};
     const int32_t part_tiles = greater(ceil_div(tiles, params.schedule.parts_allowed(tiles)), 1);
@@ -151,7 +159,7 @@ class Walk {
   int32_t partition_ = 0;
   int32_t batch_ = 0;
   int64_t partition_length_ = 0;
-  int64_t start_ = 0;  // of the work of `batch_`
+  int64_t start_ = 0;  // where sequence `batch_` begins on the line
   int64_t position_ = 0;
   int64_t end_ = 0;
 };

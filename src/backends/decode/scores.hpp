@@ -65,6 +65,7 @@ class Scorer {
     if (problem_.draft_mask.given()) apply_drafts(step, place);
   }
 
+  // Whether `score` would do nothing to these keys but apply the scale.
   REGARD_DEVICE bool only_scales(Interval keys) const {
     return !has_term(problem_, Term::cap) && !depends_on_place(keys);
   }
@@ -78,14 +79,16 @@ class Scorer {
     return is_at_edge(keys) || problem_.bias.given() || problem_.slopes.given() || problem_.mask.given();
   }
 
-  // This lane's rows, with queries counted within the sequence. Rows past the last stand in for it.
+  // Where this lane's scores lie, with queries counted within the sequence. A row beyond the last is treated
+  // as the last.
   struct Place {
     Interval keys;
     int32_t batch = 0;
     Row rows[Layout::rows];
   };
 
-  // The shuffles keep the compiler from working all this out ahead of the loop, and holding it in registers.
+  // The shuffles change no value. They stop the compiler from hoisting this out of the main loop, where it
+  // would hold registers.
   REGARD_DEVICE Place place_of(Interval keys) const {
     const auto anew = [](int32_t value) { return static_cast<int32_t>(Arch::shuffle(value, 0)); };
     Place place{keys, anew(item_.batch)};
@@ -99,7 +102,8 @@ class Scorer {
     return place;
   }
 
-  // Columns past the last key read the last key's element, so that no load waits for a branch.
+  // An element of a bias or a mask. Columns beyond the last key read the last key's element, so the load
+  // needs no branch.
   template <class Element>
   REGARD_DEVICE static Element element_of(const View& view, const Place& place, int r, int column) {
     const int64_t first = view.offset(place.batch, place.rows[r].head, place.rows[r].query, place.keys.begin);
@@ -111,7 +115,7 @@ class Scorer {
     return int64_t{place.rows[r].query} + item_.sequence.shift - place.keys.begin;
   }
 
-  // A step, as semantics/scores.hpp takes it.
+  // Adapts a step to the `Tile` interface of semantics/scores.hpp.
   struct Terms {
     static constexpr bool defers_factors = false;
     const Scorer& scorer;
