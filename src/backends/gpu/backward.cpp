@@ -9,7 +9,7 @@ Shape rows_of(const Problem& problem) {
   return {problem.queries.packed() ? 1 : problem.batch, problem.heads, problem.queries.capacity};
 }
 
-// Rows are adjacent even where there is only one, since kernels step through them by address.
+// Unlike `dense_view`, this keeps the row stride where there is only one row, since kernels step by it.
 View take_rows(const Context& context, int64_t columns) {
   const Shape rows = rows_of(context.call.problem);
   const int64_t head = rows.rows * columns;

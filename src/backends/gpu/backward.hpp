@@ -1,4 +1,5 @@
-// The small kernels around backward.
+// The small kernels around backward. A query's *delta* is rowsum(dout * out) - dlse, which is
+// FlashAttention's D with the gradient of lse folded in.
 #pragma once
 
 #include "backends/gpu/context.hpp"
@@ -6,19 +7,20 @@
 
 namespace regard::gpu {
 
-// Room for each query's rowsum(dout * out) - dlse: float32 over (batch, head, row), with rows numbered as q's
-// are.
+// Takes room for the deltas: float32 over (batch, head, row), with rows numbered as q's are.
 View take_deltas(const Context& context);
 
-// Fills that, and saves a launch by also zeroing a part of the workspace.
+// Computes the deltas. The same kernel zeroes `to_clear`, which saves a launch.
 void compute_deltas(const Context& context, const View& deltas, Workspace::Range to_clear);
 
-// In place of those two. It has the same axes, and a QueryTerms is four columns.
+// Takes room for each query's `QueryTerms`, which include its delta, and computes them. The view is over
+// (batch, head, row), with four float32 columns.
 View compute_query_terms(const Context& context);
 
-// For the second pass: the same, with delta's tangent in its place, and with tlse.
+// The same for the second pass. `delta` then holds the delta's tangent, and `tlse` is filled in.
 View compute_tangent_terms(const Context& context);
 
+// The deltas alone, as a view of the result of `compute_query_terms`.
 inline View deltas_in(View query_terms) {
   if (query_terms.data != nullptr) query_terms.data = query_terms.at<std::byte>(offsetof(QueryTerms, delta));
   return query_terms;

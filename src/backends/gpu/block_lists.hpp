@@ -1,4 +1,5 @@
-// A block-sparse mask as the kernels that own one side walk it. summary.hpp makes it.
+// A block-sparse mask in the form that kernels walk, like the rows of a CSR matrix. There is one for kernels
+// that own queries, and its transpose for those that own keys. `summarise_visibility` makes them.
 #pragma once
 
 #include "semantics/problem.hpp"
@@ -8,7 +9,7 @@ namespace regard::gpu {
 // A block of the other side that an own block sees.
 struct alignas(8) ListedBlock {
   int32_t other;
-  int32_t mask;  // -1 where it is whole
+  int32_t mask;  // an index in `BlockLists::masks`, or -1 if the whole block is visible
 };
 
 // One of the caller's masks, in bits.
@@ -17,7 +18,7 @@ struct alignas(16) PackedBlockMask {
   uint8_t quarters[2][2];  // `some_visible` and `some_hidden`, by [own token / 64][other token / 64]
 };
 
-// Whatever the caller's lists hold, each entry names a block and a mask that exist. Blocks rise in a row.
+// Even if the caller's lists are bad, each entry names a block and a mask that exist, and each row is sorted.
 struct BlockLists {
   const Interval* rows = nullptr;  // of `entries`, for each batch entry, query head and own block
   int64_t batch_stride = 0, head_stride = 0;

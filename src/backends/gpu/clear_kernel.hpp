@@ -7,13 +7,13 @@
 
 namespace regard::gpu {
 
-// Another kernel may do this on its way.
+// A range to zero. Another kernel can take the job on, by calling `Clear::run`.
 struct ClearJob {
   arch::Chunk* memory = nullptr;
   int64_t chunks = 0;
   int64_t blocks = 0;  // of the kernel that does it
 
-  // With at least so many blocks.
+  // `blocks` is the least size of the grid, for a kernel that has other work too.
   static ClearJob of(Workspace::Range range, int64_t blocks = 0) {
     constexpr int64_t chunks_per_block = 1024;
     const auto chunks = static_cast<int64_t>(range.bytes / arch::Chunk::bytes);

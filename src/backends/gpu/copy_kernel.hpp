@@ -54,7 +54,7 @@ struct WideningParams {
   Shape descales;
 };
 
-// The same from e4m3 to bfloat16. The first lanes also multiply the descales.
+// Copies an e4m3 q to bfloat16. The grid's first lanes also multiply q's descales into k's.
 template <class Arch>
 struct WidenQueries : SmallKernel {
   using Params = WideningParams;

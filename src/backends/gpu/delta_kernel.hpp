@@ -1,5 +1,5 @@
-// Backward's first kernel: each query's rowsum(dout * out) - dlse. Rows that are no sequence's get a value
-// too, which nothing uses.
+// Backward's first kernel, which computes each query's delta: rowsum(dout * out) - dlse. Padding rows get a
+// value too, which nothing uses.
 #pragma once
 
 #include "backends/gpu/clear_kernel.hpp"
@@ -35,7 +35,7 @@ struct DeltaParams {
   int32_t heads = 0;
   int32_t rows = 0;
   int32_t columns = 0;
-  bool chunked = false;  // both out and dout
+  bool chunked = false;  // whether both out and dout have rows of aligned chunks
   int64_t tasks = 0;     // one for each wave
   ClearJob clearing;
 };
@@ -72,7 +72,7 @@ struct ComputeDeltas : SmallKernel {
   static constexpr int count = Elements<T>::count;
   static constexpr int columns_at_once = lanes_per_row * count;
 
-  // Past the last row, lanes repeat it.
+  // The rows that one lane works on. Any beyond the last are the last again.
   struct Rows {
     int64_t batch, head;
     int32_t row[rows_at_once];
@@ -102,7 +102,7 @@ struct ComputeDeltas : SmallKernel {
     }
   }
 
-  // A round's loads are all under way before the first is used.
+  // Each round issues all its loads before it uses the first.
   template <bool Chunked, int Depth>
   REGARD_DEVICE static void add_products(const Params& params, const Rows& rows,
                                          float (&sums)[rows_at_once]) {

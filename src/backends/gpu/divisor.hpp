@@ -22,6 +22,7 @@ class Divisor {
   REGARD_INLINE friend constexpr int32_t operator%(int32_t number, const Divisor& by) {
     return number - number / by * by.value_;
   }
+  // ceil(count / value), or 0 for a count that is not positive.
   REGARD_INLINE constexpr int32_t units_in(int32_t count) const {
     return count > 0 ? (count - 1) / *this + 1 : 0;
   }

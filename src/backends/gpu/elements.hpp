@@ -50,7 +50,7 @@ REGARD_DEVICE void store_float(const View& view, int64_t offset, float value) {
   with_type(view.dtype, [&]<class T>(T) { Arch::store(view.at<T>(offset), from_float<Arch, T>(value)); });
 }
 
-// Eight elements in e4m3, in a 16-bit type. Either holds them exactly.
+// Widens eight e4m3 elements to `T`, which is Float16 or BFloat16. Both hold every e4m3 exactly.
 template <class Arch, class T>
 REGARD_DEVICE arch::Chunk widen_chunk(uint64_t bytes) {
   arch::Chunk chunk;
@@ -63,6 +63,7 @@ REGARD_DEVICE arch::Chunk widen_chunk(uint64_t bytes) {
   return chunk;
 }
 
+// Uses a single store, so that two lanes' faults cannot mix.
 template <class Arch>
 REGARD_DEVICE void store_fault(IndexFault* to, IndexFault fault) {
   Arch::store(reinterpret_cast<uint64_t*>(to), bits_as<uint64_t>(fault));
@@ -75,7 +76,8 @@ struct alignas(arch::Chunk) Elements {
   T at[count];
 };
 
-// The first `present` of them, which may be any number, and zeros after those.
+// Loads the first `present` elements, and gives zeros for the rest. `present` may be negative, or more than a
+// chunk holds. With `chunked`, the elements must be one aligned chunk that is present whole or not at all.
 template <class Arch, class T>
 REGARD_DEVICE Elements<T> load_elements(const T* first, int64_t stride, int present, bool chunked) {
   Elements<T> elements{};

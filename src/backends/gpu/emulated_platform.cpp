@@ -8,7 +8,8 @@ namespace {
 
 DeviceSupport survey(int /*index*/) { return {.usable = true, .detail = "a GPU emulated on the CPU"}; }
 
-// An H100's shared memory. Few multiprocessors and a small cache, so that small calls meet their limits.
+// The shared memory is an H100's. The multiprocessors are few and L2 is small, so that small tests reach the
+// code for calls that fill a GPU.
 arch::DeviceLimits limits(int /*index*/) {
   return {.wave_size = arch::MmaLayout::wave_size,
           .multiprocessors = 2,

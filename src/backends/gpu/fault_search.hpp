@@ -1,4 +1,5 @@
-// Looks for a sequence's bad index values. Several waves may share its table of pages and its block lists.
+// Looks for a bad index value in one sequence. Several waves may share the search of its page table and its
+// block lists.
 #pragma once
 
 #include "backends/gpu/offsets_kernel.hpp"
@@ -10,13 +11,13 @@ namespace regard::gpu {
 struct SequenceChecks {
   OffsetsParams::Offsets offsets[2];  // by `Role`
   const SegmentFindings* segments = nullptr;
-  int64_t kernels = 0;  // that the launcher had started by then
+  int64_t kernels = 0;  // `Launcher::kernels_started` once those were queued
 };
 
 // A wave reads this many entries of a table at once.
 inline constexpr int32_t pages_per_round = 256;
 
-// Those whose lists may differ.
+// The number of heads that have block lists of their own: all, 1 if they share them, or 0 with no lists.
 REGARD_INLINE int32_t listed_heads(const Problem& problem) {
   const BlockSparsity& blocks = problem.blocks;
   if (!blocks.given()) return 0;
@@ -30,7 +31,7 @@ class FaultSearch {
   REGARD_DEVICE FaultSearch(const Problem& problem, const SequenceChecks& checks, int32_t batch)
       : problem_(problem), checks_(checks), batch_(batch) {}
 
-  // Of every rule that takes no search.
+  // Checks the rules that need no search: offsets, lengths and segments.
   REGARD_DEVICE IndexFault at_once() const {
     if (const IndexFault fault = of_side(Role::query)) return fault;
     if (const IndexFault fault = of_side(Role::key)) return fault;
@@ -40,8 +41,8 @@ class FaultSearch {
                        : padding_fault(problem_, batch_, found.padded[0] != 0, found.padded[1] != 0);
   }
 
-  // What this lane finds, as part of one of so many waves. A bad length explains any other fault, and so is
-  // the only one reported.
+  // This lane's finding, where `waves` waves share the search. A bad length may cause other faults, so then
+  // only that is reported.
   REGARD_DEVICE IndexFault in_share(int32_t wave, int32_t waves) const {
     if (const IndexFault fault = at_once()) return wave == 0 ? fault : IndexFault{};
     if (const IndexFault fault = in_pages(wave, waves)) return fault;

@@ -1,5 +1,7 @@
-// The last kernel of a call that has index tensors. Its first blocks check the sequences, and give NaN to the
-// tokens of those at fault. The next write the padding, and the last may merge the parts of split sequences.
+// The last kernel of a call that has index tensors. Its grid has three ranges of blocks, which
+//   1. check the index values, and fill the results of each sequence that has a bad one with NaN;
+//   2. write the padding, which is the rows that are no sequence's tokens;
+//   3. merge the parts of split sequences, if a back end has left that to this kernel.
 #pragma once
 
 #include "backends/gpu/fault_search.hpp"
@@ -8,11 +10,12 @@
 
 namespace regard::gpu {
 
+// One of the tensors that the call writes.
 struct Result {
   View view;
   Shape shape;
-  bool has_tokens =
-      false;  // its rows are those of the side `role`. Otherwise any sequence may add to any row
+  // Whether its rows are the tokens of the side `role`. If not, as in dbias, any sequence may add to any row.
+  bool has_tokens = false;
   Role role = Role::query;
   bool chunked = false;
   float padding = 0;
@@ -24,12 +27,14 @@ struct FinishParams {
   Problem problem;
   SequenceChecks checks;
   IndexFault* pending = nullptr;
-  bool checks_early = false;  // another kernel lies between those and this, so their results are complete
+  // Whether the checks may overlap attention. They may if some kernel was queued between this one and those
+  // that wrote `checks`, since those must then have finished.
+  bool checks_early = false;
   int32_t waves_per_sequence = 1;
   int32_t result_count = 0;
   Result results[most_results];
   int64_t checking_blocks = 0;
-  int64_t padding_blocks[2] = {};  // by `Role`. Each tests as many rows as a wave has lanes
+  int64_t padding_blocks[2] = {};  // by `Role`. A block takes as many rows as a wave has lanes
   MergeParams merge;
 
   REGARD_INLINE int64_t checking_waves() const { return int64_t{problem.batch} * waves_per_sequence; }
@@ -41,7 +46,8 @@ struct FinishResults : SmallKernel {
   static constexpr int resident_blocks = merging_blocks;
   static constexpr bool waits_itself = true;
 
-  // It waits for attention only before it writes. One block waits anyway, so that the kernel ends last.
+  // With `checks_early`, a block waits for attention only if it has results to write. Block 0 always waits,
+  // so that this kernel cannot end before attention does.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     if (!params.checks_early) Arch::wait_for_earlier_kernels();
     finish(params, block);
@@ -64,8 +70,8 @@ struct FinishResults : SmallKernel {
     return {params.problem, params.checks, batch};
   }
 
-  // Nothing orders a merged row against the NaN of a sequence at fault, so such a sequence is not merged. The
-  // checks have mostly passed while attention ran. Otherwise each wave here checks its own sequence.
+  // A sequence at fault must not be merged, or the merged rows would race with its NaNs. Usually every check
+  // has passed by the time that attention ends. If not, each wave here checks its own sequence again.
   REGARD_DEVICE static void merge(const Params& params, int64_t block) {
     Arch::wait_for_earlier_kernels();
     const uint64_t passed = Arch::load(params.merge.parts.checks_passed);
@@ -138,7 +144,7 @@ struct FinishResults : SmallKernel {
     }
   }
 
-  // One row under every head, shared among so many threads.
+  // Fills one row under every head. The work is shared among `threads` threads, of which this is `thread`.
   REGARD_DEVICE static void fill_row(const Result& result, int32_t entry, int32_t row, float value,
                                      int thread, int threads) {
     const View& view = result.view;

@@ -25,7 +25,8 @@ struct ListParams {
   REGARD_INLINE int64_t planes() const { return int64_t{shape.batch} * shape.heads; }
 };
 
-// A wave copies one row up to its first entry that is not a later block, or packs a quarter of a mask.
+// A wave copies one row of the caller's lists, up to the first entry that is out of range or out of order.
+// The grid's last waves each pack a quarter of a mask into bits.
 template <class Arch>
 struct CopyLists : SmallKernel {
   using Params = ListParams;
@@ -88,8 +89,9 @@ struct CopyLists : SmallKernel {
   }
 };
 
-// A wave makes one key block's row, and a lane searches a query block's for it. The row starts after all the
-// entries that name earlier key blocks, which the same searches count.
+// Makes the lists by key. A wave writes one key block's row, and each lane searches one query block's row for
+// that key block. The row starts after all the entries that name earlier key blocks, which the same searches
+// count.
 template <class Arch>
 struct TransposeLists : SmallKernel {
   using Params = ListParams;

@@ -8,7 +8,8 @@ namespace regard::gpu {
 template <class Arch>
 REGARD_DEVICE int32_t first_entry_from(const ListedBlock* entries, Interval row, int32_t block) {
   if (row.empty()) return row.end;
-  // Blocks rise by at least 1, so its ends bound the search. In a row with no gap, they settle it.
+  // The blocks in a row are strictly increasing, so its first and last entries bound the search. In a row
+  // with no gaps they give the answer.
   const int32_t after_first = block - Arch::load(&entries[row.begin].other);
   const int32_t before_last = Arch::load(&entries[row.end - 1].other) - block;
   int32_t low = row.end - clamped(before_last + 1, 0, row.size());

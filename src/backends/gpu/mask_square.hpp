@@ -9,7 +9,8 @@ namespace regard::gpu {
 template <class Arch>
 class MaskSquare {
  public:
-  // `first` is its first element. Beyond `queries`, the last row repeats; beyond `keys`, bits are 0.
+  // `first` is the square's corner in the mask. Only `queries` rows and `keys` columns are read: later rows
+  // repeat the last, and later columns are 0.
   REGARD_DEVICE MaskSquare(const View& mask, const Shape& first, int32_t queries, int keys) {
     bool visible = false;
     bool hidden = false;
@@ -66,7 +67,7 @@ class MaskSquare {
     return bits;
   }
 
-  // Of each 32 lanes, lane r gives row r of a square of bits, and gets column r.
+  // Transposes 32x32 bits over 32 lanes: lane r gives row r, and gets column r.
   REGARD_DEVICE static uint32_t transposed(uint32_t bits) {
     uint32_t low = 0x0000FFFFU;
     for (int distance = word_bits / 2; distance > 0; distance /= 2, low ^= low << distance) {

@@ -12,14 +12,13 @@ struct Math {
   REGARD_DEVICE static float product(float a, float b) { return Arch::product(a, b); }
   REGARD_DEVICE static float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
   REGARD_DEVICE static float add_product(float sum, float a, float b) { return multiply_add(a, b, sum); }
-  REGARD_DEVICE static float quotient(float a, float b) {
-    return product(a, 1 / b);
-  }  // one division for a tile
+  // The compiler hoists 1 / b, so a tile costs one division.
+  REGARD_DEVICE static float quotient(float a, float b) { return product(a, 1 / b); }
   REGARD_DEVICE static float exp(float x) { return Arch::exp2(x * log2_e); }
   REGARD_DEVICE static float log(float x) { return Arch::log(x); }
   REGARD_DEVICE static float reciprocal(float x) { return Arch::reciprocal(x); }
 
-  // To a few units in the last place, where the hardware's own has only eleven bits.
+  // Accurate to a few units in the last place. The hardware's tanh has only eleven bits.
   REGARD_DEVICE static float tanh(float x) {
     const float square = x * x;
     float series = -0.005919774F;

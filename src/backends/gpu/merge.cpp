@@ -23,7 +23,8 @@ void take_buffers(Parts& parts, int64_t buffers, int32_t most_joins, Workspace& 
 }
 
 MergeParams merge_of(const Context& context, const Parts& parts) {
-  // Where few of the joins may be written, a block for each would take longer than the merging.
+  // If the device decides the number of joins, there may be far fewer than `most_joins`. Launching blocks for
+  // all of those would take longer than the merge, so the resident blocks loop instead.
   const int64_t resident = int64_t{context.launcher.limits().multiprocessors} * merging_blocks;
   return {parts, context.call.problem.sinks, context.call.outputs,
           lesser(int64_t{parts.most_joins} * parts.blocks_per_join.value(),

@@ -1,4 +1,5 @@
-// Joins the parts of the sequences that were split, and writes their results.
+// The reduction of split-KV: merges the parts of each sequence that was split, by their max and sum, and
+// writes its results.
 #pragma once
 
 #include "backends/gpu/partial.hpp"
@@ -8,15 +9,17 @@ namespace regard::gpu {
 
 inline constexpr int merging_blocks = 6;  // on a multiprocessor
 
-// A join has one thread for each chunk of its queries' output. Where several joins share a job, several
-// neighbouring lanes share a chunk, and each reads a few parts. So many parts take no longer than few.
+// A `Join` gets one thread for each chunk of its queries' output. Where several joins share one merge, their
+// extra threads let neighbouring lanes share a chunk and read a few parts each. So many parts take about as
+// long as few.
 template <class Arch>
 struct MergeParts : SmallKernel {
   using Params = MergeParams;
   static constexpr int resident_blocks = merging_blocks;
   static constexpr bool waits_itself = true;
 
-  // Any count of joins is older than attention, so blocks that have none make way for the next kernel.
+  // `join_count` was written before the attention kernel began, so it can be read without waiting. Blocks
+  // that have no work then exit at once, and make room for the next kernel.
   REGARD_DEVICE static void run(const Params& params, int64_t block) {
     const Parts& parts = params.parts;
     Arch::let_next_kernel_start();
@@ -28,7 +31,7 @@ struct MergeParts : SmallKernel {
       merge(params, static_cast<int32_t>(block), [](int32_t /*batch*/) { return true; });
   }
 
-  // A whole wave asks `wants(batch)`.
+  // Skips the sequences for which `wants(batch)` is false. All of a wave's lanes call `wants` together.
   template <class Wants>
   REGARD_DEVICE static void merge(const Params& params, int32_t block, Wants wants) {
     const Parts& parts = params.parts;
@@ -62,7 +65,7 @@ struct MergeParts : SmallKernel {
  private:
   static constexpr int parts_at_once = 4;
 
-  // All of a round's loads are under way before the first is used.
+  // Merges every `step`th part from `first` on. Each round issues all its loads before it uses the first.
   REGARD_DEVICE static Partial<Arch> join_parts(const Parts& parts, const Join& join, int first, int step,
                                                 int32_t kv_head, int32_t row, int column) {
     Partial<Arch> partial;

@@ -1,4 +1,6 @@
-// Stores nodes that come as its parameters. Unlike a copy from the host, that lets a graph outlive the plan.
+// Writes a score function's nodes to the workspace. They come as kernel parameters, which a captured graph
+// keeps by value. A copy from the host would read the plan's memory at each replay, and the graph may outlive
+// the plan.
 #pragma once
 
 #include "arch/kernel.hpp"

@@ -1,6 +1,7 @@
-// Copies each side's offsets so that they are in range and in order, which every later kernel relies on.
-// An offset is sound if it is in range and in order with all others that are. Any other is replaced, so that
-// the sequences beside it cover the rows between the sound ones. Those sequences are at fault.
+// Makes a copy of each side's offsets (cu_seqlens) that is in range and sorted, which every later kernel
+// relies on. An offset is *sound* if it is in range, and in order with all the others that are in range. Any
+// other is replaced, so that the sequences beside it cover the rows between the sound ones. The call's last
+// kernel reports those sequences.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -22,6 +23,7 @@ struct OffsetsParams {
     int32_t capacity = 0;
     RepairedOffset* repaired = nullptr;  // null for a lone sequence, which has no neighbour to harm
 
+    // Under a reused work list the copy is an earlier run's, so this also compares it with the given offset.
     REGARD_INLINE bool is_sound(int64_t n) const {
       if (repaired != nullptr) return repaired[n].sound != 0 && repaired[n].value == given(n);
       return given(n) >= (n > 0 ? given(0) : 0) && given(n) <= capacity;
@@ -69,6 +71,8 @@ struct OrderOffsets {
     return !Arch::any(Arch::template load_shared<uint32_t>(Arch::lane() % waves * sizeof(uint32_t)) != 0);
   }
 
+  // One thread does this, since it runs only on bad input. The first pass finds the offsets that exceed no
+  // later one, and the second keeps those of them that are below no earlier one.
   REGARD_DEVICE static void repair(const Params::Offsets& offsets, int32_t batch) {
     int64_t least_later = offsets.capacity;
     for (int64_t n = batch; n >= 0; --n) {

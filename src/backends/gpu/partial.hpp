@@ -1,4 +1,4 @@
-// Results over some of the keys.
+// Attention over some of a row's keys, not yet normalised: how such results are stored, merged and finished.
 #pragma once
 
 #include "backends/gpu/elements.hpp"
@@ -14,7 +14,7 @@ REGARD_DEVICE FinishedRow<float> finish_with_sink(RowStats stats, const View& si
                                 sinks.given() ? load_float<Arch>(sinks, sinks.offset(0, head)) : -infinity);
 }
 
-// All but `out`.
+// Writes whichever of lse, max_scores and stats the call wants.
 template <class Arch>
 REGARD_DEVICE void write_row_results(const Outputs& outputs, const FinishedRow<float>& finished,
                                      int32_t batch, int32_t head, int32_t row) {
@@ -73,7 +73,7 @@ struct Partial {
   }
 };
 
-// A row whose partial results cover every key. `row` is numbered as q's rows are.
+// Normalises and writes a row whose parts have all been merged. `row` is numbered as q's rows are.
 template <class Arch>
 class ResultRow {
  public:

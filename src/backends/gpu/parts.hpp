@@ -12,7 +12,7 @@ namespace regard::gpu {
 // So that the chunks of a buffer can be counted in int32.
 inline constexpr int32_t most_merged_heads = 1 << 19;
 
-// Asks the merge kernel to join the parts of one buffer's queries, or to help with that.
+// An order to the merge kernel: merge the parts of one buffer's queries. Several joins may share that work.
 struct alignas(16) Join {
   int32_t first_buffer = 0;
   int32_t buffer_stride = 1;  // from one part to the next
@@ -20,11 +20,11 @@ struct alignas(16) Join {
   int32_t batch = 0;
   int32_t first_row = 0;  // in q and out
   int32_t queries = 0;
-  int32_t workers = 1;  // joins that share the job
+  int32_t workers = 1;  // how many joins share this merge
   int32_t worker = 0;
 };
 
-// With the query counted from its buffer's first.
+// A row's query head, and its query, counted from the buffer's first.
 struct Row {
   int32_t head = 0;
   int32_t query = 0;
@@ -42,8 +42,9 @@ struct Parts {
   Join* joins = nullptr;      // null if nothing is split
   int32_t most_joins = 0;
   const int32_t* join_count = nullptr;  // where only the device knows how many are written
-  // Where the attention kernel sets this to 0, the merge can be part of finish_kernel.hpp. The checks there
-  // may count before it does so, which only makes the count too low.
+  // Counts the waves of finish_kernel.hpp whose checks have passed. Where it is given, the attention kernel
+  // must set it to 0, and the merge can then run in that last kernel. A check that is counted before the
+  // reset is lost, which only makes the merge check again.
   uint64_t* checks_passed = nullptr;
 
   REGARD_INLINE Row row_of(int32_t kv_head, int32_t row) const {

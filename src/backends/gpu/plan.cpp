@@ -7,7 +7,7 @@
 namespace regard::gpu {
 namespace {
 
-// Waits for the stream.
+// For REGARD_CHECK: copies the index tensors to the host and checks them there. It waits for the stream.
 void check_indices_now(const Call& call, arch::Launcher& launcher) {
   Operands on_host = call;
   std::vector<std::vector<std::byte>> copies;
@@ -30,8 +30,9 @@ void check_indices_now(const Call& call, arch::Launcher& launcher) {
   check_indices(on_host.problem);
 }
 
-// Then the list depends only on the repaired offsets, which the last kernel compares with those given. The
-// keys' lengths steer it too, but any list is right for any of them.
+// Whether a run may reuse the work list that an earlier run left in the workspace. Such a list depends only
+// on the repaired offsets, which the last kernel compares with this run's. The keys' lengths affect its
+// balance, but never whether it is right.
 bool has_lasting_list(const Call& call) {
   const Problem& problem = call.problem;
   return call.operation == Operation::forward && problem.batch > 1 && problem.queries.packed() &&

@@ -1,4 +1,11 @@
-// What every GPU back end does around its own kernels.
+// What every GPU back end does around its own kernels. A run queues these, each only if the call needs it:
+//   1. copies of the inputs that the kernels cannot read in place (copies.hpp)
+//   2. kernels that repair the offsets and resolve the segment ids (sequences.hpp)
+//   3. the back end's own kernels
+//   4. a last kernel that writes the padding and checks the index values (finish_kernel.hpp)
+//
+// The host never reads an index tensor, unless REGARD_CHECK is set. So a bad value is found only by step 4,
+// which fills its sequence's results with NaN and leaves an error for a later call to raise.
 #pragma once
 
 #include "backends/gpu/context.hpp"
@@ -11,8 +18,7 @@ namespace regard::gpu {
 // inside the tensors whatever the lengths, page numbers and segments hold.
 using Kernels = std::function<void(const Context&)>;
 
-// The plan makes the copies, repairs the offsets and resolves the segments; runs the kernels; and then writes
-// the padding, gives NaN to each sequence that has a bad index value, and reports that value.
+// Measures the workspace by a dry run of those steps, and returns a plan that queues them.
 Plan make_plan(const Platform& platform, const Call& call, std::string kernel_name, Copies copies,
                Kernels kernels);
 

@@ -1,4 +1,4 @@
-// A kind of GPU, as the kernels that are written over an `Arch` need it.
+// A kind of GPU (CUDA, HIP or the emulator), as the back ends that are written over an `Arch` need it.
 #pragma once
 
 #include <memory>
@@ -9,10 +9,10 @@
 namespace regard::gpu {
 
 struct Platform {
-  // Whether this build has such kernels that the device can run. The device need not exist.
+  // Whether the device exists, and this build has kernels that it can run.
   DeviceSupport (*survey)(int device_index);
 
-  // These are for a usable device. It is current for as long as the launcher lives.
+  // The rest need a usable device. A launcher makes its device current for as long as it lives.
   arch::DeviceLimits (*limits)(int device_index);
   std::unique_ptr<arch::Launcher> (*launcher)(const Call& call, const Execution& execution,
                                               size_t workspace_bytes);

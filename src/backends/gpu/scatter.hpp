@@ -1,5 +1,6 @@
-// Gradients that any block may add to anywhere: drelative_bias and dscore_floats. A wave first sums what it
-// can of its tile, and then adds to `ScatteredSums`. term_gradients.hpp makes and finishes those.
+// Gradients to which any block may add at any element: drelative_bias and dscore_floats. A wave first sums
+// what it can of its tile, and then adds atomically to `ScatteredSums`. term_gradients.hpp allocates those
+// and writes them out.
 //
 // A lane numbers its own rows r and columns c of a tile from 0, as arch/kernel.hpp's layouts place them.
 #pragma once
@@ -11,21 +12,22 @@
 
 namespace regard::gpu {
 
-// Float32 sums; or for the same bits in any order, fixed-point ones that span all of float32's range.
+// Sums for atomic addition. They are float32, or with `deterministic` fixed-point numbers that span float32's
+// range. Integer addition is associative, so those give the same bits in any order.
 struct ScatteredSums {
   // A limb takes this many bits of each term, and the rest of its 64 are for carries.
   static constexpr int limb_bits = 32;
   static constexpr int limb_count = 8;
   static constexpr int least_exponent = -128;
 
-  float* floats = nullptr;    // [copy][element]. Beside limbs, they take only infinities and NaN
+  float* floats = nullptr;    // [copy][element]. With `limbs`, only infinities and NaN go here
   uint64_t* limbs = nullptr;  // [limb][copy][element], or null
   int64_t count = 0;          // 0 where the gradient is not wanted
-  int32_t copies = 1;         // a power of two; they keep few elements from being a bottleneck
+  int32_t copies = 1;         // a power of two. Copies spread the contention on a small gradient
 
   REGARD_INLINE bool wanted() const { return count > 0; }
 
-  // `spread` is any number that differs between blocks. No bit of a fixed-point sum depends on it.
+  // `spread` picks the copy, so it should differ between blocks. A fixed-point sum does not depend on it.
   template <class Arch>
   REGARD_DEVICE void add(int64_t element, float term, int32_t spread) const {
     constexpr int fraction_bits = 23;
@@ -65,12 +67,13 @@ REGARD_DEVICE void sum_diagonals(Value value, Add add) {
     const auto from = [](int lane_row, int lane_pair, float offered) {
       return bits_as<float>(Arch::shuffle(bits_as<uint32_t>(offered), lane_row % 8 * 4 + lane_pair % 4));
     };
-    // Of the diagonal `first + 8 * n + odd`, what the lane itself has.
+    // The lane's own share of the diagonal `first + 8 * n + odd`.
     const auto own = [&](int n, int odd) {
       const float upper = n >= 0 && n < eights ? value(0, 2 * n + odd) : -0.0F;
       return n >= -1 && n + 1 < eights ? upper + value(1, 2 * n + 2 + odd) : upper;
     };
-    // The rows' sums for `first + 8 * n` are joined by twos, fours and eights. Each waits for that of n + 1.
+    // Three shuffles add the shares of diagonal `first + 8 * n` over 2, 4 and then 8 rows of lanes. Part of
+    // each share comes from the round for n + 1, so n counts down.
     float later_two = 0;
     float later_four = 0;
     REGARD_UNROLL
@@ -108,8 +111,8 @@ REGARD_DEVICE void add_relative_gradients(const TermGradients& to, int32_t batch
   });
 }
 
-// Adds a wave's tile to dscore_floats, a column at a time. A load whose index is the same for a whole row, a
-// column or the tile costs one addition for all of that.
+// Adds a wave's tile to dscore_floats, a column at a time. Where a load's index is the same for a whole row,
+// column or tile, its gradients are first summed in registers, and cost one atomic addition.
 template <class Arch, class Nodes, Role Own, int LaneRows>
 class FloatGradients {
  public:
@@ -121,7 +124,8 @@ class FloatGradients {
     });
   }
 
-  // For `ScoreEvaluation::backward`, in the lane's row r. Every lane must run that for each of its scores.
+  // The callback for `ScoreEvaluation::backward`, for a score in the lane's row r. Every lane must run that
+  // function for each of its scores.
   REGARD_DEVICE auto adder(int r) {
     return [this, r](int32_t element, float gradient, int32_t number, const ScoreNode& load) {
       if (load.depends_on == 0 || load.depends_on == by_column || load.depends_on == by_row) {

@@ -1,4 +1,4 @@
-// A score function in a GPU kernel. score_source.hpp hands it to one.
+// How a GPU kernel evaluates a score function. score_source.hpp is the host's side.
 #pragma once
 
 #include "backends/gpu/math.hpp"
@@ -19,7 +19,7 @@ struct FunctionMath : ElementaryOf<Arch> {
   REGARD_DEVICE static float tanh(float a) { return Math<Arch>::tanh(a); }
 };
 
-// Roughly, of the nodes that vary from score to score.
+// A rough count of instructions, over the nodes that vary from score to score.
 REGARD_INLINE constexpr int instructions_per_score(const ScoreNode* nodes, int32_t size) {
   int instructions = 0;
   for (int32_t n = 0; n < size; ++n) {
@@ -31,14 +31,15 @@ REGARD_INLINE constexpr int instructions_per_score(const ScoreNode* nodes, int32
   return instructions;
 }
 
-// A longer function, repeated for each of a lane's scores, would take the compiler too long.
+// A longer function runs in a loop, since unrolling it for each of a lane's scores would take too long to
+// compile.
 inline constexpr int most_unrolled_instructions = 120;
 
 // Only a source that is compiled at run time defines it.
 struct CompiledFunction;
 
-// With the integers' type as a constant. Their loads then take no branch, and a compiler can merge and move
-// them.
+// Makes the type of the function's integers a compile-time constant. Their loads then need no branch, so the
+// compiler can merge and hoist them.
 template <class Source>
 REGARD_DEVICE ScoreFunction with_known_type(ScoreFunction function) {
   function.integers.dtype = Source::integer_type;

@@ -4,8 +4,8 @@
 
 namespace regard::gpu {
 
-// The last n below `count` that passes a test which no later one passes once one fails; or else 0.
-// Whatever the test says, the result is below `count` or is 0.
+// Binary search: the last n below `count` that passes `test`, or else 0. The numbers that pass must come
+// first. Even if they do not, as with bad offsets, the result is below `count` or is 0.
 template <class Test>
 REGARD_DEVICE int32_t last_where(int32_t count, Test test) {
   int32_t last = 0;

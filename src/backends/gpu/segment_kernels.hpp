@@ -1,5 +1,6 @@
-// Segment ids become `SegmentToken`s through a hash table for each batch entry: one kernel enters the ends
-// of every run, and the next looks each token up. An id's bucket is its segment number.
+// Turns segment ids into `SegmentToken`s, through a hash table for each batch entry. `FindRuns` records each
+// id's first and last token, and `ResolveTokens` then looks each token up. The index of an id's bucket serves
+// as its segment number.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -10,7 +11,7 @@
 
 namespace regard::gpu {
 
-// All zeros is an empty bucket, and both ends of a run only ever grow.
+// An empty bucket is all zeros. Both ends of a run are stored so that an atomic max extends them.
 struct SegmentBucket {
   struct Ends {
     int32_t from_limit;  // INT32_MAX less the beginning
@@ -27,7 +28,6 @@ struct alignas(16) SegmentFindings {
   int32_t padded[2];  // by `Role`: whether the side has id 0
 };
 
-// In one store, so that two lanes' faults cannot mix.
 struct SegmentParams {
   Problem problem;
   SegmentBucket* table = nullptr;  // [batch][buckets]
@@ -38,7 +38,7 @@ struct SegmentParams {
   SegmentFindings* findings = nullptr;  // [batch]
 };
 
-// A lane's token: a batch entry's queries come first, and then its keys.
+// One lane's work on one token. The lanes of a batch entry take its queries first, and then its keys.
 template <class Arch>
 class SegmentLane {
  public:
@@ -102,7 +102,7 @@ class SegmentLane {
     return index >= 0 && index < length_ ? side().segment_ids(batch_, index) : 0;
   }
 
-  // The first bucket from the id's own on for which `holder` gives that id or 0.
+  // Linear probing: the first bucket, from the id's hash on, for which `holder` returns that id or 0.
   template <class Holder>
   REGARD_DEVICE int32_t probe(uint64_t id, Holder holder) const {
     constexpr uint64_t golden_ratio = 0x9E3779B97F4A7C15U;

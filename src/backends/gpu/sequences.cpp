@@ -66,7 +66,8 @@ Result result_of(const Argument& argument, const Call& call) {
           .padding = argument.name == "lse" || argument.name == "max_scores" ? -infinity : 0};
 }
 
-// Each wave that finds a fault fills the whole sequence, so there are no more than a GPU runs at once.
+// How many waves check one sequence. Each wave that finds a fault fills the whole sequence with NaN, so the
+// total is kept near what a GPU runs at once.
 int32_t waves_per_sequence(const Problem& problem) {
   constexpr int32_t most_waves = 2048;
   const int64_t useful = greater<int64_t>(ceil_div(problem.paging.pages_per_sequence, pages_per_round),

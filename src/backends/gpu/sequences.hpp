@@ -1,4 +1,5 @@
-// The small kernels that deal with index tensors, before and after attention. The host never reads those.
+// The small kernels that deal with index tensors before and after attention, so that the host need not read
+// them.
 #pragma once
 
 #include "backends/gpu/context.hpp"

@@ -1,4 +1,5 @@
-// dsinks in two steps of fixed order: a wave sums a part of a head's queries, and then one sums the parts.
+// Computes dsinks in a fixed order. In the first kernel a wave sums over a part of one head's queries, and in
+// the second a wave adds up one head's parts.
 #pragma once
 
 #include "backends/gpu/delta_kernel.hpp"

@@ -4,7 +4,7 @@
 
 namespace regard::gpu {
 
-// The shape of the kernels around attention.
+// The block size that the helper kernels before and after attention share.
 struct SmallKernel {
   static constexpr int waves = 4;
   static constexpr int resident_blocks = 4;

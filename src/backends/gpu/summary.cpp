@@ -12,7 +12,7 @@ View take_dense(Workspace& workspace, DType dtype, const Shape& shape) {
   return dense_view(workspace.take<T>(count_of(shape)), dtype, shape, shape.columns);
 }
 
-// Own tokens lie side by side, as a wave's lanes write and read them.
+// Room for a mask in bits. The words of neighbouring own tokens are adjacent, so a wave's accesses coalesce.
 View take_bits(Workspace& workspace, const Shape& mask, int32_t own, int32_t other) {
   const auto padded = [](int32_t size, int32_t unit) {
     return size == 1 ? 1 : ceil_div(size, block_tokens) * (block_tokens / unit);

@@ -1,5 +1,6 @@
-// Masks and scattered segments, summed up by blocks, so that kernels can tell hidden and whole tiles at a
-// glance; and the lists of a block-sparse mask.
+// Summarises a mask, and segment ids that need not be runs, by blocks of 64 tokens. One load then tells a
+// kernel whether a tile is hidden, partly visible or wholly visible. It also prepares the lists of a
+// block-sparse mask.
 #pragma once
 
 #include "backends/gpu/context.hpp"
@@ -11,7 +12,7 @@ namespace regard::gpu {
 struct MaskBitsWanted {
   bool by_query = false;
   bool by_key = false;
-  bool lists_by_key = false;  // of a block-sparse mask alone. Those by query are always made
+  bool lists_by_key = false;  // the transposed lists of a block-sparse mask, which `by_key` implies
 };
 
 VisibilitySummary summarise_visibility(const Context& context, MaskBitsWanted wanted = {});

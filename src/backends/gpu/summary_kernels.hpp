@@ -13,6 +13,7 @@ struct MaskParams {
   VisibilitySummary summary;
 };
 
+// Summarises a 64x64 block of the mask, and stores its bits where they are wanted.
 template <class Arch>
 struct PackMask : SmallKernel {
   using Params = MaskParams;
@@ -52,6 +53,7 @@ struct SegmentBlockParams {
   SegmentBlock* blocks = nullptr;
 };
 
+// Finds the range of the segments and of the positions in a block of tokens.
 template <class Arch>
 struct BoundSegments : SmallKernel {
   using Params = SegmentBlockParams;

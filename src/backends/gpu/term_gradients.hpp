@@ -10,10 +10,10 @@ inline bool wants_term_gradients(const Call& call) {
   return call.gradients.drelative_bias.given() || call.gradients.dscore_floats.given();
 }
 
-// Sums of 0 for those that the call asks for, which are exact if it is `deterministic`.
+// Takes and zeroes the sums for whichever of drelative_bias and dscore_floats the call wants.
 TermGradients start_term_gradients(const Context& context);
 
-// After the kernels that add to them.
+// Writes the sums to the gradients. Queue it after the kernels that add to them.
 void write_term_gradients(const Context& context, const TermGradients& sums);
 
 }  // namespace regard::gpu

@@ -1,6 +1,6 @@
-// The order in which work tiles start. Heads run in sections, whose streamed tensors stay in L2. Within a
-// section every head's first tile comes first, so that where tiles differ in length the long ones start
-// early.
+// The order in which work tiles start. Heads run in *sections*, few enough at a time that the tensors they
+// stream stay in L2. Within a section, every head's first tile comes before any head's second, and so on.
+// Callers rank a head's longest tile first, which makes this longest-first scheduling.
 #pragma once
 
 #include <type_traits>
@@ -22,8 +22,8 @@ class TileOrder {
 
   TileOrder() = default;
 
-  // For at least one head and tile. The last section has at least `last_tiles`, to end with its shortest
-  // ones.
+  // There must be at least one head and one tile. The last section gets at least `last_tiles` tiles, so that
+  // the grid ends on short ones.
   REGARD_INLINE TileOrder(Index heads, Index tiles, int64_t heads_per_section, Index last_tiles = 0)
       : tiles_(tiles) {
     const auto usual = static_cast<Index>(lesser<int64_t>(heads_per_section, heads));
@@ -46,6 +46,8 @@ class TileOrder {
   REGARD_INLINE static Index value_of(Index size) { return size; }
   REGARD_INLINE static Index value_of(Divisor size) { return size.value(); }
 
+  // Sections have `usual_` heads, then one may have the `odd_` heads that are left over, and the last has
+  // `last_`.
   Size tiles_{}, usual_{}, odd_{}, last_{};
   Index odd_begin_ = 0, last_begin_ = 0;
 };

@@ -8,7 +8,7 @@ namespace regard::gpu {
 
 inline constexpr int block_tokens = 64;
 
-// What a block of queries sees of a block of keys.
+// Flags for what a block of queries sees of a block of keys. A partly visible block has both.
 inline constexpr uint8_t some_visible = 1;
 inline constexpr uint8_t some_hidden = 2;
 
@@ -27,11 +27,12 @@ struct VisibilitySummary {
   // A word for each 32 tokens of the other side (the rows) and each own token (the columns).
   View mask_bits_by_query, mask_bits_by_key;
   Segments queries, keys;
-  BlockLists lists_by_query, lists_by_key;  // of a block-sparse mask; each as its `MaskBitsWanted`
+  BlockLists lists_by_query, lists_by_key;  // of a block-sparse mask; the second only if it was wanted
 
-  // Otherwise the tokens' intervals tell all.
+  // Whether there are summaries to `survey`. If not, each token's interval says all that it sees.
   REGARD_INLINE bool has_blocks() const { return mask_blocks.given() || queries.blocks != nullptr; }
 
+  // The flags of a pair of blocks, by the mask and the segments together.
   REGARD_INLINE uint32_t survey(const Problem& problem, int32_t batch, int32_t head, int32_t query_block,
                                 int32_t key_block) const {
     uint32_t by_mask = some_visible;
