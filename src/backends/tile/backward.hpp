@@ -1,6 +1,7 @@
-// Backward, for either side. A block that owns queries sums dq = dS * k. One that owns keys holds the same
-// tiles transposed, and sums dk = dS * q and dv = P * dout. Unless it adds to dq too (dq_sums.hpp), no two
-// blocks share a sum, and the bits repeat.
+// Backward, for either side. With P the weights and dS the gradient of the scores, a block that owns queries
+// sums dq = dS * k. One that owns keys holds both tiles transposed, and sums dk = dS * q and dv = P * dout.
+// No two blocks add to the same sum, so the bits repeat, unless the blocks that own keys also add to dq
+// (dq_sums.hpp).
 #pragma once
 
 #include "backends/tile/backward_block.hpp"

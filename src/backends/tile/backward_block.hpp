@@ -1,4 +1,4 @@
-// One tile of backward, between its first products and its last. With x the scores:
+// The elementwise middle of backward, which turns a tile's two dot products into P and dx. With x the scores:
 //   P = exp(x - max) / sum,   dx = P * (keep * dot(dout, v) / (1 - p) - delta).
 #pragma once
 
@@ -14,7 +14,7 @@ class BackwardBlock : public Block<Arch, config> {
   REGARD_DEVICE BackwardBlock(const Params& params, const Assignment& assignment)
       : Block<Arch, config>(params, assignment) {}
 
-  // Once, on a block that is not empty.
+  // Call this once before the walk, and only if the block is not empty.
   REGARD_DEVICE void prepare() {
     if (this->drops()) dropout_key_ = this->problem().dropout.key();
     if constexpr (!config.owns_keys()) {
@@ -26,7 +26,7 @@ class BackwardBlock : public Block<Arch, config> {
     }
   }
 
-  // Where the queries are the columns, each step has terms of its own to fetch.
+  // A block that owns keys meets new queries in each step. This starts the copy of their `QueryTerms`.
   REGARD_DEVICE void fetch_terms(Step step) const {
     static_assert(config.columns <= config.waves * Arch::wave_size);
     if (!config.owns_keys() || Arch::thread() >= config.columns) return;
@@ -35,8 +35,8 @@ class BackwardBlock : public Block<Arch, config> {
                      Arch::thread() < this->other().length - first);
   }
 
-  // Turns q.k into keep * P, and dout.v into the gradient of scale * q.k, or for dbias into dx.
-  // A kernel that needs only one of them leaves the other to the compiler to drop.
+  // Turns `qk` from q.k into keep * P. Turns `vo` from dout.v into the gradient of scale * q.k, or in a dbias
+  // kernel into dx. If a kernel uses only one of the results, the compiler drops the other.
   REGARD_DEVICE void differentiate(Scores& qk, Scores& vo, Step step) const {
     const Problem& problem = this->problem();
     KeepBits<Arch, config> keep;
@@ -57,7 +57,8 @@ class BackwardBlock : public Block<Arch, config> {
       if constexpr (config.job != Job::dbias) vo(r, c) *= cap_derivative<gpu::Math<Arch>>(tanh);
     });
     for_each_with_terms(qk, [&](float& x, const gpu::QueryTerms& terms, int r, int c) {
-      // Rounded as forward rounded its max: beside a huge score, no other value would do.
+      // Round the score as forward rounded its max. With a huge score, any difference would be huge in the
+      // exponent.
       const float score = config.general() ? x : Arch::product(x, problem.scale);
       x = terms.weight_of<Arch>(score);
       vo(r, c) = x * (config.general() ? vo(r, c) : vo(r, c) - terms.delta);

@@ -1,5 +1,6 @@
-// dbias, in a fixed order. A block owns a tile of the bias, and sums dx over the places where it repeats.
-// Where that is not yet the whole sum, a second kernel finishes it.
+// Computes dbias in a fixed order. A block owns one tile of the bias, recomputes dx wherever that tile is
+// broadcast, and sums those. `JoinBiasSums` finishes the sum if several blocks shared a tile, or if the bias
+// is also broadcast along queries or keys.
 #pragma once
 
 #include "backends/gpu/small_kernel.hpp"
@@ -46,7 +47,7 @@ class BiasGradient {
     std::conditional_t<config.has_tangents(), TangentBlock<Arch, config>, BackwardBlock<Arch, config>> block(
         params_, queries);
     if (block.empty()) return;
-    Arch::wave_barrier();  // the last repeat's tokens are overwritten
+    Arch::wave_barrier();  // `survey` overwrites the previous repeat's tokens
     block.survey();
     const Step step = block.step_at(key_tile);
     if (!step.exists) return;

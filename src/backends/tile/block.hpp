@@ -41,7 +41,7 @@ class Block : public Strip<Arch, config> {
     start_fetch(own_vo(), this->own_region(params_.own.vo)).finish();
   }
 
-  // These return a `Fetch` to be finished. For a step that does not exist, they start nothing.
+  // These return a `Fetch`, which the caller must finish. For a step that does not exist, they start nothing.
   [[nodiscard]] REGARD_DEVICE auto fetch_other_qk(Step step, int stage = 0) const {
     return fetch_other(other_qk(stage), params_.other.qk, step, slice_ * config.dim);
   }
@@ -49,7 +49,7 @@ class Block : public Strip<Arch, config> {
     return fetch_other(other_vo(stage), params_.other.vo, step, slice_ * config.dim_v);
   }
 
-  // Finishes these fetches, waits for all that are finished, and is a barrier.
+  // Finishes these fetches, waits for the copies of all finished fetches, and ends with a barrier.
   template <class... Fetches>
   REGARD_DEVICE static void arrive(Fetches... fetches) {
     (fetches.finish(), ...);
@@ -79,7 +79,8 @@ class Block : public Strip<Arch, config> {
         tile, this->own_region(params_.results.vo, slice_ * config.dim_v), shared().result_vo);
   }
 
-  // With the factors that their sums lack. A gradient that is not asked for has no columns.
+  // Applies the scale and dropout's factor, and writes the gradients. One that is not asked for has no
+  // columns.
   REGARD_DEVICE void write_gradients(Tile<Arch, config.wave_rows(), config.dim>& dqk,
                                      Tile<Arch, config.wave_rows(), config.dim_v>& dvo) const {
     const Problem& problem = params_.problem;
@@ -106,7 +107,7 @@ class Block : public Strip<Arch, config> {
     }
   }
 
-  // Of one of the lane's queries. It is -inf for padding.
+  // The sink of the lane's row r. It is -inf for padding, and where there are no sinks.
   REGARD_DEVICE float sink_of(int r) const {
     const View& sinks = params_.problem.sinks;
     if (!sinks.given() || this->row_token(block_row(r)).segment == SegmentToken::padding) return -infinity;

@@ -1,5 +1,9 @@
-// The shape of one compiled kernel. A block *owns* some tokens of one side, the rows of its tiles, and walks
-// over the *other* side a tile of columns at a time.
+// The shape of one compiled kernel.
+//
+// A block *owns* a *strip* of one side's tokens: queries for out and dq, and keys for dk and dv. It walks
+// over the *other* side, one tile in each *step*. In a tile of scores the own tokens are the rows, so a block
+// that owns keys holds the scores transposed. To serve both sides, the code names a side's two tensors by
+// their width: `qk` is q or k, and `vo` is v, out or dout.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -27,15 +31,19 @@ enum class Job : uint8_t {
 };
 
 enum class Family : uint8_t {
-  // Whatever gives each token one interval to see, and sinks; tensors of aligned chunks; a positive scale.
+  // Takes sinks, and the options that leave each token one interval to see: causality, windows, lengths,
+  // packing and runs of segments. Rows must be aligned chunks, and the scale positive.
   plain,
+  // Takes every option but a score function, with any strides.
   general,
-  // The same with a score function, whose nodes a kernel loops over or is compiled with at run time.
+  // `general` with a score function. The first loops over the function's nodes; the second is compiled with
+  // them at run time.
   interpreted,
   compiled,
 };
 
-// A float32 is the sum of three bfloat16s, each in a plane of its own.
+// Matrix units multiply a float32 as the sum of three bfloat16s. Each of the three has its own matrix, or
+// *plane*.
 REGARD_INLINE constexpr int planes_of(DType type) { return type == DType::float32 ? 3 : 1; }
 
 // What a kernel with tangents multiplies, of either side: q or k, its tangent, dout or v, and v's tangent.
@@ -45,14 +53,16 @@ struct Config {
   DType type;
   Job job;
   Family family;
-  // With `piece` 0, the largest head dims; the block's own tokens then stay in shared memory. Otherwise any
-  // head dim will do: products take `piece` columns at a time, and a block writes a slice this wide.
+  // With `piece` 0, `dim` and `dim_v` are the largest head dims, and the block's own tokens stay in shared
+  // memory. Otherwise the kernel is *pieced*, and takes any head dim: dot products go `piece` columns at a
+  // time, and each block writes one *slice* of the result, `dim` or `dim_v` columns wide.
   int dim, dim_v, piece;
   int rows, columns;
   int waves, resident_blocks;
-  // With more than one wave across a tile, see wide_backward.hpp. Only that has two stages of the other side.
+  // Only wide_backward.hpp has several waves across a tile's columns, or two stages of the other side.
   int waves_across = 1, stages = 1;
-  // A compiled kernel for a call that would be plain, but for its function and a block-sparse mask.
+  // Leaves the other options' code out of a compiled kernel, for a call that would be `plain` but for its
+  // score function and a block-sparse mask.
   bool bare = false;
 
   REGARD_INLINE constexpr bool general() const { return family >= Family::general; }
@@ -66,9 +76,9 @@ struct Config {
   // Whether it writes something as wide as q and k, and something as wide as v and out.
   REGARD_INLINE constexpr bool writes_qk() const { return does(Job::dqk); }
   REGARD_INLINE constexpr bool writes_vo() const { return does(Job::out) || does(Job::dv); }
-  // Whether a call may also have it add to the other side's gradient, in no fixed order.
+  // Whether it owns keys and can also add to dq atomically; see dq_sums.hpp.
   REGARD_INLINE constexpr bool can_share_dq() const { return owns_keys() && does(Job::dq); }
-  // Whether a call may also have it add to drelative_bias and dscore_floats.
+  // Whether it can also add to drelative_bias and dscore_floats.
   REGARD_INLINE constexpr bool can_add_terms() const { return general() && job == Job::dq; }
   REGARD_INLINE constexpr bool has_tangents() const { return does(Job::tangent); }
   // With tangents, how many of a side's `Operand`s it takes.
@@ -76,7 +86,7 @@ struct Config {
   REGARD_INLINE constexpr bool is_wide() const { return waves_across > 1; }
   REGARD_INLINE constexpr int wave_rows() const { return rows * waves_across / waves; }
   REGARD_INLINE constexpr int wave_columns() const { return columns / waves_across; }
-  // Of a wave's part of a tile.
+  // Where a wave's part of a tile begins.
   REGARD_INLINE constexpr int first_row(int wave) const { return wave / waves_across * wave_rows(); }
   REGARD_INLINE constexpr int first_column(int wave) const { return wave % waves_across * wave_columns(); }
 };
@@ -86,7 +96,7 @@ struct SharedPlan {
   arch::SharedAddress tokens = 0, query_terms = 0;
   arch::SharedAddress own_qk = 0, own_vo = 0, other_qk = 0, other_vo = 0;
   arch::SharedAddress own_piece = 0, other_piece = 0, ds = 0, weights = 0;
-  arch::SharedAddress result_qk = 0, result_vo = 0;  // over the operands, once they are done with
+  arch::SharedAddress result_qk = 0, result_vo = 0;  // staging for results, which reuses the operands' memory
   uint32_t bytes = 0;
 
   REGARD_INLINE constexpr explicit SharedPlan(const Config& config) {

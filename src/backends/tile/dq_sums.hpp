@@ -1,14 +1,15 @@
-// dq from the blocks that own keys. It saves two of backward's seven products, but the blocks add their
-// shares in no fixed order. They add to float32 sums in the workspace, which a last kernel writes out.
+// Computes dq in the blocks that own keys, as FlashAttention-2 does. That takes five products where a
+// separate dq kernel makes it seven, but the blocks add their shares atomically, in no fixed order. They add
+// to float32 sums in the workspace, which `WriteDq` then scales and rounds.
 #pragma once
 
 #include "backends/tile/block.hpp"
 
 namespace regard::tile {
 
-// Calls visit(element, its place in the workspace) for a tile that begins at this query and column. The
-// sums lie as lanes hold them, so each access of a wave is contiguous. `columns` is that of
-// the sums, given apart so that it may be a constant.
+// Calls visit(element, its address in the workspace) for a tile that begins at the region's first query and
+// column. The sums are stored in the order in which lanes hold them, so a wave's accesses coalesce. `columns`
+// is `DqSums::columns`, passed separately so that it can be a compile-time constant.
 template <class Arch, int Rows, int Columns, class Visit>
 REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries, int32_t columns,
                                    Tile<Arch, Rows, Columns>& tile, Visit visit) {
@@ -27,14 +28,14 @@ REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries, 
   });
 }
 
-// One step's share of dq. Its depth is the block's keys, which no one wave holds, so dS passes through
-// shared memory and the waves divide the result among them.
+// One step's share of dq = dS * k. That product runs over all the block's keys, which no single wave holds.
+// So dS passes through shared memory, and the waves divide the result among them.
 template <class Arch, Config config>
 class DqShare {
  public:
   using Block = tile::Block<Arch, config>;
 
-  // A barrier must come between these two. They do nothing in a call that has no sums.
+  // `offer` stores dS, and after a barrier `add` multiplies it. Both do nothing if the call has no `dq_sums`.
   REGARD_DEVICE static void offer(const Block& block, const typename Block::Scores& ds) {
     if (block.params().dq_sums.data != nullptr) stage(ds_buffer(), ds);
   }
@@ -62,7 +63,7 @@ class DqShare {
   }
 };
 
-// For every type. Only its grid matters.
+// The shape of `WriteDq`'s grid. The kernel serves every type, whatever `type` says.
 inline constexpr Config write_dq_config{.type = DType::bfloat16,
                                         .job = Job::dq,
                                         .family = Family::general,

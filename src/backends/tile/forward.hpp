@@ -1,4 +1,4 @@
-// Forward: a block owns queries, and walks over their keys with a running softmax.
+// Forward: a block owns queries, and walks over their keys with an online softmax.
 #pragma once
 
 #include "backends/tile/block.hpp"
@@ -60,6 +60,7 @@ class Forward {
     }
   }
 
+  // Turns a step's dot products into the weights of its values, with every option applied.
   REGARD_DEVICE Weights weigh(Scores& scores, Step step) {
     if (const View& k_descale = block_.problem().k_descale; config.general() && k_descale.given())
       scores.for_each([factor = descale(k_descale)](float& x, int, int) { x *= factor; });

@@ -19,7 +19,7 @@ inline constexpr int planes = planes_of(std::is_same_v<T, float> ? DType::float3
 template <class T>
 using PlaneOf = std::conditional_t<planes<T> == 1, T, BFloat16>;
 
-// Float32 sums. A lane numbers its own rows r and columns c from 0.
+// A wave's tile of float32 accumulators. A lane numbers its own rows r and columns c from 0.
 template <class Arch, int Rows, int Columns>
 struct Tile {
   using Layout = typename Arch::Layout;
@@ -28,7 +28,8 @@ struct Tile {
 
   typename Arch::Sums fragment[Rows / side][Columns / side];
 
-  // Their distances from the lane's first row and column, and their places in the tile.
+  // The `_step` functions give a row's or a column's distance from the lane's first. `row` and `column` give
+  // its place in the tile.
   REGARD_DEVICE static constexpr int row_step(int r) {
     return r / Layout::rows * side + Layout::row_step(r % Layout::rows);
   }
@@ -83,16 +84,16 @@ struct Planes {
   Operand plane[planes<T>];
 };
 
-// sums += left * right. `Mirrored` takes the terms in the order that the transposed product does, so that
-// both give the same bits.
+// sums += left * right. For float32, `Mirrored` adds the planes' products in the order that the transposed
+// product would, so that a block which owns keys gets the same scores as forward, bit for bit.
 template <class Arch, class T, bool Mirrored = false>
 REGARD_DEVICE void multiply_fragments(typename Arch::Sums& sums, const Planes<typename Arch::Left, T>& left,
                                       const Planes<typename Arch::Right, T>& right) {
   if constexpr (planes<T> == 1) {
     Arch::template multiply<T>(sums, left.plane[0], right.plane[0]);
   } else {
-    // The six terms that float32 can feel, smallest first. Matrix units truncate, so the running sum is
-    // kept out of them.
+    // Of the nine products of planes, the six that matter to float32, smallest first. Matrix units truncate
+    // as they accumulate, so the running sum is added outside them.
     typename Arch::Sums terms{};
     REGARD_UNROLL
     for (int order = planes<T> - 1; order >= 0; --order) {
@@ -163,7 +164,8 @@ REGARD_DEVICE void add_transposed_product(Tile<Arch, Rows, Columns>& sums, Stage
       });
 }
 
-// Calls visit(plane, sums) with what is left of the sums for each of T's planes to hold.
+// Calls visit(plane, sums) for each of T's planes. Each call gets what rounding to the earlier planes has
+// left over.
 template <class Arch, class T, class Visit>
 REGARD_DEVICE void for_each_plane(typename Arch::Sums sums, Visit visit) {
   REGARD_UNROLL
@@ -195,7 +197,7 @@ REGARD_DEVICE void stage(Staged<T, BlockRows, BlockColumns> to, const Tile<Arch,
   }
 }
 
-// A tile rounded to T, ready to weigh the rows of another matrix.
+// A tile rounded to T and kept in registers as a left operand, such as P in P * v.
 template <class Arch, class T, int Rows, int Columns>
 class Weights {
  public:

@@ -13,10 +13,13 @@ namespace regard::tile {
 #define REGARD_DEVICE_CALL
 #endif
 
+// Maps a tile's rows and columns to the indices that the function is given.
 struct TilePlaces {
   int32_t batch, head;
   bool owns_keys;
-  Interval rows, columns;  // from the tile's first to the sequence's end. Those beyond stand for the last
+  // From the tile's first token to the sequence's end. A row or a column beyond that end maps to the last
+  // token.
+  Interval rows, columns;
 
   REGARD_DEVICE ScorePlace at(int row, int column) const {
     const int32_t own = rows.begin + lesser(row, rows.end - 1 - rows.begin);
@@ -25,6 +28,7 @@ struct TilePlaces {
   }
 };
 
+// Whether the function is short enough to unroll for each of a lane's scores.
 REGARD_DEVICE constexpr bool is_short(ListedNodes /*nodes*/) { return false; }
 
 template <class Source>
@@ -47,7 +51,7 @@ struct FunctionPass {
   template <Family family>
   REGARD_DEVICE void run() const {
     if constexpr (family == Family::compiled) {
-      // Named through the parameter, since it is incomplete in any other kernel.
+      // The type is named through `family` to defer its use: only a compiled kernel defines it.
       using Source = std::conditional_t<family == Family::compiled, gpu::CompiledFunction, void>;
       run_with(gpu::with_known_type<Source>(params.problem.score_function), CompiledNodes<Source>{});
     } else {
@@ -56,7 +60,7 @@ struct FunctionPass {
   }
 
  private:
-  // It is too long to repeat for each score, or in each kernel.
+  // The interpreter is a real call, since its code is too long to inline in every kernel.
   REGARD_DEVICE_CALL void interpret() const {
     const ScoreFunction& given = params.problem.score_function;
     run_with(given, ListedNodes{given.nodes, given.size});

@@ -1,6 +1,6 @@
-// The kernels that are compiled. These lists drive both the build (kernels/) and the choice (selection.cpp):
-// a call takes the first one for its job that covers it and fits in the device's shared memory, or else the
-// last that is pieced.
+// The kernels that are compiled. These lists drive both the build (kernels/) and the choice (selection.cpp).
+// A call takes the first kernel for its job that covers it and fits in the device's shared memory, or else
+// the last that is pieced. The columns are the members of `Config`.
 #pragma once
 
 #include <string_view>

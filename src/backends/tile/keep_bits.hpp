@@ -1,4 +1,6 @@
-// Dropout's decisions for a wave's tile. Its lanes share out the cells, so that none is drawn twice.
+// Dropout's keep bits for a wave's tile. One Philox call decides a *cell* of 4 queries by 4 keys (see
+// semantics/dropout.hpp). Each lane draws different cells, and `apply` gets the bits that it needs by
+// shuffles.
 #pragma once
 
 #include "backends/tile/strip.hpp"
@@ -65,7 +67,7 @@ class KeepBits {
       return dropout.keep_cell(key, batch, head, cell_of(dropout.origin_query + query),
                                cell_of(dropout.origin_key + first_key));
     }
-    // Any other origin spreads it over several of the generator's cells.
+    // With an origin that is not a multiple of 16, these elements lie in several of the generator's cells.
     const auto token_at = [](uint32_t first, int place) {
       return static_cast<int32_t>(first + place % 2 + place / 2 * 8);
     };

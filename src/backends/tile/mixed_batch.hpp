@@ -5,6 +5,7 @@
 
 namespace regard::tile {
 
+// Whether the prompts' part of an e4m3 cache is first widened to q's type.
 bool widens(const Call& call, const arch::DeviceLimits& limits);
 
 bool is_mixed_batch(const Call& call, const arch::DeviceLimits& limits);

@@ -19,17 +19,19 @@ struct TensorPair {
   Tensor qk, vo;
 };
 
-// The order of blocks.
+// The size and order of the grid. Here a *tile* is one strip of the own side.
 struct Schedule {
   int64_t all_heads = 0;  // of every batch entry, or of all packed sequences together
-  int64_t tiles = 0;      // of one of those; packed sequences get one to spare each
+  int64_t tiles = 0;      // for each of those heads. Each packed sequence adds one, for its partial tile
   int32_t heads = 0;      // of a batch entry
   int32_t slices = 1;
   bool last_first = false;
   gpu::TileOrder<int64_t> order;
 };
 
-// dbias, as tiles that blocks own and repeats that each sums: an axis has size 1 in one or the other.
+// How dbias is divided, over (batch, head, query tile, key tile). A block owns one tile of `owned`, and sums
+// over `repeats`, the axes along which the bias is broadcast. Each axis has size 1 in at least one of the
+// two.
 struct BiasSchedule {
   Shape owned, repeats;
   Shape sums;         // of one part, in elements

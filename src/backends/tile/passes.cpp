@@ -20,7 +20,8 @@ Tensor tensor_of(const View& view, int32_t columns) {
   return view.given() ? Tensor{view, columns, gpu::is_chunked(view, columns)} : Tensor{.chunked = true};
 }
 
-// Each of its rows starts one element before the last.
+// Views the relative bias as a Toeplitz matrix over (query, key): each row starts one element before the row
+// above.
 View as_bias(View relative, const Problem& problem) {
   if (relative.data != nullptr)
     relative.data =
@@ -140,7 +141,7 @@ class Launches {
     return schedule;
   }
 
-  // How many heads' other sides fit in a part of the L2 cache that is likely to be free.
+  // How many heads to run together, so that the tokens which they stream fit in a third of L2.
   int32_t heads_in_cache(const Config& config) const {
     constexpr int64_t most = 1024;
     const Side& other = config.owns_keys() ? problem_.queries : problem_.keys;

@@ -17,11 +17,13 @@ struct Region {
   int32_t first_column = 0;
   const SegmentToken* tokens = nullptr;  // the sequence's, where some of these rows may have segment id 0
 
-  // These may be any number, more than a tile has or less than 0.
+  // How many rows and columns remain from the region's corner. Either may be negative, or more than a tile
+  // has.
   REGARD_DEVICE int32_t rows() const { return span.length - first_token; }
   REGARD_DEVICE int32_t columns() const { return tensor.columns - first_column; }
 
-  // What a walk does not change comes first, so that it is computed once.
+  // An element's address. The terms that are constant over a walk are summed first, so that the compiler
+  // hoists them.
   template <class T>
   REGARD_DEVICE T* at(int row, int column, bool chunked) const {
     const View& view = tensor.view;
@@ -31,7 +33,7 @@ struct Region {
     return in_sequence + view.offset(0, index(head), index(first_token));
   }
 
-  // Of k or v, with pages or without.
+  // An element's address in k or v, whether or not they are paged. A row beyond the last gives the last.
   template <class T>
   REGARD_DEVICE T* in_page(const Paging& paging, int row, int column) const {
     const Slot slot = slot_of(paging, batch, span, first_token + lesser(row, rows() - 1));

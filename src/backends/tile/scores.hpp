@@ -1,5 +1,5 @@
-// From a tile of dot products to the scores of the contract, with -inf for what is hidden. Each option costs
-// one branch for a tile.
+// Turns a tile of dot products into the scores of docs/semantics.md, with -inf for what is hidden. Each
+// option costs one branch for a tile.
 #pragma once
 
 #include "backends/gpu/math.hpp"
@@ -44,8 +44,8 @@ class Scorer {
     score(scores, [](float, int, int) {});
   }
 
-  // From the gradients of the function's values to those of the scaled products, and perhaps to
-  // dscore_floats.
+  // Turns the gradients of the score function's values into those of the scaled dot products. With
+  // `adds_to_floats` it also adds to dscore_floats.
   REGARD_DEVICE void back_through_function(Scores& products, Scores& gradients, bool adds_to_floats) const {
     Function{strip_.params(), places(), products, &gradients, adds_to_floats, spread()}
         .template run<config.family>();
@@ -71,7 +71,7 @@ class Scorer {
                                                                   : add(ElementOf<config.type>{});
   }
 
-  // Beyond its side's length, a row or a column stands for the last token.
+  // The index in its sequence of the lane's row r or column c. Beyond the length, it is the last token's.
   REGARD_DEVICE int32_t row_index(int r) const {
     return strip_.first_token() + lesser(block_row(r), strip_.rows() - 1);
   }
@@ -114,7 +114,7 @@ class Scorer {
     }
   }
 
-  // A tile, as semantics/scores.hpp takes it.
+  // Adapts the scores to the `Tile` interface of semantics/scores.hpp.
   template <class OnCap>
   struct Terms {
     static constexpr bool defers_factors = false;
@@ -186,7 +186,7 @@ class Scorer {
     });
   }
 
-  // `regard::sees`, in 32 bits.
+  // Applies `regard::sees` in 32-bit arithmetic.
   REGARD_DEVICE void hide_other_segments(Scores& scores) const {
     const Band band = config.owns_keys() ? problem_.band.mirrored() : problem_.band;
     const auto reach_back = static_cast<uint32_t>(lesser<int64_t>(band.left, UINT32_MAX));
@@ -196,6 +196,7 @@ class Scorer {
     });
   }
 
+  // Applies `draft_mask`.
   REGARD_DEVICE void hide_other_branches(Scores& scores) const {
     const DraftTree tree = strip_.draft_tree();
     scores.for_each([&](float& x, int r, int c) {

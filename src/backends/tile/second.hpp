@@ -1,4 +1,5 @@
-// The second pass, for either side: the tangents of backward.hpp's sums. No two blocks share a sum.
+// Second derivatives, for either side: the tangents of the gradients that backward.hpp computes. No two
+// blocks add to the same sum, so there are no atomics.
 #pragma once
 
 #include "backends/tile/tangent_block.hpp"

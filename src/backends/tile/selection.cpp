@@ -23,7 +23,7 @@ bool has_plain_tensors(const Call& call) {
          all_chunked({&problem.v, &call.outputs.out, &gradients.dout, &gradients.dv}, problem.dim_v);
 }
 
-// Short sequences would leave the tiles of dq's sums mostly empty.
+// Whether dq may be added atomically. Short sequences would leave the tiles of its float32 sums mostly empty.
 bool may_share_dq(const Call& call) {
   const Problem& problem = call.problem;
   const int64_t sequences = problem.queries.packed() ? problem.batch : 1;
@@ -106,7 +106,7 @@ bool is_bare(const Call& call) {
 Selection select_kernels(const Call& call, std::span<const Instance> instances, Family needed,
                          int shared_bytes) {
   const Problem& problem = call.problem;
-  // Where none covers the head dims, the last that fits will do: it is pieced.
+  // The first instance that covers the head dims; or else the last pieced one, since those take any.
   const auto first_for = [&](Job job) {
     const Instance* found = nullptr;
     for (const Instance& instance : instances) {

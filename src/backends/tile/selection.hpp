@@ -26,10 +26,10 @@ struct Selection {
 // For people to read, such as "dqkv plain d128 128x64".
 std::string describe(const Config& config);
 
-// What a family of kernels takes.
+// The features that a family of kernels supports.
 Features features_of(Family family);
 
-// Whether `Family::plain` is enough for it.
+// Whether the `Family::plain` kernels can run the call.
 bool is_plain(const Call& call);
 
 // See `Config::bare`.

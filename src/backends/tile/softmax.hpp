@@ -1,4 +1,4 @@
-// The running softmax of a wave's rows.
+// The online softmax of a wave's rows.
 #pragma once
 
 #include <cfloat>
@@ -14,14 +14,15 @@ class RunningSoftmax {
  public:
   static constexpr int lane_rows = Tile<Arch, Rows, side>::lane_rows;
 
-  // The scores are `scale` times what `weigh` is given; it is positive.
+  // `weigh` is given the scores divided by `scale`, which must be positive.
   REGARD_DEVICE explicit RunningSoftmax(float scale) : scale_(scale) {
     REGARD_UNROLL
     for (float& max : max_) max = -FLT_MAX;  // finite, so that a hidden score less the max is never NaN
   }
 
-  // Turns scores into weights, and brings `out` to the same footing. `Quick` saves an instruction for each
-  // score, at an error of 2^-17 in the weights.
+  // Turns scores into unnormalised weights, and rescales `out` to the new maxima. `Quick` folds the
+  // subtraction of the max into the multiply-add before exp2. That saves an instruction for each score, at a
+  // relative error of up to 2^-17, and is skipped where a max is large.
   template <bool Quick, int Columns, int Width>
   REGARD_DEVICE void weigh(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
     constexpr float quick_limit = 256;
@@ -54,7 +55,7 @@ class RunningSoftmax {
     });
   }
 
-  // A wave operation. The sink may be -inf.
+  // All of a wave's lanes must call it together. The sink may be -inf.
   REGARD_DEVICE FinishedRow<float> finish(int r, float sink) const {
     const float sum = across_row(sum_[r], arch::Sum{});
     return finish_row<gpu::Math<Arch>>({sum == 0 ? -infinity : Arch::product(max_[r], scale_), sum}, sink);

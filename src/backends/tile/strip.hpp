@@ -8,6 +8,7 @@
 
 namespace regard::tile {
 
+// A block's place in the grid.
 struct Assignment {
   int32_t batch = 0;
   int32_t head = 0;  // of the block's own side
@@ -15,6 +16,8 @@ struct Assignment {
   int32_t slice = 0;
 };
 
+// The tiles of packed sequence n are numbered from offset / rows + n. That leaves room for each sequence's
+// partial tile with no prefix sum, so a binary search of the offsets finds a block's sequence.
 template <Config config>
 REGARD_DEVICE Assignment assignment_of(const Params& params, int64_t block) {
   const Schedule& schedule = params.schedule;
@@ -36,11 +39,11 @@ REGARD_DEVICE Assignment assignment_of(const Params& params, int64_t block) {
 
 // One tile of the other side, for one query head.
 struct Step {
-  int32_t member = 0;  // of the group, where the block owns keys
+  int32_t member = 0;  // which query head of the group, where the block owns keys
   int32_t tile = 0;
   bool exists = false;
   bool masked = false;  // a mask or scattered segments may hide some of it
-  int32_t entry = -1;   // of a block-sparse mask's lists
+  int32_t entry = -1;   // its index in a block-sparse mask's `entries`, if there are any
 };
 
 template <class Arch, Config config>
@@ -59,7 +62,8 @@ class Strip {
 
   REGARD_DEVICE bool empty() const { return first_ == own().length; }
 
-  // Comes before all that follows, on a strip that is not empty.
+  // Finds what each own token sees, and so which tiles to visit and which need no masking. Call it before any
+  // walk, and only if the strip is not empty.
   REGARD_DEVICE void survey() {
     static_assert(config.wave_rows() <= Arch::wave_size);
     if (Arch::lane() < config.wave_rows() && config.first_column(Arch::wave()) == 0) {
@@ -72,7 +76,7 @@ class Strip {
     if (problem().segmented()) seen = seen_by_segments();
     if constexpr (takes_drafts) seen.by_all = seen.by_all & draft_tree().cache();
     if (config.owns_keys() && problem().heads == 0) seen = {};
-    // Rows beyond the length do no harm unless they are summed.
+    // Rows beyond the length are never written, so they need masking only in a kernel that sums over rows.
     constexpr bool sums_rows = config.can_share_dq() || config.can_add_terms() || config.does(Job::dbias);
     if (sums_rows && rows() < config.rows) seen.by_all = {};
     tiles_ = seen.by_any.tiles_touched(config.columns);
@@ -110,7 +114,8 @@ class Strip {
             padded ? tokens_of(!config.owns_keys()) : nullptr};
   }
 
-  // A row of this wave, as the block numbers them. Without segments, every token has segment 0.
+  // The token of one of this wave's rows, numbered within the block. Without segments, every token has
+  // segment 0.
   REGARD_DEVICE SegmentToken row_token(int row) const {
     return Arch::template load_shared<SegmentToken>(token_address(row));
   }
@@ -121,7 +126,7 @@ class Strip {
     return {0, position_of(index, !config.owns_keys())};
   }
 
-  // What a block-sparse mask has for the step's block, or null where that is whole.
+  // The block-sparse mask's bits for this step, or null if it hides nothing there.
   REGARD_DEVICE const gpu::PackedBlockMask* block_mask(Step step) const {
     const int32_t mask = step.entry < 0 ? -1 : Arch::load(&lists().entries[step.entry].mask);
     return mask < 0 ? nullptr : lists().masks + mask;
@@ -130,7 +135,7 @@ class Strip {
   // Whether every row's interval covers the tile.
   REGARD_DEVICE bool is_whole(Step step) const { return whole_tiles_.contains(step.tile); }
 
-  // The walk, which skips hidden tiles. All of a wave's lanes take it together.
+  // These iterate over the tiles that are not hidden. All of a wave's lanes must call them together.
   REGARD_DEVICE Step first_step() const { return step_from({0, tiles_.begin}, tiles_.end); }
   REGARD_DEVICE Step step_after(Step step) const {
     ++step.tile;
@@ -204,7 +209,8 @@ class Strip {
     return {from.member, from.tile, from.tile < end};
   }
 
-  // Each lane looks at one of the next tiles, or of those in the next listed blocks.
+  // Finds the next tile that the masks and segments leave visible. Each lane tests one of the coming tiles,
+  // or with a block-sparse mask one in the coming listed blocks, and a vote picks the first.
   REGARD_DEVICE Step shown_step(Step from, int32_t end) const {
     constexpr int block_tiles = sparse_block_tokens / config.columns;
     const bool listed = problem().blocks.given();

@@ -1,4 +1,4 @@
-// Forward mode: a block owns queries, and sums out and its tangent in one walk over their keys.
+// Forward mode (JVP): a block owns queries, and sums out and its tangent in one walk over their keys.
 #pragma once
 
 #include "backends/tile/tangent_block.hpp"
@@ -43,7 +43,8 @@ class Tangent {
   using Weights = typename Block<Arch, config>::Weights;
   static constexpr int lane_rows = Scores::lane_rows;
 
-  // Turns scores and their tangents into weights and theirs, and brings the sums along.
+  // Turns the scores and their tangents into the weights and their tangents. It also corrects `out_` and
+  // `tout_` for each row's new max and new mean; see `RunningMean`.
   REGARD_DEVICE void weigh(Scores& x, Scores& tx) {
     const auto across_row = [](float value, auto join) {
       return arch::reduce<Arch, Arch::Layout::row_lanes>(value, join);

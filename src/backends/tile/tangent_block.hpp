@@ -1,4 +1,5 @@
-// One tile of the kernels with tangents, up to their last products; see semantics/tangents.hpp.
+// What forward mode and the second pass share: fetching a step's operands, their dot products, and the
+// elementwise arithmetic of semantics/tangents.hpp. A `t` marks a tangent.
 #pragma once
 
 #include "backends/tile/block.hpp"
@@ -6,8 +7,8 @@
 
 namespace regard::tile {
 
-// Its operands are as wide as a slice of the results. Where the head dims fit in that, the block's own stay
-// in shared memory, and the other side's are fetched once a step.
+// These kernels are always pieced, with a piece as wide as a slice of the results. If the head dims fit in
+// one piece, the block's own operands stay in shared memory, and the other side's are fetched once a step.
 template <class Arch, Config config>
 class TangentBlock : public Block<Arch, config> {
  public:
@@ -15,7 +16,8 @@ class TangentBlock : public Block<Arch, config> {
   using T = typename Block<Arch, config>::T;
   static_assert(config.piece == config.dim && config.piece == config.dim_v);
 
-  // At first the dot products q.k and dout.v, and their tangents.
+  // `products` fills these with q.k, its tangent, dout.v and its tangent. Later functions change them in
+  // place.
   struct Tiles {
     Scores x, tx, dx, tdx;
   };
@@ -23,7 +25,7 @@ class TangentBlock : public Block<Arch, config> {
   REGARD_DEVICE TangentBlock(const Params& params, const Assignment& assignment)
       : Block<Arch, config>(params, assignment) {}
 
-  // Once, on a block that is not empty.
+  // Call this once before the walk, and only if the block is not empty.
   REGARD_DEVICE void prepare() {
     if (this->drops()) dropout_key_ = this->problem().dropout.key();
   }
@@ -32,7 +34,8 @@ class TangentBlock : public Block<Arch, config> {
     return staged<config.columns>(Block<Arch, config>::shared().other_piece, operand);
   }
 
-  // Afterwards the other side's operands hold the block's slice. They are in use until the next barrier.
+  // Computes a step's dot products. It leaves the block's slice of the other side's operands in shared
+  // memory, for the caller's last products.
   REGARD_DEVICE Tiles products(Step step) {
     const int32_t pieces =
         ceil_div(greater(this->problem().dim, this->problem().dim_v), int32_t{config.piece});
@@ -72,8 +75,8 @@ class TangentBlock : public Block<Arch, config> {
     return keep;
   }
 
-  // The second pass. x becomes keep * tP. dx and tdx become those of the scaled dot products, or for dbias
-  // those of the scores.
+  // For the second pass. x becomes keep * tP. dx and tdx become the gradient of the scaled dot products and
+  // its tangent, or in a dbias kernel those of the scores.
   REGARD_DEVICE void differentiate(Tiles& tiles, Step step) const {
     const Problem& problem = this->problem();
     const KeepBits<Arch, config> keep = draw(step);

@@ -10,8 +10,8 @@
 namespace regard::tile {
 namespace {
 
-// Tests force these. One keeps to what sm_86, sm_89 and sm_120 give a block, and the other to the kernels
-// that take every option and are compiled ahead of time.
+// Tests force these. `compact` keeps to the shared memory of sm_86, sm_89 and sm_120. `general` keeps to the
+// kernels that take every option and are compiled ahead of time.
 constexpr const char* compact_variant = "compact";
 constexpr const char* general_variant = "general";
 constexpr int compact_shared_bytes = 99 * 1024;

@@ -1,4 +1,13 @@
-// Every option, on any GPU with a matrix unit. docs/tile.md describes it.
+// Attention with every option, on any GPU with a matrix unit. The kernels follow FlashAttention-2: a block
+// keeps some tokens of one side, streams the other side through shared memory, and never stores the scores.
+// docs/tile.md describes the back end.
+//
+// To read it, follow a call:
+//   selection.cpp, passes.cpp  the host picks kernels from instances.hpp, and launches them
+//   config.hpp                 a kernel's shape, and the terms that the other files use
+//   strip.hpp, block.hpp       which tiles a block visits, and how it fetches and multiplies them
+//   forward.hpp, backward.hpp  the main loops; scores.hpp applies the options
+//   tangent.hpp, second.hpp    forward mode and second derivatives
 #pragma once
 
 #include <span>

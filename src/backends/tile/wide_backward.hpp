@@ -1,7 +1,7 @@
-// dq, dk and dv at wide head dims, where shared memory's bandwidth sets the pace. A wave that owned keys
-// could hold the sums of only 16, and would read a fragment for each one that it multiplies. Here P and dS
-// pass through shared memory, so that each product can be cut into squares, which read a half or a quarter of
-// that.
+// Backward at head dims above 64, where the bandwidth of shared memory is the limit. In backward.hpp a wave
+// has registers for the dk and dv of only 16 keys, so it loads one fragment for each that it multiplies. Here
+// P and dS pass through shared memory, and each wave sums a 64x64 square of dk or dv. Every product is then
+// cut into squares, which load a half or a quarter as much.
 #pragma once
 
 #include "backends/tile/backward_block.hpp"

@@ -41,7 +41,8 @@ struct KernelFor {
 
 }  // namespace regard::tile
 
-// nvcc cannot spell a Config in a kernel's signature, so `Params` is named afresh.
+// nvcc cannot have a `Config` value in a kernel's signature, so each kernel gets a struct that declares
+// `Params` again.
 #define REGARD_TILE_NAMED_KERNEL(name, ...)             \
   template <class Arch>                                 \
   struct name##_kernel : KernelFor<__VA_ARGS__, Arch> { \
