@@ -1,6 +1,10 @@
-// Backward, in one kernel of five products. Each wave owns one tile of keys, and is host to one of a step's
-// tiles of queries. As host it fetches them and finds their deltas. As owner it meets every tile of the step,
-// adds to dk and dv, and leaves dS in shared memory. As host again it makes dq from that.
+// Backward, in one kernel of five products with no atomics. Each wave has two roles. It is the *owner* of one
+// tile of keys, and the *host* of at most one of a step's tiles of queries. A step has three phases, with
+// barriers between them:
+//   1. As host, a wave waits for its queries, and computes their deltas.
+//   2. As owner, it goes through all the step's queries, adds to its dk and dv, and leaves dS in shared
+//   memory.
+//   3. As host, it multiplies its queries' dS by all the keys, and writes their dq.
 #pragma once
 
 #include "backends/gpu/delta_kernel.hpp"
@@ -62,7 +66,7 @@ class Backward {
     return params_.schedule.shared.query_terms + (n * side + query) * sizeof(QueryTerms);
   }
 
-  // Transposed.
+  // dS for the step's nth tile of queries and one tile of keys, stored with the keys as rows.
   REGARD_DEVICE arch::SharedFragment ds(int n, int key_tile) const {
     const arch::SharedMatrix<side, side> all{params_.schedule.shared.ds};
     return all.fragment(0, (n * params_.schedule.key_tiles + key_tile) * side);
@@ -88,7 +92,7 @@ class Backward {
       dlse_ = Arch::load(dlse.at<float>(dlse.offset(queries.batch, queries.head, query)));
   }
 
-  // rowsum(dout * out) is the diagonal of a product.
+  // Stores each query's `QueryTerms`. rowsum(dout * out) is taken from the diagonal of dout * transpose(out).
   REGARD_DEVICE void make_terms(const Step& step) const {
     const int n = walk_.wave();
     const Rows queries = walk_.queries(step, n);
@@ -106,7 +110,7 @@ class Backward {
     const bool has_weights = stats_.sum != 0;
     Arch::store_shared(
         mine, has_weights ? QueryTerms{stats_.max, Arch::log(stats_.sum) * log2_e, delta} : QueryTerms{});
-    if (!has_weights && Arch::lane() < queries.count) dout.clear_row(Arch::lane());  // it may hold anything
+    if (!has_weights && Arch::lane() < queries.count) dout.clear_row(Arch::lane());  // its dout may be NaN
   }
 
   REGARD_DEVICE void write_dq(const Step& step) const {
@@ -144,7 +148,8 @@ class Backward {
     }
   }
 
-  // With x the scores, P = exp(x - max) / sum, and dS = P * (dot(dout, v) - delta), which it returns.
+  // Adds one tile of queries to dk, dv and dbias, and returns dS. With x the scores, P = exp(x - max) / sum
+  // and dS = P * (dot(dout, v) - delta).
   REGARD_DEVICE Fragment meet(const Step& step, int n, const Sight<Arch>& sight, int32_t tile_in_head) {
     const Keys keys(params_, step);
     const Tokens q = tokens(step, n, q_place);
@@ -154,7 +159,8 @@ class Backward {
     if (has_table(problem_)) {
       table_.score(p, step.first_tile + n, walk_.wave());
     } else {
-      // Rounded as forward rounded its max: beside a huge score, no other value would do.
+      // Round the score as forward rounded its max. With a huge score, any difference would be huge in the
+      // exponent.
       p.for_each([&](float& x, int, int) { x = Arch::product(x, problem_.scale); });
     }
     sight.hide(p, tile_in_head * side);
@@ -176,7 +182,7 @@ class Backward {
     write_and_clear(step, dv_, params_.gradients.dv, params_.dv, problem_.dim_v);
   }
 
-  // It passes through the wave's values, which no other wave reads.
+  // The result is staged over this wave's tile of v, which no other wave reads.
   REGARD_DEVICE void write_and_clear(const Step& step, Result& sums, const View& view, const Parts& parts,
                                      int32_t columns) const {
     const Rows keys = walk_.keys(step, walk_.wave());

@@ -1,5 +1,6 @@
-// Forward. All of a sequence's keys are in shared memory, and in each step a wave takes one tile of queries.
-// Waves meet only where a sequence begins.
+// Forward. All of a sequence's keys and values are in shared memory. In each step a wave takes one tile of
+// queries over them, with an online softmax. The waves need a barrier only where a new sequence's keys
+// arrive.
 #pragma once
 
 #include "backends/short/table.hpp"
@@ -25,7 +26,7 @@ class Forward {
   // The most tiles of keys whose scores are in registers together.
   static constexpr int widest = Dim <= 64 ? 4 : 2;
 
-  // A tile of queries on its way over the keys.
+  // The state of one tile of queries while it goes over the keys.
   struct Pass {
     int32_t tile;
     typename Tokens::Held q;
@@ -62,7 +63,7 @@ class Forward {
     return {params_.schedule.shared.queries + walk_.wave() * query_tile_bytes(false, Dim), place};
   }
 
-  // Returns this wave's queries.
+  // Starts the copies for a step, and returns this wave's queries in it.
   REGARD_DEVICE Rows fetch(const Step& step) const {
     const Rows queries = walk_.queries(step, walk_.wave());
     own(q_place).fetch(problem_.q, queries, problem_.dim);
@@ -123,7 +124,7 @@ class Forward {
       Arch::store(to + outputs.stats.column_stride, row.stats.sum);
     });
     if (!outputs.lse.given() && !outputs.max_scores.given()) return;
-    // Finishing again here spares the other calls its logarithms.
+    // Calling `finish` again keeps its logarithms inside this branch, so that a call with no lse skips them.
     const Finished again = finish(pass, queries);
     write_rows(outputs.lse, queries, again,
                [](float* to, const FinishedRow<float>& row) { Arch::store(to, row.lse); });

@@ -12,7 +12,8 @@ struct JoinParams {
   View result;
   gpu::Divisor heads, rows, columns;
   int32_t elements = 0;
-  // A wave takes this many, a power of two. Its lanes that have the same element share out the parts.
+  // Elements for each wave, a power of two. Where that is fewer than its lanes, several lanes share an
+  // element's parts.
   gpu::Divisor wave_elements;
 };
 

@@ -28,7 +28,8 @@ void join(const gpu::Context& context, const Parts& parts, const View& result, c
                           gpu::SmallKernel::grid_of_waves(ceil_div(params.elements, wave_elements)), params);
 }
 
-// The blocks of a bias that heads share make their parts as if each head had its own.
+// Blocks write dbias as if each head had its own bias. If the heads share one, each head's sums are one more
+// part.
 Parts with_heads_as_parts(const Parts& parts, int32_t heads) {
   return {parts.first, parts.stride / heads, parts.count * heads};
 }

@@ -1,6 +1,8 @@
-// What the host tells the kernels. A *tile* is 16 tokens of one head. A block keeps to one key-value head,
-// whose query heads' tiles are numbered one head after another. It takes a range of those tiles, a *step* at
-// a time, in each of several sequences.
+// What the host tells the kernels.
+//
+// A *tile* is 16 tokens of one head. A block works on one key-value head, and the query tiles of that head's
+// group are numbered one query head after another. The block takes a range of those tiles, in each of one or
+// more sequences. A *step* is the few tiles that it works on at once.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -27,10 +29,10 @@ REGARD_INLINE constexpr uint32_t tile_bytes(int tensors, int dim) {
 }
 REGARD_INLINE constexpr uint32_t key_tile_bytes(int dim) { return tile_bytes(2, dim); }  // k, v
 REGARD_INLINE constexpr uint32_t query_tile_bytes(bool backward, int dim) {
-  return tile_bytes(backward ? 3 : 2, dim);  // q, out, and dout
+  return tile_bytes(backward ? 3 : 2, dim);  // q and out, and in backward dout
 }
 
-// Whether the kernels add a table to the scores; see table.hpp.
+// Whether there is a bias or a mask. The kernels merge the two into one *table* of addends; see table.hpp.
 REGARD_INLINE bool has_table(const Problem& problem) { return problem.bias.given() || problem.mask.given(); }
 REGARD_INLINE bool table_is_shared(const Problem& problem) {
   return problem.bias.batch_stride == 0 && problem.mask.batch_stride == 0;
@@ -62,7 +64,8 @@ struct Schedule {
   int64_t blocks() const { return int64_t{kv_heads.value()} * tile_parts.value() * batch_parts; }
 };
 
-// Float32 sums that several blocks each make a part of, in whole tiles. See join_kernel.hpp.
+// Partial float32 sums of a gradient, one from each block that shares it, padded to whole tiles.
+// join_kernel.hpp adds them up.
 struct Parts {
   View first;
   int64_t stride = 0;

@@ -5,7 +5,7 @@
 namespace regard::short_keys {
 namespace {
 
-// The least part that makes no more parts than `most` would.
+// The size of each part, when `count` is cut as evenly as it can be into the fewest parts of at most `most`.
 int32_t even_part(int32_t count, int32_t most) { return ceil_div(count, ceil_div(count, most)); }
 
 class Planner {
@@ -32,6 +32,7 @@ class Planner {
   }
 
  private:
+  // An estimate of throughput: the resident waves, times the share of a step that is not overhead.
   double merit(const Schedule& schedule) const {
     constexpr double overhead_in_tiles = 2;
     return resident_blocks(schedule) * schedule.waves * schedule.step_tiles /
@@ -44,13 +45,15 @@ class Planner {
                            (limits_.shared_bytes + reserved) / (schedule.shared.bytes + reserved));
   }
 
+  // For this size of step, the division into blocks with the least estimated time.
   Schedule with_steps_of(int32_t step_tiles) const {
     constexpr int64_t finest_blocks = 4096;
     Schedule best = cut(step_tiles, 1);
     const int64_t least_blocks = best.blocks();
     if (division_ == Division::coarsest) return best;
     if (division_ == Division::finest) return cut(step_tiles, ceil_div(finest_blocks, least_blocks));
-    // More rounds of blocks end more evenly, but in backward each block has a part of the workspace.
+    // With more rounds of blocks the GPU idles less at the end, but in backward each block needs workspace
+    // for its parts.
     const int most_rounds = job_.backward ? 2 : 8;
     const int64_t slots = int64_t{greater(resident_blocks(best), 1)} * limits_.multiprocessors;
     for (int rounds = 1; rounds <= most_rounds; ++rounds) {
@@ -60,8 +63,8 @@ class Planner {
     return best;
   }
 
-  // Cuts each of the largest possible blocks into up to `pieces`: by sequences while it can, since that
-  // repeats no fetch of keys and splits no sum of dk and dv.
+  // Cuts the work of each of the largest possible blocks into up to `pieces`. It cuts between sequences
+  // first, since that fetches no key twice and splits no sum of dk and dv.
   Schedule cut(int32_t step_tiles, int64_t pieces) const {
     // A block takes several sequences only to keep a table for them.
     const bool loops = job_.sums_bias_gradient || (has_table(problem_) && table_is_shared(problem_));
@@ -73,7 +76,7 @@ class Planner {
     return divided(step_tiles, round_up(ceil_div(tiles, tile_parts), step_tiles), batch_parts);
   }
 
-  // In steps.
+  // The estimated time, in steps, on a GPU that runs `slots` blocks at once.
   double duration(const Schedule& schedule, int64_t slots) const {
     // A block's start and end cost more where it has parts of dk and dv to write.
     const double start = !job_.backward ? 0.5 : schedule.tile_parts.value() > 1 ? 4 : 1;

@@ -47,7 +47,8 @@ std::optional<Refusal> check_bias_gradient(const Call& call) {
                 bias.columns, "]");
 }
 
-// With more, hopper was as fast on an H200. The rows of limits go by the padded head dim.
+// Above these numbers of keys, `hopper` is as fast on an H200. Each array is for padded head dims 32, 64, 96
+// and 128.
 int32_t most_keys_that_pay(const Call& call) {
   constexpr int32_t in_forward[] = {256, 160, 96, 96};
   constexpr int32_t in_backward[] = {256, 208, 112, 112};
@@ -63,7 +64,8 @@ int32_t most_keys_that_pay(const Call& call) {
     return problem.queries.capacity > many_queries ? in_backward_of_many_queries : in_backward[dim];
   }
   const int32_t most = is_backward(call) ? in_backward_with_table[dim] : in_forward[dim];
-  // A batch of one shares any table, and a deterministic forward must choose as it would in a larger batch.
+  // Any table counts as shared in a batch of one. A deterministic forward ignores that, or its kernel would
+  // depend on the batch's size.
   const bool shared = table_is_shared(problem) && (is_backward(call) || !problem.deterministic);
   return shared ? most : lesser(most, with_table_of_each_sequence[dim]);
 }
@@ -117,8 +119,8 @@ class Short final : public Backend {
   Plan plan(const Call& call) const override {
     const Schedule schedule = *schedule_for(call);
     const std::string kernel = kernel_name(call, schedule);
-    // Another back end may run the other pass, and the two must round a huge score alike. tile scales first,
-    // and hopper does not.
+    // Another back end may run the other pass, and both must round a huge score alike. `tile` rounds the
+    // scaled product before it adds the bias, and `hopper` fuses the two.
     const bool scales_first = !platform_.has_warpgroups(call.device.index);
     return gpu::make_plan(
         platform_, call, kernel, gpu::choose_copies(call, is_addressable),

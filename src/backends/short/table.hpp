@@ -1,6 +1,6 @@
-// What a block keeps in shared memory for each pair of a query tile and a key tile: the bias, with -inf where
-// the mask hides a key, and the sum of its gradient. Each lane holds the elements that meet its own scores,
-// so none of this needs a barrier.
+// What a block keeps in shared memory for each pair of a query tile and a key tile. The *table* is the bias,
+// with -inf where the mask hides a key; beside it is the sum of the bias's gradient. Both are stored in the
+// order in which lanes hold scores. A lane touches only its own elements, so neither needs a barrier.
 #pragma once
 
 #include "backends/gpu/elements.hpp"
@@ -9,7 +9,7 @@
 
 namespace regard::short_keys {
 
-// Fragments of elements of type E.
+// An array of fragments in shared memory, rounded to E, in which each lane's elements form whole chunks.
 template <class Arch, class E>
 class LaneFragments {
  public:
@@ -48,7 +48,7 @@ class LaneFragments {
     return start_ + ((fragment * chunks + chunk) * Arch::wave_size + Arch::lane()) * arch::Chunk::bytes;
   }
 
-  // The upper bfloat16 of a word takes one instruction this way, and two by the general one.
+  // A mask widens a word's upper bfloat16 in one instruction, where the general conversion takes two.
   REGARD_DEVICE static float widen(const arch::Chunk& bits, int n) {
     if (std::is_same_v<E, BFloat16> && n % 2 == 1) return bits_as<float>(bits.word[n / 2] & 0xFFFF0000U);
     return gpu::to_float<Arch>(bits_as<Elements>(bits).at[n]);
@@ -101,7 +101,7 @@ class Table {
     int32_t batch, head, query, key;
   };
 
-  // A tile, as semantics/scores.hpp takes it.
+  // Adapts the scores to the `Tile` interface of semantics/scores.hpp.
   template <int Columns>
   struct Terms {
     static constexpr bool defers_factors = true;
@@ -161,7 +161,8 @@ class Table {
   const Walk& walk_;
 };
 
-// Over a block's sequences. A wave has the sums of its own tile of keys, transposed.
+// Sums dbias over a block's sequences. Each wave has the sums for its own tile of keys, with the keys as
+// rows.
 template <class Arch>
 class BiasGradient {
  public:

@@ -14,7 +14,7 @@ struct Rows {
   int32_t batch = 0;
   int32_t head = 0;
   int32_t first = 0;
-  int32_t count = 0;  // those that are the sequence's; there are none where it is 0 or less
+  int32_t count = 0;  // how many lie within the sequence's length; it may be negative
 
   REGARD_DEVICE bool empty() const { return count <= 0; }
   REGARD_DEVICE Interval indices() const { return {first, first + count}; }
@@ -27,10 +27,10 @@ class Tokens {
   using Sums = typename Arch::Sums;
   using Result = Tile<Arch, side, Dim>;
 
-  // The `place`th of the tensors that lie side by side there.
+  // A tile in shared memory holds several tensors side by side. This is the one at index `place`.
   REGARD_DEVICE Tokens(arch::SharedAddress tile, int place) : matrix_{tile}, first_column_(place * Dim) {}
 
-  // Starts the copy, with zeros in the other rows and columns.
+  // Starts the copy. Rows beyond `rows.count` and columns beyond `columns` become zeros.
   REGARD_DEVICE void fetch(const View& view, const Rows& rows, int32_t columns) const {
     for_each_chunk(view, rows, columns, [](arch::SharedAddress to, const T* from, bool present) {
       Arch::copy_async(to, from, present);
@@ -49,7 +49,7 @@ class Tokens {
     });
   }
 
-  // One lane's work.
+  // A single lane zeroes the whole row.
   REGARD_DEVICE void clear_row(int row) const {
     REGARD_NO_UNROLL
     for (int column = 0; column < Dim; column += chunk_columns)
@@ -68,7 +68,7 @@ class Tokens {
     return held;
   }
 
-  // Each of the other tile's tokens, down the rows, with each of these.
+  // other * transpose(tokens)
   REGARD_DEVICE Sums dot_products_with(const Held& other) const {
     Sums sums{};
     REGARD_UNROLL

@@ -1,4 +1,5 @@
-// A block's way through its sequences and query tiles, and what the tokens of a tile see.
+// The order in which a block goes through its sequences and query tiles, and the masking of a tile by
+// position.
 #pragma once
 
 #include "backends/short/tokens.hpp"
@@ -16,7 +17,7 @@ struct Step {
 
 class Walk {
  public:
-  // The shuffle shows the compiler that a wave's lanes have one number for it, and so branch together.
+  // The shuffle tells the compiler that the wave's number is uniform, so branches on it do not diverge.
   template <class Arch>
   REGARD_DEVICE static Walk of(const Params& params, int64_t block) {
     return {params, static_cast<int32_t>(block), static_cast<int>(Arch::shuffle(Arch::wave(), 0))};
@@ -119,7 +120,8 @@ class KeysAndValues {
   arch::SharedAddress start_;
 };
 
-// What a tile of queries sees of the keys, or the reverse. Rows beyond the sequence see nothing.
+// Masking by causality, the window and the lengths: which keys a tile of queries sees, or which queries see a
+// tile of keys. Rows beyond the sequence see nothing.
 template <class Arch>
 class Sight {
  public:
@@ -146,7 +148,7 @@ class Sight {
   // The other side's tiles of which some row sees something.
   REGARD_DEVICE Interval tiles() const { return any_.tiles_touched(side); }
 
-  // The scores' columns are the other side's tokens from `first` on.
+  // Sets the hidden scores to -inf. Their columns are the other side's tokens from `first` on.
   template <int Columns>
   REGARD_DEVICE void hide(Tile<Arch, side, Columns>& scores, int32_t first) const {
     if (all_.begin <= first && first + Columns <= all_.end) return;
