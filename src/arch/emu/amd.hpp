@@ -54,8 +54,8 @@ struct AmdLanes : Arch<Generation> {
   using Map = RegisterMap<Generation>;
   static constexpr int share = Generation::columns;
 
-  // Where two lanes hold the same row, each gives half of it. Which half changes from row to row, so that a
-  // fault in any register of either lane shows.
+  // On RDNA3 two lanes hold the same row, and the model reads half of it from each. Which half alternates
+  // from row to row, so a wrong value in any register of either lane changes the result.
   static constexpr int first_taken(int lane) {
     return Generation::depth == share ? 0 : (lane / arch::side + lane) % 2 * share;
   }

@@ -16,7 +16,8 @@ class Fiber {
   // Drops whatever it was running. `body` begins at the next switch to it, and must never return.
   void restart(void (*body)());
 
-  // Suspends this fiber, which is the running one. One never restarted stands for the thread itself.
+  // Suspends this fiber, which must be the running one. A fiber that was never restarted stands for the
+  // thread's own stack.
   void switch_to(Fiber& next);
 
  private:

@@ -13,7 +13,7 @@ struct Kernel {
   size_t params_bytes = 0;
 };
 
-// For REGARD_KERNEL, while the library loads.
+// REGARD_KERNEL registers each kernel with this while the library loads.
 bool add_kernel(std::string_view layout, std::string_view name, const Kernel& kernel) noexcept;
 // Null if there is none.
 const Kernel* find_kernel(std::string_view layout, std::string_view name);
@@ -24,7 +24,7 @@ class Launcher final : public arch::Launcher {
   Launcher(std::string_view layout, const arch::DeviceLimits& limits)
       : arch::Launcher(limits), layout_(layout) {}
 
-  // Any other access to global memory is stray.
+  // Lets kernels touch this memory. Any access outside what is allowed fails the launch.
   void allow(const void* memory, size_t bytes, bool writable);
 
   bool is_capturing() const override { return false; }

@@ -32,7 +32,8 @@ struct Lane {
 class Machine;
 thread_local Machine* running = nullptr;
 
-// Only one wave runs at a time, each of its lanes in turn up to their next common stop.
+// Runs one block at a time, and in it one wave at a time. Each of the wave's lanes runs in turn until it
+// pauses, and all must pause for the same reason.
 class Machine {
  public:
   Machine(const Launch& launch, std::span<Lane> lanes)
@@ -143,14 +144,14 @@ class Machine {
     lanes_[thread_].fiber.switch_to(scheduler_);
   }
 
-  // ---- Called on the scheduler's ----
+  // ---- Called on the scheduler's fiber ----
 
   [[noreturn]] void report(const char* fault) const {
     fail(REGARD_DEVICE_ERROR, "thread ", thread_, " of block ", block_, " of the emulated kernel ",
          launch_.name, " has ", fault);
   }
 
-  // False once the block has finished.
+  // Runs every wave to its next barrier. Returns false once the block has finished.
   bool run_to_barrier() {
     std::ranges::shuffle(wave_order_, random_);
     int finished = 0;

@@ -1,6 +1,7 @@
-// A hostile GPU on the host, with one fiber for each lane. Shared memory starts as NaN, a copy lands only
-// at its wait, waves run in shuffled order and blocks last first. A race, a stray or misaligned access, or
-// a wave whose lanes part ways at a wave operation, ends the launch with REGARD_DEVICE_ERROR.
+// A GPU emulated on the host, with one fiber for each lane. It is strict, to expose faults that hardware lets
+// pass. Shared memory starts as NaN, a copy lands only at its wait, waves run in shuffled order, and blocks
+// in reverse. A race, a stray or misaligned access, or a wave operation that some lanes skip ends the launch
+// with REGARD_DEVICE_ERROR.
 #pragma once
 
 #include <span>
@@ -37,7 +38,7 @@ namespace lane {
 int thread();
 void barrier();
 void wave_barrier();
-// Every lane's value, good until this lane's next wave operation.
+// Returns all the wave's values, by lane. They stay valid until this lane's next wave operation.
 const uint32_t* exchange(uint32_t value);
 void multiply(const LaneProduct& product, DType type, const Places& sum_places);
 

@@ -1,4 +1,5 @@
-// A block's shared memory, with a record of who last touched each word.
+// A block's shared memory, with a race detector. It records who last wrote and read each word, and when. Two
+// lanes' accesses race if one is a write and no barrier that covers both lies between them.
 #pragma once
 
 #include <cstddef>

@@ -12,7 +12,8 @@ namespace regard::hip {
 template <class T, int Count>
 using Vector = T __attribute__((ext_vector_type(Count)));
 
-// Read in place of what is absent, so that no branch parts a tile's loads. Were it const, one would.
+// `copy_async` reads this in place of an absent chunk, so that a tile's loads need no branches. It must not
+// be const, or the compiler would fold the load and bring the branch back.
 __attribute__((device, used)) inline arch::Chunk zero_chunk{};
 
 struct Lanes {
@@ -25,14 +26,15 @@ struct Lanes {
   REGARD_DEVICE static int thread() {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
 #ifndef REGARD_CDNA
-    // RDNA has no registers to spare for the addresses that the compiler would lift out of every loop.
+    // This hides the value from the compiler, which would otherwise hoist addresses out of every loop. RDNA
+    // has no registers to spare for them.
     asm("" : "+v"(index));
     __builtin_assume(index < 1024);
 #endif
     return static_cast<int>(index);
   }
   REGARD_DEVICE static int lane() { return thread() % wave_size; }
-  // In a scalar register, like all that is computed from it.
+  // readfirstlane puts it in a scalar register, and so all that is computed from it too.
   REGARD_DEVICE static int wave() {
     return __builtin_amdgcn_readfirstlane(__builtin_amdgcn_workitem_id_x() / wave_size);
   }
@@ -161,7 +163,8 @@ struct Lanes {
       sums = REGARD_BF16(bits_as<Halves>(a), bits_as<Halves>(b), sums);
     }
 #ifndef REGARD_CDNA
-    // Or the compiler loads many operands early, multiplies late, and spills in between.
+    // This pins the product in place. Without it the compiler loads many operands early, multiplies late, and
+    // spills in between.
     asm volatile("" : "+v"(sums));
 #endif
     d = bits_as<arch::Sums<Layout>>(sums);

@@ -16,7 +16,7 @@ struct Elementary {
   REGARD_DEVICE static float sin(float a) { return sine_of_turns(a * turns_per_radian); }
   REGARD_DEVICE static float cos(float a) { return sine_of_turns(a * turns_per_radian + 0.25); }
 
-  // Each round takes off a multiple of b that is short enough to be exact in a double.
+  // Each round subtracts a multiple of b that has few enough bits to be exact in a double.
   REGARD_DEVICE static float fmod(float a, float b) {
     const double unit = __builtin_fabsf(b);
     double rest = __builtin_fabsf(a);
@@ -36,7 +36,7 @@ struct Elementary {
     return floor(b) == b && floor(b / 2) != b / 2 ? __builtin_copysignf(size, a) : size;
   }
 
-  // By the series whose terms are all positive. From 4 on it rounds to 1.
+  // Uses the series for exp(a^2) * erf(a), whose terms do not cancel. From |a| = 4 on, erf rounds to 1 or -1.
   REGARD_DEVICE static float erf(float a) {
     if (__builtin_fabsf(a) >= 4) return __builtin_copysignf(1, a);
     const float square = a * a;

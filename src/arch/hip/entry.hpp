@@ -9,7 +9,8 @@ using Target = hip::Arch;
 
 namespace regard::hip {
 
-// A kernel's first argument, in place. Used by its name, it may be copied to each lane's scratch memory.
+// A reference to a kernel's first argument where it lies. If the kernel used the argument by name, the
+// compiler might copy it to each lane's scratch memory.
 template <class Params>
 REGARD_DEVICE const Params& first_argument() {
   return *(const Params*)__builtin_amdgcn_kernarg_segment_ptr();  // no other cast changes the address space
@@ -17,7 +18,7 @@ REGARD_DEVICE const Params& first_argument() {
 
 }  // namespace regard::hip
 
-// `resident_blocks` counts NVIDIA's registers. Here a kernel takes as many as it needs.
+// This ignores `resident_blocks`, which is tuned for NVIDIA's registers. A kernel takes as many as it needs.
 #define REGARD_KERNEL(name, ...)                                                                         \
   extern "C" __attribute__((                                                                             \
       global, amdgpu_flat_work_group_size(1, __VA_ARGS__::waves * ::regard::hip::Arch::wave_size))) void \

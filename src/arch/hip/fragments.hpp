@@ -1,8 +1,9 @@
 // Products of fragments on AMD's matrix units, in terms that both a GPU and the emulator can run.
 //
-// The instructions compute D += A * B with a column of D in each lane, so their result can become the next
-// product's B but not its A. Kernels want the opposite, and get it because every product is made
-// transposed: `Right` is A, `Left` is B, and a lane holds neighbouring columns of one row of the sums.
+// The instructions compute D += A * B with part of a column of D in each lane. So a result can become the
+// next product's B without a shuffle, but not its A, whereas attention needs P as the left operand of P * v.
+// Every product is therefore made transposed: `Right` is A, `Left` is B, and a lane holds neighbouring
+// columns of one row of the sums.
 #pragma once
 
 #include "arch/kernel.hpp"
@@ -32,7 +33,8 @@ struct Rdna3 : RowLayout<32> {
   static constexpr const char* name = "rdna3";
   static constexpr int depth = 16;
 };
-// The instruction numbers its depth in another order, which does not matter as A and B share it.
+// RDNA4's instruction orders an operand's depth differently. That does not matter, since A and B share the
+// order.
 struct Rdna4 : RowLayout<32> {
   static constexpr const char* name = "rdna4";
   static constexpr int depth = 8;
@@ -52,8 +54,8 @@ struct alignas(lesser(2 * Elements, arch::Chunk::bytes)) Packed {
   uint32_t word[Elements / 2];
 };
 
-// Completes an Arch. `Lanes` has all else that arch/cuda/arch.cuh lists, 16-bit `load_shared`, and
-// `matrix_instruction<T>(d, a, b)`.
+// Adds the operations on fragments to `Lanes`, which makes a whole Arch. `Lanes` must have the rest of what
+// arch/cuda/arch.cuh lists, a 16-bit `load_shared`, and `matrix_instruction<T>(d, a, b)`.
 template <class Lanes>
 struct WithFragments : Lanes {
   using Layout = Lanes::Layout;
@@ -108,7 +110,8 @@ struct WithFragments : Lanes {
   // RDNA3 deals the rows of D to the wave's halves in turn. Loading A in the inverse order undoes that.
   REGARD_DEVICE static int row_of_a() { return whole_rows ? (own_row() & 1) * 8 + own_row() / 2 : own_row(); }
 
-  // For rows that share no bits with `n`. It leaves the compiler one address and constants.
+  // The same fragment, `n` rows further down. It is valid only for row numbers that share no bits with `n`,
+  // and lets the compiler reach all those rows from one address and constants.
   REGARD_DEVICE static arch::SharedFragment rows_below(arch::SharedFragment from, uint32_t n) {
     return {from.first_row + n * arch::SharedFragment::row_bytes, from.column_bytes ^ n * arch::Chunk::bytes};
   }

@@ -60,7 +60,8 @@ void Launcher::copy_to_host(const void* source, void* host, size_t bytes) {
   check(api().wait_for_stream(stream_), "wait for a copy to the host");
 }
 
-// As in arch/cuda/launcher.cpp.
+// It asks each time, since a registration ends with the context that made it. Capture is relaxed so that
+// registering is legal while a graph is captured.
 void* Launcher::map(void* memory, size_t bytes) {
   void* mapped = nullptr;
   if (api().get_device_pointer(&mapped, memory, 0) == success) return mapped;

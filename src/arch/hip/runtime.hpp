@@ -8,7 +8,7 @@
 
 namespace regard::hip {
 
-// What a block has on every AMD GPU. gfx950 has more, which no kernel is shaped for.
+// The shared memory that a block can have on every AMD GPU. gfx950 has more, which no kernel uses.
 inline constexpr int most_shared_bytes = 64 * 1024;
 
 struct DeviceInfo {
