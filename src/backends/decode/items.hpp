@@ -20,7 +20,7 @@ class Items {
   // Waits for earlier kernels, and finds the partition. The whole block calls this together; `next` needs no
   // barrier.
   REGARD_DEVICE void start() {
-    // If a merge follows, it may not start early: its many waiting blocks would slow this kernel by more than
+    // A merge that follows must not start early: its many waiting blocks would slow this kernel by more than
     // the overlap gains.
     Arch::wait_for_earlier_kernels(/*lets_next_start=*/params_.parts.joins == nullptr);
     if (writes_joins() && partition_ == 0 && params_.parts.checks_passed != nullptr)

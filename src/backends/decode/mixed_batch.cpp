@@ -8,8 +8,8 @@ namespace {
 
 constexpr int32_t page_size = MixedBatch::page_size;
 
-// The fewest queries for which widening pays. It moves five times the bytes of one decode sweep: it reads 8
-// bits, and 16 are written and read again.
+// The fewest queries for which widening pays. Widening moves five times the bytes of one decode sweep, since
+// each 8-bit element is read, written as 16 bits, and read again.
 int32_t least_queries(const Problem& problem) { return 4 * queries_in_a_tile(problem); }
 
 // The number of widened pages: enough for every possible prompt, up to a budget that goes by the GPU's size.

@@ -69,7 +69,7 @@ struct Tiling {
 
 inline constexpr Tiling latent_tiling{.dim = largest_head_dim, .latent = true};
 
-// log2 of the number of fragments that so many rows occupy, rounded up to 1, 2 or 4.
+// A head tile with this many rows occupies 1, 2 or 4 fragments. Returns log2 of that number.
 REGARD_INLINE constexpr int fragment_bits(int32_t rows) {
   return rows > 2 * arch::side ? 2 : rows > arch::side ? 1 : 0;
 }
@@ -99,8 +99,8 @@ struct Schedule {
 
   REGARD_INLINE const Divisor& tile_keys() const { return paces[0].stretch_keys; }
 
-  // A sweep's length on the line. If each sequence has several partitions to itself, the length is instead
-  // rounded up to a multiple of their number, so that they divide it evenly.
+  // A sweep's length on the line: its stretches and its epilogue. If each sequence has several partitions to
+  // itself, the stretches are instead rounded up to a multiple of their number, so that they divide evenly.
   REGARD_INLINE int32_t sweep_length(int32_t stretches, const Pace& pace) const {
     if (partitions_per_sequence.value() == 1) return stretches + pace.finishing;
     return partitions_per_sequence.units_in(greater(stretches, 1)) * partitions_per_sequence.value();

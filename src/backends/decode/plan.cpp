@@ -70,7 +70,7 @@ int32_t most_tiles(const Params& params) {
   return params.schedule.tile_keys().units_in(keys);
 }
 
-// The fewest partitions that leave none with more whole sequences than it would have among `partitions`.
+// Drops the partitions that would not shorten the longest one, where sequences are never split.
 int32_t partitions_of_whole_sequences(int32_t batch, int32_t partitions) {
   return ceil_div(batch, ceil_div(batch, partitions));
 }

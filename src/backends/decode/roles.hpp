@@ -14,7 +14,7 @@ struct WaveRoles {
   int32_t first_row;
   int32_t rows;
   int row_bits;  // 2^row_bits teams take different rows against the same keys
-  // So many teams take the same rows against different keys.
+  // How many teams take the same rows against different keys.
   int key_teams;
 
   REGARD_INLINE WaveRoles(const Params& params, const WorkItem& item, int32_t head_tile)

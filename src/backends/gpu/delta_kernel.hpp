@@ -72,7 +72,7 @@ struct ComputeDeltas : SmallKernel {
   static constexpr int count = Elements<T>::count;
   static constexpr int columns_at_once = lanes_per_row * count;
 
-  // The rows that one lane works on. Any beyond the last are the last again.
+  // The rows that one lane works on. A row beyond the last is replaced by the last.
   struct Rows {
     int64_t batch, head;
     int32_t row[rows_at_once];
