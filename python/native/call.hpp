@@ -8,7 +8,8 @@ namespace regard::python {
 
 class Call : public regard_call {
  public:
-  // Given are the operation, dicts of options and tensors, and the names of results, which get no data yet.
+  // `given` holds the operation, a dict of options, a dict of tensors, and the names of the results. The
+  // results get shapes and strides here, and their memory later.
   explicit Call(PyObject* const* given) : regard_call{sizeof(regard_call), 0, &problem_, &outputs_} {
     operation = REGARD_FORWARD + choice("operation", given[0], operation_names);
     if (has_gradients(static_cast<Operation>(operation))) gradients = &gradients_;
@@ -29,7 +30,7 @@ class Call : public regard_call {
     return field_at<regard_tensor>(holders[static_cast<int>(argument.holder)], argument.field);
   }
 
-  // For a valid call. Kernels read their inputs while they write.
+  // Refuses an `out` that overlaps an input, since kernels read while they write. The call must be valid.
   void require_separate_out() {
     if (operation != REGARD_FORWARD || outputs_.out.data == nullptr) return;
     const auto out = bytes_of(outputs_.out);
@@ -40,7 +41,7 @@ class Call : public regard_call {
     }
   }
 
-  // Of all that a plan depends on.
+  // The plan cache's key: the options, the device, and each tensor's type, shape, strides and alignment.
   size_t hash() {
     size_t hash = mixed(options_hash_, problem_.device.type + 4 * problem_.device.index);
     for (const Argument* row : std::span(given_, count_)) {
@@ -58,7 +59,8 @@ class Call : public regard_call {
     return tensor(argument);
   }
 
-  // Where q or v has too few axes, this reads zeros, and the library then refuses that tensor.
+  // Sets a result's type, shape and dense strides. If q or v has too few axes, this reads zeros for the
+  // missing sizes, and the library then refuses that input.
   void lay_out(const Argument& result) {
     regard_tensor& laid = add(result);
     const Argument& primal = primal_of(result);
@@ -85,7 +87,7 @@ class Call : public regard_call {
   regard_outputs outputs_{sizeof(outputs_)};
   regard_gradients gradients_{sizeof(gradients_)};
   regard_tangents tangents_{sizeof(tangents_)};
-  const Argument* given_[std::size(arguments)];  // the tensors
+  const Argument* given_[std::size(arguments)];  // the rows of the call's tensors
   size_t count_ = 0, options_hash_ = 0;
 };
 

@@ -21,7 +21,7 @@ void check(regard_status status) {
   raise(status <= REGARD_OUT_OF_MEMORY ? types[status] : PyExc_RuntimeError, "%s", regard_last_error());
 }
 
-// The CPU's work is long, and a GPU's launch waits while its queue is full.
+// Calls the library with the GIL released: a CPU call is long, and a GPU launch blocks on a full queue.
 template <class... Values>
 void check_without_gil(regard_status (*function)(Values...), std::type_identity_t<Values>... values) {
   PyThreadState* thread = PyEval_SaveThread();
@@ -35,8 +35,8 @@ struct Plan {
   regard_plan description{sizeof(description)};
 };
 
-// It is shared, since another thread may evict it during a run. The oldest goes first, and one at a time, so
-// that a new plan gets memory that is already mapped.
+// The call's plan, from the cache or newly made. The pointer is shared, since another thread may evict the
+// plan during a run. Each new plan evicts only the oldest, so the next one reuses memory that is mapped.
 std::shared_ptr<Plan> plan_for(Call& call) {
   static std::unordered_map<size_t, std::shared_ptr<Plan>> plans;  // guarded by the GIL
   static size_t hashes[most_plans], made = 0;
@@ -52,13 +52,14 @@ std::shared_ptr<Plan> plan_for(Call& call) {
   return plans[hash] = std::move(plan);
 }
 
-// While this lives, no other plan can have the same address.
+// A capsule that keeps a plan alive. `work_lists` is keyed by the plan's address, which must not be reused.
 PyObject* holder_of(const std::shared_ptr<Plan>& plan) {
   return PyCapsule_New(new std::shared_ptr(plan), nullptr, [](PyObject* holder) {
     delete static_cast<std::shared_ptr<Plan>*>(PyCapsule_GetPointer(holder, nullptr));
   });
 }
 
+// `given` holds the four arguments of `Call`, and then: allocate, dtypes, threads, stream and work_lists.
 Object run(PyObject* const* given) {
   PyObject *results = given[3], *stream = given[7], *work_lists = given[8];
   const auto allocate = [&](regard_tensor& tensor) {
@@ -154,6 +155,7 @@ Object raise_pending_error(PyObject* const*) {
   return build("");
 }
 
+// The table of arguments, as the rows of `regard._arguments.Argument`.
 Object table() {
   constexpr std::array holders{"problem", "outputs", "gradients", "tangents"};
   constexpr std::array kinds{"tensor", "flag", "real",   "integer",  "layout",

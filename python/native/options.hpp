@@ -23,7 +23,7 @@ inline const Argument& argument_of(PyObject* name) {
   return arguments[PyLong_AsSsize_t(row)];
 }
 
-// `kind` is a class of the module `numbers`.
+// Whether `value` is an instance of `kind`, a class of Python's module `numbers`.
 inline bool is_number(PyObject* value, const char* kind) {
   if (PyLong_Check(value)) return true;
   const Object numbers = own(PyImport_ImportModule("numbers"));
@@ -66,7 +66,7 @@ inline void read_option(const Argument& option, PyObject* value, regard_problem&
   }
 }
 
-// `options` is a dict by the table's names. The problem borrows its strings. Returns their hash.
+// Reads a dict of options, keyed by the table's names, and returns its hash. `problem` borrows its strings.
 inline size_t read_options(PyObject* options, regard_problem& problem) {
   bool shifted = false;
   size_t hash = 0;

@@ -11,7 +11,7 @@
 
 namespace regard::python {
 
-// Python's error indicator is set.
+// Thrown once Python's error indicator has been set.
 struct Raised {};
 
 using Object = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
@@ -22,7 +22,7 @@ template <class... Values>
   throw Raised{};
 }
 
-// Passes on the result of a function that can fail.
+// Returns the result of a Python API call, or throws if that call has set an error.
 template <class T>
 T checked(T result) {
   if (PyErr_Occurred() != nullptr) throw Raised{};

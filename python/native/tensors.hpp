@@ -1,4 +1,4 @@
-// Where an array's data lies.
+// Reads a Python array's address, type, shape, strides and device, through DLPack or from a `Spec`.
 #pragma once
 
 #include <dlpack/dlpack.h>
@@ -8,7 +8,8 @@
 
 namespace regard::python {
 
-// Closes the gaps. The last axis becomes innermost, a broadcast one stays put, and others nest as they did.
+// Gives a tensor strides with no gaps. The last axis becomes innermost, a broadcast axis keeps its place, and
+// the others nest as they did.
 inline void make_dense(regard_tensor& tensor) {
   int order[] = {0, 1, 2, 3};
   const auto depth = [&](int axis) { return std::pair(-std::abs(tensor.strides[axis]), axis); };
@@ -38,7 +39,7 @@ inline std::pair<intptr_t, intptr_t> bytes_of(const regard_tensor& tensor) {
   return range;
 }
 
-// DLPack's structs begin with their version.
+// The DLPack struct in a capsule. Each begins with its version, which is checked first.
 template <class Struct>
 const Struct& open_capsule(const char* name, PyObject* capsule, const char* kind) {
   const auto* version = static_cast<DLPackVersion*>(checked(PyCapsule_GetPointer(capsule, kind)));
@@ -86,7 +87,7 @@ inline regard_dtype dtype_of(const char* name, DLDataType type) {
       name, (type.code < std::size(codes) ? codes[type.code] : "float") + std::to_string(type.bits) + lanes);
 }
 
-// All but the shape and the strides.
+// A tensor whose shape and strides the caller still has to fill in.
 inline regard_tensor begin_tensor(const char* name, void* data, regard_dtype dtype, int rank) {
   if (rank > REGARD_MAX_RANK) raise(PyExc_ValueError, "%s has %d axes; it may have 4 at most", name, rank);
   return {data, dtype, rank};
@@ -141,7 +142,7 @@ regard_device read_tensors(PyObject* tensors, Find tensor_named) {
   return shared;
 }
 
-// That of the library which the dict's first array comes from.
+// The current stream of the framework that the dict's first array belongs to, or null on the CPU.
 inline void* current_stream(PyObject* tensors, regard_device device) {
   void* stream = nullptr;
   PyObject* first = nullptr;

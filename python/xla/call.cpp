@@ -11,6 +11,7 @@
 namespace regard::xla {
 namespace {
 
+// The index of `value` in `known`. An unknown one must come from a program that a later release exported.
 template <class Range, class Value, class Key = std::identity>
 int32_t place_of(const Value& value, const Range& known, Key key = {}) {
   const auto found = std::ranges::find(known, value, key);
@@ -36,7 +37,7 @@ std::span<const int64_t> integers_of(const void* array) {
   return {static_cast<const int64_t*>(data), count};
 }
 
-// Null where there is none.
+// The value of the attribute with this name, or null.
 const void* find(const Attributes& attributes, std::string_view name) {
   for (int64_t n = 0; n < attributes.count; ++n) {
     if (text_of(attributes.names[n]) == name) return attributes.values[n];
@@ -148,8 +149,9 @@ void Call::read_option(std::string_view name, const void* value) {
   }
 }
 
-// What release 0.1 exported: `frame` holds its structs, one after another, and `slots` tells at which word of
-// them the address of each buffer belongs. Each struct begins with its size, and has since only grown.
+// Reads the form that release 0.1 exported. The attribute `frame` holds the C structs, one after another, and
+// `slots` gives the word of the frame that takes each buffer's address. Each struct begins with its size, and
+// has since only grown.
 void Call::read_frame(const Invocation& invocation) {
   const std::span frame = integers_of(find(invocation.attributes, "frame"));
   std::vector<int64_t> words(frame.begin(), frame.end());

@@ -22,7 +22,7 @@ class Call {
   const regard_call* get() const { return &call_; }
   regard_device& device() { return structs_.problem.device; }
 
-  // Of all but the addresses.
+  // The plan cache's key, which covers everything but the tensors' addresses.
   size_t hash() const;
 
  private:

@@ -112,6 +112,7 @@ struct NewError {
   ErrorCode code;
 };
 
+// The arguments of an API function that reads one value from the context.
 template <class Answer>
 struct Question {
   Header header;
@@ -134,6 +135,7 @@ struct Release {
   void* data;
 };
 
+// XLA's table of functions. The skipped entries are those that the handler does not call.
 struct Api {
   Header header;
   Version version;
@@ -148,6 +150,7 @@ struct Api {
   Error* (*device_index)(Question<int32_t>*);
 };
 
+// One call of a handler: XLA's `XLA_FFI_CallFrame`.
 struct Invocation {
   Header header;
   const Api* api;

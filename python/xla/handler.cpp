@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t most_plans = 1024;
 
-// An error of XLA's, on its way back to XLA.
+// Carries an error from one of XLA's functions up to `handle`, which returns it to XLA.
 struct Refusal {
   Error* error;
 };
@@ -35,8 +35,8 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
-// A call site's plan is made at its first run on a device. XLA runs programs on a few lasting threads, so
-// each keeps its own, and none waits for another.
+// A call's plan is made at its first run on a device. XLA runs programs on a few long-lived threads, so each
+// thread has a cache of its own, which needs no lock.
 const Plan& plan_for(const Call& call) {
   thread_local std::unordered_map<size_t, Plan> plans;
   if (plans.size() > most_plans) plans.clear();
@@ -49,7 +49,8 @@ const Plan& plan_for(const Call& call) {
   return plan = {{handle, regard_plan_destroy}, description.workspace_bytes};
 }
 
-// XLA orders reuse by the stream, so a release need not wait for the kernels. Only GPUs need a workspace.
+// A workspace from XLA's allocator; only GPUs need one. XLA reuses memory in stream order, so releasing it
+// need not wait for the kernels.
 std::shared_ptr<void> allocate(const Invocation& invocation, size_t bytes) {
   Allocation allocation{{sizeof allocation, nullptr}, invocation.context, bytes, REGARD_WORKSPACE_ALIGNMENT};
   check(invocation.api->allocate(&allocation));
@@ -78,7 +79,8 @@ void execute(const Invocation& invocation, bool capturable) {
   check(regard_plan_run(plan.handle.get(), call.get(), &execution));
 }
 
-// Replaying a command buffer executes no handler, but XLA initializes each before every run of its program.
+// Reports a bad index value that an earlier call met on the GPU. This runs in the initialize stage, which XLA
+// calls before every run of a program, whereas replaying a command buffer skips the execute stage.
 void raise_pending_error(const Invocation& invocation) {
   const regard_device_type type = device_type(invocation.attributes);
   if (type == REGARD_DEVICE_CPU) return;

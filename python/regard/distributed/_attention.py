@@ -1,4 +1,4 @@
-"""The public call."""
+"""The public call: it checks the arguments on all ranks, and then runs the ring or Ulysses."""
 
 from collections.abc import Sequence
 from typing import Any, Literal, overload
@@ -21,8 +21,9 @@ from regard.torch._autograd import gradients_of, needs_backward
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
 
+# The inputs that pack or page tokens. The letters are roles of axes; see src/semantics/arguments.hpp.
 _PACKING = {name for name in INPUTS if set(ARGUMENTS[name].axes) & set("op")}
-# Inputs that a block cannot take whole, since they depend on where the tokens are.
+# These inputs are indexed by a token's place, so a block of the ring cannot take them unchanged.
 _PLACED = {
     name for name in INPUTS if set(ARGUMENTS[name].axes) & set("ijmtcf") or ARGUMENTS[name].types == "indices"
 }
@@ -66,8 +67,8 @@ def attention(
         return_lse, return_max_logit, keywords: as for `regard.torch.attention`.
 
     Returns:
-        This rank's shards of `out` and `lse`, and the whole sequence's max logit. The gradient of `sinks` or
-        `bias` is this rank's share, to be summed over the ranks like that of any other parameter.
+        This rank's shards of `out` and `lse`, and the whole sequence's max logit. The gradient of a whole
+        tensor, such as `sinks` or `bias`, is this rank's share. Sum it over the ranks like a parameter's.
 
     Raises:
         TypeError, ValueError: on all ranks, for bad input on any, for arguments that differ between ranks,
@@ -83,7 +84,7 @@ def attention(
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def largest_of_all(max_scores: Tensor, groups: Sequence[ProcessGroup | None]) -> Tensor:
-    """Each head's, over the queries of all ranks."""
+    """Each head's largest score over the queries of all ranks."""
     largest = largest_by_head(max_scores.detach())
     for group in groups:
         dist.all_reduce(largest, dist.ReduceOp.MAX, group)
@@ -121,7 +122,8 @@ def _attend(
         name: split.gather(tensors[name], axes[name], group) for name in axes if name not in ("q", "k", "v")
     }
     if length is None:
-        shifted = "seqlens_q" in tensors or "seqlens_kv" in tensors  # padding would then move the diagonal
+        # With lengths the diagonal may shift to the right, and `causal` then does not hide the padding.
+        shifted = "seqlens_q" in tensors or "seqlens_kv" in tensors
         with agreeing(group):
             require_hidden_padding(split, tensors.get("segment_ids_kv"), options["causal"] and not shifted)
     if strategy == "ulysses":
@@ -133,13 +135,14 @@ def _attend(
 
 
 def _check_strategy(strategy: str, options: Options, tensors: Tensors) -> None:
+    """Refuses what the strategy cannot carry out."""
     choice("strategy", strategy, tuple(_REFUSED))
     choice("layout", options["layout"], ("bshd", "bhsd", "sbhd"))
     for name, value in (options | tensors).items():
         if name in _REFUSED[strategy] and value is not None:
             remedy = "pack documents with segment ids" if name in _PACKING else "'ulysses' does"
             raise ValueError(f"{name} is given, but strategy {strategy!r} does not take it; {remedy}")
-    if needs_backward(tensors):  # raised in backward, these would leave other ranks waiting
+    if needs_backward(tensors):  # an error in backward would leave other ranks waiting
         gradients_of(name for name, tensor in tensors.items() if tensor.requires_grad)
         if options["precision"] or tensors["k"].itemsize == 1:
             cause = "precision is '8bit'" if options["precision"] else "k is float8_e4m3fn"
@@ -147,7 +150,7 @@ def _check_strategy(strategy: str, options: Options, tensors: Tensors) -> None:
 
 
 def _read_split(tensors: Tensors, axes: dict[str, int], ranks: int, length: int | None) -> Split:
-    """`axes` has the token axis of each input that is a shard."""
+    """The split that the shards' shapes imply. `axes` has the token axis of each input that is a shard."""
     tokens = tensors["q"].shape[axes["q"]]
     for name, axis in axes.items():
         shape, rank = list(tensors[name].shape), len(ARGUMENTS[name].axes)
@@ -172,7 +175,7 @@ def _check_whole_call(
     explanation = explain_call(options, whole, ("out",))
     if explanation.backend is None:
         raise Unsupported(str(explanation))
-    if options["score_function"]:  # later ranks count its heads with more nodes, which must fit too
+    if options["score_function"]:  # later ranks add nodes to offset its heads, and those must fit too
         explain_call(at_origin(options, 0, 1), whole, ("out",))
     heads = tensors["q"].shape[options["layout"].index("h")]
     if strategy == "ulysses" and heads % split.ranks:

@@ -12,18 +12,18 @@ from regard._shapes import axes_of
 from regard.distributed._split import Split, token_axis
 from regard.torch._launch import Tensors
 
-_GRAIN = 128  # blocks are trimmed in such steps, which keeps tiles and dropout's cells whole
+_GRAIN = 128  # blocks are trimmed by multiples of this, which keeps tiles and dropout's cells whole
 
 
 class Block(NamedTuple):
-    """Tokens are numbered in the whole sequence."""
+    """A rectangle of the score matrix. Its tokens are numbered in the whole sequence."""
 
     queries: range
     keys: range
 
     @property
     def diagonal(self) -> bool:
-        """Every query is in exactly one such block."""
+        """Whether the queries are also the keys. Every query is in exactly one such block."""
         return self.queries == self.keys
 
     def dropout_origin(self, options: Options) -> tuple[int, ...]:
@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 
 class Blocks:
-    """`segment_ids` is the whole sequence's."""
+    """The ring's blocks for tokens in their natural order. `segment_ids` covers the whole sequence."""
 
     def __init__(self, split: Split, options: Options, segment_ids: Tensor | None) -> None:
         self.split, self.options, self._segment_ids = split, options, segment_ids
@@ -40,7 +40,7 @@ class Blocks:
         self._left, self._right = (split.length if side is None else side for side in (left, right))
 
     def between(self, rank: int, source: int) -> Iterator[Block]:
-        """Those of a rank's queries against a source's keys, without what is sure to be hidden."""
+        """The blocks of `rank`'s queries against `source`'s keys, trimmed of what is sure to be hidden."""
         for chunks in product(self.split.chunks_of(rank), self.split.chunks_of(source)):
             queries, keys = map(self.split.tokens_in, chunks)
             if queries and (keys := _trimmed(keys, self._reach(queries, self._left, self._right))):
@@ -48,7 +48,7 @@ class Blocks:
 
     def part(self, block: Block, name: str, tensor: Tensor) -> Tensor:
         """What a block reads or writes of a tensor."""
-        if name in ("mask", "bias", "dbias"):  # of this rank's queries, or of one for all, against all keys
+        if name in ("mask", "bias", "dbias"):  # [b, h, this rank's queries or 1, all keys]
             rows = tensor if tensor.shape[2] == 1 else tensor.narrow(2, *self.split.in_shard(block.queries))
             return rows.narrow(3, block.keys.start, len(block.keys))
         layout = self.options["layout"]
@@ -95,7 +95,7 @@ def _trimmed(tokens: range, reach: range) -> range:
 
 
 def _number_documents(ids: Tensor) -> Tensor:
-    """Numbers that rise along each row. Every token of padding counts as a document."""
+    """Numbers the documents of each row in rising order. Every token of padding counts as a document."""
     starts = (ids != torch.nn.functional.pad(ids, (1, 0))[:, :-1]) | (ids == 0)
     for row, begun in enumerate(starts & (ids != 0)):
         values, runs = ids[row, begun].unique(return_counts=True)

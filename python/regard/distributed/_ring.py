@@ -1,4 +1,7 @@
-"""The ring: queries stay, and keys and values travel round while the previous ones are being used."""
+"""Ring attention: each rank keeps its queries, while keys and values pass from rank to rank.
+
+The transfer of the next keys and values overlaps the attention to the present ones.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import compress
@@ -29,6 +32,8 @@ _LOWEST = torch.finfo(torch.float32).min
 
 
 class Ring(NamedTuple):
+    """A rank's place in the ring, and its link to its neighbours."""
+
     rank: int
     ranks: int
     pass_on: Callable[[Sequence[Tensor]], Arrival]
@@ -95,7 +100,7 @@ def ring_attention(
 def _compute(
     operation: str, blocks: AnyBlocks, block: Block, shards: Tensors, results: Sequence[str]
 ) -> Tensors:
-    """Each query meets its sink once: on the diagonal."""
+    """Runs one block. Only diagonal blocks get the sinks, so that each query counts its sink once."""
     left_out = () if block.diagonal else ("sinks", "dsinks")
     parts = {name: blocks.part(block, name, shard) for name, shard in shards.items() if name not in left_out}
     names = tuple(name for name in results if name not in left_out)
@@ -108,7 +113,7 @@ def _compute(
 def _merge(out: Tensor, stats: Tensor, part: Tensors, layout: str) -> None:
     """Adds a block to the float32 `out` and `stats` of its queries.
 
-    Statistics are a softmax's largest score and its sum, which unlike lse stay exact beside huge scores.
+    `stats` holds each row's maximum and sum, which unlike lse stay exact beside huge scores.
     """
     (peak, total), (part_peak, part_total) = stats.unbind(-1), part["stats"].unbind(-1)
     part_peak = part_peak.masked_fill(part_total == 0, _LOWEST)
@@ -139,7 +144,7 @@ def _forward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, with_max: bool) -> 
 def _backward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, results: Sequence[str]) -> list[Tensor]:
     """With the merged `out` and `stats`, the blocks' gradients simply add up.
 
-    The sums for keys and values follow those round the ring, one step behind, and so come home at the end.
+    The sums dk and dv travel one step behind their k and v, and the last step returns them to their owner.
     """
     learned = {name: inputs[GRADIENTS[name]] for name in results}
     sums = {name: tensor.new_zeros(tensor.shape, dtype=torch.float32) for name, tensor in learned.items()}
@@ -162,7 +167,7 @@ def _backward(ring: Ring, blocks: AnyBlocks, inputs: Tensors, results: Sequence[
 
 
 class _RingAttention(Function):
-    """Its inputs come first for autograd to see, and then the whole call."""
+    """`apply` takes each input tensor, so that autograd sees it, and then one tuple with the whole call."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:

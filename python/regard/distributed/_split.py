@@ -16,16 +16,17 @@ from regard._arguments import ARGUMENTS
 from regard._shapes import axes_of
 from regard.distributed._agreement import agreeing, place_in
 
-# By a shard's tokens and the number of ranks, the lengths that `shard` has cut to that size. Layers lie
-# between `shard` and `attention`, so the tensors themselves cannot tell.
+# The sequence lengths that `shard` has seen, by (tokens in a shard, ranks). `attention` uses them to detect
+# padding. A mark on the tensors would not survive the layers between the two calls.
 _lengths_cut: dict[tuple[int, int], set[int]] = {}
 
 
 class Split(NamedTuple):
+    """A sequence of `length` tokens, padded to 2 * `ranks` chunks of `chunk` tokens each."""
+
     ranks: int
     chunk: int
     length: int
-    """Tokens from here on are padding."""
 
     @classmethod
     def of_shards(cls, name: str, tokens: int, ranks: int, length: int | None) -> "Split":
@@ -42,7 +43,7 @@ class Split(NamedTuple):
         return rank, 2 * self.ranks - 1 - rank
 
     def tokens_in(self, chunk: int) -> range:
-        """Without padding."""
+        """The chunk's real tokens, numbered in the whole sequence."""
         return range(chunk * self.chunk, min((chunk + 1) * self.chunk, self.length))
 
     def in_shard(self, tokens: range) -> tuple[int, int]:
@@ -72,14 +73,14 @@ class Split(NamedTuple):
 
 
 def token_axis(name: str, layout: str) -> int | None:
-    """Of a tensor that is cut into shards. None for one that every rank has whole."""
+    """The axis along which a tensor is cut into shards, or None if every rank has it whole."""
     if ARGUMENTS[name].form == "broadcast":
         return None
     return next((axis for axis, role in enumerate(axes_of(name, layout)) if role in "ij"), None)
 
 
 def require_hidden_padding(split: Split, segment_ids: Tensor | None, causal: bool) -> None:
-    """For a call with no length. `segment_ids` are those of all keys."""
+    """Refuses a call with no `length` if a query might see padding. `segment_ids` covers all keys."""
     lengths = _lengths_cut.get((2 * split.chunk, split.ranks))
     if lengths is None:
         hidden = causal or segment_ids is not None

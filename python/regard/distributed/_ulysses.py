@@ -46,18 +46,19 @@ def ulysses_attention(
 
 
 def _divisible(tensor: Tensor, axis: int, ranks: int) -> Tensor:
-    """Repeats key-value heads as seldom as gives each rank whole ones."""
+    """Repeats each head the fewest times that make the heads divisible among the ranks."""
     repeats = ranks // math.gcd(tensor.shape[axis], ranks)
     return tensor if repeats == 1 else tensor.repeat_interleave(repeats, axis)
 
 
 def _wire_axes(axes: str) -> tuple[int, int]:
-    """Once heads are cut by rank and tokens by chunk: those two new axes, which go first on the wire."""
+    """The places of the two axes that are sent outermost: the rank, split from h, and the chunk, from i."""
     head, token = axes.index("h"), axes.index("i")
     return head + (token < head), token + (head < token)
 
 
 def _to_heads(own: Tensor, axes: str, split: Split, group: ProcessGroup | None) -> Tensor:
+    """Trades this rank's tokens of all heads for all tokens of its share of the heads."""
     cuts = {"h": split.ranks, "i": 2}
     sizes = zip(axes, own.shape, strict=True)
     shape = [part for axis, n in sizes for part in ((cuts[axis], n // cuts[axis]) if axis in cuts else (n,))]
@@ -66,6 +67,7 @@ def _to_heads(own: Tensor, axes: str, split: Split, group: ProcessGroup | None) 
 
 
 def _to_tokens(whole: Tensor, axes: str, padding: float, split: Split, group: ProcessGroup | None) -> Tensor:
+    """The inverse of `_to_heads`. The shards' padding gets the value `padding`."""
     sent = torch.stack(split.deal(whole, axes.index("i"), padding)).unflatten(0, (split.ranks, 2))
     received: Tensor = _AllToAll.apply(sent, group)
     sizes = dict(zip(axes, whole.shape, strict=True))
@@ -74,7 +76,7 @@ def _to_tokens(whole: Tensor, axes: str, padding: float, split: Split, group: Pr
 
 
 class _AllToAll(Function):
-    """Row r of the result is this rank's row of rank r's tensor. That is its own transpose."""
+    """Row r of the result is this rank's row of rank r's tensor. Backward is the same exchange."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: ProcessGroup | None) -> Tensor:

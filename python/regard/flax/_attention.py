@@ -72,7 +72,7 @@ def dot_product_attention(
 
 
 def _with_one_batch_axis(values: ArrayLike, batch: tuple[int, ...]) -> Array:
-    """A mask or bias that the whole batch shares stays one entry."""
+    """Flattens the batch axes of a mask or bias. One that the whole batch shares keeps a size of 1."""
     array = jnp.asarray(values)
     array = jnp.expand_dims(array, range(3 - array.ndim))
     if math.prod(array.shape[:-3]) != 1:
@@ -108,6 +108,7 @@ def _attend(
                 rng_state=key if rate else None,
                 return_lse=True,
             )
+        # A query that sees no key gets 0 from Regard, and the mean of all values from Flax.
         blind = jnp.isneginf(lse).swapaxes(1, 2)[..., None]
     if mask is not None and k.shape[1] > 0:
         out = jnp.where(blind, _uniform(keep, v, q.shape[2]), out)

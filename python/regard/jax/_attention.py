@@ -1,4 +1,4 @@
-"""The public call."""
+"""`attention` and `explain`: they read the arguments, derive dropout's state, and bind the primitive."""
 
 import os
 from collections.abc import Mapping
@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from regard._arguments import KEYWORDS, Window, read_keywords, results_for
 from regard._native import judge
 from regard._reports import Explanation, explain_call
-from regard.jax import _derivatives  # noqa: F401
+from regard.jax import _derivatives  # noqa: F401 (it registers the primitive's rules)
 from regard.jax._launch import first_device, platform_of
 from regard.jax._operation import Arrays, Operation, specs
 from regard.jax._primitive import bind
@@ -94,8 +94,9 @@ def attention(  # type: ignore[misc]
     The keywords are those of `regard.torch.attention`, with a JAX key as `rng_state`, which dropout needs.
     Under `jit`, those that are not arrays must be static.
 
-    `dropout_rate` is for Flax's layers, which pass it to an `attention_fn` that names it. With it, `mask` may
-    be Flax's 0/1 floats, and a layer that wants dropout is an error: `regard.flax` serves that one.
+    `dropout_rate` lets Flax linen use this function as its `attention_fn`: linen passes only the keywords
+    that the signature names. Where it is given, `mask` may hold Flax's 0/1 floats. A layer that applies
+    dropout raises, and needs `regard.flax.dot_product_attention`.
 
     Returns:
         `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
@@ -145,6 +146,7 @@ def explain(
 def read_arguments(
     q: Any, k: Any, v: Any, return_lse: bool, keywords: Mapping[str, Any], return_max_logit: bool = False
 ) -> tuple[Operation, Arrays]:
+    """Separates a call into its static part and its arrays, and checks their Python types."""
     options, arrays = read_keywords(q, k, v, keywords)
     for name, array in arrays.items():
         if not isinstance(array, Array | np.ndarray | np.generic | jax.ShapeDtypeStruct):
@@ -159,7 +161,7 @@ def read_arguments(
 
 
 def _require_fit(name: str, array: Any) -> None:
-    """Outside its 64-bit mode, JAX would wrap NumPy's large integers around."""
+    """Refuses a NumPy integer that would wrap around when JAX narrows it to 32 bits."""
     if isinstance(array, np.ndarray) and np.issubdtype(array.dtype, np.integer):
         dtype = jax.dtypes.canonicalize_dtype(array.dtype)
         if (lost := array[array != array.astype(dtype)]).size:
@@ -175,6 +177,7 @@ def attend(operation: Operation, arrays: Arrays) -> Arrays:
 
 
 def _with_random_words(arrays: Arrays) -> Arrays:
+    """Replaces the JAX key in `rng_state` by four 32-bit words: dropout's seed and offset."""
     if "rng_state" not in arrays:
         return arrays
     try:
@@ -188,7 +191,10 @@ def _with_random_words(arrays: Arrays) -> Arrays:
 
 
 def _varying_alike(arrays: Arrays) -> Arrays:
-    """Inside `shard_map`, this is what sums the gradient of an input that the shards share."""
+    """Inside `shard_map`, marks all arrays as varying along the same mesh axes.
+
+    The transpose of that cast is a `psum`, which sums the gradient of an input that the shards share.
+    """
     return {
         name: lax.pcast(array, _missing_axes(array, arrays), to="varying") for name, array in arrays.items()
     }

@@ -56,6 +56,7 @@ def dot_product_attention(
         "seqlens_q": _clipped(query_seq_lengths, q),
         "seqlens_kv": _clipped(key_value_seq_lengths, k),
     }
+    # A query that sees no key is "blind". Regard gives it 0, and JAX the mean of all values.
     may_be_blind = mask is not None or key_value_seq_lengths is not None or _blinds(first, last, q, k)
     with jax.debug_infs(False):  # the lse of a query that sees no key is -inf, but the caller never gets that
         results = _attend(q, k, v, may_be_blind or return_residual, keywords, (first, last))
@@ -81,7 +82,7 @@ def _with_four_axes(values: ArrayLike) -> Array:
 
 
 def _with_scale(q: Array, scale: ArrayLike | None) -> tuple[Array, float | None]:
-    """The kernels take a constant, so a traced scale goes into the query."""
+    """The query and a constant scale. The kernels take only a constant, so a traced scale multiplies q."""
     if scale is None:
         return q, None
     if np.size(scale) != 1:
@@ -103,7 +104,7 @@ def _clipped(lengths: ArrayLike | None, tokens: Array) -> Array | None:
 
 
 def _band(is_causal: bool, window: Any) -> Window:
-    """Query i sees the keys from i + first to i + last."""
+    """(first, last), where query i sees the keys from i + first to i + last. None is an open side."""
     if window is None:
         return None, 0 if is_causal else None
     try:
@@ -116,7 +117,11 @@ def _band(is_causal: bool, window: Any) -> Window:
 
 
 def _band_options(first: int | None, last: int | None) -> Options:
-    """A band that misses the diagonal, as JAX's negative window sizes do, is one about a shifted diagonal."""
+    """The band as Regard's options.
+
+    A negative window size puts JAX's band beside the diagonal. Regard's window always contains its diagonal,
+    so `shift` moves that into the band.
+    """
     if first is None or last is None:
         return {"shift": 0, "causal": last is not None}
     shift = max(first, min(0, last))

@@ -1,4 +1,7 @@
-"""What a device's program needs beyond `jax.lax`, whose collectives want a mesh that XLA does not give."""
+"""StableHLO operations for the per-device programs of `_sharding`.
+
+The collectives of `jax.lax` need a mesh, and XLA's partitioner gives its callback none.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +22,7 @@ mlir.register_lowering(_primitive, lambda context, *values, lower, types: lower(
 
 
 def emit(lower: Callable[..., Any], types: Sequence[Any], *arrays: Array) -> list[Array]:
-    """The results, of these types, of the operations that a lowering rule writes."""
+    """Adds the operations that `lower` writes to the traced program. Their results have these `types`."""
     return list(_primitive.bind(*arrays, lower=lower, types=tuple(types)))
 
 

@@ -13,12 +13,12 @@ from regard._arguments import read_by
 from regard.jax._operation import Arrays, Operation, Shaped, specs
 
 TARGET = "regard"
-"""For an exported program. A later release may need more workspace, and allocates it."""
+"""For exported programs. If a later release needs more workspace, its handler allocates that."""
 CAPTURABLE_TARGET = "regard_capturable"
 """For a program that this release runs. XLA may put it in a command buffer."""
 
 PLATFORMS = {"cpu": ("cpu", "cpu"), "cuda": ("CUDA", "cuda"), "rocm": ("ROCM", "hip")}
-"""By JAX's name for a platform, XLA's and Regard's."""
+"""Maps JAX's name for a platform to XLA's name and Regard's."""
 
 
 def launch(target: str, platform: str, operation: Operation, arrays: Arrays) -> Arrays:
@@ -46,7 +46,7 @@ def _workspace_bytes(platform: str, operation: Operation, arrays: Shaped) -> int
 
 
 def first_device(platform: str) -> tuple[str, int]:
-    """A program is planned for it, and runs on any of its kind."""
+    """The device for which a program's workspace is sized. The program runs on any device of that kind."""
     try:
         index = 0 if platform == "cpu" else int(jax.local_devices(backend=platform)[0].local_hardware_id)
     except RuntimeError:  # an export for a platform that JAX lacks here, which the library then reports
@@ -55,7 +55,7 @@ def first_device(platform: str) -> tuple[str, int]:
 
 
 def platform_of(device: Any) -> str:
-    """Its name in `PLATFORMS`. JAX's devices call both kinds of GPU "gpu"."""
+    """The device's key in `PLATFORMS`. JAX's devices call both kinds of GPU "gpu"."""
     if device.platform == "gpu":
         return "rocm" if "rocm" in device.client.platform_version.lower() else "cuda"
     if device.platform not in PLATFORMS:

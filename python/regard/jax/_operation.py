@@ -1,4 +1,4 @@
-"""What every layer of the binding passes down.
+"""`Operation`, the static description of a call that every layer of the binding passes down.
 
 From the outside in, the layers are `_primitive` with `_derivatives` and `_vmap`, `_partitioner` with
 `_sharding`, and `_launch`.
@@ -51,7 +51,7 @@ class Operation(NamedTuple):
         return self.of(self.kind, self.options | changes, self.results)
 
     def result_types(self, types: Shaped) -> list[Any]:
-        """They carry sharding too: a gradient has its input's, and the outputs follow q."""
+        """The results' abstract values. A gradient has its input's sharding, and the outputs follow q's."""
         q, layout = types["q"], self.options["layout"]
         placement = dict(zip(axes_of("q", layout), q.sharding.spec, strict=True))
 
@@ -66,7 +66,10 @@ class Operation(NamedTuple):
         return list(map(result_type, self.results))
 
     def split_axes(self, arrays: Shaped) -> dict[str, str]:
-        """The role of each axis that can be split. The rest, and those that are broadcast, are `OTHER`."""
+        """For each array, a letter for each axis: `BATCH`, `HEAD` or `KV_HEAD` if devices can split it.
+
+        Any other axis, and any that is broadcast, gets `OTHER`.
+        """
         layout, paged = self.options["layout"], "page_table" in arrays
         axes = {
             name: list(zip(axes_of(name, layout, array.ndim, paged), array.shape, strict=True))
@@ -77,9 +80,10 @@ class Operation(NamedTuple):
 
 
 def specs(arrays: Shaped, device: tuple[str, int] = ("cpu", 0)) -> dict[str, Spec]:
-    """JAX holds two tensors as 32-bit words.
+    """Describes the arrays to the library.
 
-    It has no int64 for `rng_state` by default, and `debug_infs` and `debug_nans` must not look into `stats`.
+    Two of them are uint32 on JAX's side: `rng_state`, since JAX has no int64 by default, and `stats`, so that
+    `debug_infs` and `debug_nans` do not inspect it.
     """
 
     def spec(name: str, array: Any) -> Spec:

@@ -31,7 +31,8 @@ def partitionable_call(
     context: mlir.LoweringRuleContext,
     values: Sequence[Any],
 ) -> Any:
-    # The release is there for the compilation cache, since it decides the size of the workspace.
+    """A placeholder custom call, which XLA's partitioner replaces by what `_partition` returns."""
+    # The workspace's size depends on the release, so the version must be in the compilation cache's key.
     description = json.dumps([version, platform, names, *operation])
     types = dict(zip((*names, *operation.results), (*context.avals_in, *context.avals_out), strict=True))
     rule = _sharding_rule(operation, types)
@@ -45,7 +46,10 @@ def partitionable_call(
 
 
 def _sharding_rule(operation: Operation, types: Shaped) -> Any:
-    """Sharding spreads between the axes of one factor, which has the size of the smallest."""
+    """Shardy's rule for the call. Sharding propagates between axes that map to the same factor.
+
+    All batch axes share one factor. All head axes share another, whose size is the smallest of theirs.
+    """
     axes, inputs = operation.split_axes(types), len(types) - len(operation.results)
     sizes: dict[object, int] = {}
 
@@ -66,12 +70,12 @@ def _sharding_rule(operation: Operation, types: Shaped) -> Any:
 def _partition(
     shapes: Sequence[Any], shardings: list[HloSharding], shape: Any, sharding: HloSharding, config: bytes
 ) -> tuple[bytes, list[HloSharding], HloSharding]:
-    """Each device's program, and the shardings that it takes and gives."""
+    """XLA's callback. Returns the per-device program, and the shardings of its inputs and its results."""
     count = len(shapes)
     shapes = [*shapes, *(shape.tuple_shapes() if shape.is_tuple() else [shape])]
     shardings = [*shardings, *(sharding.tuple_elements() if shape.is_tuple() else [sharding])]
     run: Callable[..., Sequence[Array]]
-    if config.startswith(b"["):
+    if config.startswith(b"["):  # the JSON that `partitionable_call` wrote
         _, platform, names, kind, settings, results = json.loads(config)
         types = dict(zip(names + results, map(_type, shapes), strict=True))
         shards = Shards(platform, Operation.of(kind, dict(settings), results), types, shardings)
@@ -92,6 +96,8 @@ def _type(shape: Any) -> Any:
 
 
 def _launch_again(attributes: str, types: Sequence[Any], *arrays: Array) -> Sequence[Array]:
+    """Emits an exported custom call unchanged, from the text of its attributes."""
+
     def lower(context: mlir.LoweringRuleContext, *values: Any) -> Any:
         parsed: Any = ir.Attribute.parse(attributes)
         return jax.ffi.ffi_lowering(TARGET, backend_config={each.name: each.attr for each in parsed})(
@@ -102,7 +108,7 @@ def _launch_again(attributes: str, types: Sequence[Any], *arrays: Array) -> Sequ
 
 
 def _register(**plugin: Any) -> None:
-    # Shardy follows the rule. The two functions beside `_partition` serve GSPMD, and spread nothing.
+    # The two lambdas are GSPMD's propagation hooks, and propagate nothing. Shardy uses `_sharding_rule`.
     register_custom_call_partitioner(
         TARGET, lambda sharding, *_: sharding, _partition, lambda *_: None, **plugin
     )

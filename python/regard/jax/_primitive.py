@@ -1,4 +1,4 @@
-"""The primitive. It becomes a launch, or on several devices a call for XLA to partition."""
+"""The JAX primitive. It lowers to a launch on one device, or to a call for XLA to partition over several."""
 
 from collections.abc import Sequence
 from functools import partial

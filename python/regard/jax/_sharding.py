@@ -1,4 +1,7 @@
-"""Batch entries and heads are independent, so each device computes its own and nothing is gathered."""
+"""One device's part of a sharded call.
+
+Batch entries and heads are independent, so each device computes its own and nothing is gathered.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +19,7 @@ from regard.jax._launch import CAPTURABLE_TARGET, launch
 from regard.jax._operation import BATCH, HEAD, KV_HEAD, Arrays, Operation, Shaped
 
 Grid = np.ndarray[Any, Any]
-"""Devices, by their shard of the batch, by their shard of the heads, and then those that repeat the work."""
+"""Device numbers, with the axes [batch shards, head shards, replicas]."""
 
 
 class Shards:
@@ -35,6 +38,7 @@ class Shards:
         for name, roles in self._axes.items():
             self._sizes |= zip(roles, types[name].shape, strict=True)
 
+        # The array whose sharding divides the work most finely decides the split.
         grids = map(self._proposed, self._axes.values(), shardings)
         self._grid = max(grids, key=lambda grid: grid.shape[0] * grid.shape[1])
         # With more shards than key-value heads, each shard is given them all and picks the one it reads.
@@ -50,7 +54,7 @@ class Shards:
         return [self._summed(results[name], self._axes[name]) for name in self._operation.results]
 
     def _proposed(self, roles: str, sharding: HloSharding) -> Grid:
-        """As much of one array's sharding as splits the batch and the heads evenly."""
+        """The grid that one array's sharding suggests, reduced until it splits batch and heads evenly."""
         if not sharding.is_tiled():
             return np.zeros((1, 1, 1), int)
         # The two axes at the end stand in for a role that the array lacks.
@@ -81,7 +85,7 @@ class Shards:
         return np.moveaxis(grid, axes, range(len(axes))).reshape(tiles, -1)
 
     def _summed(self, result: Array, roles: str) -> Array:
-        """The gradient of an input that shards share is the sum of theirs."""
+        """Sums a result over the shards that share it, as the gradient of a shared input needs."""
         groups = np.concatenate([self._by_tile(grid, roles) for grid in np.moveaxis(self._grid, 2, 0)])
         return all_reduce(result, groups) if groups.shape[1] > 1 else result
 
@@ -91,6 +95,7 @@ class Shards:
         return jnp.asarray(shards, jnp.int32)[partition_id()]
 
     def _launch_on_kv_head(self, arrays: Arrays) -> Arrays:
+        """Runs on the one key-value head that this shard reads. The other heads' gradients are 0."""
         shards = self._grid.shape[1]
         head = self._own_shard() % shards // (shards // self._sizes[KV_HEAD])
         axes = {name: roles.index(KV_HEAD) for name, roles in self._axes.items() if KV_HEAD in roles}
@@ -105,7 +110,10 @@ class Shards:
         return results
 
     def _launch_at_origin(self, arrays: Arrays) -> Arrays:
-        """The origin is fixed when a call is compiled, so there is one call for each shard."""
+        """Runs this shard, telling dropout and a score function its first batch entry and head.
+
+        Those are static options, so the program holds a call for each shard and branches to its own.
+        """
         batches, heads, _ = self._grid.shape
         if not knows_place(self._operation.options, "batch", "head") or batches * heads == 1:
             return self._launch(self._operation, arrays)

@@ -8,9 +8,10 @@ from regard.jax._operation import Arrays
 
 
 def key_of_own_shard(key: Array, arrays: Arrays) -> Array:
-    """Folds in the index of each such axis along which the data differs and the key does not.
+    """Folds the shard's index into the key, for each untracked axis where the data differs but not the key.
 
-    The devices compare checksums. Folding in every axis would let replicas drift apart.
+    The devices compare checksums to find those axes. Folding in every axis would give replicas of the same
+    data different results.
     """
     mesh = jax.sharding.get_abstract_mesh()
     axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1 and not _is_tracked(axis)]

@@ -12,7 +12,7 @@ from regard.jax._operation import Arrays, Operation
 def map_over(
     bind: Callable[[Operation, Arrays], Arrays], operation: Operation, arrays: Arrays, stacks: Arrays
 ) -> Arrays:
-    """`stacks` has the arrays that are mapped. In them and in every result, the mapped axis is first."""
+    """`stacks` holds the mapped arrays. In them and in every result, the mapped axis comes first."""
     shapes = {
         name: stacks[name].shape[1:] if name in stacks else array.shape for name, array in arrays.items()
     }

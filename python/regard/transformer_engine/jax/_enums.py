@@ -7,7 +7,7 @@ Member = TypeVar("Member", bound=Enum)
 
 
 def member_named(kind: type[Member], argument: str, name: str, suffix: str = "") -> Member:
-    """Whatever the name's case."""
+    """The member with this name, in upper or lower case. `argument` is for the error message."""
     members = {member.name.removesuffix(suffix).lower(): member for member in kind}
     if name.lower() not in members:
         raise ValueError(f"{argument} is {name!r}; it must be one of {', '.join(map(repr, members))}")

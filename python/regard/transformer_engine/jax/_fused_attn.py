@@ -57,7 +57,7 @@ def fused_attn(
     `context_parallel_axis` is gathered, whatever the strategy.
 
     Raises:
-        ValueError: for `score_mod` and its kin, which build cuDNN's graphs.
+        ValueError: for the `score_mod*` arguments, which build cuDNN's graphs.
     """
     if any(x is not None for x in (score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors)):
         raise ValueError("score_mod and its kin must be None, since they build cuDNN's graphs")
@@ -114,7 +114,7 @@ def _unpacked(qkv: Sequence[Array], layout: QKVLayout) -> Sequence[Array]:
 
 
 def _balanced_shards(axis: str, balanced: bool) -> int:
-    """For how many shards the caller has reordered the tokens."""
+    """The number of shards for which the caller has reordered the tokens, or 1 if they are in order."""
     mesh = jax.sharding.get_abstract_mesh()
     if axis in mesh.manual_axes and mesh.shape[axis] > 1:
         raise ValueError(f"context_parallel_axis is {axis!r}, which shard_map holds; it must not be manual")

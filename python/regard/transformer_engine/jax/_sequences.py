@@ -1,4 +1,4 @@
-"""Where the sequences lie, as TransformerEngine says it and as Regard does."""
+"""TransformerEngine's description of padded and packed sequences, and its translation to Regard's."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -72,7 +72,7 @@ def visibility(
             raise ValueError(f"sequence_descriptor is a mask; {layout.name} needs a SequenceDescriptor")
         return _from_mask(jnp.asarray(sequences), mask_type)
     if sequences.segment_ids is not None:
-        # Elsewhere TransformerEngine places the diagonal by the segments' lengths.
+        # TransformerEngine uses the positions only here. Otherwise the segments' lengths place the diagonal.
         positions = sequences.segment_pos if layout.is_thd() and not mask_type.is_bottom_right() else None
         return _both("segment_ids", sequences.segment_ids) | _both("segment_pos", positions)
     if sequences.seqlens is None or (sequences.seq_offsets is not None) != layout.is_thd():
@@ -90,7 +90,7 @@ def _both(name: str, pair: tuple[Array, ...] | None) -> dict[str, Any]:
 
 
 def _from_mask(hidden: Array, mask_type: AttnMaskType) -> dict[str, Any]:
-    """It is [b, 1, ..., sq, skv]. The diagonal at the bottom right needs lengths too."""
+    """`hidden` is [b, 1, ..., sq, skv]. A bottom-right diagonal also needs lengths, which are read off it."""
     mask = (hidden == 0).reshape(len(hidden), -1, *hidden.shape[-2:])
     if not mask_type.is_bottom_right():
         return {"mask": mask}

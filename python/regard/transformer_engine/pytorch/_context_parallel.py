@@ -1,7 +1,7 @@
 """TransformerEngine's context parallelism, on the ring and Ulysses of `regard.distributed`.
 
-It cuts a padded batch as `regard.distributed.shard` does, and packed sequences each in that way. As there,
-ranks do not compare their arguments, so a call never waits for the device.
+TransformerEngine cuts a padded batch as `regard.distributed.shard` does, and cuts each packed sequence in
+that way. As in TransformerEngine, ranks do not compare their arguments, so a call never waits for the device.
 """
 
 from collections.abc import Sequence
@@ -35,13 +35,16 @@ def larger_than_one(groups: Groups) -> list[ProcessGroup]:
 def attend_in_parallel(
     groups: Groups, comm_type: str, options: Options, tensors: Tensors, with_max: bool
 ) -> list[Tensor]:
-    """q, k, v and the rows of a mask or bias are this rank's. All else describes the whole sequences."""
+    """`attend` over the ranks of `groups`.
+
+    q, k, v and the rows of a mask or bias are this rank's. All else describes the whole sequences.
+    """
     heads_group, ring_group = _roles(groups, comm_type)
-    traders, stops = (1 if group is None else group.size() for group in (heads_group, ring_group))
+    head_ranks, ring_ranks = (1 if group is None else group.size() for group in (heads_group, ring_group))
     layout, options = options["layout"], DEFAULTS | with_determinism(options)
     tokens = tensors["q"].shape[layout.replace("t", "s").index("s")]
-    split = Split.of_shards("query_layer", tokens, traders * stops, None)
-    _check(split, traders, layout, tensors)
+    split = Split.of_shards("query_layer", tokens, head_ranks * ring_ranks, None)
+    _check(split, head_ranks, layout, tensors)
     if layout == "thd":
         tensors = _as_one_row(split, options, tensors)
         options |= {"layout": "bshd", "max_seqlen_q": None, "max_seqlen_kv": None, "align": None}
@@ -52,13 +55,13 @@ def attend_in_parallel(
     inner: Attend = attend
     if ring_group is not None:
         inner = partial(
-            ring_attention, Ring.over(ring_group), Split(stops, split.chunk * traders, split.length)
+            ring_attention, Ring.over(ring_group), Split(ring_ranks, split.chunk * head_ranks, split.length)
         )
         options["partial_keys"] = True
     if heads_group is None:
         out, *rest = inner(options, tensors, False, with_max)
     else:  # the tokens that an all-to-all brings together are a shard for the ring
-        part = Split(traders, split.chunk, tokens * traders)
+        part = Split(head_ranks, split.chunk, tokens * head_ranks)
         if "mask" in tensors and tensors["mask"].shape[2] > 1:
             tensors = tensors | {"mask": part.gather(tensors["mask"], 2, heads_group)}
         out, *rest = ulysses_attention(heads_group, part, options, tensors, False, with_max, inner)
@@ -66,7 +69,7 @@ def attend_in_parallel(
 
 
 def _roles(groups: Groups, comm_type: str) -> list[ProcessGroup | None]:
-    """The ranks that trade heads, and those that form a ring. A ring does the work of "all_gather" too."""
+    """The group for the all-to-all and the group for the ring, or None. The ring also serves "all_gather"."""
     choice("cp_comm_type", comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p"))
     if not isinstance(groups, Sequence) and comm_type != "a2a+p2p":
         return [groups, None] if comm_type == "a2a" else [None, groups]
@@ -75,7 +78,7 @@ def _roles(groups: Groups, comm_type: str) -> list[ProcessGroup | None]:
     return [group if group.size() > 1 else None for group in groups]
 
 
-def _check(split: Split, traders: int, layout: str, tensors: Tensors) -> None:
+def _check(split: Split, head_ranks: int, layout: str, tensors: Tensors) -> None:
     q, tokens = tensors["q"], 2 * split.chunk
     for name in "kv":
         if (shape := tensors[name].shape)[:-2] != q.shape[:-2] or q.dim() != len(layout):
@@ -83,12 +86,16 @@ def _check(split: Split, traders: int, layout: str, tensors: Tensors) -> None:
                 f"{name} has shape {list(shape)} and query_layer {list(q.shape)}; "
                 f"context parallelism needs the same tokens in both, as {layout!r}"
             )
-    if q.shape[-2] % traders:
-        raise ValueError(f"q has {q.shape[-2]} heads; an all-to-all needs a multiple of its {traders} ranks")
+    if q.shape[-2] % head_ranks:
+        raise ValueError(
+            f"q has {q.shape[-2]} heads; an all-to-all needs a multiple of its {head_ranks} ranks"
+        )
     for name in ("segment_ids_q", "segment_ids_kv"):
         if name in tensors and (covered := tensors[name].shape[1]) != split.length:
             raise ValueError(f"attention_mask has {covered} tokens; it must have all ranks' {split.length}")
-    if "bias" in tensors and (traders > 1 or tensors.keys() & {"seqlens_q", "segment_ids_q", "cu_seqlens_q"}):
+    if "bias" in tensors and (
+        head_ranks > 1 or tensors.keys() & {"seqlens_q", "segment_ids_q", "cu_seqlens_q"}
+    ):
         raise ValueError("bias is given; context parallelism takes it with no all-to-all and no padding type")
     for name in ("mask", "bias"):
         if name in tensors and tensors[name].shape[2:] not in ((1, split.length), (tokens, split.length)):
@@ -99,7 +106,7 @@ def _check(split: Split, traders: int, layout: str, tensors: Tensors) -> None:
 
 
 def _with_positions(split: Split, options: Options, tensors: Tensors) -> Tensors:
-    """Lengths or padding masks, in the form in which the ring takes them."""
+    """Turns lengths or padding masks into segment ids and positions, which the ring takes."""
     tensors, places = dict(tensors), []
     for side in _SIDES:
         ids = tensors.get(f"segment_ids_{side}")
@@ -123,7 +130,7 @@ def _as_one_row(split: Split, options: Options, tensors: Tensors) -> Tensors:
 
 
 def _places(split: Split, side: str, starts: Tensor, lengths: Tensor | None) -> tuple[Tensor, ...]:
-    """For each token: its sequence from 1 on, or 0 for padding; its position; and its sequence's length."""
+    """Each token's segment id (0 for padding), its position, and its sequence's length, for all ranks."""
     ranks, slots = split.ranks, starts.diff()
     lengths = slots if lengths is None else lengths
     fits = ((lengths >= 0) & (lengths <= slots)).all() & (starts[0] >= 0) & (starts[-1] <= split.length)
@@ -142,7 +149,7 @@ def _places(split: Split, side: str, starts: Tensor, lengths: Tensor | None) -> 
 
 
 def _segments(options: Options, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> Tensors:
-    """A diagonal at the bottom right counts positions from each sequence's end."""
+    """Segment ids and positions. For a bottom-right diagonal, positions count from each sequence's end."""
     segments = {}
     for side, (ids, positions, lengths) in zip(_SIDES, (queries, keys), strict=True):
         segments[f"segment_ids_{side}"] = ids

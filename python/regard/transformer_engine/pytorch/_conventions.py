@@ -43,7 +43,7 @@ def mask_type(name: str) -> MaskType:
 
 
 def window(size: Sequence[int] | None, kind: MaskType) -> Window:
-    """The sides that the mask type does not already set."""
+    """`window_size` as Regard's window. A causal type sets the right side itself, so that is left open."""
     if size is None:
         return None, None
     if len(size) == 2:
@@ -60,6 +60,7 @@ def window(size: Sequence[int] | None, kind: MaskType) -> Window:
 
 
 def score_terms(kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor, scale: float) -> Tensors:
+    """Regard's `bias` or `alibi_slopes` for a `core_attention_bias_type`."""
     choice("core_attention_bias_type", kind, ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi"))
     if slopes is not None and kind != "alibi":
         raise ValueError(f"core_attention_bias_type is {kind!r}, but alibi_slopes is given")
@@ -74,13 +75,13 @@ def score_terms(kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor
 
 
 def _default_slopes(heads: int, device: torch.device) -> Tensor:
-    """ALiBi's series for the nearest power of two, and then every other one of the next power's."""
+    """ALiBi's slopes for the largest power of two up to `heads`, then every second one of the next power."""
     power = 1 << heads.bit_length() - 1
     steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
     return torch.tensor([2 ** (-4 * step / power) for step in steps], dtype=torch.float32, device=device)
 
 
-# Backward could not save a tensor that was made in inference mode.
+# The cached slopes are made outside inference mode, so that a later backward can save them.
 _kept_slopes = cache(torch.inference_mode(False)(_default_slopes))
 
 

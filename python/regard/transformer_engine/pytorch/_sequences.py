@@ -1,4 +1,4 @@
-"""Which tokens are real, as TransformerEngine says it and as Regard does."""
+"""Translates TransformerEngine's masks and `cu_seqlens` to Regard's lengths, offsets and segment ids."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ Pair = tuple[Tensor | None, Tensor | None]
 
 
 def padded(kind: MaskType, cross: bool, hidden: Mask, sums: Pair) -> Tensors:
-    """`sums` add up the real lengths."""
+    """The tensors for a padded batch. `sums` are the cumulative real lengths, and win over the mask."""
     sums_q, sums_kv = sums
     if sums_q is not None and sums_kv is not None:
         lengths = sums_q.diff()
@@ -36,7 +36,7 @@ def ids_within(lengths: Tensor, tokens: int) -> Tensor:
 
 
 def packed(kind: MaskType, sums: Pair, starts: Pair) -> Tensors:
-    """`starts` place sequences that have gaps between them."""
+    """The tensors for "thd". `starts` are the padded offsets, for sequences with gaps between them."""
     (sums_q, sums_kv), (starts_q, starts_kv) = sums, starts
     if not kind.padding:
         raise ValueError(f"attn_mask_type is {kind.name!r}; qkv_format 'thd' needs a padding type")
@@ -53,7 +53,7 @@ def packed(kind: MaskType, sums: Pair, starts: Pair) -> Tensors:
 
 
 def visible(kind: MaskType, hidden: Mask) -> Tensor:
-    """TransformerEngine's fused kernels drop a mask beside a causal type, and its unfused ones apply it."""
+    """Regard's mask. It applies beside a causal type too, as in TransformerEngine's unfused back end."""
     if not isinstance(hidden, Tensor) or hidden.dtype != torch.bool or hidden.dim() != 4:
         given = (
             f"{hidden.dtype} {list(hidden.shape)}" if isinstance(hidden, Tensor) else type(hidden).__name__

@@ -46,7 +46,7 @@ class DotProductAttention(torch.nn.Module):
     """
 
     softmax_offset: Tensor | None
-    _sums_offset_gradient = True  # TransformerEngine gives each context-parallel rank the whole of it
+    _sums_offset_gradient = True  # in TransformerEngine, every context-parallel rank gets the full sum
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class DotProductAttention(torch.nn.Module):
         """Arguments that only steer TransformerEngine's kernels have no effect.
 
         Raises:
-            ValueError: for `inference_params`, `fp8_output`, and `score_mod` and its kin.
+            ValueError: for `inference_params`, `fp8_output`, and the `score_mod*` arguments.
         """
         if inference_params is not None or fp8_output:
             name = "fp8_output" if fp8_output else "inference_params"
@@ -212,7 +212,7 @@ class DotProductAttention(torch.nn.Module):
     def _options(
         self, layout: str, kind: MaskType, size: Sequence[int] | None, diagonal: bool | None
     ) -> Options:
-        """Only those that are needed, since each costs host time."""
+        """Regard's options. Unused ones are left out, since each costs host time."""
         bottom_right = diagonal if kind.bottom_right is None else kind.bottom_right
         if bottom_right is None:
             bottom_right = self.bottom_right_diagonal is None or self.bottom_right_diagonal
@@ -251,10 +251,10 @@ class DotProductAttention(torch.nn.Module):
         return torch.empty(0, dtype=torch.uint8)
 
     def set_extra_state(self, state: Any) -> None:
-        """It holds only FP8's scales, and is never unpickled."""
+        """Ignores the state without unpickling it, since it holds only FP8's scales."""
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Some releases of TransformerEngine save that state under another key, and some not at all."""
+        """Some releases of TransformerEngine save the extra state under another key, and some not at all."""
         state_dict.setdefault(f"{prefix}_extra_state", None)
         state_dict.pop(f"{prefix}fused_attention._extra_state", None)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -22,6 +22,8 @@ from regard.transformer_engine.jax._sequences import SequenceDescriptor
 
 
 class _SoftmaxOffset(linen.Module):
+    """Holds the learnable sinks."""
+
     @linen.compact
     def __call__(self, heads: int) -> Any:
         zeros = linen.with_logical_partitioning(linen.initializers.zeros, (None, "nvte_head", None, None))
@@ -82,7 +84,7 @@ class DotProductAttention(linen.Module):
         strategy = self.context_parallel_strategy.lower().replace("allgather", "all_gather")
         softmax_type, offset = AttnSoftmaxType.from_str(self.softmax_type), None
         if softmax_type is AttnSoftmaxType.LEARNABLE_SOFTMAX:
-            # The name is where TransformerEngine's checkpoints have it.
+            # TransformerEngine's checkpoints keep the parameter under this module name.
             offset = _SoftmaxOffset(name="_FusedDotProductAttention_0")(query.shape[-2])
         drops = self.attention_dropout > 0 and not deterministic
 

@@ -1,4 +1,4 @@
-"""`memory_efficient_attention`."""
+"""`memory_efficient_attention`, and the names that `xformers.ops.fmha` exports with it."""
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ def _with_one_head_axis(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, mask: AttentionBias, bias: Tensor | None, p: float, scale: float | None
 ) -> Tensor:
-    """Below `regard.torch.attention`, which saves host time and, as in xformers, autocast."""
+    """Bypasses `regard.torch.attention`. That saves host time, and skips autocast as xformers does."""
     options, tensors = mask._diagonal(), {"q": q, "k": k, "v": v}
     options["layout"], options["scale"] = "bshd", scale
     if bias is not None:

@@ -16,12 +16,14 @@ Device = torch.device | str
 
 
 class AttentionBias:
+    """The masks' base class. By itself it hides nothing."""
+
     _bias: Tensor | None = None
 
     def materialize(
         self, shape: Sequence[int], dtype: torch.dtype = torch.float32, device: Device = "cpu"
     ) -> Tensor:
-        """What it adds to the scores."""
+        """The dense tensor that this mask adds to the scores."""
         mask = self._visible(*shape[-2:]).to(device, dtype).log().expand(shape)
         return mask if self._bias is None else mask + self._bias
 
@@ -29,6 +31,7 @@ class AttentionBias:
         return self
 
     def _diagonal(self) -> Options:
+        """Regard's options for this mask: causality, a window and the alignment."""
         return {}
 
     def _visible(self, queries: int, keys: int) -> Tensor:
@@ -39,7 +42,7 @@ class AttentionBias:
 
 
 def _last_keys(window_size: int) -> Options:
-    """A causal window's size counts the query's own key."""
+    """A causal window as Regard's option. xformers' size includes the query's own key."""
     if window_size <= 0:
         raise ValueError(f"window_size is {window_size}; it must be positive")
     return {"window_left": window_size - 1}
