@@ -40,15 +40,15 @@ class Velocity(nn.Module):
 
 
 def losses(model: Velocity, device: str) -> tuple[Tensor, Tensor]:
+    """The MeanFlow loss for turning noise into a circle, and a penalty on the model's input gradient."""
     angles = torch.rand(BATCH, TOKENS, device=device) * 2 * torch.pi
     circle = torch.stack([angles.cos(), angles.sin()], -1)
     r, t = torch.rand(2, BATCH, 1, 1, device=device).sort(0).values
     velocity = torch.randn_like(circle) - circle
     points = circle + t * velocity
 
-    mean, change = torch.func.jvp(model, (points, r, t), (velocity, torch.zeros_like(r), torch.ones_like(t)))[
-        :2
-    ]
+    along_flow = velocity, torch.zeros_like(r), torch.ones_like(t)
+    mean, change, *_ = torch.func.jvp(model, (points, r, t), along_flow)
     flow = (mean - (velocity - (t - r) * change).detach()).square().mean()
     (slope,) = torch.autograd.grad(model(points.requires_grad_(), r, t).sum(), points, create_graph=True)
     return flow, slope.square().mean()

@@ -1,5 +1,6 @@
 """What a cache in e4m3 does to the perplexity of GPT-2, on a part of Python's language reference."""
 
+from functools import partial
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -11,7 +12,7 @@ from regard.torch import append, attention
 
 
 def in_8_bits(k: Tensor, v: Tensor) -> dict[str, Any]:
-    """Each head's largest value becomes e4m3's. A server would take its descales from a calibration run."""
+    """Scales each head's largest value to 448, e4m3's largest. A server would calibrate its descales once."""
     k_cache, v_cache = (torch.empty_like(new, dtype=torch.float8_e4m3fn) for new in (k, v))
     descales: dict[str, Any] = {
         f"{name}_descale": new.abs().amax((1, 3)).float() / 448 for name, new in (("k", k), ("v", v))
@@ -20,20 +21,19 @@ def in_8_bits(k: Tensor, v: Tensor) -> dict[str, Any]:
     return {"k": k_cache, "v": v_cache, **descales}
 
 
+def attend(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, small: bool, **__: Any) -> Any:
+    """An attention function for transformers, which passes [b, h, s, d] and wants [b, s, h, d] back."""
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
+    cache = in_8_bits(k, v) if small else {"k": k, "v": v}
+    return attention(q, **cache, causal=True), None
+
+
 @torch.no_grad()
 def perplexities(model: Any, ids: Tensor) -> list[float]:
-    """With k and v as they are, and in 8 bits."""
+    """The model's perplexity with k and v as they are, and then with both in 8 bits."""
     results = []
-    for cache in (lambda k, v: {"k": k, "v": v}, in_8_bits):
-
-        def attend(
-            module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, cache: Any = cache, **__: Any
-        ) -> Any:
-            return attention(
-                q.transpose(1, 2), **cache(k.transpose(1, 2), v.transpose(1, 2)), causal=True
-            ), None
-
-        transformers.AttentionInterface.register("example", attend)
+    for small in (False, True):
+        transformers.AttentionInterface.register("example", partial(attend, small=small))
         model.set_attn_implementation("example")
         results.append(float(model(ids, labels=ids).loss.exp()))
     return results
