@@ -94,6 +94,11 @@ def test_it_compiles_to_one_graph(mask):
     assert_same(with_gradients(compiled, *inputs), with_gradients(run, *inputs))
 
 
+class EverySecondKey(masks.LowerTriangularMask):
+    def materialize(self, shape, dtype=torch.float32, device="cpu"):
+        return super().materialize(shape, dtype, device) + (torch.arange(shape[-1]) % 2 == 0).log()
+
+
 @pytest.mark.parametrize(
     ("keywords", "error", "message"),
     [
@@ -110,6 +115,7 @@ def test_it_compiles_to_one_graph(mask):
             ValueError,
             "window_size is 0",
         ),
+        ({"attn_bias": EverySecondKey()}, TypeError, "attn_bias has type EverySecondKey"),
         ({"p": 2.0}, ValueError, r"\bp is 2"),
     ],
 )

@@ -41,6 +41,11 @@ def memory_efficient_attention(
     if attn_bias is None or isinstance(attn_bias, Tensor):
         mask, bias = _NO_MASK, attn_bias
     elif isinstance(attn_bias, AttentionBias):
+        if type(attn_bias).materialize is not AttentionBias.materialize:
+            raise TypeError(
+                f"attn_bias has type {type(attn_bias).__name__}, which overrides `materialize`; "
+                "the kernels never call that, so pass the tensor that it returns"
+            )
         mask, bias = attn_bias, attn_bias._bias
     else:
         raise TypeError(f"attn_bias is {attn_bias!r}; it must be a tensor, or a mask from regard.xformers")
