@@ -131,6 +131,17 @@ def test_each_way_to_give_sequences_with_other_options_at_random(platform, mask_
     assert_alike(*(jax.jit(with_gradients(function))(arrays) for function in (fused, expected)))
 
 
+@pytest.mark.parametrize("mask_type", PADDING)
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_mask_of_keys_alone_broadcasts(platform, mask_type, rows):
+    lengths = [11, 11 if rows == 1 else 7]
+    hidden = (np.arange(12) >= np.array(lengths[:rows])[:, None])[:, None, None]
+    q, k, v = qkv(queries=12, keys=12).values()
+    options = {"sequence_descriptor": hidden, "attn_mask_type": canonicalize_attn_mask_type(mask_type)}
+    seen = visible([WHOLE[0], [[(0, length)] for length in lengths]], mask_type)
+    assert_alike(fused_attn((q, k, v), **PLAIN | options), unfused(q, k, v, seen, 0.3))
+
+
 @pytest.mark.parametrize(
     "seed", [KEY, jax.random.PRNGKey(0), jnp.stack([KEY, KEY])], ids=["key", "words", "keys"]
 )

@@ -92,7 +92,7 @@ def fused_attn(
         rng_state=_key(seed) if rate else None,
         deterministic=os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0" or None,
         return_lse=False,
-        **visibility(sequence_descriptor, attn_mask_type, qkv_layout, (q.shape[1], k.shape[1])),
+        **visibility(sequence_descriptor, attn_mask_type, qkv_layout, (len(q), q.shape[1], k.shape[1])),
     )
     if balance["cp_size"] > 1:
         out = reorder_causal_load_balancing(out, **balance)

@@ -58,9 +58,12 @@ def visibility(
     sequences: SequenceDescriptor | Array | None,
     mask_type: AttnMaskType,
     layout: QKVLayout,
-    tokens: tuple[int, int],
+    sizes: tuple[int, int, int],
 ) -> dict[str, Any]:
-    """The keywords of `regard.jax.attention` for the sequences, which count only with a padding type."""
+    """The keywords of `regard.jax.attention` for the sequences, which count only with a padding type.
+
+    `sizes` are the call's batch, queries and keys.
+    """
     if not mask_type.is_padding():
         if layout.is_thd():
             raise ValueError(f"attn_mask_type is {mask_type.name}; {layout.name} needs a padding type")
@@ -70,7 +73,7 @@ def visibility(
     if not isinstance(sequences, SequenceDescriptor):
         if layout.is_thd():
             raise ValueError(f"sequence_descriptor is a mask; {layout.name} needs a SequenceDescriptor")
-        return _from_mask(jnp.asarray(sequences), mask_type)
+        return _from_mask(jnp.asarray(sequences), mask_type, sizes)
     if sequences.segment_ids is not None:
         # TransformerEngine uses the positions only here. Otherwise the segments' lengths place the diagonal.
         positions = sequences.segment_pos if layout.is_thd() and not mask_type.is_bottom_right() else None
@@ -82,19 +85,20 @@ def visibility(
         )
     if sequences.seq_offsets is None:
         return _both("seqlens", sequences.seqlens)
-    return _both("segment_ids", tuple(map(_segment_ids, sequences.seqlens, sequences.seq_offsets, tokens)))
+    return _both("segment_ids", tuple(map(_segment_ids, sequences.seqlens, sequences.seq_offsets, sizes[1:])))
 
 
 def _both(name: str, pair: tuple[Array, ...] | None) -> dict[str, Any]:
     return {} if pair is None else {f"{name}_q": pair[0], f"{name}_kv": pair[1]}
 
 
-def _from_mask(hidden: Array, mask_type: AttnMaskType) -> dict[str, Any]:
+def _from_mask(hidden: Array, mask_type: AttnMaskType, sizes: tuple[int, int, int]) -> dict[str, Any]:
     """`hidden` is [b, 1, ..., sq, skv]. A bottom-right diagonal also needs lengths, which are read off it."""
     mask = (hidden == 0).reshape(len(hidden), -1, *hidden.shape[-2:])
     if not mask_type.is_bottom_right():
         return {"mask": mask}
-    seen = mask.any((1, 3)), mask.any((1, 2))
+    visible = jnp.broadcast_to(mask.any(1), sizes)  # an axis of size 1 is not a sequence of one token
+    seen = visible.any(2), visible.any(1)
     lengths = tuple(lax.cummax(each.astype(jnp.int32), 1, reverse=True).sum(1) for each in seen)
     return {"mask": mask} | _both("seqlens", lengths)
 
