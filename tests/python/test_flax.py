@@ -110,6 +110,13 @@ def test_types_are_promoted_as_in_flax(platform):
     assert dot_product_attention(q, k, v, dtype=jnp.float16, mask=np.ones(23)).dtype == jnp.float16
 
 
+def test_eight_bits_are_refused():
+    with pytest.raises(TypeError, match="float8_e4m3fn"):
+        dot_product_attention(*qkv(dtype=jnp.float8_e4m3fn).values())
+    with pytest.raises(ValueError, match="precision is '8bit'"):
+        dot_product_attention(*qkv(dtype=jnp.bfloat16).values(), precision="8bit")
+
+
 def test_what_needs_the_weights_is_refused():
     with pytest.raises(ValueError, match="sow_weights"):
         nnx_layer(dot_product_attention)(X, sow_weights=True)
@@ -120,6 +127,12 @@ def test_what_needs_the_weights_is_refused():
 @pytest.mark.parametrize("case", [{"mask": CAUSAL}, {"mask": CAUSAL > 0}, LINEN["evaluation"]])
 def test_the_plain_call_gets_the_mask_of_linen(platform, case):
     assert_alike(run_linen(regard.jax.attention, **case), run_linen(linen.dot_product_attention, **case))
+
+
+@pytest.mark.parametrize("precision", ["highest", jax.lax.Precision.HIGHEST])
+def test_the_plain_call_takes_the_precision_of_linen(platform, precision):
+    ours, theirs = regard.jax.attention, linen.dot_product_attention
+    assert_alike(run_linen(ours, precision=precision), run_linen(theirs, precision=precision))
 
 
 def test_the_plain_call_does_not_lose_the_dropout_of_a_layer():

@@ -71,6 +71,11 @@ def test_the_signature_is_that_of_jax():
         ({"local_window_size": (1, None)}, TypeError, "local_window_size"),
         ({"scale": np.ones(23)}, ValueError, r"scale has shape \[23\]"),
         ({"key_value_seq_lengths": np.int32([1])}, ValueError, "key_value_seq_lengths has shape"),
+        (
+            dict(zip(("query", "key", "value"), qkv(dtype=jnp.float8_e4m3fn).values(), strict=True)),
+            TypeError,
+            "query is float8_e4m3fn",
+        ),
         ({"mask": normal(19, 23)}, TypeError, "mask"),
         ({"value": normal(2, 23, 2, 8)}, ValueError, "value has shape"),
     ],

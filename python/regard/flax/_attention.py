@@ -38,7 +38,9 @@ def dot_product_attention(
     in float32 and products keep their inputs' bits, which meets any `precision`.
 
     Raises:
-        ValueError: for `sow_weights=True` and custom einsums, which need the weights in memory.
+        ValueError: for `sow_weights=True` and custom einsums, which need the weights in memory, and for
+            `precision="8bit"`.
+        TypeError: for 8-bit inputs.
     """
     unfused = {
         "module, which sow_weights=True passes,": module,
@@ -55,6 +57,7 @@ def dot_product_attention(
         raise ValueError(f"dropout_rate is {rate}, which needs a JAX key as dropout_rng")
 
     q, k, v = (jnp.asarray(x, dtype or jnp.result_type(query, key, value)) for x in (query, key, value))
+    _refuse_8_bits(q, precision)
     batch = q.shape[:-3]
     for name, array in (("query", q), ("key", k), ("value", v)):
         if array.ndim < 3 or array.shape[:-3] != batch:
@@ -69,6 +72,13 @@ def dot_product_attention(
         mask = _with_one_batch_axis(mask, batch).astype(bool)
     out: Array = _attend(q, k, v, bias, mask, dropout_rng, is_causal, rate, broadcast_dropout)
     return out.reshape(*batch, *out.shape[1:])
+
+
+def _refuse_8_bits(q: Array, precision: lax.PrecisionLike) -> None:
+    if q.dtype == jnp.float8_e4m3fn:
+        raise TypeError("the inputs are float8_e4m3fn; for 8-bit products use regard.jax.attention")
+    if precision == "8bit":
+        raise ValueError("precision is '8bit', which Flax does not know; use regard.jax.attention")
 
 
 def _with_one_batch_axis(values: ArrayLike, batch: tuple[int, ...]) -> Array:

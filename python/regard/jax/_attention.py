@@ -95,8 +95,8 @@ def attention(  # type: ignore[misc]
     Under `jit`, those that are not arrays must be static.
 
     `dropout_rate` lets Flax linen use this function as its `attention_fn`: linen passes only the keywords
-    that the signature names. Where it is given, `mask` may hold Flax's 0/1 floats. A layer that applies
-    dropout raises, and needs `regard.flax.dot_product_attention`.
+    that the signature names. Where it is given, `mask` may hold Flax's 0/1 floats, and `precision` may be
+    JAX's. A layer that applies dropout raises, and needs `regard.flax.dot_product_attention`.
 
     Returns:
         `out` in q's layout, or a tuple of it and what else is asked for. `out` and `lse` have first and
@@ -113,8 +113,10 @@ def attention(  # type: ignore[misc]
             f"dropout_rate is {dropout_rate}; give dropout_p and rng_state, "
             "or give a Flax layer attention_fn=regard.flax.dot_product_attention"
         )
-    if dropout_rate is not None and mask is not None:
-        keywords["mask"] = jnp.asarray(mask, bool)
+    if dropout_rate is not None:  # a linen layer is calling
+        keywords["mask"] = None if mask is None else jnp.asarray(mask, bool)
+        if precision != "8bit":  # it is the layer's `lax.Precision`, and exact products meet any
+            keywords["precision"] = None
     operation, arrays = read_arguments(q, k, v, return_lse, keywords, return_max_logit)
     results = attend(operation, arrays)
     if return_max_logit:

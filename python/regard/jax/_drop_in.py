@@ -42,6 +42,8 @@ def dot_product_attention(
     choice("implementation", implementation, (None, "xla"))
     shape = jnp.shape(query)
     q, k, v = (_with_four_axes(array) for array in (query, key, value))
+    if q.dtype == jnp.float8_e4m3fn:  # a traced scale and the residual would be rounded to it
+        raise TypeError("query is float8_e4m3fn; for 8-bit products use regard.jax.attention")
     if k.shape != v.shape:
         raise ValueError(f"value has shape {list(v.shape)}; it must have the shape of key, {list(k.shape)}")
     q, factor = _with_scale(q, scale)
