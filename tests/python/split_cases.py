@@ -114,11 +114,20 @@ def eight_bit_keys(group, strategy):
 def eight_bit_products(group, strategy):
     whole = [tensor.to(torch.float8_e4m3fn) for tensor in qkv("cpu", queries=21, kv_heads=2)]
     descales = {"q_descale": torch.tensor([0.5, 2.0]), "v_descale": torch.tensor([[4.0], [0.25]])}
-    own = (shard(tensor, group=group) for tensor in whole)
+    own = [shard(tensor, group=group) for tensor in whole]
+    assert_same(unshard(own[0], length=21, group=group).float(), whole[0].float())
     out = attention(*own, **descales, group=group, strategy=strategy, length=21)
     assert_accurate(
         {"out": unshard(out, length=21, group=group)}, dict(zip("qkv", whole, strict=True)) | descales
     )
+
+
+def eight_bit_precision(group, strategy):
+    whole = qkv("cpu", torch.bfloat16, queries=21, kv_heads=2)
+    own = (shard(tensor, group=group) for tensor in whole)
+    out = attention(*own, precision="8bit", group=group, strategy=strategy, length=21)
+    call = dict(zip("qkv", whole, strict=True)) | {"precision": "8bit"}
+    assert_accurate({"out": unshard(out, length=21, group=group)}, call)
 
 
 def round_trip(group, length):

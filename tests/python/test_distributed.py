@@ -122,6 +122,7 @@ def test_lazily_negated_views_and_zero_tensors_have_their_values(ranks, strategy
 def test_inputs_in_eight_bits(ranks, strategy):
     ranks.run(4, split_cases.eight_bit_keys, strategy)
     ranks.run(4, split_cases.eight_bit_products, strategy)
+    ranks.run(2, split_cases.eight_bit_precision, strategy)
 
 
 def test_shard_and_unshard(ranks):
@@ -182,6 +183,12 @@ REFUSALS = [
         {"block_indices": torch.zeros(1, 1, 1, 1, dtype=int)},
         {},
         "block_indices is given, but strategy 'ring'",
+    ),
+    (
+        {"block_indices": torch.tensor([0, 0, 7]).view(1, 3, 1, 1), "strategy": "ulysses", "length": 24}
+        | dict.fromkeys("qkv", torch.zeros(2, 8, 3, 16)),
+        {},
+        "block_indices",
     ),
     ({"score_function": "score"}, {}, "score_function is given, but strategy 'ring'"),
     (

@@ -1,6 +1,7 @@
 """The public call: it checks the arguments on all ranks, and then runs the ring or Ulysses."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -17,7 +18,7 @@ from regard.distributed._ring import Ring, ring_attention
 from regard.distributed._split import Split, require_hidden_padding, token_axis
 from regard.distributed._ulysses import ulysses_attention
 from regard.torch._attention import largest_by_head, read_arguments
-from regard.torch._autograd import gradients_of, needs_backward
+from regard.torch._autograd import attend, gradients_of, needs_backward
 from regard.torch._dropout import draw_rng_state
 from regard.torch._launch import Tensors
 
@@ -127,11 +128,19 @@ def _attend(
         with agreeing(group):
             require_hidden_padding(split, tensors.get("segment_ids_kv"), options["causal"] and not shifted)
     if strategy == "ulysses":
-        return ulysses_attention(group, split, options, tensors, *returns)
+        # The CPU refuses a bad block list at once, but only on the rank that has its head.
+        may_fail_alone = "block_indices" in tensors and tensors["q"].is_cpu
+        inner = partial(_attend_or_all_raise, group) if may_fail_alone else attend
+        return ulysses_attention(group, split, options, tensors, *returns, inner)
     ids = tensors.pop("segment_ids_q", None)
     if ids is not None and (ids != tensors.pop("segment_ids_kv")).any():
         raise ValueError("segment_ids_kv differs from segment_ids_q; strategy 'ring' needs them equal")
     return ring_attention(Ring.over(group), split, options, tensors, *returns, ids)
+
+
+def _attend_or_all_raise(group: ProcessGroup | None, *call: Any) -> Sequence[Tensor]:
+    with agreeing(group):
+        return attend(*call)
 
 
 def _check_strategy(strategy: str, options: Options, tensors: Tensors) -> None:

@@ -67,9 +67,14 @@ class Split(NamedTuple):
         """The whole sequence, from every rank's shard."""
         sent = own.detach().contiguous()
         shards = [torch.empty_like(sent) for _ in range(self.ranks)]
-        dist.all_gather(shards, sent, group)
+        dist.all_gather(list(map(sendable, shards)), sendable(sent), group)
         shards[dist.get_rank(group)] = own
         return self.collect([chunk for part in shards for chunk in part.split([self.chunk] * 2, dim)], dim)
+
+
+def sendable(tensor: Tensor) -> Tensor:
+    """A view that collectives take, since gloo knows no 8-bit float."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
 def token_axis(name: str, layout: str) -> int | None:

@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from regard._arguments import Options
 from regard._origins import at_origin
 from regard._shapes import axes_of
-from regard.distributed._split import Split
+from regard.distributed._split import Split, sendable
 from regard.torch._autograd import attend
 from regard.torch._launch import Tensors
 
@@ -83,8 +83,7 @@ class _AllToAll(Function):
         ctx.group = group
         sent = tensor.contiguous()
         received = torch.empty_like(sent)
-        wire = torch.uint8 if sent.itemsize == 1 else sent.dtype  # gloo knows no 8-bit float
-        dist.all_to_all_single(received.view(wire), sent.view(wire), group=group)
+        dist.all_to_all_single(sendable(received), sendable(sent), group=group)
         return received
 
     @staticmethod
