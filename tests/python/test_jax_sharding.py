@@ -79,6 +79,37 @@ def test_more_shards_than_key_value_heads(axis_type, kv_heads):
     assert collectives(with_gradients(dropping), arrays, mesh_of(1, 4, axis_type), q=TOKENS) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("shape", [(2, 2), (1, 4)], ids=["own heads", "picked heads"])
+def test_descales_follow_their_batch_entries_and_heads(shape):
+    arrays = qkv(heads=8, dtype=jax.numpy.float8_e4m3fn) | {
+        "q_descale": np.float32([[0.5], [2]]),
+        "k_descale": np.float32([[0.5, 2], [1, 4]]),
+        "v_descale": np.float32([0.25, 2]),
+    }
+
+    def run(arrays):
+        return attention(**arrays).astype(np.float32)
+
+    assert collectives(run, arrays, mesh_of(*shape), q=TOKENS) == set()
+
+
+def test_a_hessian_product_with_dropout_and_shared_inputs(axis_type):
+    def product(arrays):
+        def loss(learned):
+            return jax.numpy.sin(attention(**arrays | learned, dropout_p=0.3)).sum()
+
+        learned = {name: array for name, array in arrays.items() if name != "rng_state"}
+        return jax.jvp(jax.grad(loss), (learned,), (learned,))
+
+    arrays = qkv(queries=5, keys=6) | {
+        "bias": normal(5, 6),
+        "sinks": normal(4),
+        "rng_state": jax.random.key(0),
+    }
+    specs = dict.fromkeys("qkv", TOKENS) | {"sinks": P("model")}
+    assert collectives(product, arrays, mesh_of(2, 2, axis_type), **specs) == {"all-reduce"}
+
+
 def test_two_mesh_axes_on_the_batch_in_another_layout():
     arrays = {name: x.swapaxes(0, 1) for name, x in qkv(batch=4).items()} | {"rng_state": jax.random.key(0)}
     specs = dict.fromkeys("qkv", P(None, ("model", "data")))
