@@ -8,7 +8,7 @@ from regard._native import check_options, table
 
 
 class Argument(NamedTuple):
-    """A gradient or a tangent has the types, form and axes of its primal."""
+    """One row of the table. A gradient or a tangent has the types, form and axes of its primal."""
 
     name: str
     holder: str
@@ -30,12 +30,13 @@ ARGUMENTS = {row[0]: Argument(*row) for row in table}
 INPUTS = tuple(a.name for a in ARGUMENTS.values() if a.holder == "problem" and a.kind == "tensor")
 OUTPUTS = ("out", "lse", "stats")
 OUTPUT_TANGENTS = ("tout", "tlse")
-# Each of these gives an input by the name of its derivative.
+# These map a derivative's name to its input's name, such as "dq" or "tq" to "q".
 GRADIENTS, TANGENTS = (
     {a.name: a.primal for a in ARGUMENTS.values() if a.holder == holder and a.primal and a.primal in INPUTS}
     for holder in ("gradients", "tangents")
 )
-# These inputs have only a gradient. JAX finds it by transposing a tangent, which so needs a name.
+# The library computes gradients of some inputs, but takes no tangents of them. JAX derives every gradient by
+# transposing a tangent, so those tangents still need names.
 UNCOMPUTED_TANGENTS = {f"t{name}": name for name in GRADIENTS.values() if name not in TANGENTS.values()}
 TANGENTS |= UNCOMPUTED_TANGENTS
 ARGUMENTS |= {tangent: ARGUMENTS[name] for tangent, name in UNCOMPUTED_TANGENTS.items()}
@@ -53,7 +54,8 @@ LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 RESULT_TYPES = ("float32", "float16", "bfloat16", "int32")  # in the C ABI's order
 PRECISIONS = (None, "8bit")
 
-# Users give a window as a pair, and only regard.distributed runs a block of a larger problem.
+# Rows that are not keywords: q, k and v go by position, the window's sides come as one pair, and the rest
+# place a shard within a larger problem, which only Regard's own bindings do.
 _NOT_KEYWORDS = {"q", "k", "v", "window_left", "window_right", "shift", "dropout_origin", "partial_keys"}
 KEYWORDS = frozenset({*INPUTS, *DEFAULTS, "window"} - _NOT_KEYWORDS)
 
@@ -73,17 +75,22 @@ def read_keywords(q: Any, k: Any, v: Any, keywords: Mapping[str, Any]) -> tuple[
 
 
 def forward_call(tensors: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    """The problem's inputs, forward's results, and these others."""
+    """Keeps only the problem's inputs, `out`, `stats`, and the tensors named in `others`."""
     kept = {*INPUTS, "out", "stats", *others}
     return {name: tensor for name, tensor in tensors.items() if name in kept}
 
 
 def read_by(operation: str, tensors: dict[str, Any]) -> dict[str, Any]:
-    """A tangent keeps forward's results only for its own derivative. Given them, it would write them."""
+    """The tensors to hand to the library.
+
+    The tangent operation carries forward's results only so that it can be differentiated in turn. The library
+    would take them for outputs and overwrite them, so they are left out.
+    """
     return {n: t for n, t in tensors.items() if n not in OUTPUTS} if operation == "tangent" else tensors
 
 
 def require_derivative(operation: str, options: Options, tensors: Collection[str]) -> None:
+    """Raises if the call has an option for which `operation` does not exist."""
     if operation in ("tangent", "second") and ("relative_bias" in tensors or options.get("score_function")):
         name = "relative_bias" if "relative_bias" in tensors else "score_function"
         raise NotImplementedError(f"attention with {name} has no forward-mode or second derivative")
@@ -107,5 +114,6 @@ def environment_flag(name: str) -> bool:
 
 
 def choice(name: str, value: object, allowed: tuple[object, ...]) -> None:
+    """Raises unless the argument's value is one of `allowed`."""
     if value not in allowed:
         raise ValueError(f"{name} is {value!r}; it must be one of {', '.join(map(repr, allowed))}")

@@ -73,6 +73,7 @@ def backward(
 def _run(
     operation: str, options: Options, inputs: Mapping[str, Any], names: tuple[str, ...], stream: int
 ) -> dict[str, Any]:
+    """Runs one operation, and returns the results called `names` as arrays of q's library."""
     arrays = []
 
     def make(shape: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> object:

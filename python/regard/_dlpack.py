@@ -1,4 +1,4 @@
-"""How the native module gets to read any NumPy or DLPack array, and how to make more arrays like one."""
+"""Exports NumPy and DLPack arrays to the native module, and allocates results with an array's own library."""
 
 import sys
 from importlib import import_module
@@ -7,42 +7,43 @@ from typing import Any
 from regard._frameworks import require
 from regard._shapes import Spec
 
-# By DLPack's types of GPU memory, its name for the default stream.
+# DLPack's number for the default stream, by its device type: CUDA, CUDA managed memory and ROCm.
 _DEFAULT_STREAMS = {2: 1, 13: 1, 10: 0}
 
 
 def export(name: str, array: Any, stream: int, written: bool = False) -> object:
     """A `Spec` or a capsule. On a GPU, work that is then put on `stream` finds the array's data complete."""
     numpy = sys.modules.get("numpy")
-    if numpy and isinstance(array, numpy.ndarray):  # whose DLPack has no bfloat16
+    if numpy and isinstance(array, numpy.ndarray):  # NumPy's DLPack export refuses bfloat16 and e4m3
         if written and not array.flags.writeable:
             raise ValueError(f"{name} is read-only, but this call writes it")
         return _numpy_spec(name, array)
     if not hasattr(array, "__dlpack__"):
         raise TypeError(f"{name} has type {type(array).__name__}; it must be a NumPy or DLPack array")
-    # DLPack does not see PyTorch's lazy sign, nor that its zero tensors lie at address 0.
+    # PyTorch has lazily negated tensors, and zero tensors with no memory. DLPack describes neither correctly.
     is_lazy = (
         hasattr(array, "is_neg")
         and array.numel()
         and (array.is_neg() or array.data_ptr() == array.storage_offset() * array.itemsize)
     )
-    if written and (is_lazy or hasattr(array, "block_until_ready")):
+    is_jax = hasattr(array, "block_until_ready")
+    if written and (is_lazy or is_jax):
         raise TypeError(f"{name} has type {type(array).__name__}, whose memory cannot be written in place")
     if is_lazy:
         array = array.clone()
     default = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
-    if default is not None and hasattr(array, "block_until_ready"):
+    if default is not None and is_jax:
         raise TypeError(f"{name} is a JAX array on a GPU, whose streams are hidden; use regard.jax.attention")
     return array.__dlpack__(stream=None if default is None else stream or default, max_version=(1, 0))
 
 
 def allocate(like: Any, dtype: str, shape: tuple[int, ...]) -> Any:
-    """An array from the library of `like`, on its device. For a library that makes none, one of NumPy's."""
+    """An empty array from the library of `like`, on its device. If that library makes none, NumPy does."""
     library = _library_of(like)
     if library is None or library.__name__ == "numpy":
         return _allocate_on_host(like, dtype, shape)
     element = getattr(library, dtype, dtype)
-    if library.__name__ == "cupy":  # whose `empty` takes no device
+    if library.__name__ == "cupy":  # CuPy's `empty` has no `device` argument
         with like.device:
             return library.empty(shape, dtype=element)
     return library.empty(shape, dtype=element, device=like.device)
@@ -61,7 +62,7 @@ def _allocate_on_host(like: Any, dtype: str, shape: tuple[int, ...]) -> Any:
     require("numpy", "regard.forward")
     if dtype == "bfloat16":
         require("ml_dtypes", "a NumPy array of bfloat16")
-        import_module("ml_dtypes")  # which teaches NumPy the type
+        import_module("ml_dtypes")  # importing it registers bfloat16 with NumPy
     return import_module("numpy").empty(shape, dtype)
 
 

@@ -18,10 +18,13 @@ version: str
 table: tuple[tuple[str, str, str, bool, str, str, str, str | None], ...]
 
 def run(*call: *tuple[*_Call, _Allocate, _Types, int, int | None, dict[Any, Any] | None]) -> tuple[Any, ...]:
-    """Also takes `allocate(shape, strides, dtype)`, its values for `RESULT_TYPES`, and the CPU's threads.
+    """Runs a call and returns its results. Five more arguments follow the call's four:
 
-    Then comes a stream, or None for q's. A dict at the end keeps each plan's workspace, and so its work list,
-    for later calls.
+    - `allocate(shape, strides, dtype)`, which makes the results and the workspace;
+    - the value to pass it as `dtype` for each of `RESULT_TYPES`;
+    - the number of CPU threads;
+    - a stream's handle, or None for the current stream of q's library;
+    - None, or a dict in which each plan's workspace is kept, so that later calls reuse its work list.
     """
 
 def plan(*call: *_Call) -> tuple[str, str, str, int]:

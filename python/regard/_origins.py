@@ -1,4 +1,7 @@
-"""Dropout and score functions know a score's batch entry and head, but a shard counts those from 0."""
+"""Makes a shard of a call see the whole call's batch and head indices.
+
+Dropout and score functions depend on those indices, but a shard's own start at 0.
+"""
 
 from regard._arguments import Options
 
@@ -9,11 +12,12 @@ def knows_place(options: Options, *axes: str) -> bool:
 
 
 def at_origin(options: Options, batch: int, head: int) -> Options:
-    """For the shard that starts at this batch entry and this head."""
+    """The options for the shard that starts at this batch entry and this head."""
     first_batch, first_head, *tokens = options["dropout_origin"]
     moved = {"dropout_origin": (first_batch + batch, first_head + head, *tokens)}
     if not options["score_function"]:
         return options | moved
+    # Each `batch` or `head` node is followed by two more that add the start, so later nodes get new numbers.
     nodes: list[str] = []
     renumbered: dict[str, str] = {}
     for number, node in enumerate(options["score_function"].split(";")):

@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def rename(error: Exception, names: Mapping[str, str]) -> None:
-    """Replaces the name with which an error of bad input begins."""
+    """An error for bad input begins with the argument's name. This replaces that name as `names` says."""
     message = str(error)
     for ours, theirs in names.items():
         if message.startswith((f"{ours} ", f"{ours}[")):
@@ -17,6 +17,8 @@ def rename(error: Exception, names: Mapping[str, str]) -> None:
 
 
 def renaming(**names: str) -> Callable[[Callable[P, Result]], Callable[P, Result]]:
+    """A decorator that applies `rename` to the function's errors. The keywords are Regard's names."""
+
     def decorate(function: Callable[P, Result]) -> Callable[P, Result]:
         @wraps(function)
         def call(*arguments: P.args, **keywords: P.kwargs) -> Result:

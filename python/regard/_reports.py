@@ -20,7 +20,7 @@ class Backend:
     detail: str
     """That device's name, or why there is none."""
     experimental: bool
-    """It has never run on such hardware, and is chosen only on request."""
+    """Whether it has never run on such hardware, and so is chosen only on request."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def backends() -> list[Backend]:
 
 
 def explain_call(options: Options, tensors: dict[str, Any], results: tuple[str, ...]) -> Explanation:
-    """Of forward. It raises only for bad input."""
+    """Explains a forward call. It raises for bad input, but not where every back end refuses."""
     verdicts = tuple(Verdict(*row) for row in judge("forward", options, tensors, results))
     if all(verdict.state != "chosen" for verdict in verdicts):
         return Explanation(None, None, verdicts)

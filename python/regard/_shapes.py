@@ -1,4 +1,4 @@
-"""What follows from the roles of a tensor's axes. None of it needs data, a framework or concrete sizes."""
+"""Shapes and strides that follow from the roles of a tensor's axes. It needs no data and no framework."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Spec(NamedTuple):
 
 
 def axes_of(name: str, layout: str, rank: int = 4, paged: bool = False) -> str:
-    """The table's letter for each actual axis. A pool of pages has "." for its first two."""
+    """The table's letter for each axis of the tensor. Paged k and v get "." for the page and row axes."""
     form, axes = ARGUMENTS[name].form, ARGUMENTS[name].axes
     if form == "tokens" and paged and "j" in axes:
         return ".." + axes[2:]
@@ -59,15 +59,17 @@ def result_spec(name: str, layout: str, inputs: Mapping[str, Spec]) -> Spec:
 def joined_axes(
     options: Options, shapes: Mapping[str, Sequence[int]], mapped: Collection[str], results: Sequence[str]
 ) -> dict[str, int] | None:
-    """For `vmap` in one launch: the batch axis of each input and result that the mapped axis joins.
+    """Plans a `vmap` as one launch, in which the mapped axis is folded into the batch axis.
 
-    `shapes` leaves the mapped axis out. The entries share the other inputs. None asks for a loop.
+    `shapes` are the inputs' shapes without the mapped axis. The result gives the batch axis of each input and
+    result that must be folded; all mapped entries share the other inputs. It is None if a loop is needed.
     """
     layout = options["layout"]
     if knows_place(options, "batch") or layout == "thd":  # packed tokens have no batch
         return None
+    # Mapped inputs differ between the entries, and so must an input whose gradient each entry wants.
     distinct = {*mapped, *map(GRADIENTS.get, results)}
-    # A tangent keeps its primal's shape.
+    # A tangent must have its primal's shape, so if either is folded then both are.
     distinct.update(*(pair for pair in TANGENTS.items() if distinct.intersection(pair)))
     batch = shapes["q"][layout.index("b")]
     axes = {}

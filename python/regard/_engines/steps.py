@@ -1,7 +1,7 @@
 """One step of an engine, as calls of Regard. New tokens are [tokens, heads, dim], perhaps with padding.
 
-Without a graph this runs in every layer. So it enters below the public functions, whose many keywords would
-cost more than all else that a plug-in does.
+Without a CUDA graph, this code runs in every layer of every step. So it calls the functions behind
+`attention` and `append`, since parsing their many keywords would take longer than the rest of the plug-in.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,9 @@ class Step:
     starts: Tensor
     """[requests + 1], where each request's new tokens lie."""
     lengths: Tensor
-    """[requests], new tokens included."""
+    """[requests], each request's keys, its new tokens included."""
     table: Tensor
+    """[requests, pages], the page table."""
     longest: int | None
     """A hint at the most new tokens in one request."""
     draft_mask: Tensor | None = None
@@ -31,6 +32,8 @@ class Step:
 
 
 class Cache(NamedTuple):
+    """One layer's paged cache."""
+
     k: Tensor
     """[pages, page size, heads, dim]"""
     v: Tensor
@@ -42,7 +45,10 @@ class Cache(NamedTuple):
         return Cache(self.k, self.v, k_scale, v_scale) if self.k.itemsize == 1 else self
 
     def store(self, k: Tensor, v: Tensor | None, slots: Tensor) -> None:
-        """v is None where it is a part of k. The tokens or the slots may have more padding than the other."""
+        """Writes new tokens to their slots. v is None for a latent cache, where v is a part of k.
+
+        An engine may pad the tokens and the slots to different counts, so the longer is cut.
+        """
         if k.shape[0] != slots.shape[0]:
             count = min(k.shape[0], slots.shape[0])
             k, v, slots = k[:count], None if v is None else v[:count], slots[:count]
@@ -70,7 +76,7 @@ class Scores(NamedTuple):
     def over_cache(
         self, q: Tensor, cache: Cache, step: Step, causal: bool, out: Tensor | None = None, lse: bool = False
     ) -> Sequence[Tensor]:
-        """`[out]` or `[out, lse]`, as the next gives too."""
+        """Attends to each request's cached keys. Returns `[out]`, or `[out, lse]` with `lse`."""
         tensors = {
             "q": q,
             "k": cache.k,
@@ -93,6 +99,7 @@ class Scores(NamedTuple):
         out: Tensor | None = None,
         lse: bool = False,
     ) -> Sequence[Tensor]:
+        """Attends to each request's new keys alone, with no cache. Returns what `over_cache` does."""
         return self._attend(
             {"q": q, "k": k, "v": v, "cu_seqlens_kv": step.starts, "out": out}, step, causal, lse
         )

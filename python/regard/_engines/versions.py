@@ -1,4 +1,4 @@
-"""Each release of an engine may ask new things of a back end, and one that ignored them would be wrong."""
+"""Checks an engine's release. A new one may pass a back end options that the plug-in would ignore."""
 
 import re
 import warnings
@@ -13,7 +13,7 @@ TESTED = {"vllm": ("0.36.0",), "sglang": ("0.5.23",)}
 
 
 def require_tested(engine: str) -> None:
-    """For when the user has chosen Regard."""
+    """Refuses an untested release, or warns under REGARD_EXPERIMENTAL. Call it once Regard is chosen."""
     if (complaint := _complaint(engine)) is None:
         return
     if not environment_flag("REGARD_EXPERIMENTAL"):
@@ -23,7 +23,10 @@ def require_tested(engine: str) -> None:
 
 @contextmanager
 def registering(engine: str) -> Iterator[None]:
-    """An engine loads its plug-ins whichever back end it uses, so a release that differs must still start."""
+    """Turns a failure to register with an untested release into a warning.
+
+    An engine loads every plug-in whichever back end it uses, and must still start.
+    """
     complaint = _complaint(engine)
     try:
         yield

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Cache(NamedTuple):
+    """A dense cache counts as one page for each entry."""
+
     k: Tensor
     """[pages, page size, heads, dim]"""
     v: Tensor
@@ -19,7 +21,7 @@ class Cache(NamedTuple):
 
     @property
     def pages(self) -> Tensor:
-        """The table, where one is needed."""
+        """The page table, which is made up if the cache has none."""
         return torch.arange(len(self.k), device=self.k.device)[:, None] if self.table is None else self.table
 
     def starting_at(self, first: Tensor) -> "Cache":
@@ -29,7 +31,6 @@ class Cache(NamedTuple):
             0, self.capacity - 1
         )
         pages = self.pages.gather(1, positions // size).long()
-        table = (
-            pages.clamp(-1, len(self.k)) * size + positions % size
-        )  # a bad page stays bad, and cannot wrap
+        # The clamp keeps a bad page number out of range, and keeps the product from overflowing into range.
+        table = pages.clamp(-1, len(self.k)) * size + positions % size
         return Cache(self.k.flatten(0, 1)[:, None], self.v.flatten(0, 1)[:, None], table)

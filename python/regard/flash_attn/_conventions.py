@@ -31,6 +31,7 @@ def translate(
     alibi_slopes: Tensor | None,
     deterministic: bool,
 ) -> Keywords:
+    """`attention`'s keywords for the options that all of FlashAttention's functions share."""
     try:
         left, right = window_size
         window = plain(left) if left >= 0 else None, plain(right) if right >= 0 else None
@@ -76,6 +77,7 @@ def attend(
 
 
 def unpack(name: str, packed: Tensor, rank: int) -> Sequence[Tensor]:
+    """Splits the tensor "qkv" or "kv" into a view for each letter of its name."""
     parts = len(name)
     if packed.dim() != rank or packed.shape[-3] != parts:
         raise ValueError(
@@ -97,5 +99,5 @@ def packing(
 
 
 def hint(longest: int | Tensor | None) -> int | None:
-    """Callers often pass `lengths.max()`, which is not worth waiting for the device."""
+    """Drops a `max_seqlen` that is a tensor, such as `lengths.max()`. Reading it would wait for the GPU."""
     return None if isinstance(longest, Tensor) else longest

@@ -20,7 +20,7 @@ from regard.torch._private import needs_dispatcher
 Attend = Callable[[Tensor, Tensor, Tensor, Keywords], Any]
 
 _CAPACITY = "the cache's capacity"
-_REFUSED = -1  # as a length or a page, the library answers it with NaN and an error
+_REFUSED = -1  # a length or page number that makes the library give NaN and an error
 
 
 class Places(NamedTuple):
@@ -47,7 +47,7 @@ class New(NamedTuple):
 
 
 def fixes_splits(num_splits: int) -> bool:
-    """Any number but 0 asks for bits that do not depend on the batch."""
+    """Whether `num_splits` asks for results that do not depend on the batch, as any value but 0 does."""
     if num_splits < 0:
         raise ValueError(f"num_splits is {num_splits}; it must not be negative")
     return num_splits > 0
@@ -56,7 +56,10 @@ def fixes_splits(num_splits: int) -> bool:
 def generate(
     attend: Attend, keywords: Keywords, q: Tensor, k_cache: Tensor, v_cache: Tensor, places: Places, new: New
 ) -> Any:
-    """Appends, and gives what `attend` does for q, the caches, and `keywords` with the lengths and pages."""
+    """Appends any new tokens, and returns `attend(q, k_cache, v_cache, keywords)`.
+
+    The lengths and the page table are first added to `keywords`.
+    """
     packed = keywords.get("cu_seqlens_q")
     for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
         if tensor.dim() != (rank := 3 if name == "q" and packed is not None else 4):
@@ -101,12 +104,13 @@ def _attend(attend: Attend, q: Tensor, cache: Cache, keywords: Keywords) -> Any:
 
 @_of_attention
 def _refuse_now(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> None:
-    """What attention would refuse once the cache is written. This launches nothing."""
+    """Plans the attention without running it, so that a bad call raises before the cache is written."""
     if not needs_dispatcher((q, k, v)):
         plan("forward", *read_arguments(q, k, v, keywords), ("out",))
 
 
 def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywords) -> tuple[Tensor, Tensor]:
+    """Writes the new tokens. Returns q, rotated if asked, and the new lengths."""
     assert new.k is not None
     assert new.v is not None
     rotary: Keywords = {}
@@ -131,7 +135,7 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
 
 
 def _rotated(q: Tensor, starts: Tensor | None, rotary: Keywords) -> Tensor:
-    """For queries that are not packed as the new keys are: an append that skips every token."""
+    """Rotates queries that are not packed as the new keys are, by an `append` that writes no token."""
     nowhere = torch.full(q.shape[:-2], -1, device=q.device)
     cache = q.new_empty(1, 1, 1, q.shape[-1])
     rotated, _ = append(q[..., :1, :], None, cache, None, **_packing(starts), slots=nowhere, q=q, **rotary)
@@ -144,7 +148,7 @@ def _packing(starts: Tensor | None) -> Keywords:
 
 
 def _count(new: New, places: Places, cache: Cache) -> int:
-    """Of each sequence's new tokens, as far as the host can tell."""
+    """Checks the new tokens, and returns how many each sequence has, or 0 if only the device knows."""
     if new.k is None or new.v is None or places.cache_seqlens is None:
         raise ValueError("k, v, rotary_cos and rotary_sin each need all of k, v and cache_seqlens")
     for name, tokens, pages in (("k", new.k, cache.k), ("v", new.v, cache.v)):
@@ -157,9 +161,12 @@ def _count(new: New, places: Places, cache: Cache) -> int:
 
 
 def _in_their_names(message: str, places: Places, new: New) -> str:
-    """It may be about an earlier step, so the library's names may stand anywhere."""
+    """Puts FlashAttention's names in place of Regard's, anywhere in an error's message.
+
+    An error that a GPU found in an earlier call does not begin with the argument's name.
+    """
     derived = places.cache_leftpad is not None or places.cache_batch_idx is not None
-    if derived or message.startswith("an earlier call"):  # the value may stand for another
+    if derived or message.startswith("an earlier call"):  # -1 may replace the caller's bad value
         message = message.replace(f" holds {_REFUSED} ", " holds a bad value ")
     table = places.table_name
     sources = {
@@ -174,11 +181,13 @@ def _in_their_names(message: str, places: Places, new: New) -> str:
 
 
 class _Batch(NamedTuple):
+    """Reads the arguments that have one integer for each sequence."""
+
     size: int
     device: torch.device
 
     def integers(self, name: str, value: int | Tensor, high: int, why: str) -> Tensor:
-        """One for each sequence. A tensor's values are left for the library to check."""
+        """The argument as a tensor [batch]. Only a Python integer's range is checked here."""
         if isinstance(value, Integral | torch.SymInt):
             require_within(name, value, high, why)
             return torch.full((self.size,), value, dtype=torch.int32, device=self.device)
@@ -195,12 +204,13 @@ class _Batch(NamedTuple):
     def bounded(
         self, name: str, value: int | Tensor, high: int, why: str = _CAPACITY
     ) -> tuple[Tensor, Tensor]:
-        """Values that are safe to index with, and which of them are as they were given."""
+        """The values clamped to [0, high], so safe to index with, and which of them were in that range."""
         values = self.integers(name, value, high, why)
         return values.clamp(0, high), within(name, values, high, why)
 
 
 def _open(batch: _Batch, k_cache: Tensor, v_cache: Tensor, places: Places) -> Cache:
+    """The caches with one entry, or one row of the page table, for each of q's sequences."""
     table, entries = places.table, places.cache_batch_idx
     if table is not None and table.dim() != 2:
         raise ValueError(f"{places.table_name} has shape {list(table.shape)}; it must be [batch, pages]")

@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Rotary(NamedTuple):
+    """Tables of cosines and sines. If `interleaved`, a pair is two neighbours, or else one of each half."""
+
     cos: Tensor
     sin: Tensor
     interleaved: bool
@@ -18,7 +20,7 @@ class Rotary(NamedTuple):
         return cls(cos, sin, interleaved)
 
     def at(self, positions: Tensor) -> "Rotary":
-        """The angles of [batch, tokens], in float32."""
+        """The tables' rows at `positions`, in float32, with an axis that broadcasts over the heads."""
         rows = positions[..., None]
         return Rotary(self.cos[rows].float(), self.sin[rows].float(), self.interleaved)
 

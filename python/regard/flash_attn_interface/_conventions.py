@@ -11,6 +11,8 @@ from regard.torch._private import needs_dispatcher
 
 
 class Extras(NamedTuple):
+    """The options that change a call's tensors or results, and so are not plain keywords."""
+
     qv: Tensor | None
     attention_chunk: int
     return_lse: bool
@@ -31,14 +33,14 @@ class Extras(NamedTuple):
     def attend(self, q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> Any:
         if self.attention_chunk:
             keywords = {**keywords, **_chunks(self.attention_chunk, q, k, keywords)}
-        if self.qv is not None:  # q·k + qv·v is one longer product, whose dim gives the default scale too
+        if self.qv is not None:  # q·k + qv·v is one longer dot product, whose length sets the default scale
             q, k = torch.cat((self.qv, q), -1), _joined(v, k)
             v = k[..., : v.shape[-1]]
         return attention(q, k, v, return_lse=self.return_lse, **keywords)
 
 
 def _joined(v: Tensor, k: Tensor) -> Tensor:
-    """With no copy where they are the two parts of a latent cache."""
+    """Concatenates v and k along the head dim. The two parts of one latent cache are joined with no copy."""
     if v.shape[:-1] != k.shape[:-1] or v.dtype != k.dtype:
         raise ValueError(f"v is {list(v.shape)} in {v.dtype}; with qv, all but its dim must be as k's")
     if not (k.requires_grad or v.requires_grad or needs_dispatcher((k, v))):

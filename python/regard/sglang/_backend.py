@@ -41,7 +41,7 @@ class RegardBackend(Layers, AttentionBackend):
         self.max_context_len, self.kv_cache_dtype = runner.model_config.context_len, runner.kv_cache_dtype
 
     def init_cuda_graph_state(self, max_bs: int, max_num_tokens: int) -> None:
-        """Saves SGLang a new mask at each step, and for chains of drafts the filling of it."""
+        """Allocates the drafts' mask once. For chains of drafts, it tells SGLang not to fill the mask."""
         self.verify_mask = maybe_create_verify_mask(
             is_draft_runner=False,
             skip_prefill=False,
@@ -54,6 +54,7 @@ class RegardBackend(Layers, AttentionBackend):
 
 
 def _unfit(runner: Any, trees: bool, deterministic: bool) -> dict[str, Any]:
+    """Each thing that the back end does not take, and whether this runner asks for it."""
     config, pools = runner.model_config, _plain_pools(runner.token_to_kv_pool)
     eight_bits = runner.kv_cache_dtype == torch.float8_e4m3fn and runner.dtype != torch.float32
     return {
@@ -68,7 +69,7 @@ def _unfit(runner: Any, trees: bool, deterministic: bool) -> dict[str, Any]:
         f"a cache in {runner.kv_cache_dtype} for a model in {runner.dtype}": (
             runner.kv_cache_dtype != runner.dtype and not eight_bits
         ),
-        # Other requests decide where a prompt is cut, and a request's bits follow its own lengths.
+        # A request's result depends on where its prompt is cut into chunks, which other requests decide.
         "--enable-deterministic-inference without --chunked-prefill-size -1": (
             deterministic and (get_schedule().chunked_prefill_size or 0) > 0
         ),
@@ -81,6 +82,7 @@ def _unfit(runner: Any, trees: bool, deterministic: bool) -> dict[str, Any]:
 
 
 def _plain_pools(pool: Any) -> list[Any]:
+    """The pools that hold keys and values, inside any pool that wraps them."""
     if type(pool) is SWAKVPool:
         return [pool.full_kv_pool, pool.swa_kv_pool]
     return [pool.full_kv_pool if type(pool) is HybridLinearKVPool else pool]

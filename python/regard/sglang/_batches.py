@@ -15,11 +15,13 @@ from regard._engines.steps import Step
 class Metadata:
     step: Step
     windowed: Step
-    """For the layers that have a pool of their own, with other slots. Without one, it is `step`."""
+    """For sliding-window layers, if they have their own pool and so their own table. Otherwise `step`."""
 
 
 @dataclass
 class Batches:
+    """Makes each `ForwardBatch`'s metadata, and keeps the tensors that captured graphs read."""
+
     req_to_token: Tensor
     """[requests, positions], each token's slot."""
     page_size: int
@@ -54,7 +56,7 @@ class Batches:
         return metadata
 
     def read_trees(self, step: Step, masks: Tensor | None) -> None:
-        """SGLang lays each request's mask end to end, and Regard needs only the part between its drafts."""
+        """Fills `draft_mask`. SGLang concatenates the requests' masks, whose last columns are the drafts'."""
         if step.draft_mask is None:
             return
         if masks is None or not masks.numel():
@@ -90,7 +92,7 @@ class Batches:
             self.read_trees(step, batch.spec_info.custom_mask)
 
     def _pages_in_use(self, batch: Any) -> int:
-        """The table has room for the longest context, which is too much to copy at each step."""
+        """The pages of the longest request. Copying the whole table at each step would be slow."""
         tokens = self.req_to_token.shape[1]
         if batch.seq_lens_cpu is not None and batch.batch_size:
             tokens = min(tokens, int(batch.seq_lens_cpu[: batch.batch_size].max()) + _uncounted(batch))
@@ -118,5 +120,5 @@ def _uniform_width(batch: Any) -> int | None:
 
 
 def _uncounted(batch: Any) -> int:
-    """SGLang's lengths count new tokens, but not drafts."""
+    """The tokens that `seq_lens` leaves out. SGLang counts new tokens there, but not drafts."""
     return int(batch.spec_info.draft_token_num) if batch.forward_mode.is_target_verify() else 0

@@ -8,6 +8,7 @@ from regard._engines.steps import Cache, Scores
 from regard.sglang._batches import Batches, Metadata
 from regard.torch import WorkList
 
+# The attributes of a layer that Regard does not implement, each with the value that turns it off.
 _PLAIN = {
     "is_cross_attention": False,
     "pos_encoding_mode": "NONE",
@@ -58,7 +59,9 @@ class Layers:
         _refuse_unknown(layer, others)
         step, slots = self.forward_metadata.step, forward_batch.out_cache_loc
         reach = layer.sliding_window_size if layer.sliding_window_size >= 0 else None
-        if reach is not None and step.draft_mask is not None:  # a draft's place is not its position
+        if (
+            reach is not None and step.draft_mask is not None
+        ):  # in a tree, a draft's index is not its position
             raise NotImplementedError("regard does not take a sliding window with trees of drafts")
         scores = Scores(layer.scaling, reach, layer.logit_cap or None, None, sinks, self.deterministic)
         causal = layer.attn_type.value == "decoder"
@@ -83,6 +86,7 @@ class Layers:
     forward_decode = forward_extend
 
     def _open(self, layer: Any) -> Cache:
+        """The layer's buffers as pages."""
         k, v = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         where = k.data_ptr(), v.data_ptr(), k.shape
         known, cache = self._views.get(layer.layer_id, (None, None))

@@ -18,7 +18,7 @@ from regard.torch._private import is_any_autocast_enabled
 
 Keywords = dict[str, Any]
 
-# The types that autocast converts. A float32 bias is legal as it is, and more exact.
+# For each input, the types that autocast converts. A float32 bias is legal as it is, and more exact.
 _HALVES = (torch.float16, torch.bfloat16)
 _AUTOCAST = {"bias": _HALVES, **dict.fromkeys("qkv", (*_HALVES, torch.float32))}
 
@@ -128,7 +128,7 @@ def attention(  # type: ignore[misc]
         score_function: replaces each scaled score; docs/score-functions.md gives the text's form.
         score_floats, score_integers: float32 [n] and integer [n], which that function may load.
         out: where to write the result. As with PyTorch's own `out`, no input may need a gradient.
-        work_list: shared by the layers of one serving step, to save launches. Not with gradients either.
+        work_list: shared by the layers of one serving step, to save launches. No input may need a gradient.
         deterministic: whether backward gives the same bits every time. None follows
             `torch.use_deterministic_algorithms` and REGARD_DETERMINISTIC.
         return_lse: also return the logarithm of each softmax's sum: float32 [b, h, sq], or [h, tokens].
@@ -171,7 +171,7 @@ def attention(  # type: ignore[misc]
 
 
 def attend_by_keywords(q: Tensor, k: Tensor, v: Tensor, keywords: Keywords) -> Tensor:
-    """`attention`, in less host time for a caller with few keywords. They need `layout` and `dropout_p`."""
+    """`attention` in less host time, where few keywords are given. `layout` and `dropout_p` are required."""
     options: Options = {}
     given = {"q": q, "k": k, "v": v}
     for name, value in keywords.items():
@@ -201,6 +201,7 @@ def attend_as_given(
 
 
 def largest_by_head(max_scores: Tensor) -> Tensor:
+    """Reduces each row's largest score, [b, h, sq] or [h, tokens], to [h]."""
     if max_scores.numel() == 0:
         return max_scores.new_full(max_scores.shape[-2:-1], -math.inf)
     return max_scores.amax((0, 2) if max_scores.dim() == 3 else 1)
@@ -226,7 +227,7 @@ def explain(
 
 
 def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Options) -> tuple[Options, Tensors]:
-    """What `attention` makes of its arguments, for a call that is about to be planned."""
+    """The options and tensors that `attention` would pass on, for planning a call without running it."""
     options, given = read_keywords(q, k, v, with_determinism(keywords))
     tensors = _read_tensors(given)
     check(options, tensors)
@@ -236,7 +237,7 @@ def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Options) -> tuple[
 
 
 def _read_tensors(given: Mapping[str, Any]) -> Tensors:
-    """Those that are given, in the types that autocast asks for."""
+    """The tensors that are not None, converted as autocast asks."""
     tensors = {}
     for name, value in given.items():
         if value is None and name not in ("q", "k", "v"):

@@ -34,7 +34,7 @@ from regard.torch._private import (
 def attend(
     options: Options, tensors: Tensors, return_lse: bool, return_max_scores: bool = False
 ) -> Sequence[Tensor]:
-    """`out`, and then as asked `lse` and `max_scores`. The first two are differentiable."""
+    """Returns `out`, and then `lse` and `max_scores` if asked. `out` and `lse` are differentiable."""
     results = results_for(return_lse, return_max_scores)
     if needs_dispatcher(tensors.values()):
         return dispatch("forward", with_determinism(options, environment_flag), tensors, results)
@@ -49,6 +49,7 @@ def attend(
 
 
 def with_determinism(options: Options, is_set: Callable[[str], bool] = quick_environment_flag) -> Options:
+    """Resolves `deterministic=None`. Under Dynamo, `is_set` must be the traceable `environment_flag`."""
     if options.get("deterministic") is not None:
         return options
     default = torch.are_deterministic_algorithms_enabled() or is_set("REGARD_DETERMINISTIC")
@@ -87,7 +88,10 @@ def backward_inputs(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Tenso
 
 
 class RegardAttention(Derivative):
-    """Forward has already run. Its inputs come first for autograd to see, and then the whole call."""
+    """Attaches backward to results that are already computed.
+
+    `apply` takes the input tensors, so that autograd sees them, and last a tuple (options, tensors, results).
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
@@ -106,42 +110,46 @@ class RegardAttention(Derivative):
 
 
 class RegardOperator(RegardAttention):
-    """The same for the operators, which alone meet forward mode. The call may end with tout and tlse."""
+    """The operators' node, which adds forward mode. Forward mode always goes through the dispatcher.
+
+    The last tuple has a fourth item: tout and tlse if they were computed with the results, or else nothing.
+    """
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        options, tensors, results, ctx.followed = arguments[-1]
+        options, tensors, results, ctx.output_tangents = arguments[-1]
         ctx.save_for_forward(*tensors.values(), results[0], results[-1])
         return RegardAttention.forward(ctx, (options, tensors, results))
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        followed, ctx.followed = ctx.followed, ()
+        output_tangents, ctx.output_tangents = ctx.output_tangents, ()
         with saved_for_jvp(ctx) as saved:
             tensors = saved | tangents_in(ctx.names, tangents)
-            if followed:
-                return attach_tangents(ctx.options, tensors, followed)
+            if output_tangents:
+                return attach_tangents(ctx.options, tensors, output_tangents)
             return tuple(tangents_of_outputs(ctx.options, tensors).values())
 
 
 def _attach(operator: Operator, compute: Callable[[], Any], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+    """The autograd kernel of the operators that compute forward."""
     options, tensors, names = operator.unflatten(arguments)
     inputs = forward_call(tensors)
     tangents = tangents_in(inputs, list(map(tangent_of, inputs.values()))) if names == OUTPUTS else {}
     if tangents:  # one pass makes the results and their tangents
         with below_autograd():
-            out, lse, stats, *followed = dispatch(
+            out, lse, stats, *output_tangents = dispatch(
                 "tangent", options, inputs | tangents, names + OUTPUT_TANGENTS
             )
         others: Sequence[Tensor] = ()
     else:
-        (out, lse, stats, *others), followed = compute(), []
-    out, lse = RegardOperator.apply(*inputs.values(), (options, inputs, (out, lse, stats), followed))
+        (out, lse, stats, *others), output_tangents = compute(), []
+    out, lse = RegardOperator.apply(*inputs.values(), (options, inputs, (out, lse, stats), output_tangents))
     if operator.operation == "tangent":
         others = attach_tangents(options, tensors | {"out": out, "stats": stats}, others)
     return out, lse, stats, *others
 
 
-RegardAttention.fix_backward()
+RegardAttention.bind_backward()
 for _name in ("forward", "forward_with_max", "forward_with_tangent"):
     register_derivative(LIBRARY, _name, partial(_attach, OPERATORS[_name]))

@@ -51,10 +51,12 @@ def _check(shape: Sequence[int], p: float, rng_state: Tensor) -> None:
 
 
 def _cell(index: Tensor) -> Tensor:
+    """One Philox call serves a cell of 4 queries by 4 keys. This is a token's cell along its axis."""
     return index // 16 * 4 + index % 8 // 2
 
 
 def _place(index: Tensor) -> Tensor:
+    """A token's place in its cell, from 0 to 3."""
     return index % 2 + index // 8 % 2 * 2
 
 

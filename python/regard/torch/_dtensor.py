@@ -21,6 +21,7 @@ Roles = list[str | None]
 def _run(
     operator: Operator, _: type, function: Any, types: Any, arguments: Any, keywords: Any
 ) -> list[Tensor]:
+    """Redistributes the inputs, runs the operator on this rank's shards, and returns DTensors."""
     options, tensors, results = operator.unflatten(arguments)
     mesh = next(tensor.device_mesh for tensor in tensors.values() if isinstance(tensor, DTensor))
     axes = {name: _axes(name, t, options["layout"], "page_table" in tensors) for name, t in tensors.items()}
@@ -56,7 +57,7 @@ def _axis(axes: str, role: str) -> int:
 
 
 def _choose_roles(mesh: DeviceMesh, tensors: dict[str, Tensor], axes: dict[str, str]) -> Roles:
-    """Follows q, k or v, wherever all tensors then split evenly."""
+    """Keeps a sharding of q, k or v by batch or by head, if every tensor with that axis splits evenly."""
 
     def splits(role: str, ways: int) -> bool:
         sizes = {n: t.shape[axis] for n, t in tensors.items() if (axis := _axis(axes[n], role)) >= 0}
@@ -80,7 +81,7 @@ def _choose_roles(mesh: DeviceMesh, tensors: dict[str, Tensor], axes: dict[str, 
 
 
 def _placements(axes: str, roles: Roles, shared: Placement = Replicate()) -> list[Placement]:  # noqa: B008
-    """`shared` is for a tensor that lacks the axis that is split."""
+    """A tensor's placement on each dimension of the mesh. It is `shared` where it lacks the split axis."""
     return [
         Replicate() if role is None else Shard(axis) if (axis := _axis(axes, role)) >= 0 else shared
         for role in roles
@@ -88,7 +89,7 @@ def _placements(axes: str, roles: Roles, shared: Placement = Replicate()) -> lis
 
 
 def _shard(tensor: Tensor, mesh: DeviceMesh, placements: list[Placement]) -> Tensor:
-    """A plain tensor counts as replicated."""
+    """This rank's part under `placements`. A plain tensor counts as replicated."""
     whole = tensor if isinstance(tensor, DTensor) else DTensor.from_local(tensor, mesh)
     return whole.redistribute(mesh, placements).to_local()
 

@@ -9,8 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 
 from regard.torch._operators import OPERATORS, Operator
 
-# The products with k's head dim, and those with v's. Backward computes the scores again, then dq and dk; and
-# the weights' gradient and dv. A product's tangent is two more, or one where dout is a factor.
+# How many matrix products an operation makes with k's head dim, and how many with v's. Backward makes the
+# scores, dq and dk with the first, and dP and dv with the second. A product's tangent takes two more
+# products, or one more where dout, which has no tangent, is a factor.
 _PRODUCTS = {"forward": (1, 1), "backward": (3, 2), "tangent": (3, 3), "second": (7, 3)}
 
 
@@ -28,7 +29,7 @@ def _count(operator: Operator, *arguments: Any, out_val: Any) -> Any:
 
 
 def _lengths(call: dict[str, Any], name: str, side: str) -> Any:
-    """A tensor of each sequence's tokens, or where no data tells them, the most that one may have."""
+    """Each sequence's length as a tensor. If no real tensor holds the lengths, their upper bound."""
     tensor, layout, table = call[name], call["layout"], call.get("page_table")
     lengths, offsets = call.get(f"seqlens_{side}"), call.get(f"cu_seqlens_{side}")
     if _has_data(lengths):

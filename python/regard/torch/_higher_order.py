@@ -1,7 +1,8 @@
-"""The derivatives of the operators that are derivatives themselves.
+"""Autograd nodes for the operators `backward`, `tangent` (the JVP) and `second`.
 
-The second pass is the whole tangent of backward, and the whole gradient of the tangent. So nothing flows
-through the results that it reuses: out, stats, tout and tlse.
+The second pass takes the inputs' tangents and dout. It computes the total derivative of backward along those
+tangents, which is also the gradient of the JVP by the inputs. That total already covers the paths through the
+results that it reuses (out, stats, tout and tlse), so autograd must not follow those paths again.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -45,18 +46,19 @@ def _renamed(names: Mapping[str, str], name: str, kind: str) -> str:
 
 
 def tangents_in(names: Iterable[str], tangents: Optionals) -> Tensors:
-    """Those of the problem's inputs, under their own names."""
+    """Of the tangents of `names`, those that belong to the problem's inputs, named "tq" and so on."""
     given = _given(names, tangents)
     return {_renamed(TANGENT_OF, name, "derivative"): given[name] for name in given if name in INPUTS}
 
 
 def tangents_of_outputs(options: Options, tensors: Tensors) -> Tensors:
+    """tout and tlse, for the tangents among `tensors`."""
     results = dispatch("tangent", options, forward_call(tensors, *TANGENTS), OUTPUT_TANGENTS)
     return dict(zip(OUTPUT_TANGENTS, results, strict=True))
 
 
 def _gradients(operation: str, options: Options, tensors: Tensors, inputs: Iterable[str]) -> Tensors:
-    """By the names of those inputs."""
+    """Runs "backward" or "second" for these inputs. Each result is keyed by its input's name."""
     wanted = {name: _renamed(GRADIENT_OF, name, "gradient") for name in inputs}
     if not wanted:
         return {}
@@ -67,29 +69,33 @@ def _gradients(operation: str, options: Options, tensors: Tensors, inputs: Itera
 
 def _second(options: Options, tensors: Tensors, inputs: Iterable[str]) -> Tensors:
     """The second pass for the tangents among `tensors`, with tout and tlse beside its results."""
-    followed = tangents_of_outputs(options, tensors)
-    return followed | _gradients("second", options, tensors | followed, inputs)
+    output_tangents = tangents_of_outputs(options, tensors)
+    return output_tangents | _gradients("second", options, tensors | output_tangents, inputs)
 
 
 @contextmanager
 def saved_for_jvp(ctx: Any) -> Iterator[Tensors]:
-    """Inside, an enclosing forward mode still sees the operators, and can refuse what would be a silent 0."""
+    """Gives a `jvp` method the saved tensors, and keeps enclosing levels of forward mode on while it runs.
+
+    An enclosing level then differentiates the operators or raises. Otherwise its result would silently be 0.
+    """
     with with_outer_forward_mode():
         yield dict(zip(ctx.names, map(primal_of, ctx.saved_tensors), strict=True))
 
 
 class _Node(Derivative):
-    """Its operator has run. The inputs that autograd is to see come first, and then the whole call."""
+    """Attaches derivatives to the results of an operator that has already run."""
 
     @classmethod
     def attach(cls, seen: Tensors, options: Options, tensors: Tensors, results: Tensors) -> Sequence[Tensor]:
+        """`seen` are the inputs that autograd tracks, and `tensors` all that the derivatives need."""
         return cls.apply(*seen.values(), (tuple(seen), options, tensors, results))
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
         ctx.inputs, ctx.options, tensors, results = arguments[-1]
-        # Its own tout and tlse spare a tangent's backward from making them again.
         saved = {name: t.detach() if name in _REUSED else t for name, t in tensors.items()}
+        # The JVP saves its own results, so that its backward need not compute them again.
         saved |= {name: results[name] for name in OUTPUT_TANGENTS if name in results}
         ctx.names, ctx.results = tuple(saved), tuple(results)
         ctx.save_for_backward(*saved.values())
@@ -106,6 +112,7 @@ def _saved(ctx: Any) -> tuple[Tensors, Names]:
 
 
 def _in_order(ctx: Any, gradients: Tensors) -> Optionals:
+    """What `backward` returns: a gradient or None for each argument of `apply`."""
     needs = zip(ctx.inputs, ctx.needs_input_grad, strict=False)
     return *(gradients.get(name) if needed else None for name, needed in needs), None
 
@@ -116,6 +123,8 @@ def _primals(ctx: Any) -> list[str]:
 
 
 class RegardGradients(_Node):
+    """The node of `backward`. Its results are linear in dout and dlse."""
+
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         tensors, needed = _saved(ctx)
@@ -137,6 +146,8 @@ class RegardGradients(_Node):
 
 
 class RegardTangents(_Node):
+    """The node of the JVP. Its results are linear in the tangents."""
+
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
         tensors, needed = _saved(ctx)
@@ -156,7 +167,10 @@ class RegardTangents(_Node):
 
 
 class _ThirdOrder(Derivative):
-    """Stands between the second pass and its inputs, and so fails only where their derivative is wanted."""
+    """Links the second pass to its inputs other than the tangents. It raises if autograd reaches it.
+
+    As a node of its own, it is not reached by a derivative that involves the tangents alone, as in `hvp`.
+    """
 
     @staticmethod
     def forward(ctx: Any, *inputs: Tensor) -> Any:
@@ -170,7 +184,7 @@ class _ThirdOrder(Derivative):
 
 
 class RegardSecond(_Node):
-    """It is linear in the tangents, and its own transpose."""
+    """The node of the second pass. That is a symmetric linear map of the tangents, so its own transpose."""
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor | None) -> Any:
@@ -192,17 +206,19 @@ class RegardSecond(_Node):
 
 
 def attach_tangents(options: Options, tensors: Tensors, results: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Gives tout and tlse their history. `tensors` has forward's results too."""
+    """Makes tout and tlse differentiable. `tensors` must include `out` and `stats`."""
     return RegardTangents.attach(
         _seen(tensors), options, tensors, dict(zip(OUTPUT_TANGENTS, results, strict=True))
     )
 
 
 def _seen(tensors: Tensors) -> Tensors:
+    """The tensors that autograd tracks: all but the reused results."""
     return {name: tensor for name, tensor in tensors.items() if name not in _REUSED}
 
 
 def _attach(name: str, node: type[_Node], compute: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    """The autograd kernel of the operator `name`."""
     options, tensors, names = OPERATORS[name].unflatten(arguments)
     seen, results = _seen(tensors), compute()
     if node is RegardSecond:

@@ -1,4 +1,4 @@
-"""What an engine may bring to a call that needs no gradient: a tensor for the result, and a work list."""
+"""Calls with `out=` or `work_list=`, which serving engines make. Neither allows a gradient."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,14 +20,14 @@ class WorkList:
     """
 
     def __init__(self) -> None:
-        # A list that is made in a capture does not exist until the replay.
+        # A list that is made during graph capture is only written at replay, so eager calls keep their own.
         self._by_capturing: dict[bool, dict[Any, Any]] = {False: {}, True: {}}
 
 
 def infer(
     options: Options, tensors: Tensors, return_lse: bool, return_max_scores: bool, work_list: WorkList | None
 ) -> Sequence[Tensor]:
-    """`attend`, where `tensors` may have "out"."""
+    """Like `attend`, but it uses the work list, and writes the result to `tensors["out"]` if given."""
     if not isinstance(work_list, WorkList | None):
         raise TypeError(f"work_list has type {type(work_list).__name__}; it must be a regard.torch.WorkList")
     if needs_backward(tensors):
@@ -38,6 +38,7 @@ def infer(
         )
     inputs = dict(tensors)
     out = inputs.pop("out", None)
+    # The operators have no `out`, and a kernel must not write what it reads. Both cases go through a copy.
     if needs_dispatcher(tensors.values()) or (out is not None and _shares_storage(out, inputs)):
         result, *others = attend(options, inputs, return_lse, return_max_scores)
         return result if out is None else _copy(result, out), *others

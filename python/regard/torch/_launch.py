@@ -24,6 +24,7 @@ def launch(
     results: Names,
     work_lists: dict[Any, Any] | None = None,
 ) -> tuple[Tensor, ...]:
+    """Runs one operation and returns the named results. `work_lists` keeps workspaces for a `WorkList`."""
     allocate, threads = allocator_for(tensors["q"]), get_num_threads()
     with profiled(_EVENTS[operation]):
         return run(operation, options, tensors, results, allocate, _DTYPES, threads, None, work_lists)

@@ -21,7 +21,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str = "bshd") 
     stacked = torch.stack(tuple(lses))
     stacked = stacked.masked_fill(stacked == math.inf, -math.inf)
     peak = stacked.detach().amax(0)
-    empty = peak == -math.inf  # kept out of the arithmetic, where such rows would get NaN gradients
+    empty = peak == -math.inf  # these rows are masked below, or they would get NaN gradients
     peak = peak.masked_fill(empty, 0)
     weights = (stacked - peak).exp()
     total = weights.sum(0).masked_fill(empty, 1)

@@ -27,6 +27,7 @@ def _decompose(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _packed(out: Tensor, lse: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """From padded [batch, heads, tokens, ...] back to packed tokens."""
     tokens = torch.arange(out.shape[2], device=out.device)
     sequences = (tokens[:, None] >= offsets[1:-1]).sum(-1)
     # A token before the first sequence takes the last place, which is then padding too.
@@ -35,7 +36,7 @@ def _packed(out: Tensor, lse: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _nested_like(out: Tensor, q: Tensor) -> Tensor:
-    """With the operator's strides, which later views in the graph rely on."""
+    """Gives `out` the strides that the operator's result has, which later views in the graph rely on."""
     order = [*(axis for axis in q.dim_order() if axis != q.dim() - 1), q.dim() - 1]
     return out.permute(order).contiguous().permute([order.index(axis) for axis in range(q.dim())])
 

@@ -44,7 +44,8 @@ _KINDS: dict[str, tuple[str, tuple[type, ...]]] = {
     **dict.fromkeys(("layout", "align", "precision", "text"), ("str", (str,))),
 }
 
-# Saved programs pass arguments by position. So the rows that the first release lacked go last, with defaults.
+# Exported programs pass arguments by position. So rows after `dropout_origin` go last in each schema, with
+# defaults, and a program that was saved without them still loads.
 _ROWS = [name for name in ARGUMENTS if name in INPUTS or name in DEFAULTS]
 _FIRST = _ROWS[: _ROWS.index("dropout_origin") + 1]
 _TENSORS, _OPTIONS = ([name for name in _FIRST if name in kind] for kind in (INPUTS, DEFAULTS))
@@ -54,17 +55,19 @@ _TANGENTS = [name for name in TANGENTS if name not in UNCOMPUTED_TANGENTS]
 
 
 class Operator(NamedTuple):
+    """One operator's schema. It converts between positional arguments and dicts of options and tensors."""
+
     operation: str
     parameters: Names
     results: Names = ()
-    """Without these, it returns a list of the gradients that are `wanted`."""
+    """If empty, the operator returns a list of the gradients that its argument `wanted` selects."""
 
     def flatten(self, options: Options, tensors: Tensors, results: Names = ()) -> list[Any]:
         call = {**DEFAULTS, **options, **tensors, "wanted": [name in results for name in GRADIENTS]}
         return [call.get(name) for name in self.parameters]
 
     def unflatten(self, arguments: Sequence[Any]) -> tuple[Options, Tensors, Names]:
-        """The dispatcher leaves out the last arguments where they have their defaults."""
+        """The options, tensors and results' names. The dispatcher omits trailing default arguments."""
         call = dict(zip(self.parameters, arguments, strict=False))
         options = {name: call.pop(name, default) for name, default in DEFAULTS.items()}
         options["dropout_origin"] = tuple(options["dropout_origin"])
@@ -75,7 +78,7 @@ class Operator(NamedTuple):
 
 OPERATORS = {
     "forward": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), OUTPUTS),
-    # Saved programs fix forward's results too.
+    # A separate operator, since exported programs also rely on the number of `forward`'s results.
     "forward_with_max": Operator("forward", (*_TENSORS, *_OPTIONS, *_LATER), (*OUTPUTS, "max_scores")),
     "backward": Operator("backward", (*_TENSORS, *_SAVED, *COTANGENTS, *_OPTIONS, "wanted", *_LATER)),
     "tangent": Operator("tangent", (*_TENSORS, *_SAVED, *_TANGENTS, *_OPTIONS, *_LATER), OUTPUT_TANGENTS),
@@ -101,7 +104,11 @@ def dispatch(operation: str, options: Options, tensors: Tensors, results: Names)
 
 
 def check(options: Options, tensors: Tensors) -> None:
-    """Refuses, as `launch` does, what the dispatcher would convert or would keep from reaching it."""
+    """Raises the errors of `launch` for bad input that would not reach it through the dispatcher.
+
+    The dispatcher silently converts some options, such as a tensor to a float, and routes by the tensors'
+    devices and layouts.
+    """
     for name, value in options.items():
         if not isinstance(value, _KINDS[ARGUMENTS[name].kind][1]) and value is not DEFAULTS[name]:
             check_options({name: value})
@@ -118,13 +125,15 @@ def check(options: Options, tensors: Tensors) -> None:
 
 
 def _fake(operation: str, options: Options, tensors: Tensors, results: Names) -> list[Tensor]:
-    check(options, tensors)  # one tensor on the meta device is enough to lead here
+    """The fake kernel: empty results with the strides that `launch` gives them."""
+    check(options, tensors)  # a call with one meta tensor among real ones comes here too
     inputs = {n: Spec(str(t.dtype).removeprefix("torch."), t.shape, t.stride()) for n, t in tensors.items()}
     specs = [result_spec(name, options["layout"], inputs) for name in results]
     return [tensors["q"].new_empty_strided(s.shape, s.strides, dtype=getattr(torch, s.dtype)) for s in specs]
 
 
 def _declare(name: str) -> str:
+    """A parameter as a schema spells it."""
     if name == "wanted":
         return "bool[] wanted"
     default = DEFAULTS.get(name)
@@ -161,7 +170,10 @@ def _tuple_of(results: Collection[str]) -> str:
 
 
 def _define_looped(name: str, parameters: str) -> None:
-    """`is_grads_batched` uses PyTorch's older `vmap`, which loops only over operators that return no list."""
+    """Supports `is_grads_batched`, which uses PyTorch's older `vmap`.
+
+    That cannot loop over an operator that returns a list. So it gets a twin that returns a padded tuple.
+    """
 
     def padded(*arguments: Any) -> tuple[Tensor | None, ...]:
         return (*getattr(torch.ops.regard, name)(*arguments), *[None] * len(GRADIENTS))[: len(GRADIENTS)]

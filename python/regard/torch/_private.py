@@ -27,18 +27,18 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # The public `record_function` costs microseconds even while no profiler runs.
 profiled = torch._C._profiler._RecordFunctionFast
-# The public test needs a device type, and refuses some.
+# The public `is_autocast_enabled` needs a device type, and raises for some, such as "meta".
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Backward meets wrappers that have no memory after `torch.func.vjp`, and under `is_grads_batched`.
 has_storage = torch._C._has_storage
-# The public `current_device` is this, behind two calls in Python. A build for the CPU lacks it.
+# `torch.cuda.current_device` calls this after two Python calls of its own. A CPU-only build lacks it.
 _current_gpu = getattr(torch._C, "_cuda_getDevice", int)
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def needs_dispatcher(tensors: Iterable[Any]) -> bool:
-    """Whether a compiler, tracer, mode or transform is watching, or a tensor is more than its memory.
+    """Whether a compiler, tracer, mode or transform is active, or a tensor is a subclass, lazy or on meta.
 
     The dispatcher would double a small call's host time, and no public name tells when it can be skipped.
     """
@@ -66,8 +66,8 @@ class Derivative(torch.autograd.function._SingleLevelFunction):
     _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @classmethod
-    def fix_backward(cls) -> None:
-        """Otherwise autograd searches for `backward` each time, in Python."""
+    def bind_backward(cls) -> None:
+        """Binds `backward` once. Otherwise autograd looks it up in Python on every call."""
         cls._backward_cls.apply = cls.backward  # type: ignore[attr-defined]
 
 
@@ -77,7 +77,7 @@ def tangent_of(tensor: Tensor) -> Tensor | None:
 
 
 def primal_of(tensor: Tensor) -> Tensor:
-    """Without its tangent in the innermost transform. A compiled graph leaves the current level unset."""
+    """The tensor without its innermost tangent. The level is given, since a compiled graph sets none."""
     return forward_ad.unpack_dual(tensor, level=0).primal if tensor.is_floating_point() else tensor
 
 
@@ -85,12 +85,14 @@ def primal_of(tensor: Tensor) -> Tensor:
 with_outer_forward_mode = partial(forward_ad._set_fwd_grad_enabled, True)
 
 
-# Inside, an operator skips the derivative of the innermost transform.
+# Under this guard, an operator skips the autograd kernel of the innermost transform.
 below_autograd = torch._C._AutoDispatchBelowAutograd
 
 
 def register_derivative(library: torch.library.Library, name: str, attach: Callable[..., Any]) -> None:
-    """`attach(compute, arguments)` gives the results of `compute()` their history, through a `Derivative`.
+    """Registers an operator's autograd kernel, `attach(compute, arguments)`.
+
+    `compute()` runs the operator below autograd, and `attach` applies a `Derivative` to its results.
 
     The public `register_autograd` fails under `torch.func`, and gives a tangent of 0 in forward mode.
     """
@@ -129,13 +131,19 @@ _CHOOSERS = {key == "CPU": _kernel("_fused_sdp_choice", key) for key in _DEVICE_
 
 
 def stock_backend(is_cpu: bool, *arguments: Any, **keywords: Any) -> int:
-    """The `SDPBackend` that PyTorch would run. Asked as an operator, it answers MATH for all fake tensors."""
+    """The `SDPBackend` that PyTorch would run.
+
+    This calls the chooser's kernel directly, since through the dispatcher it answers MATH for fake tensors.
+    """
     backend: int = _CHOOSERS[is_cpu](*arguments, **keywords)
     return backend
 
 
 class Overrides:
-    """Kernels for `aten` operators, each with its dispatch keys. They get the one that they replace first."""
+    """Replacements for `aten` operators' kernels, each given with its dispatch keys.
+
+    A replacement's first argument is the kernel that it replaces.
+    """
 
     def __init__(self, **kernels: tuple[Callable[..., Any], Sequence[str]]) -> None:
         self._kernels = [(name, kernel, key) for name, (kernel, keys) in kernels.items() for key in keys]
@@ -176,19 +184,22 @@ def tag_compiler_caches(tag: str | None) -> None:
 
 
 def running_node_number() -> int | None:
-    """That of the autograd node being run, or None outside backward."""
+    """The sequence number of the autograd node being run, or None outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
 
 
 def may_be_recomputed() -> bool:
-    """Checkpointing runs forward under hooks for saved tensors, or else inside an `autograd.Function`."""
+    """Whether activation checkpointing may repeat the running code during backward.
+
+    Non-reentrant checkpointing runs under saved-tensor hooks, and reentrant inside an `autograd.Function`.
+    """
     in_function = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
     return in_function or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def is_transformed() -> bool:
-    """Under `torch.func` or forward-mode differentiation."""
+    """Whether `torch.func` or forward-mode differentiation is active."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -203,14 +214,17 @@ ONNX_DECOMPOSITIONS = "torch.onnx._internal.exporter._decomp"
 
 
 def register_for_onnx(operator: Any, decomposition: Callable[..., Any]) -> None:
-    """The exporter has no public registry. In PyTorch's common table, Inductor would find it and object."""
+    """Adds a decomposition for the ONNX exporter alone, which has no public registry.
+
+    In PyTorch's common table of decompositions, Inductor would find it too, and raise.
+    """
     exporter: Any = import_module(ONNX_DECOMPOSITIONS)
     create = exporter.create_onnx_friendly_decomposition_table
     exporter.create_onnx_friendly_decomposition_table = lambda ops: create(ops) | {operator: decomposition}
 
 
 def jagged_axis(tensor: Any) -> int:
-    """The public shape marks it only by a private kind of integer."""
+    """A nested tensor's jagged axis. The public shape marks it only by a private kind of integer."""
     axis: int = tensor._ragged_idx
     return axis
 

@@ -8,7 +8,10 @@ _USUAL_TYPES = frozenset((type(None), bool, int, float))  # far quicker to test 
 
 
 def plain(value: Any) -> Any:
-    """Such a tensor's number. Anything else stays, so that a learned tensor is refused by its name."""
+    """The number in a one-element tensor.
+
+    Any other value is returned as it is. So is a tensor that requires a gradient, which is then refused.
+    """
     if type(value) in _USUAL_TYPES or not isinstance(value, Tensor):
         return value
     return value.item() if value.numel() == 1 and not value.requires_grad else value

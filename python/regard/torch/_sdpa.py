@@ -56,6 +56,7 @@ def scaled_dot_product_attention(
 def attend_as_pytorch(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
 ) -> Tensor:
+    """Attention on tensors that follow PyTorch's conventions, with errors in PyTorch's names."""
     if type(options["dropout_p"]) is not float or type(options["scale"]) not in (float, NoneType):
         options = {**options, "scale": plain(options["scale"]), "dropout_p": plain(options["dropout_p"])}
     try:
@@ -71,6 +72,7 @@ def attend_as_pytorch(
 def _translate(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any, options: Options, enable_gqa: bool
 ) -> Tensor:
+    """The general case: jagged tensors, masks, broadcasting, and other than four axes."""
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         numbers = options["dropout_p"], options["causal"], options["scale"]
         return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)
@@ -104,7 +106,7 @@ def _shape(name: str, tensor: Tensor) -> torch.Size:
 
 
 def _need_no_broadcast(query: Any, key: Any, value: Any, enable_gqa: bool) -> Any:
-    """The usual call, whose host time matters."""
+    """Whether the three are dense with four axes, and Regard takes their batches and heads as they are."""
     for tensor in (query, key, value):
         if not isinstance(tensor, Tensor) or tensor.is_nested:
             return False
@@ -140,6 +142,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Te
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Options) -> Tensor:
+    """Folds any number of batch axes into one."""
     batch = q.shape[:-3]
     if len(batch) == 1:
         return _attend_4d(q, k, v, mask, options)

@@ -18,16 +18,18 @@ _BLOCK = 128  # REGARD_BLOCK_TOKENS
 
 
 class Tokens(NamedTuple):
+    """q, k or v as a padded batch."""
+
     values: Tensor
     """float32 [batch, heads, tokens, dim], with zeros for padding."""
     ids: Tensor
     """[batch, tokens]: each one's segment, or 0 for padding."""
     lengths: Tensor
-    """[batch], with the tokens of segment 0."""
+    """[batch], each sequence's tokens, counting those of segment 0."""
 
 
 def spread(call: Call, name: str, room: int) -> Tokens:
-    """q, k or v. With `thd`, each sequence gets `room` tokens."""
+    """Makes a padded batch of q, k or v, times its descale. With `thd`, each sequence gets `room` tokens."""
     side = "q" if name == "q" else "kv"
     values, lengths, table = call[name].float(), call.get(f"seqlens_{side}"), call.get("page_table")
     if side == "kv" and table is not None:
@@ -107,6 +109,7 @@ def _visible(call: Call, q: Tokens, k: Tokens, rows: Tensor, distance: Tensor) -
 
 
 def _of_rows(tensor: Tensor, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
+    """The part of a mask or a bias that belongs to the queries at `rows`."""
     return _fit(_fit(tensor[(None,) * (4 - tensor.dim())], 2, q.ids.shape[1]), 3, k.ids.shape[1])[:, :, rows]
 
 
@@ -153,7 +156,10 @@ def _distance(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> Tensor:
 
 
 def _fit(tensor: Tensor, axis: int, size: int) -> Tensor:
-    """With `thd`, an axis need only cover the longest sequence. This cuts it, or repeats its last entry."""
+    """Cuts an axis to `size`, or extends it by repeating its last entry.
+
+    The axis may be broadcast, and with `thd` it need only cover the longest sequence.
+    """
     return tensor.index_select(
         axis, torch.arange(size, device=tensor.device).clamp(max=tensor.shape[axis] - 1)
     )

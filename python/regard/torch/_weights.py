@@ -53,7 +53,7 @@ def weights(
 
 
 def _room(call: dict[str, Any], side: str) -> tuple[int, Tensor | bool]:
-    """How many tokens each packed sequence gets, and which ones have more."""
+    """The length to which packed sequences are padded, and which sequences are longer than that."""
     if (offsets := call.get(f"cu_seqlens_{side}")) is None or len(offsets) == 1:
         return 0, False
     lengths = offsets.diff() if call.get(f"seqlens_{side}") is None else call[f"seqlens_{side}"]

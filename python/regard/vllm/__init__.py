@@ -19,9 +19,10 @@ def register() -> None:
 
 
 def _member(backends: Any, name: str, class_name: str) -> Any:
+    """The member `name` of one of vLLM's enums of back ends. It is added if it is missing."""
     if name not in backends.__members__:
         member = backends.register(name, f"{__name__}.{class_name}")
-        # A process that vLLM spawns unpickles its configuration before it loads any plug-in.
+        # vLLM's workers unpickle their configuration before they load plug-ins, so unpickling must register.
         member.__reduce_ex__ = lambda protocol: (_member, (backends, name, class_name))
     return backends[name]
 

@@ -1,4 +1,4 @@
-"""What both back ends declare to vLLM. It refuses the rest on their behalf."""
+"""What both back ends declare that they support. vLLM refuses any other configuration itself."""
 
 from typing import Any, ClassVar
 
@@ -35,7 +35,11 @@ class Abilities:
 
 
 def is_batch_invariant(config: VllmConfig) -> bool:
-    """A request's bits follow its own lengths, and these two features let other requests change those."""
+    """Whether VLLM_BATCH_INVARIANT is set. It raises if Regard cannot honour that.
+
+    With `deterministic`, a request's result depends on its own query and key counts. Chunked prefill and
+    prefix caching let other requests change those counts.
+    """
     if not envs.VLLM_BATCH_INVARIANT:
         return False
     if config.scheduler_config.enable_chunked_prefill or config.cache_config.enable_prefix_caching:

@@ -1,4 +1,4 @@
-"""The back end REGARD."""
+"""The back end REGARD, for all layers but those of latent attention."""
 
 from typing import Any
 
@@ -37,7 +37,8 @@ class RegardImpl(Layer, AttentionImpl):
         self.combine = (
             dcp_a2a_lse_reduce if config.parallel_config.dcp_comm_backend == "a2a" else cp_lse_ag_out_rs
         )
-        # A rank's share of the cache has lost the keys' positions, and a layer must bring its own new keys.
+        # Under decode context parallelism a rank holds scattered keys without their positions, which windows
+        # and ALiBi need. And `attend` needs the step's new k and v, which the last two kinds of layer lack.
         unfit = {
             "a sliding window": self.scores.reach is not None,
             "ALiBi": self.scores.alibi_slopes is not None,
@@ -52,7 +53,8 @@ class RegardImpl(Layer, AttentionImpl):
         if self.dcp_world_size == 1:
             self.scores.over_cache(q, cache, step, step.causal, out)
             return
-        # All ranks' heads see this rank's share of the old keys. Its own then see the new keys and sinks.
+        # Decode context parallelism. All ranks' query heads attend to this rank's share of the old keys.
+        # This rank's own heads then attend to the new keys and the sinks, and the two parts are merged.
         group = get_dcp_group()
         all_heads = group.all_gather(q.contiguous(), dim=1)
         share, share_lse = self.scores._replace(sinks=None).over_cache(

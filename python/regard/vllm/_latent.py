@@ -1,7 +1,7 @@
 """The back end REGARD_MLA.
 
-vLLM gives a request of few queries the latent cache as it is. For a longer one it expands keys and values, in
-chunks, and hands them to a back end for prefill.
+A request of few queries attends to the latent cache as it is. For a longer one, vLLM expands the keys and
+values in chunks, and hands them to a separate prefill back end.
 """
 
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class RegardMLAImpl(MLACommonImpl):
         self.supports_quant_query_input = False
         config = get_current_vllm_config()
         self.scores = Scores(self.scale, deterministic=is_batch_invariant(config))
-        if config.attention_config.mla_prefill_backend is None:  # the layer reads it next
+        if config.attention_config.mla_prefill_backend is None:  # the layer reads this setting next
             config.attention_config.mla_prefill_backend = MLAPrefillBackendEnum["REGARD"]
 
     def do_kv_cache_update(
@@ -56,7 +56,7 @@ class RegardMLAImpl(MLACommonImpl):
         slot_mapping: Tensor,
         kv_cache_dtype: str,
         k_scale: Tensor,
-        skip_scale: bool = False,  # says that the scale is 1
+        skip_scale: bool = False,  # true only where the scale is 1, so it can be ignored
     ) -> None:
         if kv_cache.numel():
             store_latent(kv_c_normed, k_pe, kv_cache, slot_mapping, k_scale)

@@ -11,6 +11,8 @@ from regard._engines.steps import Cache, Scores, Step
 
 @dataclass
 class Metadata(Step):
+    """What vLLM builds once for each step, and passes to every layer."""
+
     causal: bool = True
 
     @classmethod
@@ -54,8 +56,8 @@ class Layer:
         )
 
     def open(self, layer: Any, kv_cache: Tensor) -> Cache:
-        """vLLM's is [pages, heads, page size, k's dim + v's], in any order in memory."""
-        # Making views is slow, and the tensor keeps them so that they are freed with it.
+        """k and v as views of vLLM's cache, which is [pages, heads, page size, k's dim + v's dim]."""
+        # Making views is slow, so they are kept. They are kept on the tensor, so that they are freed with it.
         cache: Cache | None = kv_cache.__dict__.get("_regard_views")
         if cache is None:
             pages = _typed(kv_cache.detach()).transpose(1, 2)
@@ -108,4 +110,5 @@ def open_latent(kv_cache: Tensor, rank: int, scale: Tensor) -> Cache:
 
 
 def _typed(kv_cache: Tensor) -> Tensor:
+    """vLLM may hold an e4m3 cache as bytes."""
     return kv_cache.view(torch.float8_e4m3fn) if kv_cache.dtype == torch.uint8 else kv_cache

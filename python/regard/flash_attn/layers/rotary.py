@@ -179,7 +179,7 @@ class RotaryEmbedding(torch.nn.Module):
 
 
 def _packed_positions(count: int, starts: Tensor, offsets: Offsets) -> Tensor:
-    """A token outside all sequences gets position 0."""
+    """Each packed token's position. A token outside all sequences gets 0."""
     tokens = torch.arange(count, device=starts.device)
     sequences = torch.searchsorted(starts[1:-1].contiguous(), tokens, right=True)
     positions = tokens - starts[sequences] + (offsets[sequences] if isinstance(offsets, Tensor) else offsets)
@@ -187,7 +187,7 @@ def _packed_positions(count: int, starts: Tensor, offsets: Offsets) -> Tensor:
 
 
 def _at(rotary: Rotary, positions: Tensor) -> Rotary:
-    """On a GPU, a position outside the tables gives NaN."""
+    """`Rotary.at` with a check. A position outside the tables is an error, or on a GPU gives NaN."""
     last = len(rotary.cos) - 1
     valid = within(_POSITIONS, positions, last, _WHY)
     chosen = rotary.at(positions.clamp(0, last))

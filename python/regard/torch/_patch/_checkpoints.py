@@ -1,7 +1,8 @@
 """Activation checkpointing repeats calls during backward, when a patch may have begun or ended since forward.
 
-A repeated call must go the way that it first went, or its saved tensors and its dropout would differ. The
-number of the autograd node that is running tells when that was.
+A repeated call must run on the same implementation as the first, or its saved tensors and its dropout would
+differ. Autograd numbers its nodes as it makes them, so the running node's number tells whether the first call
+was made under a patch.
 """
 
 from collections import deque
@@ -11,11 +12,11 @@ from threading import get_ident
 from regard.torch._private import may_be_recomputed, next_node_number, running_node_number
 
 ended: deque[range] = deque(maxlen=1024)
-"""The nodes made under the latest patches that have ended with calls that may be repeated."""
+"""The node numbers of the latest patches that have ended, but whose calls may still be repeated."""
 
 
 class Span:
-    """The nodes made under a patch that is in effect. Where they cannot be told apart, it covers all."""
+    """The node numbers of a patch that is in effect. If numbers cannot identify its calls, all count."""
 
     def __init__(self) -> None:
         self._thread, self._repeats = get_ident(), False

@@ -1,4 +1,4 @@
-"""In inference, PyTorch's attention layers call an operator of their own, which includes the projections."""
+"""A stand-in for `_native_multi_head_attention`, the fast path of PyTorch's attention layers in inference."""
 
 from typing import NamedTuple
 
@@ -9,6 +9,8 @@ _KEY_PADDING = 1
 
 
 class Call(NamedTuple):
+    """The operator's arguments. It computes the projections too."""
+
     query: Tensor
     key: Tensor
     value: Tensor

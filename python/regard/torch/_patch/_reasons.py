@@ -1,4 +1,4 @@
-"""Why a call stays with PyTorch. So do bad calls, which then get PyTorch's own errors."""
+"""Why a call stays with PyTorch. Invalid calls stay too, so that they get PyTorch's own errors."""
 
 from functools import cache
 from itertools import zip_longest
@@ -20,6 +20,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def why_not(call: Call) -> str | None:
+    """The reason for leaving the call to PyTorch, or None if Regard can take it."""
     if not flash_sdp_enabled():
         return "sdpa_kernel leaves out FLASH_ATTENTION"
     if _private.is_transformed():
@@ -96,7 +97,7 @@ def _by_shapes(call: Call) -> str | None:
 
 
 def _is_usual(call: Call) -> bool:
-    """Four axes, none of which broadcasts."""
+    """Whether q, k and v have four axes, none of which broadcasts."""
     q, k, v = call.query.shape, call.key.shape, call.value.shape
     if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
         return False

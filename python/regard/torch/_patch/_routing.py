@@ -21,11 +21,12 @@ class Patch(Protocol):
     precision: str | None
 
     def _count(self, reason: str | None) -> None:
-        """Hears why a call stays with PyTorch, or None if it is served."""
+        """Counts one call. `reason` is why it stays with PyTorch, or None if Regard serves it."""
 
 
 _lock = Lock()
-_patches: dict[Patch, Span] = {}  # the newest first. Replaced and never changed, so that calls need no lock
+# The newest patch is first. The dict is replaced and never changed in place, so that calls need no lock.
+_patches: dict[Patch, Span] = {}
 
 
 def start(patch: Patch) -> None:
@@ -46,7 +47,7 @@ def stop(patch: Patch) -> None:
 
 def _replace(patches: dict[Patch, Span]) -> None:
     global _patches
-    # On disk a compiled graph is known by the calls in it, which are the same with Regard or without.
+    # The compiler's disk cache keys a graph by its calls, which a patch does not change. So it needs a tag.
     _private.tag_compiler_caches(f"regard{_precision_of(patches) or ''}" if patches else None)
     _patches = patches
 

@@ -1,6 +1,7 @@
-"""Regard's result, with all else that a caller may rely on from the back end that PyTorch would have chosen.
+"""Runs a patched call on Regard, and mimics the back end that PyTorch would have chosen.
 
-That is the result's strides, which tensors may be changed in place before backward, and higher derivatives.
+Callers may rely on three things that differ between those back ends: the result's strides, which tensors may
+be changed in place before backward, and whether derivatives of every order exist.
 """
 
 import math
@@ -18,6 +19,8 @@ from regard.torch._sdpa import attend_as_pytorch
 
 
 class Call(NamedTuple):
+    """The arguments of `scaled_dot_product_attention`, and the patch's precision."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -36,6 +39,7 @@ class Call(NamedTuple):
 
 
 def serve(call: Call, backend: int, precision: str | None) -> Tensor:
+    """`backend` is the `SDPBackend` that PyTorch would have run."""
     if precision and call.query.itemsize == 2:
         call = call._replace(precision=precision)
     if backend == _private.MATH:
@@ -47,7 +51,10 @@ def serve(call: Call, backend: int, precision: str | None) -> Tensor:
 
 
 def _train_as_unfused(call: Call) -> Tensor:
-    """The unfused path saves neither its inputs nor its result, and has derivatives of every order."""
+    """Mimics PyTorch's unfused path, which has derivatives of every order.
+
+    That path saves neither its inputs nor its result, so the caller may change them. This one saves copies.
+    """
     rng_state = draw_rng_state(call.query.device) if call.dropout_p else None
     douts: list[Tensor] = []
     options = call[4:]
