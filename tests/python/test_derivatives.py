@@ -1,6 +1,7 @@
 """Forward-mode and second derivatives in PyTorch, against its own autograd on the oracle in float64."""
 
 import runpy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -161,9 +162,12 @@ def test_the_reference_on_any_legal_call(data):
         lambda loss: jacrev(jacfwd(loss)),
         lambda loss: jacrev(jacrev(loss)),
         lambda loss: lambda x: functional.hessian(loss, x, vectorize=True),
+        lambda loss: partial(
+            functional.hessian, loss, vectorize=True, outer_jacobian_strategy="forward-mode"
+        ),
         lambda loss: lambda x: vmap(hessian(loss))(torch.stack([x, -x])),
     ],
-    ids=["hessian", "reverse over forward", "reverse twice", "vectorised", "mapped"],
+    ids=["hessian", "reverse over forward", "reverse twice", "vectorised", "vectorised forward", "mapped"],
 )
 @pytest.mark.parametrize("name", ["k", "bias"])
 def test_whole_hessians(device, matrix, name):
@@ -288,3 +292,14 @@ def test_one_pass_makes_the_results_and_their_tangents(way):
         way(lambda *inputs: attention(*inputs, return_lse=True), inputs, inputs)
     passes = [event.name for event in profile.events() if event.name.startswith("regard::attention")]
     assert passes == ["regard::attention_tangent"]
+
+
+def test_a_batch_of_tangents_leaves_the_results_unbatched(device):
+    """Otherwise every later layer would repeat its forward pass for each tangent."""
+    (q, k, v), tangents = qkv(device), torch.randn(3, 2, 19, 4, 16, device=device)
+
+    def along(tangent):
+        return jvp(lambda q: fused(q=q, k=k, v=v, causal=True), (q,), (tangent,))
+
+    results, moved = vmap(along, out_dims=(None, 0))(tangents)
+    torch.testing.assert_close((results, [stack[2] for stack in moved]), along(tangents[2]))

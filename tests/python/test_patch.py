@@ -364,6 +364,16 @@ def test_the_compilers_cache_keeps_patched_graphs_apart(tmp_path, monkeypatch):
         assert compiles_to_regard()
 
 
+def test_inner_patches_leave_the_compilers_cache_key_as_they_found_it():
+    before = torch.compiler.config.cache_key_tag
+    with patch():
+        outer = torch.compiler.config.cache_key_tag
+        with patch(precision="8bit"):
+            assert torch.compiler.config.cache_key_tag not in (before, outer)
+        assert torch.compiler.config.cache_key_tag == outer != before
+    assert torch.compiler.config.cache_key_tag == before
+
+
 def test_dynamo_leaves_the_patch_alone():
     inputs, graphs = heads_first(), []
     skipped = torch.compiler.disable(Attention().forward, recursive=False)

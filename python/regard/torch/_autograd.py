@@ -25,6 +25,7 @@ from regard.torch._private import (
     Derivative,
     below_autograd,
     has_storage,
+    is_legacy_batched,
     needs_dispatcher,
     register_derivative,
     tangent_of,
@@ -136,7 +137,8 @@ def _attach(operator: Operator, compute: Callable[[], Any], arguments: Sequence[
     options, tensors, names = operator.unflatten(arguments)
     inputs = forward_call(tensors)
     tangents = tangents_in(inputs, list(map(tangent_of, inputs.values()))) if names == OUTPUTS else {}
-    if tangents:  # one pass makes the results and their tangents
+    # One pass makes the results and their tangents. But the older `vmap` would batch the results too.
+    if tangents and not any(map(is_legacy_batched, tangents.values())):
         with below_autograd():
             out, lse, stats, *output_tangents = dispatch(
                 "tangent", options, inputs | tangents, names + OUTPUT_TANGENTS

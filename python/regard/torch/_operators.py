@@ -25,6 +25,7 @@ from regard._arguments import (
     UNCOMPUTED_TANGENTS,
     Options,
     choice,
+    forward_call,
     read_by,
     require_derivative,
 )
@@ -112,16 +113,25 @@ def check(options: Options, tensors: Tensors) -> None:
     for name, value in options.items():
         if not isinstance(value, _KINDS[ARGUMENTS[name].kind][1]) and value is not DEFAULTS[name]:
             check_options({name: value})
-    layout, device = options["layout"], tensors["q"].device
+    layout = options["layout"]
     choice("layout", layout, LAYOUTS)
     choice("precision", options.get("precision"), PRECISIONS)
+    require_dense_beside("q", tensors)
+    for name, tensor in tensors.items():
+        if (name == "q" and tensor.dim() != len(layout)) or (name == "v" and tensor.dim() == 0):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; {layout!r} has {len(layout)} axes")
+
+
+def require_dense_beside(first: str, tensors: Tensors) -> None:
+    """Raises unless all tensors are dense, and on the device of the one called `first`."""
+    device = tensors[first].device
     for name, tensor in tensors.items():
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor with storage, not a sparse or nested one")
         if tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device} and q on {device}; all must be on one device")
-        if (name == "q" and tensor.dim() != len(layout)) or (name == "v" and tensor.dim() == 0):
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; {layout!r} has {len(layout)} axes")
+            raise ValueError(
+                f"{name} is on {tensor.device} and {first} on {device}; all must be on one device"
+            )
 
 
 def _fake(operation: str, options: Options, tensors: Tensors, results: Names) -> list[Tensor]:
@@ -151,9 +161,18 @@ def _define(name: str, operator: Operator) -> None:
 
     def batched(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         mapped = {n: dim for n, dim in zip(operator.parameters, dims, strict=False) if type(dim) is int}
-        call = operator.unflatten(arguments)
-        results = map_over(partial(dispatch, operator.operation), info.batch_size, mapped, *call)
-        return returned(results), returned([0] * len(results))
+        options, tensors, names = operator.unflatten(arguments)
+        shared: Tensors = {}
+        if name == "forward_with_tangent" and mapped.keys().isdisjoint(INPUTS):
+            # Only tangents are mapped, as in `jacfwd`. Forward's results must not come out mapped.
+            shared = dict(
+                zip(OUTPUTS, dispatch("forward", options, forward_call(tensors), OUTPUTS), strict=True)
+            )
+            tensors, names = tensors | {saved: shared[saved] for saved in _SAVED}, OUTPUT_TANGENTS
+        results = map_over(
+            partial(dispatch, operator.operation), info.batch_size, mapped, options, tensors, names
+        )
+        return returned([*shared.values(), *results]), returned([None] * len(shared) + [0] * len(results))
 
     # The results' strides follow the inputs', so a compiler must not change those.
     tags = (torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag)

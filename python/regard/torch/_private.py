@@ -31,6 +31,8 @@ profiled = torch._C._profiler._RecordFunctionFast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 # Backward meets wrappers that have no memory after `torch.func.vjp`, and under `is_grads_batched`.
 has_storage = torch._C._has_storage
+# The older `vmap`, behind `torch.autograd.functional`'s `vectorize`, has no public test for its tensors.
+is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # `torch.cuda.current_device` calls this after two Python calls of its own. A CPU-only build lacks it.
 _current_gpu = getattr(torch._C, "_cuda_getDevice", int)
 
@@ -176,11 +178,15 @@ def hidden_from_dynamo(function: Function) -> Function:
 
 _CACHE_TAG = torch.compiler.config._config["cache_key_tag"]  # type: ignore[attr-defined]
 _UNFORCED = _CACHE_TAG.env_value_force
+_added_tag = ""
 
 
 def tag_compiler_caches(tag: str | None) -> None:
-    """Adds to `torch.compiler.config.cache_key_tag` in all threads. An assignment would reach only one."""
-    _CACHE_TAG.env_value_force = _UNFORCED if tag is None else torch.compiler.config.cache_key_tag + tag
+    """Sets a suffix of `torch.compiler.config.cache_key_tag` in all threads, unlike an assignment."""
+    global _added_tag
+    users_tag = torch.compiler.config.cache_key_tag.removesuffix(_added_tag)
+    _CACHE_TAG.env_value_force = _UNFORCED if tag is None else users_tag + tag
+    _added_tag = tag or ""
 
 
 def running_node_number() -> int | None:
