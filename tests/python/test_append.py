@@ -1,10 +1,12 @@
 """`append`, against plain indexing."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import FLOATS, assert_same
+from support import FLOATS, Recorder, assert_same
 
 import regard
 from regard.torch import append, attention
@@ -204,6 +206,19 @@ def test_a_bad_slot_or_offset_is_named(device, monkeypatch):
     assert not cache.any()
 
 
+@pytest.mark.parametrize("wrap", [nullcontext, Recorder], ids=["eager", "operator"])
+@pytest.mark.parametrize("first", [3, 1], ids=["in place", "shifted"])
+def test_new_tokens_may_be_views_of_the_caches(device, first, wrap):
+    caches, angles = torch.randn(2, 1, 8, HEADS, DIM, device=device), torch.randn(8, DIM // 2)
+    call = on(device, {"seqlens_kv": torch.tensor([3]), "cos": angles.cos(), "sin": angles.sin()})
+    k, v = caches[:, :, first : first + 4]
+    expected = caches.clone()
+    expected_q, _ = append(k.clone(), v.clone(), *expected, q=k.clone(), **call)
+    with wrap():
+        q, _ = append(k, v, *caches, q=k, **call)
+    assert_same((q, caches), (expected_q, expected))
+
+
 def test_packed_queries_that_no_sequence_covers_are_zero(device):
     k, cache = torch.randn(4, 1, 8, device=device), torch.zeros(1, 4, 1, 8, device=device)
     call = {
@@ -238,6 +253,8 @@ def test_packed_queries_that_no_sequence_covers_are_zero(device):
         (lambda c: {"slots": torch.zeros(BATCH, 2).long()}, ValueError, "one of seqlens_kv and slots"),
         (lambda c: {"cos": torch.ones(12, 13), "sin": torch.ones(12, 13)}, ValueError, "cos has shape"),
         (lambda c: {"cos": None, "sin": None}, ValueError, "q needs cos"),
+        (lambda c: {"cos": c["cos"].to("meta")}, ValueError, "cos is on meta and k on cpu"),
+        (lambda c: {"k": c["k"].to_sparse()}, TypeError, "k must be a dense tensor"),
         (lambda c: {"seqlens_kv": 3}, TypeError, "seqlens_kv has type int"),
     ],
 )

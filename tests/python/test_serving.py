@@ -84,6 +84,19 @@ def test_a_bad_out_is_refused(shares_storage):
         attention(q, k.requires_grad_(), v, out=out)
 
 
+@pytest.mark.parametrize("function", [attention, explain])
+def test_explain_refuses_the_same_out_and_work_list(function):
+    q, k, v = qkv("cpu")
+    with pytest.raises(TypeError, match="out has type int"):
+        function(q, k, v, out=3)
+    with pytest.raises(TypeError, match="out must be a dense tensor"):
+        function(q, k, v, out=q.to_sparse())
+    with pytest.raises(TypeError, match="work_list has type dict"):
+        function(q, k, v, work_list={})
+    with pytest.raises(ValueError, match="work_list is given, but k requires a gradient"):
+        function(q, k.requires_grad_(), v, work_list=WorkList())
+
+
 @pytest.mark.parametrize("convert", [torch.Tensor.numpy, torch.Tensor.detach], ids=["numpy", "dlpack"])
 def test_arrays_take_out_too(convert):
     q, k, v = map(convert, qkv("cpu"))

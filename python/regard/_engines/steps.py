@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from regard.torch import WorkList
-from regard.torch._append import _launch as launch_append
+from regard.torch._append import launch_append
 from regard.torch._attention import attend_as_given
 
 

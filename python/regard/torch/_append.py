@@ -1,5 +1,6 @@
 """Writing new tokens into a cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from regard import _native
 from regard._arguments import LAYOUTS, choice
-from regard.torch._launch import Tensors
-from regard.torch._operators import LIBRARY
+from regard.torch._launch import Tensors, shares_storage
+from regard.torch._operators import LIBRARY, require_dense_beside
 from regard.torch._private import needs_dispatcher, profiled, tangent_of
 
 _WRITTEN = ("k_cache", "v_cache", "q_out", "new_seqlens_kv")
@@ -39,7 +40,7 @@ def append(
     """Writes new k and v into their caches with one kernel. Nothing may need a gradient.
 
     Args:
-        k, v: the new tokens. For a latent cache, v and `v_cache` are None.
+        k, v: the new tokens. For a latent cache, v and `v_cache` are None. A view of a cache is copied first.
         k_cache, v_cache: in k's type, or in float8_e4m3fn, where larger values saturate. With `page_table` or
             `slots` they are [pages, page size, heads, dim]. Otherwise they are in the layout, which for
             "thd" means "bshd".
@@ -77,9 +78,10 @@ def append(
         tensors["new_seqlens_kv"] = torch.empty_like(seqlens_kv)
     options = layout, bool(interleaved), q_step == 0
     if needs_dispatcher(tensors.values()):
+        require_dense_beside("k", tensors)
         torch.ops.regard.append(*map(tensors.get, _TENSORS), *options)
     else:
-        _launch(tensors, *options)
+        launch_append(_apart_from_caches(tensors), *options)
     return tensors.get("q_out"), tensors.get("new_seqlens_kv")
 
 
@@ -93,18 +95,42 @@ def _checked(name: str, tensor: object) -> Tensor:
     return tensor
 
 
-def _launch(tensors: Tensors, *options: Any) -> None:
+def _apart_from_caches(tensors: Tensors) -> Tensors:
+    """Copies any of k, v and q that is a view of a cache, since the kernel reads them while it writes."""
+    caches = _caches(tensors)
+    return tensors | {
+        name: tensors[name].clone()
+        for name in "kvq"
+        if name in tensors and shares_storage(tensors[name], caches)
+    }
+
+
+def _caches(tensors: Tensors) -> list[Tensor]:
+    return [tensors[name] for name in ("k_cache", "v_cache") if name in tensors]
+
+
+def launch_append(tensors: Tensors, *options: Any) -> None:
+    """Runs the library on plain tensors. The options are those of `regard._native.append`."""
     with profiled("regard::append"):
         _native.append(tensors, *options)
-    torch.autograd.graph.increment_version([tensors[name] for name in _WRITTEN[:2] if name in tensors])
+    torch.autograd.graph.increment_version(_caches(tensors))
+
+
+def _by_name(arguments: Sequence[Any]) -> Tensors:
+    return {name: tensor for name, tensor in zip(_TENSORS, arguments, strict=False) if tensor is not None}
 
 
 def _kernel(*arguments: Any) -> None:
-    tensors = {name: tensor for name, tensor in zip(_TENSORS, arguments, strict=False) if tensor is not None}
-    _launch(tensors, *arguments[len(_TENSORS) :])
+    launch_append(_apart_from_caches(_by_name(arguments)), *arguments[len(_TENSORS) :])
+
+
+def _fake(*arguments: Any) -> None:
+    require_dense_beside(
+        "k", _by_name(arguments)
+    )  # a call with one meta tensor among real ones comes here too
 
 
 _DECLARED = ", ".join(f"Tensor{f'({name}!)' if name in _WRITTEN else ''}? {name}" for name in _TENSORS)
 LIBRARY.define(f"append({_DECLARED}, str layout, bool interleaved, bool q_at_first_position) -> ()")
 LIBRARY.impl("append", _kernel, "CompositeExplicitAutograd")
-torch.library.register_fake("regard::append", lambda *arguments: None, lib=LIBRARY)
+torch.library.register_fake("regard::append", _fake, lib=LIBRARY)

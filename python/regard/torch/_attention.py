@@ -11,7 +11,7 @@ from regard._arguments import DEFAULTS, Options, Window, read_keywords, results_
 from regard._reports import Explanation, explain_call
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._dropout import draw_rng_state
-from regard.torch._inference import WorkList, infer
+from regard.torch._inference import WorkList, check_inference, infer
 from regard.torch._launch import Tensors
 from regard.torch._operators import check
 from regard.torch._private import is_any_autocast_enabled
@@ -219,17 +219,21 @@ def explain(
     **keywords: Any,
 ) -> Explanation:
     """What `attention` would run for these arguments, and each back end's verdict. It runs nothing."""
-    options, tensors = read_arguments(q, k, v, keywords)
+    options, tensors = read_arguments(q, k, v, keywords, out)
     results = results_for(return_lse, return_max_logit)
+    if out is not None or work_list is not None:
+        check_inference(tensors, work_list)
     if out is not None:
-        return explain_call(options, tensors | {"out": out}, results[1:])
+        return explain_call(options, tensors, results[1:])
     return explain_call(options, tensors, (*results, "stats") if needs_backward(tensors) else results)
 
 
-def read_arguments(q: Tensor, k: Tensor, v: Tensor, keywords: Options) -> tuple[Options, Tensors]:
+def read_arguments(
+    q: Tensor, k: Tensor, v: Tensor, keywords: Options, out: Tensor | None = None
+) -> tuple[Options, Tensors]:
     """The options and tensors that `attention` would pass on, for planning a call without running it."""
     options, given = read_keywords(q, k, v, with_determinism(keywords))
-    tensors = _read_tensors(given)
+    tensors = _read_tensors(given | {"out": out})
     check(options, tensors)
     if q.is_meta:
         raise ValueError("q is on meta; Regard runs on cpu and cuda devices")

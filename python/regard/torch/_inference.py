@@ -8,7 +8,7 @@ from torch import Tensor
 
 from regard._arguments import Options, results_for
 from regard.torch._autograd import attend, needs_backward, with_determinism
-from regard.torch._launch import Tensors, launch
+from regard.torch._launch import Tensors, launch, shares_storage
 from regard.torch._private import needs_dispatcher
 
 
@@ -28,18 +28,11 @@ def infer(
     options: Options, tensors: Tensors, return_lse: bool, return_max_scores: bool, work_list: WorkList | None
 ) -> Sequence[Tensor]:
     """Like `attend`, but it uses the work list, and writes the result to `tensors["out"]` if given."""
-    if not isinstance(work_list, WorkList | None):
-        raise TypeError(f"work_list has type {type(work_list).__name__}; it must be a regard.torch.WorkList")
-    if needs_backward(tensors):
-        given = "out" if "out" in tensors else "work_list"
-        name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
-        raise ValueError(
-            f"{given} is given, but {name} requires a gradient; leave it out, or use torch.no_grad()"
-        )
+    check_inference(tensors, work_list)
     inputs = dict(tensors)
     out = inputs.pop("out", None)
     # The operators have no `out`, and a kernel must not write what it reads. Both cases go through a copy.
-    if needs_dispatcher(tensors.values()) or (out is not None and _shares_storage(out, inputs)):
+    if needs_dispatcher(tensors.values()) or (out is not None and shares_storage(out, inputs.values())):
         result, *others = attend(options, inputs, return_lse, return_max_scores)
         return result if out is None else _copy(result, out), *others
 
@@ -53,6 +46,18 @@ def infer(
     return out, *launch("forward", with_determinism(options), tensors, results[1:], kept)
 
 
+def check_inference(tensors: Tensors, work_list: WorkList | None) -> None:
+    """Checks a call that gives `out` or `work_list`."""
+    if not isinstance(work_list, WorkList | None):
+        raise TypeError(f"work_list has type {type(work_list).__name__}; it must be a regard.torch.WorkList")
+    if needs_backward(tensors):
+        given = "out" if "out" in tensors else "work_list"
+        name = next(name for name, tensor in tensors.items() if tensor.requires_grad)
+        raise ValueError(
+            f"{given} is given, but {name} requires a gradient; leave it out, or use torch.no_grad()"
+        )
+
+
 def _copy(result: Tensor, out: Tensor) -> Tensor:
     if out.dtype != result.dtype:
         raise TypeError(f"out is {out.dtype}, but must be {result.dtype}")
@@ -60,8 +65,3 @@ def _copy(result: Tensor, out: Tensor) -> Tensor:
         found, wanted = (f"{list(tensor.shape)} on {tensor.device}" for tensor in (out, result))
         raise ValueError(f"out has shape {found}, but must be {wanted}")
     return out.copy_(result)
-
-
-def _shares_storage(out: Tensor, inputs: Tensors) -> bool:
-    storage = out.untyped_storage()
-    return any(tensor.untyped_storage() is storage for tensor in inputs.values())

@@ -1,5 +1,6 @@
 """Runs the library on PyTorch's plain tensors, below autograd and the dispatcher."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, get_num_threads
 
 from regard._arguments import RESULT_TYPES, Options
 from regard._native import run
-from regard.torch._private import allocator_for, profiled
+from regard.torch._private import allocator_for, has_storage, profiled
 
 Tensors = dict[str, Tensor]
 Names = tuple[str, ...]
@@ -28,6 +29,14 @@ def launch(
     allocate, threads = allocator_for(tensors["q"]), get_num_threads()
     with profiled(_EVENTS[operation]):
         return run(operation, options, tensors, results, allocate, _DTYPES, threads, None, work_lists)
+
+
+def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
+    """Whether any of `others` is a view of the same allocation."""
+    if not has_storage(tensor):
+        return False
+    storage = tensor.untyped_storage()
+    return any(has_storage(other) and other.untyped_storage() is storage for other in others)
 
 
 def result_type(q: Tensor) -> torch.dtype:
