@@ -53,6 +53,7 @@ FORWARD_OVER_FORWARD = "attention has no forward-mode derivative of its forward-
 LAYOUTS = ("bshd", "bhsd", "sbhd", "thd")
 RESULT_TYPES = ("float32", "float16", "bfloat16", "int32")  # in the C ABI's order
 PRECISIONS = (None, "8bit")
+WIDEST_K, WIDEST_V = 576, 512  # the library's limits on head dims
 
 # Rows that are not keywords: q, k and v go by position, the window's sides come as one pair, and the rest
 # place a shard within a larger problem, which only Regard's own bindings do.

@@ -66,6 +66,19 @@ def test_every_option_in_one_model_of_any_length():
     torch.testing.assert_close(run(*longer), model(*longer))
 
 
+def test_the_largest_logit_converts():
+    def model(q, k, v):
+        starts = torch.tensor([0, 7, 17])
+        packed = {"layout": "thd", "cu_seqlens_q": starts, "cu_seqlens_kv": starts}
+        return [
+            *attention(q, k, v, causal=True, sinks=torch.full((4,), 9.0), return_max_logit=True),
+            *attention(q[0], k[0], v[0], **packed, return_max_logit=True),
+        ]
+
+    inputs = qkv("cpu")
+    torch.testing.assert_close(exported(model, inputs)(*inputs), model(*inputs))
+
+
 def test_a_patched_model_exports_as_before():
     inputs = qkv("cpu")
     with patch():

@@ -44,6 +44,12 @@ def test_they_give_attentions_result_and_gradients(device):
     torch.testing.assert_close(with_gradients(by_weights, *inputs), expected)
 
 
+def test_keys_may_be_wider_than_any_v(device):
+    q, k, _ = qkv(device, queries=2, keys=9, kv_heads=1, dim=576)
+    scores = torch.einsum("bihd,bjd->bhij", q.double(), k[:, :, 0].double()) / 24
+    torch.testing.assert_close(weights(q, k), scores.softmax(-1).float())
+
+
 def test_no_argument_is_newer_than_the_unfused_arithmetic():
     """It declares no features, and would ignore a new row of the table."""
     assert (INPUTS[-1], list(DEFAULTS)[-1]) == ("score_integers", "score_function")
@@ -60,8 +66,9 @@ def test_bad_calls_get_attentions_errors():
     call = partial(weights, *qkv("cpu")[:2])
     with pytest.raises(ValueError, match=r"seqlens_kv\[1\] is 20"):
         call(seqlens_kv=torch.tensor([3, 20]))
-    with pytest.raises(TypeError, match="return_lse"):
-        call(return_lse=True)
+    for name, value in {"return_lse": True, "return_max_logit": True, "out": qkv("cpu")[0]}.items():
+        with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
+            call(**{name: value})
     with pytest.raises(NotImplementedError, match="score_function is given"):
         call(score_function="score")
 

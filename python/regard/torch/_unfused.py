@@ -53,18 +53,19 @@ def spread(call: Call, name: str, room: int) -> Tokens:
     return Tokens(values.masked_fill(ids[..., None, None] == 0, 0).transpose(1, 2), ids, lengths)
 
 
-def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The weights [batch, heads, rows, keys] of the queries at `rows`, and their lse."""
+def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The weights [batch, heads, rows, keys] of the queries at `rows`, their lse and their largest score."""
     distance, real = _distance(call, q, k, rows)[:, None], q.ids[:, None, rows, None] != 0
     x = torch.where(_visible(call, q, k, rows, distance), _scores(call, q, k, rows, distance), -math.inf)
     sinks = x.new_full((1,), -math.inf) if call.get("sinks") is None else call["sinks"].float()
     sinks = torch.where(real, sinks[:, None, None], -math.inf).expand(*x.shape[:-1], 1)
-    peak = torch.cat([x, sinks], -1).detach().amax(-1, keepdim=True)
+    largest = F.pad(x.detach(), (0, 1), value=-math.inf).amax(-1)  # the padding is for a call with no keys
+    peak = torch.maximum(largest[..., None], sinks.detach())
     empty = peak == -math.inf
     peak = peak.masked_fill(empty, 0)
     terms = (x - peak).exp()
     total = (terms.sum(-1, keepdim=True) + (sinks - peak).exp()).masked_fill(empty, 1)
-    return terms / total, (peak + total.log()).masked_fill(empty, -math.inf)[..., 0]
+    return terms / total, (peak + total.log()).masked_fill(empty, -math.inf)[..., 0], largest
 
 
 def product(by_query_head: Tensor, by_kv_head: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from regard._arguments import WIDEST_V
 from regard.torch import _unfused
 from regard.torch._attention import attention
 from regard.torch._dropout import draw_rng_state, dropout_mask
@@ -21,7 +22,7 @@ def weights(
     queries: Tensor | Sequence[int] | slice = slice(None),
     **keywords: Any,
 ) -> Tensor:
-    """What `attention` multiplies v by, under the same keywords. Differentiable.
+    """What `attention` multiplies v by, under the same keywords, less those for its results. Differentiable.
 
     Args:
         queries: the places of the queries that are wanted. Memory grows with their number times the keys.
@@ -31,10 +32,14 @@ def weights(
         `max_seqlen_q` and `max_seqlen_kv`, which on a GPU must then cover it. Without those, the call waits
         for the device to learn the longest.
     """
+    for name in ("out", "return_lse", "return_max_logit"):
+        if name in keywords:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
     if (p := keywords.get("dropout_p")) and keywords.get("rng_state") is None:
         keywords["rng_state"] = draw_rng_state(q.device)
+    v = k[..., :WIDEST_V] if isinstance(k, Tensor) and k.shape[-1:] > (WIDEST_V,) else k
     with torch.no_grad():
-        out = attention(q, k, k, return_lse=False, **keywords)  # checks the call
+        out = attention(q, k, v, **keywords)  # checks the call
     call: dict[str, Any] = {"layout": "bshd", **keywords, "q": q, "k": k}
     call["window_left"], call["window_right"] = call.get("window") or (None, None)
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.backends.cuda import flash_sdp_enabled
 
+from regard._arguments import WIDEST_V
 from regard.torch import _private
 from regard.torch._attention import explain
 from regard.torch._patch._serving import Call
 
 Shape = tuple[int, ...]
 
-_WIDEST = 512
 _LARGEST = torch.finfo(torch.float32).max
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -87,8 +87,8 @@ def _by_shapes(call: Call) -> str | None:
     leading = q[:2] if _is_usual(call) else _leading_axes_of_scores(q, k, v, call.enable_gqa)
     if leading is None or q[-1] != k[-1] or k[-2] != v[-2]:
         return "shapes that do not fit together"
-    if q[-1] > _WIDEST or v[-1] > _WIDEST:
-        return f"a head dim above {_WIDEST}"
+    if q[-1] > WIDEST_V or v[-1] > WIDEST_V:
+        return f"a head dim above {WIDEST_V}"
     if call.attn_mask is not None:
         scores, mask = (*leading, q[-2], k[-2]), call.attn_mask.shape
         if len(mask) < 2 or _broadcast(scores, mask) != scores:
