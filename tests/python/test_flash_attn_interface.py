@@ -167,6 +167,25 @@ def test_a_latent_cache_is_read_in_place(device, eight_bits):
     assert_same(_joined(k_cache, v_cache).float(), cache.float().roll(64, 3))
 
 
+def test_too_wide_a_qv_is_refused_before_the_cache_is_written():
+    (q, k, _), (qv, _, v) = (qkv("cpu", queries=1, dim=dim) for dim in (128, 512))
+    caches = torch.zeros_like(k), torch.zeros_like(v)
+    with pytest.raises(ValueError, match="qv has head dim 512 and q 128"):
+        fa.flash_attn_with_kvcache(q, *caches, k, v, qv, cache_seqlens=0)
+    assert not any(cache.any() for cache in caches)
+
+
+def test_new_tokens_in_e4m3_are_rotated_beside_a_float16_q(device):
+    q, *new = qkv(device, torch.float16, queries=1)
+    new, angles = [tokens.to(E4M3) for tokens in new], torch.rand(1, 8, device=device)
+
+    def step(k, v):
+        caches = [torch.zeros_like(tokens) for tokens in new]
+        return fa.flash_attn_with_kvcache(q, *caches, k, v, None, angles.cos(), angles.sin(), 0)
+
+    assert_same(step(*new), step(*(tokens.half() for tokens in new)))
+
+
 def test_descales_multiply_8_bit_keys_and_values(device):
     q, k, v = qkv(device, torch.bfloat16, keys=26, kv_heads=2)
     k, v, (of_k, of_v) = k.to(E4M3), v.to(E4M3), torch.rand(2, 2, 2, device=device) + 0.5

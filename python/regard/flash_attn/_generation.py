@@ -15,6 +15,7 @@ from regard.flash_attn._conventions import NAMES
 from regard.flash_attn._ranges import require_within, within
 from regard.torch import append
 from regard.torch._attention import Keywords, read_arguments
+from regard.torch._launch import result_type
 from regard.torch._private import needs_dispatcher
 
 Attend = Callable[[Tensor, Tensor, Tensor, Keywords], Any]
@@ -124,8 +125,9 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
         q = _rotated(q, packed, rotary)
     k, v = new.k, new.v
     descales: Keywords = {name: keywords.get(name) for name in ("k_descale", "v_descale")}
-    if k.dtype == v.dtype == cache.k.dtype == torch.float8_e4m3fn:  # they are stored as they are
-        k, v, descales = k.bfloat16(), v.bfloat16(), {}
+    if k.dtype == v.dtype == cache.k.dtype == torch.float8_e4m3fn:
+        # `append` takes no e4m3 tokens. Widening is exact, so with no descale they are stored as they are.
+        k, v, descales = k.to(result_type(q)), v.to(result_type(q)), {}
     rotated, new_lengths = append(
         k, v, cache.k, cache.v, seqlens_kv=lengths, page_table=cache.table, **descales,
         q=q if rotary and together else None, **rotary, **_packing(new.cu_seqlens_k_new),

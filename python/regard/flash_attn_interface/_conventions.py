@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from regard._arguments import WIDEST_K
 from regard.torch import attention
 from regard.torch._attention import Keywords
 from regard.torch._private import needs_dispatcher
@@ -25,6 +26,10 @@ class Extras(NamedTuple):
         expected = [*q.shape[:-1], v.shape[-1]]
         if list(self.qv.shape) != expected:
             raise ValueError(f"qv has shape {list(self.qv.shape)}; it must be {expected}")
+        if v.shape[-1] + q.shape[-1] > WIDEST_K:
+            raise ValueError(
+                f"qv has head dim {v.shape[-1]} and q {q.shape[-1]}; their sum must be at most {WIDEST_K}"
+            )
         if self.qv.dtype != q.dtype:
             raise TypeError(f"qv has type {self.qv.dtype}; it must be {q.dtype}, as q is")
         if keywords["k_descale"] is not keywords["v_descale"]:
