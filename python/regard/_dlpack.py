@@ -14,6 +14,8 @@ _DEFAULT_STREAMS = {2: 1, 13: 1, 10: 0}
 def export(name: str, array: Any, stream: int, written: bool = False) -> object:
     """A `Spec` or a capsule. On a GPU, work that is then put on `stream` finds the array's data complete."""
     numpy = sys.modules.get("numpy")
+    if numpy and isinstance(array, numpy.generic):  # a scalar, such as the result of `max()`
+        array = numpy.asarray(array)
     if numpy and isinstance(array, numpy.ndarray):  # NumPy's DLPack export refuses bfloat16 and e4m3
         if written and not array.flags.writeable:
             raise ValueError(f"{name} is read-only, but this call writes it")

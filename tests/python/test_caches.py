@@ -73,6 +73,13 @@ def test_on_numpy_and_dlpack_arrays():
     assert_same(from_numpy(regard.forward(**as_numpy(call)).out), attention(**call))
 
 
+def test_a_descale_may_be_a_numpy_scalar():
+    call = with_small_cache("cpu") | {"k_descale": torch.tensor(0.5)}
+    arrays = as_numpy(call)
+    out = regard.forward(**arrays | {"k_descale": arrays["k_descale"].max()}).out
+    assert_same(from_numpy(out), attention(**call))
+
+
 def test_in_jax(platform):
     from jax_support import jax
 
