@@ -32,6 +32,14 @@ def test_the_defaults_are_sbhd_and_causal_from_the_top_left(device):
     assert_same(DotProductAttention(4, 16)(q, k, v), expected)
 
 
+@pytest.mark.parametrize(("late", "cap"), [(None, 2.0), (0.5, 0.5), (0.0, None)])
+def test_a_soft_cap_comes_before_the_bias_and_forward_overrides_it(device, late, cap):
+    inputs, bias = qkv(device), torch.randn(1, 4, 19, 19, device=device)
+    module = DotProductAttention(4, 16, None, 0.0, "bshd", "no_mask", None, None, 2.0)
+    out = module(*inputs, softcap=late, core_attention_bias_type="post_scale_bias", core_attention_bias=bias)
+    assert_same(out, attention(*inputs, softcap=cap, bias=bias).flatten(2))
+
+
 @pytest.mark.parametrize("axis", [-3, -2])
 def test_packed_inputs(device, axis):
     module, (q, k, v) = DotProductAttention(4, 16), qkv(device)
@@ -172,6 +180,13 @@ REFUSALS = [
     ({}, {"inference_params": object()}, "inference_params is given"),
     ({}, {"fp8_output": True}, "fp8_output is given"),
     ({}, {"score_mod": print}, "score_mod"),
+    ({}, {"thd_attention_policies": [{}]}, "thd_attention_policies is given"),
+    ({"softcap": -1.0}, {}, "softcap is -1"),
+    (
+        {"softcap": 2.0},
+        {"core_attention_bias_type": "pre_scale_bias", "core_attention_bias": torch.zeros(1, 1, 19, 19)},
+        "softcap is given with a pre_scale_bias",
+    ),
 ]
 
 

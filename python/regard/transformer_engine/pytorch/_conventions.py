@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from regard._arguments import Window, choice
+from regard._arguments import Options, Window, choice
 from regard.torch._launch import Tensors
 from regard.torch._private import needs_dispatcher
 
@@ -59,7 +59,9 @@ def window(size: Sequence[int] | None, kind: MaskType) -> Window:
     )
 
 
-def score_terms(kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor, scale: float) -> Tensors:
+def score_terms(
+    kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor, options: Options
+) -> Tensors:
     """Regard's `bias` or `alibi_slopes` for a `core_attention_bias_type`."""
     choice("core_attention_bias_type", kind, ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi"))
     if slopes is not None and kind != "alibi":
@@ -67,8 +69,10 @@ def score_terms(kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor
     if (bias is None) != (kind in ("no_bias", "alibi")):
         state = "None" if bias is None else "given"
         raise ValueError(f"core_attention_bias_type is {kind!r}, but core_attention_bias is {state}")
+    if kind == "pre_scale_bias" and "softcap" in options:
+        raise ValueError("softcap is given with a pre_scale_bias, but Regard adds a bias only after the cap")
     if bias is not None:
-        return {"bias": bias.float() * scale if kind == "pre_scale_bias" else bias}
+        return {"bias": bias.float() * options["scale"] if kind == "pre_scale_bias" else bias}
     if slopes is None and kind == "alibi":
         slopes = (_default_slopes if needs_dispatcher(()) else _kept_slopes)(q.shape[-2], q.device)
     return {} if slopes is None else {"alibi_slopes": slopes}

@@ -38,6 +38,19 @@ _NAMES = {
 }
 
 
+def _refuse_foreign(
+    inference_params: object, fp8_output: object, policies: object, score_mods: Sequence[object]
+) -> None:
+    """Raises for the arguments that only TransformerEngine itself can carry out."""
+    if inference_params is not None or fp8_output:
+        name = "fp8_output" if fp8_output else "inference_params"
+        raise ValueError(f"{name} is given, but it needs the rest of TransformerEngine")
+    if policies is not None:
+        raise ValueError("thd_attention_policies is given; make one call for each mask type and window")
+    if score_mods.count(None) < len(score_mods):
+        raise ValueError("score_mod and its kin must be None, since they build cuDNN's graphs")
+
+
 class DotProductAttention(torch.nn.Module):
     """Attention with TransformerEngine's arguments and conventions. docs/migrating.md lists what differs.
 
@@ -58,6 +71,7 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str = "causal",
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float = 0.0,
         sequence_parallel: bool = False,
         tp_size: int = 1,
         get_rng_state_tracker: Callable[[], Any] | None = None,
@@ -81,6 +95,7 @@ class DotProductAttention(torch.nn.Module):
         self.window_size = None if left is None else (left, right or 0)
         self.qkv_format, self.attn_mask_type, self.attention_type = qkv_format, kind.name, attention_type
         self.bottom_right_diagonal, self.return_max_logit = bottom_right_diagonal, bool(return_max_logit)
+        self.softcap = softcap
         self.layer_number, self.name = 1 if layer_number is None else layer_number, name
         self.deterministic = os.environ.get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
 
@@ -139,6 +154,7 @@ class DotProductAttention(torch.nn.Module):
         attn_mask_type: str | None = None,
         window_size: Sequence[int] | None = None,
         bottom_right_diagonal: bool | None = None,
+        softcap: float | None = None,
         checkpoint_core_attention: bool = False,
         core_attention_bias_type: str = "no_bias",
         core_attention_bias: Tensor | None = None,
@@ -156,24 +172,24 @@ class DotProductAttention(torch.nn.Module):
         qkv_layer: Tensor | None = None,
         kv_layer: Tensor | None = None,
         qkv_interleave_dim: int = -3,
+        thd_attention_policies: None = None,
+        thd_attention_policy_dispatch: str = "auto",
     ) -> Tensor | tuple[Tensor, Tensor]:
         """Arguments that only steer TransformerEngine's kernels have no effect.
 
         Raises:
-            ValueError: for `inference_params`, `fp8_output`, and the `score_mod*` arguments.
+            ValueError: for `inference_params`, `fp8_output`, `thd_attention_policies` and the `score_mod*`
+                arguments; and for a soft cap beside a `pre_scale_bias`.
         """
-        if inference_params is not None or fp8_output:
-            name = "fp8_output" if fp8_output else "inference_params"
-            raise ValueError(f"{name} is given, but it needs the rest of TransformerEngine")
-        if not (score_mod is score_mod_bprop is score_mod_tensors is score_mod_bprop_tensors is None):
-            raise ValueError("score_mod and its kin must be None, since they build cuDNN's graphs")
+        score_mods = score_mod, score_mod_bprop, score_mod_tensors, score_mod_bprop_tensors
+        _refuse_foreign(inference_params, fp8_output, thd_attention_policies, score_mods)
         tensors: dict[str, Any] = {"q": query_layer, "k": key_layer, "v": value_layer}
         if qkv_layer is not None or kv_layer is not None:
             tensors = unpacked((query_layer, key_layer, value_layer), qkv_layer, kv_layer, qkv_interleave_dim)
         layout, kind = qkv_format or self.qkv_format, mask_type(attn_mask_type or self.attn_mask_type)
         self._check(layout, *tensors.values())
 
-        options = self._options(layout, kind, window_size, bottom_right_diagonal)
+        options = self._options(layout, kind, window_size, bottom_right_diagonal, softcap)
         sums, starts = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
         if layout == "thd":
             tensors.update(packed(kind, sums, starts))
@@ -186,7 +202,7 @@ class DotProductAttention(torch.nn.Module):
             tensors["mask"] = visible(kind, attention_mask)
         if core_attention_bias_type != "no_bias" or not (core_attention_bias is alibi_slopes is None):
             terms = core_attention_bias_type, core_attention_bias, alibi_slopes
-            tensors.update(score_terms(*terms, tensors["q"], options["scale"]))
+            tensors.update(score_terms(*terms, tensors["q"], options))
 
         results = self._attend(options, tensors)
         out = results[0].flatten(-2).contiguous()
@@ -210,7 +226,12 @@ class DotProductAttention(torch.nn.Module):
             )
 
     def _options(
-        self, layout: str, kind: MaskType, size: Sequence[int] | None, diagonal: bool | None
+        self,
+        layout: str,
+        kind: MaskType,
+        size: Sequence[int] | None,
+        diagonal: bool | None,
+        softcap: float | None,
     ) -> Options:
         """Regard's options. Unused ones are left out, since each costs host time."""
         bottom_right = diagonal if kind.bottom_right is None else kind.bottom_right
@@ -220,6 +241,8 @@ class DotProductAttention(torch.nn.Module):
         options["align"] = "bottom_right" if bottom_right else "top_left"
         if (size := self.window_size if size is None else size) is not None:
             options["window_left"], options["window_right"] = window(size, kind)
+        if softcap := self.softcap if softcap is None else softcap:
+            options["softcap"] = softcap
         if self.deterministic:
             options["deterministic"] = True
         return options
