@@ -19,12 +19,17 @@ def at_origin(options: Options, batch: int, head: int) -> Options:
         return options | moved
     # Each `batch` or `head` node is followed by two more that add the start, so later nodes get new numbers.
     nodes: list[str] = []
-    renumbered: dict[str, str] = {}
+    renumbered: dict[int, str] = {}
+
+    def operand(word: str) -> str:
+        """Leaves a word that names no earlier node as it is, for the library to refuse."""
+        return renumbered.get(int(word), word) if word.removeprefix("-").isdecimal() else word
+
     for number, node in enumerate(options["score_function"].split(";")):
         name, *words = node.split() or [""]
-        operands = words if name in ("real", "integer") else [renumbered.get(word, word) for word in words]
+        operands = words if name in ("real", "integer") else map(operand, words)
         nodes.append(" ".join([name, *operands]))
         if start := {"batch": batch, "head": head}.get(name):
             nodes += [f"integer {start}", f"add {len(nodes) - 1} {len(nodes)}"]
-        renumbered[str(number)] = str(len(nodes) - 1)
+        renumbered[number] = str(len(nodes) - 1)
     return options | moved | {"score_function": ";".join(nodes)}

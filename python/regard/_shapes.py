@@ -69,8 +69,9 @@ def joined_axes(
         return None
     # Mapped inputs differ between the entries, and so must an input whose gradient each entry wants.
     distinct = {*mapped, *map(GRADIENTS.get, results)}
-    # A tangent must have its primal's shape, so if either is folded then both are.
-    distinct.update(*(pair for pair in TANGENTS.items() if distinct.intersection(pair)))
+    # A tangent keeps its primal's shape, and the two lists of a block-sparse mask have one shape.
+    pairs = (*TANGENTS.items(), ("block_indices", "block_mask_indices"))
+    distinct.update(*(pair for pair in pairs if distinct.intersection(pair)))
     batch = shapes["q"][layout.index("b")]
     axes = {}
     for name, shape in shapes.items():

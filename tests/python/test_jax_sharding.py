@@ -64,6 +64,11 @@ def test_a_score_function_gets_the_whole_calls_batch_entry_and_head():
     assert "all-reduce" in collectives(run, arrays, mesh_of(2, 2), **dict.fromkeys("qkv", TOKENS))
 
 
+def test_a_score_functions_operands_may_have_leading_zeros():
+    run = with_gradients(partial(attention, score_function="score; head; to_real 01; multiply 0 002"))
+    assert not collectives(run, qkv(), mesh_of(2, 2), **dict.fromkeys("qkv", TOKENS))
+
+
 @pytest.mark.parametrize(
     ("shape", "spec"), [((19, 23), P()), ((1, 4, 19, 23), P(None, "model")), ((2, 1, 1, 23), P("data"))]
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 from jax_support import assert_alike, jax, saved_and_loaded
 from jax_support import with_gradients as with_jax_gradients
-from score_functions import every_pattern
+from score_functions import block_keywords, every_pattern
 from support import assert_same, qkv, with_gradients
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -105,6 +105,18 @@ def test_a_tangent_of_the_table_alone_is_refused():
     table, inputs = FIRST_ORDER["relative_bias"], qkv("cpu")
     with pytest.raises(NotImplementedError, match="with relative_bias has no forward-mode"):
         torch.func.jvp(lambda table: attention(*inputs, relative_bias=table), (table,), (table,))
+
+
+@pytest.mark.parametrize("mapped", ["block_indices", "block_mask_indices"])
+def test_vmap_over_one_list_of_a_single_sequence(device, mapped):
+    tensors = qkv(device, batch=1, keys=140)
+    lists = {name: tensor.to(device) for name, tensor in block_keywords(1, 4, 19, 140).items()}
+
+    def run(one):
+        return attention(*tensors, **lists | {mapped: one})
+
+    stack = torch.stack([lists[mapped]] * 2)
+    assert_same(torch.vmap(run)(stack), torch.stack([run(one) for one in stack]))
 
 
 def test_jax_exports_them(platform):
