@@ -30,8 +30,8 @@ struct Elementary {
   }
 
   REGARD_DEVICE static float pow(float a, float b) {
-    if (b == 0 || a == 1) return 1;
-    if (a < 0 && floor(b) != b) return __builtin_nanf("");
+    if (b == 0 || a == 1 || (a == -1 && __builtin_isinf(b))) return 1;
+    if (a < 0 && !__builtin_isinf(a) && floor(b) != b) return __builtin_nanf("");
     const float size = __builtin_exp2f(b * __builtin_log2f(__builtin_fabsf(a)));
     return floor(b) == b && floor(b / 2) != b / 2 ? __builtin_copysignf(size, a) : size;
   }

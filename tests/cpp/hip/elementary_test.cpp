@@ -34,6 +34,9 @@ TEST(Elementary, KeepsTheSpecialValues) {
   EXPECT_FLOAT_EQ(Elementary::pow(-2, -2), 0.25F);
   EXPECT_EQ(Elementary::pow(0, 0), 1);
   EXPECT_EQ(Elementary::pow(0, 2), 0);
+  EXPECT_EQ(Elementary::pow(-1, -infinity), 1);
+  EXPECT_EQ(Elementary::pow(-infinity, 0.5F), infinity);
+  EXPECT_EQ(Elementary::pow(-infinity, -0.5F), 0);
   EXPECT_EQ(Elementary::fmod(-3, infinity), -3);
   EXPECT_EQ(Elementary::erf(-infinity), -1);
   for (const float result : {Elementary::pow(-2, 0.5F), Elementary::fmod(1, 0), Elementary::fmod(infinity, 2),
