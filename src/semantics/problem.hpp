@@ -143,7 +143,7 @@ REGARD_INLINE const Side& side_of(const Problem& problem, Role role) {
 
 // What forward hands to backward about one query: key j's weight is exp(x - max) / sum, with x a float32.
 // `max` need only be near the largest x or the sink, and `sum` includes the sink. A query whose lse is
-// -inf has {0, 0}, and its dout and dlse are never used.
+// -inf has {0, 0}, and its dlse is never used. Unless it is padding, its dout must be finite.
 struct RowStats {
   float max = 0;
   float sum = 0;
