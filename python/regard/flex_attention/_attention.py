@@ -1,4 +1,4 @@
-"""The public call."""
+"""`flex_attention` itself: checks the arguments, traces the user's functions and runs the call."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

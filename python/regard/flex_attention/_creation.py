@@ -61,7 +61,7 @@ def create_block_mask(
         raise ValueError("dq_kv_order must be a bool when using create_block_mask")
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    anchor = torch.empty(0, device=device)  # whose device has an index
+    anchor = torch.empty(0, device=device)  # resolves "cuda" to a device with an index
     make = torch.ops.regard.flex_block_lists if is_traced(anchor) else _block_lists
 
     def make_lists() -> list[Tensor]:
@@ -87,11 +87,15 @@ def _block_lists(
     block_size: Sequence[int],
     separate_full_blocks: bool,
 ) -> list[Tensor]:
-    """Counts and indices, by query and then by key: of the partial blocks, and then of the whole ones."""
+    """The eight tensors of a `BlockMask`, or the first four without `separate_full_blocks`.
+
+    They are the counts and indices of each row of blocks, then of each column: first for the partial blocks,
+    and then for the whole ones. `anchor` is an empty tensor that gives the operator its device.
+    """
     trace = on_device(Trace(text, integers, reals, tensors), anchor.device)
     grid = _grid(trace, Sizes(*sizes), block_size, anchor.device)
     lists: list[Tensor] = []
-    with torch.inference_mode(False):  # so that they count their changes
+    with torch.inference_mode(False):  # inference tensors have no version counter, which `_masks` reads
         for chosen in (grid == PARTIAL, grid == WHOLE) if separate_full_blocks else (grid >= PARTIAL,):
             for each in (*to_lists(chosen), *to_lists(chosen.mT.contiguous())):
                 lists.append(each.expand(*sizes[:2], *each.shape[2:]).contiguous())  # noqa: PERF401
@@ -99,10 +103,12 @@ def _block_lists(
 
 
 def _grid(trace: Trace, sizes: Sizes, block_size: Sequence[int], device: torch.device) -> Tensor:
+    """The exact state of each block. Only the blocks that interval arithmetic leaves open are evaluated."""
     sides = sides_of(sizes, block_size)
     if 0 in sizes:
         return torch.zeros(1, 1, *(side.blocks for side in sides), dtype=torch.uint8, device=device)
     mask = read_mask(trace)
+    # Large blocks are split into blocks of 128, whose bounds are tighter.
     fine = sides_of(sizes, [size if size % BLOCK else BLOCK for size in block_size])
     grid = estimate(mask, sizes, fine, device, trace.tensors)
     unsettled = (grid == PARTIAL).nonzero()

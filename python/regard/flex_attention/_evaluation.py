@@ -16,21 +16,24 @@ Places = Mapping[str, Tensor | range]
 
 
 class Sizes(NamedTuple):
+    """How many values each of the four indices takes."""
+
     batch: int
     head: int
     query: int
     key: int
 
     def every_pair(self) -> dict[str, range]:
+        """Places that cover every batch entry, head, query and key."""
         return dict(zip(INDICES, map(range, self), strict=True))
 
     def every_distance(self) -> dict[str, range]:
-        """In the order of `relative_bias`."""
+        """Places with query 0 and a key for each distance `key - query`, in the order of `relative_bias`."""
         return self.every_pair() | {"query": range(1), "key": range(1 - self.query, self.key)}
 
 
 class View(NamedTuple):
-    """A load that only slices and turns its tensor. It is cheaper than a gather, above all in backward."""
+    """A load that only slices, flips and permutes its tensor, which is cheaper than a gather."""
 
     slices: tuple[int | slice, ...]
     flipped: list[int]
@@ -45,6 +48,7 @@ class View(NamedTuple):
 
 
 def view_of(node: Node, places: Places) -> View | None:
+    """The node as a `View`, if it is a load whose indices stay in range and each follow at most one axis."""
     ranges = [values for name in INDICES if isinstance(values := places.get(name), range)]
     if node.op != "load" or len(ranges) < len(INDICES):
         return None
@@ -52,12 +56,14 @@ def view_of(node: Node, places: Places) -> View | None:
     axes: list[int] = []
     flipped = []
     for within in node.operands:
-        line, size = within.operands[0].line, within.value
-        if line is None:
+        affine, size = within.operands[0].affine, within.value
+        if affine is None:
             return None
-        first = line.constant + sum(factor * values[0] for factor, values in zip(line, ranges, strict=False))
-        moving = [axis for axis, values in enumerate(ranges) if line[axis] and len(values) > 1]
-        step, length = (line[moving[0]], len(ranges[moving[0]])) if moving else (1, 1)
+        first = affine.constant + sum(
+            factor * values[0] for factor, values in zip(affine, ranges, strict=False)
+        )
+        moving = [axis for axis, values in enumerate(ranges) if affine[axis] and len(values) > 1]
+        step, length = (affine[moving[0]], len(ranges[moving[0]])) if moving else (1, 1)
         low, high = sorted((first, first + step * (length - 1)))
         if len(moving) > 1 or set(moving) & set(axes) or low < (0 if moving else -size) or high >= size:
             return None
@@ -71,13 +77,14 @@ def view_of(node: Node, places: Places) -> View | None:
 def _gather(tensor: Tensor, *indices: Tensor | int) -> Tensor:
     dtype = widened(tensor.dtype)
     if tensor.requires_grad:
-        # The gradient is summed in this type. On a CPU, PyTorch sums only float32 in no fixed order.
+        # Backward sums in this type. On a CPU, PyTorch sums float32 in no fixed order, but float64 in one.
         tensor = tensor.to(torch.float64 if tensor.is_cpu else dtype)
     values = tensor[indices].to(dtype)
     return values if values.dim() else values.view(1, 1, 1, 1)
 
 
 def clamped(size: int, index: Any) -> Any:
+    """Clamps an index to [-size, size). A negative one stays negative, and counts from the end."""
     return (
         index.long().clamp(-size, size - 1) if isinstance(index, Tensor) else max(-size, min(index, size - 1))
     )
@@ -99,7 +106,7 @@ def _index(node: Node, values: Tensor | range, device: torch.device) -> Tensor:
 
 
 def function_of(node: Node, places: Places, device: torch.device) -> Callable[..., Any]:
-    """What makes its value from its operands' values. One that loads a captured tensor gets that first."""
+    """The function that computes a node from its operands. A captured tensor's load takes it first."""
     if node.op == "load":
         return _gather if type(node.value) is int else partial(_gather, node.value)
     if node.op == "number":
@@ -117,9 +124,10 @@ def _widened_view(view: View, dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 
 class Program:
-    """Computes `roots` from the captured tensors. What depends on none of them is computed once, here.
+    """Computes `roots` from the captured tensors, and frees each intermediate after its last use.
 
-    `keeps` says which such nodes are worth their memory.
+    A node that depends on no captured tensor is computed once, in the constructor, if `keeps` says that it is
+    worth its memory.
     """
 
     def __init__(
@@ -167,4 +175,5 @@ class Program:
 def evaluate(
     roots: Sequence[Node], places: Places, device: torch.device, tensors: Sequence[Tensor]
 ) -> list[Any]:
+    """Computes `roots` once, and keeps nothing."""
     return Program(roots, places, device, keeps=lambda node: False)(tensors)

@@ -1,7 +1,8 @@
-"""A graph as a `score_function` and its tensors; see docs/score-functions.md.
+"""Lowers a graph to a `score_function` and its tensors; see docs/score-functions.md.
 
-The text holds only the function's form. Sizes, offsets and the user's numbers are loaded, so that new ones
-need no compiling. What depends on one token, or on the distance, is loaded from a table that PyTorch makes.
+The text holds only the function's form. Sizes, offsets and the user's numbers are loaded from the tensors, so
+new values need no new kernel. A subexpression of one token, or of the distance between the two, is computed
+by PyTorch into a table that the kernel loads from.
 """
 
 import math
@@ -17,17 +18,18 @@ from regard.flex_attention._pointwise import COMPARISONS
 from regard.flex_attention._symbols import INDICES
 from regard.flex_attention._text import FORMULAS, Text, Value, detach, equal, less, maximum, minimum, select
 
+# The kernel computes these itself. Any other operation is loaded from a table where it can be.
 _CHEAP = ("number", "cast", "within", "add", "sub", "neg", "abs", *INDICES, *COMPARISONS)
 
 
 class _Memory:
-    """`score_floats` or `score_integers`: some numbers, and then the parts that PyTorch computes."""
+    """The layout of `score_floats` or `score_integers`: single numbers, then tables and captured tensors."""
 
     def __init__(self, text: Text, dtype: torch.dtype) -> None:
         self.text, self.dtype = text, dtype
         self.numbers: dict[Hashable, Any] = {}
         self.parts: dict[Node | int, int] = {}
-        """Tables, and the slots of captured tensors, each with its size."""
+        """The number of elements of each table (by its node) and of each captured tensor (by its slot)."""
 
     def load(self, place: Value | int) -> Value:
         is_real = self.dtype.is_floating_point
@@ -36,6 +38,7 @@ class _Memory:
         )
 
     def number(self, name: Hashable, value: Any) -> Value:
+        """Stores a number under `name`, and loads it. A callable is called once the layout is final."""
         self.numbers[name] = value
         return detach(self.load(list(self.numbers).index(name)))
 
@@ -52,7 +55,7 @@ class ScoreFunction:
         self._floats, self._integers = _Memory(text, torch.float32), _Memory(text, torch.int64)
         costly: set[Node] = set()
         for node in in_order([result]):
-            if (node.op not in _CHEAP and node.line is None) or not costly.isdisjoint(node.operands):
+            if (node.op not in _CHEAP and node.affine is None) or not costly.isdisjoint(node.operands):
                 costly.add(node)
         tabulated = {node for node in costly if self._axes_of(node) is not None}
         self._values: dict[Node, Value] = {}
@@ -61,7 +64,7 @@ class ScoreFunction:
         self.lines = text.reaching(self._values[result])
 
     def _axes_of(self, node: Node) -> tuple[str, ...] | None:
-        """Those of its table, if it is small or is a view."""
+        """The axes of the node's table. None if that would be quadratic, unless it is a view of a tensor."""
         one_sided = node.depends_only_on("query") or node.depends_only_on("key")
         if one_sided or (node.captures and view_of(node, self._sizes.every_pair())):
             return tuple(index for index in INDICES if index in node.inputs)
@@ -75,6 +78,7 @@ class ScoreFunction:
         )
 
     def _table(self, node: Node) -> Value:
+        """Loads the node's value from its table."""
         axes = self._axes_of(node) or ()
         lengths = [self._length(axis) for axis in axes]
         places = []
@@ -91,6 +95,7 @@ class ScoreFunction:
         return self._integers.number(within, within.value)
 
     def _element(self, node: Node, part: Any, places: list[Value], axes: list[tuple[Hashable, int]]) -> Value:
+        """Loads the element at `places` of a row-major `part`, whose `axes` are (name, length) pairs."""
         memory = self._floats if node.dtype.is_floating_point else self._integers
         memory.parts[part] = math.prod(length for _, length in axes)
         place: Value | None = None
@@ -101,6 +106,7 @@ class ScoreFunction:
         return value if node.learned else detach(value)
 
     def _compute(self, node: Node) -> Value:
+        """Writes the lines that compute the node in the kernel."""
         op, text = node.op, self._text
         operands = [self._values[operand] for operand in node.operands]
         if op == "score" or op in INDICES:
@@ -140,7 +146,7 @@ class ScoreFunction:
         return FORMULAS[op](*operands)
 
     def _power_of_two(self, exponent: Node) -> Value:
-        """Exactly, which `power` is not."""
+        """Loads 2 ** exponent from a table, because the kernel's `power` is not exact."""
         numbers = self._integers.numbers
         numbers.update({(2, n): 2**n for n in range(63)})
         return self._integers.load(
@@ -148,7 +154,7 @@ class ScoreFunction:
         )
 
     def arguments(self) -> Callable[[Sequence[Tensor]], dict[str, Tensor]]:
-        """What makes the two tensors from the captured ones."""
+        """A function that builds `score_floats` and `score_integers` from the captured tensors."""
         memories = {"score_floats": self._floats, "score_integers": self._integers}
         fillers = {
             name: self._filler(memory) for name, memory in memories.items() if memory.numbers or memory.parts

@@ -15,7 +15,7 @@ _SERIALS = count()
 _GROWING = ("mul", "pow", "bitwise_left_shift")
 
 
-class Line(NamedTuple):
+class Affine(NamedTuple):
     """An integer that is a constant plus a multiple of each index."""
 
     batch: int = 0
@@ -24,17 +24,25 @@ class Line(NamedTuple):
     key: int = 0
     constant: int = 0
 
-    def plus(self, other: "Line", factor: int = 1) -> "Line":
-        return Line(*(a + factor * b for a, b in zip(self, other, strict=True)))
+    def plus(self, other: "Affine", factor: int = 1) -> "Affine":
+        return Affine(*(a + factor * b for a, b in zip(self, other, strict=True)))
 
 
 class Node:
-    """Beside the pointwise operations, the score and the indices, there are these.
+    """One operation. `op` is a key of `POINTWISE`, "score", one of `INDICES`, or one of these:
 
     number: a Python number, its `value`.
     cast: its operand in the node's type.
     within: its operand as an index of an axis of `value` elements. It is clamped, and may still be negative.
     load: an element of the captured tensor whose slot is `value`, or of the tensor `value`.
+
+    Attributes:
+        inputs: which of "score" and `INDICES` the node depends on.
+        captures: whether it depends on a captured tensor, whose values may change from call to call.
+        learned: whether a gradient flows from it to a captured tensor.
+        affine: its value as an affine function of the indices, if it is one.
+        drift: how much it grows when the query and the key both grow by 1, if that is a constant. A node
+            with a drift of 0 depends on the two only through their distance.
     """
 
     def __init__(
@@ -53,27 +61,26 @@ class Node:
         self.learned: bool = learned or (
             dtype.is_floating_point and op != "detach" and any(operand.learned for operand in operands)
         )
-        self.line: Line | None = _line(self)
+        self.affine: Affine | None = _affine(self)
         self.drift: int | None = _drift(self)
-        """How it changes when the query and the key both move on by one. At 0 only their distance matters."""
 
     def depends_only_on(self, *inputs: str) -> bool:
-        """And on the batch entry and the head."""
+        """Whether the node depends on nothing but `inputs`, the batch entry and the head."""
         return self.inputs <= {"batch", "head", *inputs}
 
 
-def _line(node: Node) -> Line | None:
-    op, lines = node.op, [operand.line for operand in node.operands if operand.line is not None]
-    if node.dtype not in (torch.int32, torch.int64) or len(lines) < len(node.operands):
+def _affine(node: Node) -> Affine | None:
+    op, forms = node.op, [operand.affine for operand in node.operands if operand.affine is not None]
+    if node.dtype not in (torch.int32, torch.int64) or len(forms) < len(node.operands):
         return None
     if op in INDICES or op == "number":
-        return Line(**{op: 1}) if op in INDICES else Line(constant=node.value)
+        return Affine(**{op: 1}) if op in INDICES else Affine(constant=node.value)
     if op in ("add", "sub"):
-        return lines[0].plus(lines[1], 1 if op == "add" else -1)
+        return forms[0].plus(forms[1], 1 if op == "add" else -1)
     if op == "mul" and not all(operand.inputs for operand in node.operands):
-        line, factor = lines if node.operands[0].inputs else reversed(lines)
-        return Line().plus(line, factor.constant)
-    return Line().plus(lines[0], -1 if op == "neg" else 1) if op in ("neg", "cast") else None
+        form, factor = forms if node.operands[0].inputs else reversed(forms)
+        return Affine().plus(form, factor.constant)
+    return Affine().plus(forms[0], -1 if op == "neg" else 1) if op in ("neg", "cast") else None
 
 
 def _drift(node: Node) -> int | None:
@@ -105,12 +112,13 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
 
 
 def apply(op: str, *operands: Node) -> Node:
+    """A pointwise operation, with the result type that PyTorch gives it."""
     if all(operand.op == "number" for operand in operands):
         operands = (cast(operands[0], operands[0].dtype), *operands[1:])
     kinds: tuple[Any, ...] = tuple(type(o.value) if o.op == "number" else o.dtype for o in operands)
     dtype = _result_type(op, kinds)
     if dtype.is_floating_point and not any(o.dtype.is_floating_point and o.op != "number" for o in operands):
-        # Otherwise `torch.set_default_dtype` would decide.
+        # No operand is a real tensor, so without this cast `torch.set_default_dtype` would pick the type.
         dtype, first = torch.float32, int(op == "where")
         operands = (*operands[:first], cast(operands[first], dtype), *operands[first + 1 :])
     return Node(op, operands, dtype)
@@ -126,6 +134,7 @@ def _result_type(op: str, kinds: tuple[Any, ...]) -> torch.dtype:
 
 
 def load(source: int | Tensor, like: Tensor, indices: Sequence[Node]) -> Node:
+    """An element of a tensor shaped as `like`. `source` is a captured tensor's slot, or a fixed tensor."""
     if like.numel() == 0:
         raise IndexError(f"a score_mod or mask_mod indexes an empty tensor, of shape {list(like.shape)}")
     for index in indices:
@@ -138,15 +147,15 @@ def load(source: int | Tensor, like: Tensor, indices: Sequence[Node]) -> Node:
 
 
 def signature(trace: Trace) -> Hashable:
-    """All that `read` depends on."""
+    """A cache key: everything in the trace that `read` depends on, which excludes the tensors' values."""
     tensors = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in trace.tensors]
     return trace.text, *trace.integers, *trace.reals, *tensors
 
 
 def read(trace: Trace) -> Node:
-    """The function's result."""
+    """Parses a trace into a graph, and returns the node of its result."""
     lines = [line.split() for line in trace.text.split(";")]
-    # int32 is quicker, and holds any index, with what is added to it or taken from it.
+    # Indices are int32, which is quicker, unless a product, a power, a shift or a large number may overflow.
     grows = any(line[0] in _GROWING for line in lines) or any(abs(n) >= 2**30 for n in trace.integers)
     index_type = torch.int64 if grows else torch.int32
     integers, reals = iter(trace.integers), iter(trace.reals)

@@ -1,4 +1,4 @@
-"""A mask as a grid, [b or 1, h or 1, rows, columns], that says of each block how much of it is visible."""
+"""A mask as a grid, [b or 1, h or 1, rows, columns], of each block's state: HIDDEN, PARTIAL or WHOLE."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from regard.flex_attention._symbols import Trace
 HIDDEN, PARTIAL, WHOLE = range(3)
 BLOCK = 128  # REGARD_BLOCK_TOKENS
 
-# Pieces bound the memory. A CPU's fit its cache, and a GPU's hide the launches.
+# Work is done in pieces to bound its memory. They fit a CPU's cache, and are large enough on a GPU to hide
+# the cost of launches.
 _PAIRS_IN_A_PIECE = {"cpu": 2**20, "cuda": 2**24}
 _BLOCKS_IN_A_PIECE = 2**20
 
@@ -30,7 +31,7 @@ class Side(NamedTuple):
         return (self.length + self.block - 1) // self.block
 
     def tokens(self, device: torch.device) -> Tensor:
-        """A row for each block. The last token fills up the last."""
+        """The tokens of each block, as a row. The last block is padded with copies of the last token."""
         block = min(self.block, self.length)
         tokens = torch.arange(self.blocks * block, dtype=torch.int32, device=device)
         return tokens.clamp_(max=self.length - 1).view(-1, block)
@@ -56,6 +57,7 @@ def read_mask(trace: Trace) -> Node:
 
 
 def shape_for(mask: Node, sizes: Sizes, sides: Sides) -> tuple[int, ...]:
+    """The shape of the mask's grid. Its batch or head axis has size 1 if the mask ignores that index."""
     leading = (getattr(sizes, index) if index in mask.inputs else 1 for index in ("batch", "head"))
     return *leading, *(side.blocks for side in sides)
 
@@ -63,7 +65,7 @@ def shape_for(mask: Node, sizes: Sizes, sides: Sides) -> tuple[int, ...]:
 def estimate(
     mask: Node, sizes: Sizes, sides: Sides, device: torch.device, tensors: Sequence[Tensor]
 ) -> Tensor:
-    """The mask's grid, but that a block which is PARTIAL here may really be anything."""
+    """The mask's grid by interval arithmetic. HIDDEN and WHOLE are certain, and PARTIAL means unknown."""
     grid = torch.empty(shape_for(mask, sizes, sides), dtype=torch.uint8, device=device)
     queries, keys = (side.tokens(device) for side in sides)
     step = max(_BLOCKS_IN_A_PIECE // grid[:, :, 0].numel(), 1)
@@ -75,7 +77,10 @@ def estimate(
 
 
 def pieces(blocks: Tensor, sides: Sides) -> Iterator[tuple[int, Places]]:
-    """For blocks given by their places in a grid: each piece's count, and its indices, [n, 1, q, kv]."""
+    """Splits `blocks`, rows of (batch, head, row, column), into pieces that are evaluated one at a time.
+
+    Yields each piece's number of blocks n, and its indices, which broadcast to [n, 1, queries, keys].
+    """
     queries, keys = (side.tokens(blocks.device) for side in sides)
     step = max(_PAIRS_IN_A_PIECE[blocks.device.type] // (queries.shape[1] * keys.shape[1]), 1)
     for first in range(0, len(blocks), step):
@@ -90,7 +95,7 @@ def pieces(blocks: Tensor, sides: Sides) -> Iterator[tuple[int, Places]]:
 
 
 def states_of(masks: Tensor) -> Tensor:
-    """For each of some evaluated blocks."""
+    """The state of each block, from its evaluated mask."""
     flags = masks.flatten(1).view(torch.uint8)
     return flags.amin(1) + flags.amax(1)
 
@@ -108,7 +113,7 @@ def regrid(grid: Tensor, old: Sides, new: Sides) -> tuple[Tensor, Tensor]:
 
 
 def to_lists(chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's count, and its columns: the chosen ones first and then the others, both rising."""
+    """Each row's count of chosen columns, and all its columns: the chosen first, both groups in order."""
     width = chosen.shape[-1]
     columns = torch.arange(width, dtype=torch.int32, device=chosen.device)
     so_far = chosen.cumsum(-1, dtype=torch.int32)

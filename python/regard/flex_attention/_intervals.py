@@ -1,8 +1,8 @@
 """Interval arithmetic, which settles most blocks of a mask without looking inside them.
 
-Whatever depends on the query or on the key alone is computed exactly, and gives each block its least and its
-greatest value. The rest is bounded from those, by the same operations in the same types, so that rounding
-cannot carry a value past its bounds.
+A node that depends on the query alone, or on the key alone, is computed exactly, which gives its least and
+its greatest value in each block. The other nodes are bounded from those, by the same operations in the same
+types, so that rounding cannot carry a value past its bounds.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,16 +18,18 @@ from regard.flex_attention._graph import Node, in_order
 
 Function = Callable[..., Any]
 
-# Each is at its least and its greatest where all its operands are at an end of theirs.
-_WRAPPING = ("add", "sub", "mul", "neg", "cast")
+_WRAPPING = ("add", "sub", "mul", "neg", "cast")  # an integer result of these may overflow
+# These take their least and greatest values where every operand is at one of its bounds.
 _MONOTONIC = (*_WRAPPING, "minimum", "maximum", "clamp_min", "clamp_max", "floor", "ceil", "trunc", "sqrt")
 
 
 class Interval(NamedTuple):
+    """The bounds of a node's value in each block."""
+
     low: Any
     high: Any
     known: Any = True
-    """Where the bounds hold. Those of a truth value always do."""
+    """True in the blocks where the bounds hold. A truth value's hold everywhere."""
 
     def ends(self) -> tuple[Any, ...]:
         return (self.low,) if self.low is self.high else (self.low, self.high)
@@ -74,6 +76,7 @@ def _both(a: Any, b: Any) -> Any:
 
 
 def _checked(node: Node, interval: Interval) -> Interval:
+    """Widens a truth value's unknown bounds to [False, True], and marks infinite real bounds as unknown."""
     low, high, known = interval
     if node.dtype == torch.bool:
         return interval if known is True else Interval(low & known, high | ~known)
@@ -83,6 +86,7 @@ def _checked(node: Node, interval: Interval) -> Interval:
 
 
 def _through(node: Node, function: Function, operands: list[Interval]) -> Interval:
+    """The bounds of a node, from those of its operands."""
     op, known = node.op, reduce(_both, (operand.known for operand in operands))
     a, b = operands[0], operands[-1]
     last = node.operands[-1]
@@ -126,7 +130,7 @@ def _at_corners(function: Function, operands: list[Interval], known: Any) -> Int
 
 
 def _fits(node: Node, function: Function, operands: list[Interval]) -> Any:
-    """Where an integer does not overflow."""
+    """True in the blocks where the node's integer result cannot overflow."""
     if node.dtype.is_floating_point or node.op not in _WRAPPING:
         return True
     wide = [Interval(o.low.double(), o.high.double()) if torch.is_tensor(o.low) else o for o in operands]
@@ -136,7 +140,10 @@ def _fits(node: Node, function: Function, operands: list[Interval]) -> Any:
 
 
 def _at_points(function: Function, operands: list[Interval]) -> Interval:
-    """Any operation is known where each operand has one value. Elsewhere it gets ones, which all take."""
+    """Bounds any operation in the blocks where each operand has a single value.
+
+    In the other blocks the operands are replaced by 1, which raises no error, and the result is unknown.
+    """
     points = [operand.is_point() for operand in operands]
     values = [
         o.low if p is True else torch.where(p, o.low, o.low.new_ones(()))

@@ -28,7 +28,7 @@ from regard.flex_attention._grids import (
     states_of,
     to_lists,
 )
-from regard.flex_attention._keeping import Recent, is_capturing
+from regard.flex_attention._plan_cache import PlanCache, is_capturing
 from regard.flex_attention._private import version_of
 from regard.flex_attention._symbols import INDICES, Trace
 
@@ -36,11 +36,13 @@ _NAMES = ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"
 
 
 class Lists(NamedTuple):
+    """The block lists of a `BlockMask`."""
+
     tensors: Sequence[Tensor]
     """The first two of `_NAMES`, or all."""
     block_size: Sequence[int]
     are_own: bool
-    """False where they may be a compiled graph's buffers, which it fills again without counting a change."""
+    """False if the tensors may be buffers that a compiled graph refills without changing their versions."""
 
 
 class Band(NamedTuple):
@@ -51,7 +53,7 @@ class Band(NamedTuple):
     right: int | None = None
 
     def nearest(self, distances: range, device: torch.device) -> Tensor:
-        """For each key minus query, the nearest that is visible."""
+        """For each distance `key - query`, the nearest distance that is visible."""
         low = distances.start if self.left is None else self.shift - self.left
         high = distances.stop if self.right is None else self.shift + self.right
         return torch.arange(distances.start, distances.stop, device=device).clamp_(low, high)
@@ -67,10 +69,12 @@ class Band(NamedTuple):
 
 
 class MaskPlan(NamedTuple):
+    """A mask lowered to a band, or to the core's lists of 128 by 128 blocks."""
+
     band: Band = Band()
     tensors: dict[str, Tensor] = {}  # noqa: RUF012
     programs: Sequence[tuple[int, Program]] = ()
-    """Where the mask captures a tensor: what evaluates the partial blocks, and how many each does."""
+    """If the mask captures a tensor: for each piece of the partial blocks, its size and its program."""
 
     def arguments(self, captured: Sequence[Tensor]) -> dict[str, Tensor]:
         if not self.programs:
@@ -79,16 +83,17 @@ class MaskPlan(NamedTuple):
         return self.tensors | {"block_masks": _full_size(torch.cat(masks) if len(masks) > 1 else masks[0])}
 
 
-class _Known:
-    """The plans for some lists, for as long as those stay as they are."""
+class _ListPlans:
+    """The cached plans for one `BlockMask`'s lists, which are valid until a list is replaced or changed."""
 
     def __init__(self, lists: Lists) -> None:
-        self.plans = Recent()
+        self.plans = PlanCache()
         self._tensors = [weakref.ref(tensor) for tensor in lists.tensors]
         self._versions = [version_of(tensor) for tensor in lists.tensors]
         self._copies = None if self._counts_changes(lists) else [tensor.clone() for tensor in lists.tensors]
 
     def _counts_changes(self, lists: Lists) -> bool:
+        """Whether version counters show every change. If not, the lists are compared with copies."""
         return lists.are_own and None not in self._versions
 
     def matches(self, lists: Lists) -> bool:
@@ -102,19 +107,20 @@ class _Known:
         return self._copies is not None and all(map(torch.equal, self._copies, tensors))
 
 
-_KNOWN = WeakIdKeyDictionary()  # by kv_indices
+_PLANS_BY_LISTS = WeakIdKeyDictionary()  # keyed by kv_indices, so an entry dies with its BlockMask
 
 
 def plan_mask(lists: Lists, trace: Trace, sizes: Sizes) -> MaskPlan:
     indices = lists.tensors[1]
-    known: _Known | None = _KNOWN.get(indices)
+    known: _ListPlans | None = _PLANS_BY_LISTS.get(indices)
     if known is None or not known.matches(lists):
-        known = _KNOWN[indices] = _Known(lists)
+        known = _PLANS_BY_LISTS[indices] = _ListPlans(lists)
     key = (signature(trace), sizes, *lists.block_size)
     return known.plans.get(key, indices.device, lambda: _plan(lists, read_mask(trace), sizes))
 
 
 def _plan(lists: Lists, mask: Node, sizes: Sizes) -> MaskPlan:
+    """Converts the lists to the core's block size, and evaluates the partial blocks or prepares to."""
     given, sides = sides_of(sizes, lists.block_size), sides_of(sizes, (BLOCK, BLOCK))
     grid = _to_grid(lists.tensors, sizes, given)
     if (band := _as_band(mask, grid, sizes, given)) is not None:
@@ -153,6 +159,7 @@ def _plan(lists: Lists, mask: Node, sizes: Sizes) -> MaskPlan:
 
 
 def _to_grid(lists: Sequence[Tensor], sizes: Sizes, sides: Sides) -> Tensor:
+    """The grid that the lists describe, in their own block size."""
     rows, columns = (side.blocks for side in sides)
     grids = []
     for n, state in zip(range(0, len(lists), 2), (PARTIAL, WHOLE), strict=False):
@@ -172,7 +179,7 @@ def _to_grid(lists: Sequence[Tensor], sizes: Sizes, sides: Sides) -> Tensor:
         grid = grid.scatter_(-1, torch.where(listed, indices, columns).long(), state)[..., :columns]
         grid = grid[(None,) * (4 - grid.dim())]
         for axis in (0, 1):
-            if grid.shape[axis] not in (1, sizes[axis]):  # PyTorch's kernels go round
+            if grid.shape[axis] not in (1, sizes[axis]):  # PyTorch's kernels take the index modulo this size
                 grid = grid.index_select(
                     axis, torch.arange(sizes[axis], device=grid.device) % grid.shape[axis]
                 )
@@ -181,7 +188,7 @@ def _to_grid(lists: Sequence[Tensor], sizes: Sizes, sides: Sides) -> Tensor:
 
 
 def _as_band(mask: Node, grid: Tensor, sizes: Sizes, sides: Sides) -> Band | None:
-    """If the mask shows one run of distances, and the lists neither hide any of it nor add to it."""
+    """The mask as a band, if it shows one run of distances and the lists neither hide nor add any key."""
     if mask.captures or mask.drift != 0 or mask.inputs & {"batch", "head"}:
         return None
     places = sizes.every_distance()
@@ -208,7 +215,7 @@ def _as_band(mask: Node, grid: Tensor, sizes: Sizes, sides: Sides) -> Band | Non
 
 
 def _within_lists(mask: Node, grid: Tensor, sides: Sides) -> Node:
-    """For blocks of the core's that span several of the lists'."""
+    """Folds the lists into the mask, for when one of the core's blocks overlaps several of the lists'."""
     batch, head, *tokens = (Node(index, (), torch.int32) for index in INDICES)
     leading = [
         index if size > 1 else number(0) for index, size in zip((batch, head), grid.shape, strict=False)
@@ -220,11 +227,12 @@ def _within_lists(mask: Node, grid: Tensor, sides: Sides) -> Node:
 
 
 def _is_small(node: Node) -> bool:
+    """Whether a node's values on the partial blocks take little enough memory to keep between calls."""
     return node.dtype == torch.bool or not {"query", "key"} <= node.inputs
 
 
 def _evaluate_once(mask: Node, blocks: Tensor, sides: Sides) -> tuple[Tensor, Tensor]:
-    """Each block's number among the distinct masks, and those."""
+    """Evaluates the blocks. Returns each block's index among the distinct masks, and those masks."""
     numbers, masks, so_far = [], [], 0
     for count, places in pieces(blocks, sides):
         own_numbers, own_masks = _distinct(*evaluate([mask], places, blocks.device, ()))
@@ -238,7 +246,7 @@ def _evaluate_once(mask: Node, blocks: Tensor, sides: Sides) -> tuple[Tensor, Te
 
 
 def _distinct(masks: Tensor) -> tuple[Tensor, Tensor]:
-    """A hash proposes each mask's twin, and a comparison decides."""
+    """Each mask's index among the distinct ones, and those. Masks with equal hashes are compared in full."""
     flat, own = masks.flatten(1).contiguous(), torch.arange(len(masks), device=masks.device)
     words = flat.view(torch.int64 if flat.shape[1] % 8 == 0 else torch.uint8).long()
     weights = torch.arange(1, 2 * words.shape[1], 2, device=masks.device) ** 3
@@ -249,7 +257,7 @@ def _distinct(masks: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _full_size(masks: Tensor) -> Tensor:
-    """A sequence shorter than a block is evaluated only as far as it goes."""
+    """Pads or broadcasts masks to 128 by 128. A short sequence or an unused index makes them smaller."""
     masks = masks[:, 0]
     rows, columns = (0 if size == 1 else BLOCK - size for size in masks.shape[1:])
     masks = torch.nn.functional.pad(masks, (0, columns, 0, rows)) if rows or columns else masks
@@ -257,6 +265,7 @@ def _full_size(masks: Tensor) -> Tensor:
 
 
 def _to_arguments(states: Tensor, mask_indices: Tensor | None = None) -> dict[str, Tensor]:
+    """`block_indices` and `block_mask_indices` for a grid. -1 marks an unused slot or a whole block."""
     if mask_indices is not None:
         states, mask_indices = torch.broadcast_tensors(
             states, torch.where(states == PARTIAL, mask_indices, -1)

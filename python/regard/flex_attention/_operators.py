@@ -1,4 +1,8 @@
-"""A call as one operator, for compilers, which lack the values in the lists that decide what it runs."""
+"""`flex_attention` as one custom operator, for compilers.
+
+What a call runs depends on the values in the mask's lists, which a compiler cannot read while it traces. So
+the operator takes the traces as arguments, and is lowered when it runs.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -25,7 +29,7 @@ _NO_LISTS = Lists((), (), False)
 
 
 def dispatch(call: Call, with_max_scores: bool) -> list[Tensor]:
-    """`out`, `lse` and, if asked, `max_scores`."""
+    """Calls the operator. Returns `out`, `lse` and, if asked, `max_scores`."""
     score = _NO_TRACE if call.score is None else call.score
     mask = _NO_TRACE if call.mask is None else call.mask
     lists = _NO_LISTS if call.lists is None else call.lists
@@ -64,6 +68,7 @@ def _empty_results(inputs: Sequence[Tensor], with_max_scores: bool) -> list[Tens
 
 
 def _as_promised(tensor: Tensor, empty: Tensor) -> Tensor:
+    """`tensor` with the strides of `empty`, which the fake implementation promised the compiler."""
     return tensor if tensor.stride() == empty.stride() else empty.copy_(tensor)
 
 
@@ -89,21 +94,24 @@ def _backward(
     inputs: list[Tensor],
     *rest: Any,
 ) -> list[Tensor]:
-    """Makes the tables again, with their history, around forward's results."""
+    """Runs the call again under autograd, so that gradients flow through the tables to the captured tensors.
+
+    Attention's forward kernel is not run again: `saved` stands in for its results.
+    """
 
     def attend(options: Options, tensors: Tensors) -> Sequence[Tensor]:
         results = tuple(tensor.detach() for tensor in saved)
         return RegardAttention.apply(*tensors.values(), (with_determinism(options), tensors, results))
 
-    with torch.inference_mode(False), torch.enable_grad():  # the first lets autograd run inside an operator
+    with torch.inference_mode(False), torch.enable_grad():  # enable_grad is not enough in an operator
         inputs = [tensor.detach().requires_grad_(flag) for tensor, flag in zip(inputs, wanted, strict=True)]
         leaves = list(compress(inputs, wanted))
         results = run(_unflatten(inputs, *rest), attend)
         seeds = [dout] if dlse is None else [dout, dlse]
-        if not results[0].requires_grad:  # the function only compares the tensors, say
+        if not results[0].requires_grad:  # as when score_mod only compares the captured tensors
             return list(map(torch.zeros_like, leaves))
         gradients = torch.autograd.grad(results[: len(seeds)], leaves, seeds, materialize_grads=True)
-    # A captured tensor's may be a view of another's.
+    # Captured tensors' gradients may be views of one tensor, and an operator's results must not alias.
     own = sum(wanted[:3])
     return [
         _as_promised(gradient, torch.empty_like(leaf)) if n < own else torch.empty_like(leaf).copy_(gradient)
@@ -126,9 +134,8 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Any, ...]:
     found = iter(
         torch.ops.regard.flex_backward([out, lse, stats], dout, dlse, wanted, inputs, fixed, *ctx.rest)
     )
-    others: list[Any] = [
-        [] if value == [] else None for value in ctx.rest
-    ]  # an empty list counts as one of tensors
+    # Autograd takes any empty list for a list of tensors, and expects an empty list as its gradient.
+    others: list[Any] = [[] if value == [] else None for value in ctx.rest]
     return [next(found) if flag else None for flag in wanted], [None] * len(fixed), *others, None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-# Those with an operator, by its name in Python. An operator takes a number on either side.
+# Python's name of each operator, and PyTorch's. These run as operators, which take a number on either side.
 ARITHMETIC = {
     "add": "add",
     "sub": "sub",
@@ -66,7 +66,7 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
-# What is traced as other operations.
+# Operations that are traced as a combination of others.
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "bool": lambda x: x.to(torch.bool),
     "int": lambda x: x.to(torch.int32),

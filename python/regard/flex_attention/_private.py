@@ -13,34 +13,37 @@ from regard.torch._private import TRACED_TYPES, outside_dispatch_modes
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether it has no values to read."""
+    """Whether a compiler is tracing, or the tensor is fake or meta, so that its values cannot be read."""
     return torch.compiler.is_compiling() or isinstance(tensor, TRACED_TYPES) or tensor.is_meta
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """It counts the changes in place, and has no public name. An inference tensor has none."""
+    """The tensor's count of in-place changes, which has no public name. An inference tensor has none."""
     return None if tensor.is_inference() else tensor._version
 
 
 @contextmanager
 def plain_tensors() -> Iterator[None]:
-    """What outlives a call must not belong to its modes or transforms. No public switch leaves them."""
+    """Leaves the caller's modes and transforms, so that tensors made inside can be cached for other calls.
+
+    PyTorch has no public way to leave dispatch modes or `torch.func`.
+    """
     with outside_dispatch_modes(), torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
 def run_through_wrapper(wrapper: Callable[..., Any], call: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """Dynamo makes a graph of `call`, and what runs is `wrapper(graph)`. No public name gives the graph."""
+    """Makes Dynamo trace `call` into a graph and run `wrapper(graph)`. No public name gives the graph."""
     return list(dynamo_bypassing_wrapper(wrapper, call))
 
 
 def with_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Inside that `call`, Dynamo otherwise refuses to enter a `TorchFunctionMode`."""
+    """Lets `function` enter a `TorchFunctionMode` inside `run_through_wrapper`, where Dynamo would refuse."""
     return torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(function, *arguments)
 
 
 def add_dq_write_order(block_mask: stock.BlockMask, order: bool) -> None:
-    """Only PyTorch's own `create_block_mask` offers this in public."""
+    """Adds the order of PyTorch's deterministic backward. In public, only its `create_block_mask` does."""
     compute = getattr(stock, "_compute_dq_write_order_from_block_mask", None)
     if compute is None:
         raise NotImplementedError(f"compute_dq_write_order: PyTorch {torch.__version__} has no such order")

@@ -18,6 +18,8 @@ _NO_MASK = MaskPlan()
 
 
 class Call(NamedTuple):
+    """The arguments of `flex_attention`, with traces in place of its functions."""
+
     query: Tensor
     key: Tensor
     value: Tensor
@@ -28,7 +30,11 @@ class Call(NamedTuple):
 
 
 def run(call: Call, attend: Callable[[Options, Tensors], Sequence[Tensor]]) -> list[Tensor]:
-    """`attend` gives `out`, and then any rows that move with the scores, which `lse` and `max_scores` do."""
+    """Lowers the call and runs it through `attend`, which returns `out` and any of `lse` and `max_scores`.
+
+    A term of the score that depends on the query alone changes no softmax weight. So it is left out of the
+    kernel, and added to `lse` and `max_scores` afterwards as `shift`.
+    """
     query, key, value, scale, score, mask, lists = call
     sizes = Sizes(*query.shape[:3], key.shape[2])  # type: ignore[call-arg]
     options = {**DEFAULTS, "layout": "bhsd", "scale": scale, "deterministic": None}
@@ -61,7 +67,7 @@ def run(call: Call, attend: Callable[[Options, Tensors], Sequence[Tensor]]) -> l
 
 
 class _WithZeroGradient(torch.autograd.Function):
-    """`out`, as a function of the query's term too. An optimiser tells a gradient of 0 from none."""
+    """Gives `shift` a gradient of 0 through `out`. Optimisers treat a missing gradient differently."""
 
     generate_vmap_rule = True
 

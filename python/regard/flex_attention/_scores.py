@@ -11,27 +11,29 @@ from torch import Tensor
 from regard.flex_attention._evaluation import Places, Program, Sizes, view_of
 from regard.flex_attention._functions import ScoreFunction
 from regard.flex_attention._graph import Node, in_order, read, signature
-from regard.flex_attention._keeping import Recent
 from regard.flex_attention._masks import Band
+from regard.flex_attention._plan_cache import PlanCache
 from regard.flex_attention._symbols import Trace
 from regard.flex_attention._terms import Term, as_scale_and_cap, as_slopes, terms_of, total
 from regard.flex_attention._text import MOST_NODES
 
 Maker = Callable[[Sequence[Tensor]], dict[str, Tensor]]
 
-_PLANS = Recent()
+_PLANS = PlanCache()
 _MOST_PLANS = 256
 _MOST_KEPT_ELEMENTS = 2**25
 
 
 class ScorePlan:
+    """Sorts the terms of a score function by what they depend on, and gives each kind its argument."""
+
     def __init__(
         self, result: Node, sizes: Sizes, band: Band, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._sizes, self._device = sizes, device
         self._makers: list[Maker] = []
         self.factor = 1.0
-        """It multiplies `scale`."""
+        """What the call's `scale` is multiplied by."""
         self.options: dict[str, Any] = {}
 
         kinds: dict[str, list[Term]] = {
@@ -40,7 +42,7 @@ class ScorePlan:
         for term in terms_of(result):
             kinds[self._kind_of(term.node)].append(term)
         scores, of_query, of_key, of_distance, dense, others = kinds.values()
-        # A sum that is larger than any of its terms is better left to the kernel.
+        # If broadcasting would make the bias larger than any of its terms, the kernel adds them instead.
         if dense and not any(total(dense + of_key).inputs == term.node.inputs for term in dense):
             dense, others = [], others + dense
         dense += self._add_function(scores, others)
@@ -56,7 +58,7 @@ class ScorePlan:
             self.hides_rows = not shift.learned or any(is_infinite)
 
     def arguments(self, captured: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Among them may be `shift`, the query's term, which changes no weight."""
+        """The tensors for `attention`. There may also be `shift`, the query's term, which `run` applies."""
         return {name: tensor for make in self._makers for name, tensor in make(captured).items()}
 
     def _kind_of(self, node: Node) -> str:
@@ -70,7 +72,7 @@ class ScorePlan:
         )
 
     def _add_function(self, scores: list[Term], others: list[Term]) -> list[Term]:
-        """Returns the terms that it has no room for."""
+        """Lowers the terms that no table holds. Returns the `others` if they make the function too long."""
         if not others and (plain := as_scale_and_cap(scores)):
             self.factor, self.options["softcap"] = plain
             return []
@@ -111,13 +113,14 @@ class ScorePlan:
         elif terms:
             bias, places = total(terms), sizes.every_distance()
             own: Places = places
-            if band != Band() and not view_of(
-                bias, places
-            ):  # a hidden distance may give NaN, as under a logarithm
+            # A hidden distance may give NaN, as under a logarithm, so a visible one takes its place.
+            if band != Band() and not view_of(bias, places):
                 own = {**places, "key": band.nearest(places["key"], self._device).view(1, 1, 1, -1)}
             self._add_table("relative_bias", bias, own, lambda table: table[:, :, 0])
 
     def _add_table(self, name: str, node: Node, places: Places, shaped: Callable[[Tensor], Tensor]) -> None:
+        """Makes the argument `name` from the node's values at `places`, reshaped by `shaped`."""
+
         def is_small(node: Node) -> bool:
             return len(places["query"]) == 1 or not {"query", "key"} <= node.inputs
 

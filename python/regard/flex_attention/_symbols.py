@@ -26,8 +26,10 @@ _MOST_UNROLLED = 4096
 
 
 class Trace(NamedTuple):
+    """What a function did with its arguments, in types that a custom operator can take."""
+
     text: str
-    """Lines parted by `;`. Each is an operation and its operands' lines. The last is the result."""
+    """Lines separated by `;`. Each is an operation and its operands' line numbers. The last is the result."""
     integers: Sequence[int]
     reals: Sequence[float]
     """What the lines `integer` and `real` stand for, in order."""
@@ -36,7 +38,7 @@ class Trace(NamedTuple):
 
 
 def on_device(trace: Trace, device: torch.device) -> Trace:
-    """As in any of PyTorch's operations, a scalar on the CPU may stand beside tensors on a GPU."""
+    """Moves captured CPU scalars to `device`, as PyTorch does. Other tensors must be there already."""
     if all(tensor.device == device for tensor in trace.tensors):
         return trace
 
@@ -47,12 +49,14 @@ def on_device(trace: Trace, device: torch.device) -> Trace:
             )
         if tensor.device == device or tensor.requires_grad:
             return tensor.to(device)
-        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)  # a copy would wait
+        return torch.full((), tensor.item(), dtype=tensor.dtype, device=device)  # a copy would synchronize
 
     return trace._replace(tensors=[moved(tensor) for tensor in trace.tensors])
 
 
 class Recorder:
+    """Collects the lines, numbers and captured tensors of one trace."""
+
     def __init__(self, with_score: bool, device: torch.device) -> None:
         self.with_score, self.device = with_score, device
         self.with_grad = torch.is_grad_enabled()
@@ -62,7 +66,7 @@ class Recorder:
         self.tensors: list[Tensor] = []
 
     def begin(self) -> list["Symbol"]:
-        """The function's arguments."""
+        """Returns the symbols to call the function with."""
         return [self.write(name) for name in (("score", *INDICES) if self.with_score else INDICES)]
 
     def finish(self, result: Any) -> Trace:
@@ -84,6 +88,7 @@ class Recorder:
         return self.write(operation)
 
     def line_of(self, value: Any) -> int:
+        """The line that holds `value`. A number or a tensor gets a new line."""
         if isinstance(value, Symbol):
             return value.line
         if isinstance(value, Tensor):
@@ -110,7 +115,7 @@ class Symbol:
     """Stands for a tensor of one element, as each argument of the function is."""
 
     shape: tuple[int, ...] = ()
-    __array_ufunc__ = None  # so that NumPy's numbers leave their operators to these
+    __array_ufunc__ = None  # makes NumPy's scalars defer to the reflected operators of this class
 
     def __init__(self, recorder: Recorder, line: int) -> None:
         self.recorder = recorder
@@ -121,7 +126,7 @@ class Symbol:
         name = function.__name__
         if isinstance(function, _REGISTERED):
             namespace, name = str(function).split(".")[:2]
-            if (namespace, name) == ("approx", "tanh"):  # attention-gym's, which only asks for less accuracy
+            if (namespace, name) == ("approx", "tanh"):  # attention-gym's faster, approximate tanh
                 return arguments[0].recorder.apply("tanh", arguments)
             name = name if namespace == "aten" else f"torch.ops.{namespace}.{name}"
         if function is Tensor.where:
@@ -179,6 +184,8 @@ class Array(Symbol):
 
 
 class TypeOf:
+    """The dtype of a symbol, which is not known until `_graph.read`. It can only be the target of a cast."""
+
     def __init__(self, symbol: Any) -> None:
         self.symbol = symbol
 
@@ -234,7 +241,7 @@ def _broadcast(recorder: Recorder, operation: str, operands: Sequence[Any], rank
 
 
 def spelled_out(parts: Sequence[Any], rank: int) -> list[Any]:
-    """An index with a slice for each axis that it leaves out."""
+    """The parts of an index, with a full slice for each axis that `...` or a short index leaves out."""
     left_out = rank - len([part for part in parts if part is not None and part is not Ellipsis])
     if left_out < 0:
         raise IndexError(f"too many indices for a tensor of {rank} axes")
@@ -243,9 +250,10 @@ def spelled_out(parts: Sequence[Any], rank: int) -> list[Any]:
 
 
 def index(value: Any, parts: Any) -> Symbol:
+    """`value[parts]`, where the value or one of the parts is a symbol."""
     parts, sizes = parts if isinstance(parts, tuple) else (parts,), value.shape
     if isinstance(value, Tensor) and len(parts) == len(sizes) and all(type(part) is Symbol for part in parts):
-        return parts[0].recorder.load(value, parts)  # type: ignore[no-any-return]  # the usual case, quickly
+        return parts[0].recorder.load(value, parts)  # type: ignore[no-any-return]  # the usual case
     symbols = [part for part in (value, *parts) if isinstance(part, Symbol)]
     if not symbols or any(isinstance(part, (list, bool)) or _shape_of(part) for part in parts):
         raise untraceable("indexing by a list, a truth value or a tensor with axes")
@@ -276,6 +284,7 @@ def _within(place: Any, taken: range | None) -> Any:
 
 
 def _reduce(operation: str, value: Symbol, dim: Any = None, keepdim: bool = False) -> Symbol:
+    """Unrolls a reduction into pointwise operations."""
     sizes, rank = value.shape, len(value.shape)
     dims = range(rank) if dim is None or not rank else [dim] if isinstance(dim, int) else dim
     axes = [axis % rank for axis in dims]
@@ -386,6 +395,7 @@ _OPERANDS = ("condition", "input", "other", "exponent")
 
 
 def _call(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Traces the function or method of PyTorch's that has this name."""
     if name in REFLECTED:
         return _pointwise(REFLECTED[name], arguments[1], arguments[0])
     name = ALIASES.get(name, name)

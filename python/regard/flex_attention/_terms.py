@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from regard.flex_attention._graph import Line, Node, apply, cast, number
+from regard.flex_attention._graph import Affine, Node, apply, cast, number
 from regard.flex_attention._masks import Band
 
 
@@ -36,7 +36,7 @@ def terms_of(node: Node) -> list[Term]:
 
 
 def total(terms: Sequence[Term]) -> Node:
-    """In float32."""
+    """The sum of the terms, in float32."""
     if not terms:
         return cast(number(0), torch.float32)
     first, *others = sorted(terms, key=lambda term: -term.sign)
@@ -48,6 +48,7 @@ def total(terms: Sequence[Term]) -> Node:
 
 
 def _is_one_table(node: Node) -> bool:
+    """Whether a table of linear size holds the node, so that splitting it would gain nothing."""
     return node.depends_only_on("query") or node.depends_only_on("key") or node.drift == 0
 
 
@@ -62,6 +63,7 @@ def _number_in(node: Node) -> float | None:
 
 
 def _scaled_by_number(node: Node) -> tuple[Node, float] | None:
+    """(x, c) if the node is x times a finite number c other than 0."""
     if node.op not in ("mul", "div"):
         return (node.operands[0], -1.0) if node.op == "neg" else None
     a, b = node.operands
@@ -72,14 +74,17 @@ def _scaled_by_number(node: Node) -> tuple[Node, float] | None:
 
 
 def _outside_the_choice(condition: Node, *branches: Node) -> list[Term]:
-    """where(c, s + x, s + y) is s + where(c, x, y). So is a branch of -inf, which is s + -inf."""
+    """Rewrites where(c, s + x, s + y) as s + where(c, x, y). A branch of -inf counts as s + -inf.
+
+    Returns no terms if the branches use the score differently.
+    """
     scores, rests = [], []
     for branch in branches:
         terms = terms_of(branch)
         if _number_in(branch) != -math.inf:
             scores.append([term for term in terms if "score" in term.node.inputs])
         rests.append([term for term in terms if "score" not in term.node.inputs])
-    # Any other function of the score may be NaN where the choice hides it.
+    # Only a scale or a cap may move out. Another function may be NaN where `where` would have discarded it.
     if not scores or not scores[0] or scores[0] != scores[-1] or not as_scale_and_cap(scores[0]):
         return []
     return [*scores[0], Term(apply("where", condition, *map(total, rests)))]
@@ -93,7 +98,7 @@ def _factor_out(node: Node) -> tuple[Node, float]:
 
 
 def as_scale_and_cap(terms: Sequence[Term]) -> tuple[float, float | None] | None:
-    """For the terms that depend on the score: what multiplies `scale`, and `softcap`."""
+    """(factor of `scale`, `softcap`), if the terms are a multiple of the score or of its scaled tanh."""
     parts = [_factor_out(term.node) for term in terms]
     outer = sum(factor * term.sign for term, (_, factor) in zip(terms, parts, strict=True))
     if all(node.op == "score" for node, _ in parts):
@@ -105,8 +110,8 @@ def as_scale_and_cap(terms: Sequence[Term]) -> tuple[float, float | None] | None
 
 
 def _factors(node: Node) -> list[Node]:
-    """Down to those that depend on neither token, or cannot be split."""
-    if node.depends_only_on() or node.line is not None:
+    """Splits a product into factors. One that is affine, or depends on neither token, stays whole."""
+    if node.depends_only_on() or node.affine is not None:
         return [node]
     if node.op == "mul":
         return [factor for operand in node.operands for factor in _factors(operand)]
@@ -119,17 +124,17 @@ def _factors(node: Node) -> list[Node]:
 
 
 def as_slopes(term: Term, band: Band) -> Node | None:
-    """ALiBi's, if the term is a multiple of the distance from the band's diagonal on all that it shows."""
+    """ALiBi's slopes, if at every visible key the term is a multiple of the distance from the diagonal."""
     factors = _factors(term.node)
     moving = [factor for factor in factors if not factor.depends_only_on()]
     if term.node.learned or len(moving) != 1:  # slopes have no gradient
         return None
     is_absolute = moving[0].op == "abs"
-    line = (moving[0].operands[0] if is_absolute else moving[0]).line
-    if line is None or line != Line().plus(Line(query=1, key=-1, constant=band.shift), line.query):
+    affine = (moving[0].operands[0] if is_absolute else moving[0]).affine
+    if affine is None or affine != Affine().plus(Affine(query=1, key=-1, constant=band.shift), affine.query):
         return None
     if not is_absolute and band.right != 0:
         return None
-    slope = -term.sign * (abs(line.query) if is_absolute else line.query)
+    slope = -term.sign * (abs(affine.query) if is_absolute else affine.query)
     fixed = [factor for factor in factors if factor.depends_only_on()]
     return cast(reduce(lambda a, b: apply("mul", a, b), fixed, number(float(slope))), torch.float32)

@@ -1,13 +1,15 @@
-"""The text of a `score_function`, and PyTorch's operations in terms of its own."""
+"""Writes the text of a `score_function`, and expresses PyTorch's operations in its smaller set."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-MOST_NODES = 128  # most_score_nodes
+MOST_NODES = 128  # the core's `most_score_nodes`
 
 
 class Text:
+    """The lines written so far. A repeated line is written once."""
+
     def __init__(self) -> None:
         self.lines: dict[str, int] = {}
 
@@ -15,21 +17,21 @@ class Text:
         return Value(self, self.lines.setdefault(line, len(self.lines)), is_real)
 
     def value(self, operand: "Value | float", is_real: bool = False) -> "Value":
-        """A number is written as it is. An integer becomes real if asked."""
+        """The operand as a line: a Python number becomes a constant. `is_real` converts an integer."""
         if isinstance(operand, Value):
             return operand if operand.is_real or not is_real else self.write(f"to_real {operand.line}", True)
         is_real = is_real or isinstance(operand, float)
         return self.write(f"real {float(operand)!r}" if is_real else f"integer {operand}", is_real)
 
     def alike(self, operands: Sequence["Value | float"], is_real: bool = False) -> tuple[str, bool]:
-        """The operands' lines once they have one type, and whether that is real."""
+        """Converts the operands to one type. Returns their line numbers, and whether the type is real."""
         is_real = is_real or any(
             o.is_real if isinstance(o, Value) else isinstance(o, float) for o in operands
         )
         return " ".join(str(self.value(operand, is_real).line) for operand in operands), is_real
 
     def reaching(self, result: "Value") -> list[str]:
-        """The lines that the result is made from, numbered anew."""
+        """The lines that `result` depends on, renumbered from 0."""
         lines = [line.split() for line in self.lines]
         operands = [[] if op in ("real", "integer") else list(map(int, rest)) for op, *rest in lines]
         used = {result.line}
@@ -99,7 +101,7 @@ def detach(x: Value) -> Value:
 
 
 def _round(x: Value) -> Value:
-    """To the nearest, and a tie to the even."""
+    """Rounds to the nearest integer, and ties to even."""
     below = floor(x)
     return below + select(equal(x - below, 0.5), below % 2, less(0.5, x - below)) if x.is_real else x
 
@@ -113,7 +115,7 @@ def _fmod(x: Value, y: Value) -> Value:
     return select(less(x, 0), -(-x % size), x % size)
 
 
-# With operands and a result as PyTorch has them, but that every integer is an int64.
+# Each has the meaning of PyTorch's operation of that name, except that every integer is an int64.
 FORMULAS: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
     "sub": Value.__sub__,

@@ -1,7 +1,8 @@
 """Traces a user's function. This happens in every call, so that the present values of its closure count.
 
-Under `torch.compile`, Dynamo follows the function on tensors, as it does for PyTorch's FlexAttention, and so
-guards all that it captures. Its graph is later run on symbols, and the trace put into the operator's call.
+Under `torch.compile` it takes two steps. Dynamo first follows the function on tensors, as it does for
+PyTorch's FlexAttention, and so guards all that it captures. `_OnSymbols` then runs Dynamo's graph on symbols,
+and puts the trace into the arguments of Regard's operator.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from regard.flex_attention._private import run_through_wrapper, with_side_effects
 from regard.flex_attention._symbols import INDICES, Recorder, Symbol, Trace, index, spelled_out
 
-_PENDING = "pending"  # the text of a trace whose one tensor stands for it
+_PENDING = "pending"  # the text of a placeholder trace, whose one tensor `_OnSymbols` turns into the real one
 
 
 def trace_score(score_mod: Callable[..., Any], device: torch.device) -> Trace:
@@ -27,7 +28,11 @@ def trace_mask(mask_mod: Callable[..., Any], device: torch.device) -> Trace:
 
 
 def with_tracing(call: Callable[[], list[Tensor]]) -> list[Tensor]:
-    """`call` traces functions, and gives an operator each one's text, integers and reals in a row."""
+    """Runs `call`, which traces functions and passes the traces to an operator.
+
+    A trace's text, integers and reals must be consecutive arguments of the operator, and its tensors the end
+    of a list. `_with_traces` relies on that.
+    """
     return run_through_wrapper(_on_symbols, call) if torch.compiler.is_dynamo_compiling() else call()
 
 
@@ -47,7 +52,7 @@ def _call_on_tensors(function: Callable[..., Any], arguments: list[Tensor]) -> A
 
 
 class _IndexingByTensors(TorchFunctionMode):
-    """Otherwise an index with no axes is read as a Python number."""
+    """Keeps `table[i]` a tensor operation when `i` has no axes. PyTorch would read `i` as a Python number."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function is Tensor.__getitem__:
@@ -67,11 +72,13 @@ class _IndexingByTensors(TorchFunctionMode):
 
 
 def _on_symbols(call: Callable[..., Any]) -> Callable[..., Any]:
-    """After a graph break, `call` is still the Python function."""
+    """Makes Dynamo's graph run on symbols. After a graph break, `call` is the plain Python function."""
     return _OnSymbols(call).run if isinstance(call, GraphModule) else call
 
 
 class _OnSymbols(Interpreter):
+    """Runs a graph with symbols in place of the results of `flex_arguments`."""
+
     def __init__(self, graph: GraphModule) -> None:
         super().__init__(graph)
         self.extra_traceback = False
@@ -87,6 +94,7 @@ class _OnSymbols(Interpreter):
 
 
 def _with_traces(arguments: list[Any]) -> list[Any]:
+    """Replaces each pending trace among an operator's arguments by the finished trace."""
     traces = []
     for n, argument in enumerate(arguments):
         if isinstance(argument, list) and argument and isinstance(trace := argument[-1], Trace):
@@ -109,6 +117,6 @@ def _result(argument: Tensor, result: Tensor) -> Tensor:
     return result.clone()
 
 
-# These only mark places in Dynamo's graph.
+# These operators only mark where a user's function begins and ends in Dynamo's graph.
 torch.library.custom_op("regard::flex_arguments", _arguments, mutates_args=()).register_fake(_arguments)
 torch.library.custom_op("regard::flex_result", _result, mutates_args=()).register_fake(_result)

@@ -1,4 +1,4 @@
-"""Keeps plans, and the tensors in them, from call to call."""
+"""Caches plans, and the tensors in them, safely across threads, CUDA streams and CUDA graphs."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from regard.flex_attention._private import plain_tensors
 Plan = TypeVar("Plan")
 
 _ALWAYS_KEPT = 4
-# A CUDA graph holds bare addresses, and does not tell when it is gone.
+# Plans that a CUDA graph has captured are never freed: it holds their addresses, and nothing reports its end.
 _CAPTURED: dict[int, Any] = {}
 
 
@@ -21,15 +21,15 @@ class _Entry:
     plan: Any
     weight: float
     streams: list[Any]
-    """The one that made its tensors, and then those that have waited for it."""
+    """The stream that made the plan's tensors, and then the streams that have waited for that one."""
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-class Recent:
-    """The plans that were used last: a few, or as many as weigh 1 together."""
+class PlanCache:
+    """A least-recently-used cache. It holds plans up to a total weight of 1, and always the last few."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _Entry] = {}
