@@ -96,7 +96,7 @@ def refuses_inputs(group):
     ids, right = tokens(model, 2, LENGTH), padded([LENGTH, 17], "right")
     for inputs, cause in (
         ({"input_ids": ids.roll(dist.get_rank(group), 1)}, "input_ids differs between ranks 0 and 1"),
-        ({"attention_mask": torch.zeros(2, 1, LENGTH, LENGTH)}, "attention_mask is a finished one"),
+        ({"attention_mask": torch.zeros(2, 1, LENGTH, LENGTH)}, "attention_mask is 4-D or a dict"),
         ({"attention_mask": right.roll(8, 1)}, "attention_mask has padding between tokens"),
         ({"attention_mask": right.flip(1)}, "GPT2LMHeadModel has absolute positions"),
         ({"attention_mask": right, "labels": ids}, "labels count the padding"),

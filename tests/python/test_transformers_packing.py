@@ -218,7 +218,7 @@ def test_other_refusals_name_their_cause():
     cache = llama(tokens(llama, 1, 4)).past_key_values
     with pytest.raises(ValueError, match="start from an empty cache"):
         llama(**batch, past_key_values=cache)
-    with pytest.raises(ValueError, match="both cu_seq_lens_q and a finished attention_mask"):
+    with pytest.raises(ValueError, match="both cu_seq_lens_q and a 4-D attention_mask"):
         llama(**batch, attention_mask=torch.zeros(1, 1, 18, 18))
     with pytest.raises(ValueError, match="BertModel has absolute positions"):
         bert(**batch | {"position_ids": None})

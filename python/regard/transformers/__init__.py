@@ -24,7 +24,7 @@ __all__ = ["context_parallel", "register"]
 def register(*, precision: str | None = None) -> None:
     """Lets models be loaded with `attn_implementation="regard"`.
 
-    From now on, all such models pass `precision` to their attention in 16 bits.
+    From now on, every such model in float16 or bfloat16 passes `precision` to its attention.
     """
     choice("precision", precision, PRECISIONS)
     if NAME not in AttentionInterface():

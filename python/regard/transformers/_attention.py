@@ -1,4 +1,4 @@
-"""The function that a model's attention layers call. It carries out what their mask says."""
+"""The function that a model's attention layers call. It turns their mask and keywords into options."""
 
 from typing import Any
 
@@ -11,15 +11,18 @@ from regard.transformers._documents import from_offsets
 from regard.transformers._lazy_mask import LazyMask
 from regard.transformers._models import knows_only_eager
 
-# A keyword of a pass: `attend(module, q, k, v, **options)` runs in place of `attention` in each layer.
+# If a model is called with this keyword, each layer calls its value, `attend(module, q, k, v, **options)`, in
+# place of `attention`.
 ATTEND = "regard_attend"
 
-# Models also pass keywords that are not meant for attention. These are, and most layers pass none of them.
+# Models pass many keywords that are not meant for attention, and those are ignored. The ones below do change
+# attention. Most layers pass none of them, so one set test skips them all.
 _REFUSED = ("head_mask", "block_indices")
 _RARE = frozenset(
     (*_REFUSED, "output_attentions", "cu_seq_lens_q", "indices", "position_bias", "sinks", "deterministic")
 )
-_PLACELESS = ("causal", "window", "sinks", "deterministic")
+# Options that mean the same in the packed layout, "thd".
+_SAME_WHEN_PACKED = ("causal", "window", "sinks", "deterministic")
 
 
 def attention_forward(
@@ -72,6 +75,7 @@ def attention_forward(
 
 
 def _with_weights(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The output and the softmax's weights, for `output_attentions=True`."""
     if given["dropout_p"]:  # both calls must drop the same weights
         given["rng_state"] = torch.randint(2**62, (2,), device=q.device)
     return attention(q, k, v, **given).transpose(1, 2).contiguous(), weights(q, k, **given).to(q.dtype)
@@ -80,7 +84,11 @@ def _with_weights(q: Tensor, k: Tensor, v: Tensor, given: dict[str, Any]) -> tup
 def _without_lazy_mask(
     module: nn.Module, mask: Tensor | None, causal: bool | None, window: Any
 ) -> dict[str, Any]:
-    """A finished mask says all. With none, or with padding alone, the layer does, as for FlashAttention."""
+    """Options for a layer that gets an ordinary mask, or none.
+
+    A 4-D mask alone decides what is visible. With no mask, or a 2-D padding mask, the layer's `is_causal` and
+    `sliding_window` apply, as they do for FlashAttention.
+    """
     if mask is not None and mask.ndim != 2:
         return {"mask" if mask.dtype == torch.bool else "bias": mask}
     causal = getattr(module, "is_causal", True) if causal is None else causal
@@ -93,6 +101,7 @@ def _without_lazy_mask(
 
 
 def _with_rare(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, Any]) -> dict[str, Any]:
+    """Adds the options for the keywords in `_RARE`, or refuses them."""
     for name in _REFUSED:
         if given.get(name) is not None and given[name] is not False:
             raise ValueError(f'{name} is not available with attn_implementation="regard"; use "eager"')
@@ -112,10 +121,14 @@ def _with_rare(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, A
 
 
 def _own_offsets(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str, Any]) -> dict[str, Any]:
-    """A layer's, such as those of a vision tower's windows. Segments keep the tokens' places in the row."""
+    """Options for the `cu_seq_lens_*` that a layer passes itself, such as those of a vision tower's windows.
+
+    One row runs as a packed call. Several rows, or a mask, bias or weights that are indexed by place in the
+    row, need segment ids instead.
+    """
     starts_q, starts_kv = given["cu_seq_lens_q"].to(q.device), given["cu_seq_lens_k"].to(k.device)
-    placed = given.get("output_attentions") or any(name not in _PLACELESS for name in options)
-    if q.shape[0] == k.shape[0] == 1 and not placed:
+    needs_rows = given.get("output_attentions") or any(name not in _SAME_WHEN_PACKED for name in options)
+    if q.shape[0] == k.shape[0] == 1 and not needs_rows:
         return {"cu_seqlens_q": starts_q, "cu_seqlens_kv": starts_kv}
     return {
         "segment_ids_q": from_offsets(starts_q, q.shape[0], q.shape[2], q.device).ids,
@@ -124,7 +137,7 @@ def _own_offsets(options: dict[str, Any], q: Tensor, k: Tensor, given: dict[str,
 
 
 def _selected(indices: Tensor, keys: int) -> Tensor:
-    """Sparse attention lists each query's keys, [batch, (heads,) queries, count], and fills up with -1."""
+    """A boolean mask from sparse attention's key lists, [batch, (heads,) queries, count], padded with -1."""
     indices = indices[:, None] if indices.ndim == 3 else indices
     selected = indices.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool)
     return selected.scatter(-1, indices.long().clamp(-1, keys) % (keys + 1), True)[..., :keys]

@@ -1,7 +1,8 @@
-"""transformers' continuous batching, which has no interface for an attention implementation.
+"""Runs transformers' continuous batching on Regard's paged attention.
 
-Its scheduler, its allocation and its sampling stay. Where it would list every cached token for the layers to
-copy, these subclasses hand them a page table.
+Continuous batching has no interface for an attention implementation, so four of its classes are subclassed.
+Its scheduler, allocator and sampling are unchanged. Where it would list every cached token for the layers to
+gather, the subclasses pass a page table.
 """
 
 import inspect
@@ -29,6 +30,7 @@ _PREPARE = inspect.signature(ContinuousBatchingIOs.prepare_batch_tensors)
 
 
 def serve_batches() -> None:
+    """Installs the subclasses. They take effect only for models that use Regard."""
     _substitute(_Manager, lambda given: given["model"].config.get_text_config())
     _substitute(_Cache, lambda given: given["config"])
     _substitute(_Inputs, lambda given: given["config"])
@@ -58,13 +60,20 @@ def _substitute(ours: Any, config_of: Callable[[dict[str, Any]], PreTrainedConfi
 
 
 def _needs_no_mask(config: PreTrainedConfig, **version: Any) -> bool:
-    """Which decides on memory, graphs and overlap. With a version, the question is about the library."""
+    """Replaces `is_flash_attention_requested`, by which batching sizes its memory and chooses graphs.
+
+    Like FlashAttention, Regard needs no dense mask. A call that gives a version asks for the FlashAttention
+    library itself, and keeps its answer.
+    """
     is_regard = config._attn_implementation == NAME
     return (is_regard and not version) or is_flash_attention_requested(config, **version)
 
 
 def _cached_tensors(hook: Callable[..., Any], model: PreTrainedModel, /, **keywords: Any) -> Any:
-    """After 5.17, transformers sizes its cache by what layers store. Here that is what they attend to."""
+    """Each layer's key and value shapes, by which transformers after 5.17 sizes its cache.
+
+    Its own hook records what a layer stores. Regard stores what a layer passes to attention.
+    """
     if model.config.get_text_config()._attn_implementation != NAME:
         return hook(model, **keywords)
     pairs = enumerate((layer.k, layer.v) for layer in read_layers(model, PURPOSE))
@@ -72,7 +81,7 @@ def _cached_tensors(hook: Callable[..., Any], model: PreTrainedModel, /, **keywo
 
 
 def _check(model: PreTrainedModel) -> None:
-    """Here, since an error in the generating thread is only logged."""
+    """Refuses a model in the caller's thread, since an error in the generating thread is only logged."""
     config, name, layers = model.config.get_text_config(), type(model).__name__, read_layers(model, PURPOSE)
     if any(layer.k.shape != layer.v.shape for layer in layers) or getattr(config, "kv_lora_rank", None):
         refuse(PURPOSE, f"{name} has latent attention, or keys and values of two sizes")
@@ -84,6 +93,8 @@ def _check(model: PreTrainedModel) -> None:
 
 
 class _Manager(ContinuousBatchingManager):
+    """Checks the model, and chooses the settings that the caller left open."""
+
     def __init__(self, **given: Any) -> None:
         _check(given["model"])
         super().__init__(**given)
@@ -96,19 +107,25 @@ class _Manager(ContinuousBatchingManager):
         if asked.use_async_batching is None:
             settings.use_async_batching = any(settings.cuda_graph_booleans)
         if getattr(self.model.config.get_text_config(), "sliding_window", None):
-            settings.max_batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS  # the ring depends on it
+            settings.max_batch_tokens = settings.max_batch_tokens or _BATCH_TOKENS  # `_Cache` needs it now
 
     def switch_to_cb_friendly_attn(self, model: Any, *_: Any, **__: Any) -> None:
         require_regard(model, PURPOSE)  # a persistent manager may outlive the setting
 
 
 class _Cache(PagedAttentionCache):
+    """Gives sliding-window layers a ring of pages that is long enough to be read in place."""
+
     def __init__(self, config: PreTrainedConfig, **given: Any) -> None:
         super().__init__(with_longer_ring(config, given["continuous_batching_config"]), **given)
 
 
 class _Inputs(ContinuousBatchingIOs):
-    """With asynchronous batching, one prepares a step on the host, and transfers it to one on the device."""
+    """A step's inputs, with lengths and page tables in place of the indices of all cached tokens.
+
+    With asynchronous batching, one instance prepares a step on the host and copies it to another on the
+    device.
+    """
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**given)
@@ -132,7 +149,10 @@ class _Inputs(ContinuousBatchingIOs):
         self._lengths, self._tables, self._decoding = self._placed(lengths), self._placed(tables), decoding
 
     def _placed(self, values: Tensor) -> Tensor:
-        """A graph needs them where they were. No running step reads these, so the copy waits for none."""
+        """Copies values into the buffer for their shape, whose address a CUDA graph may hold.
+
+        No running step reads this instance's buffers, so the copy need not wait for one.
+        """
         if values.shape not in self._static:
             with torch.inference_mode(False):
                 self._static[values.shape] = torch.empty_like(values, device=self.device)
@@ -150,6 +170,8 @@ class _Inputs(ContinuousBatchingIOs):
 
 
 class _Runner(ModelRunner):
+    """Tells decoding steps from the others by `Step.decoding`, and limits the warm-up."""
+
     def compute_batch(self, model: Any, batch_data: Any) -> None:
         self._decoding = batch_data[ATTEND].decoding
         super().compute_batch(model, batch_data)
@@ -160,7 +182,7 @@ class _Runner(ModelRunner):
         return super()._get_forward_fn(*arguments, **which)
 
     def run_one_warmup(self, model: Any, num_q_tokens: int, max_kv_read: int | None) -> float:
-        """transformers 5.17 would attend to the whole cache, at positions that the model may not have."""
+        """Warms up with no cached tokens. transformers 5.17 would exceed the model's largest position."""
         if max_kv_read is not None:
             positions = getattr(self.cache.config, "max_position_embeddings", None)
             num_q_tokens, max_kv_read = min(num_q_tokens, positions or num_q_tokens), 0

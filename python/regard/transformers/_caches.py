@@ -1,4 +1,4 @@
-"""A cache does not say whose its tokens are, so one that holds packed documents cannot be continued."""
+"""Refuses to continue from a cache of packed documents, since a cache records no documents."""
 
 from collections.abc import Iterable, Mapping
 from functools import wraps
@@ -12,7 +12,7 @@ from regard.transformers._documents import Documents, from_positions, refuse_whe
 from regard.transformers._lazy_mask import is_callers_own
 from regard.transformers._models import uses_regard
 
-_MARK = "_holds_packed_documents"  # on the cache itself, so that it follows a copy
+_MARK = "_holds_packed_documents"  # an attribute of the cache, so that copies of the cache keep it
 _CONTINUED = (
     "new tokens would see every document that a packed pass left in the cache; "
     "give each prompt a padded row, or use generate_batch"
@@ -27,7 +27,7 @@ def _cache_among(values: Iterable[Any]) -> Any:
 
 
 def check_cache(model: Any, given: dict[str, Any]) -> None:
-    """Before a pass. Only a cache that may hold packed documents costs a wait."""
+    """Before a pass, raises if the cache holds packed documents. Only a marked cache costs a device sync."""
     cache = _cache_among(given.values())
     packed = getattr(cache, _MARK, False)
     if packed is False or not uses_regard(model.config) or is_callers_own(given.get("attention_mask")):
@@ -37,7 +37,7 @@ def check_cache(model: Any, given: dict[str, Any]) -> None:
 
 
 def mark_cache(documents: Documents, given: dict[str, Any], result: Any) -> None:
-    """After a pass. The model may have made the cache itself."""
+    """After a pass, marks the cache, given or returned, if the pass had packed documents."""
     if documents.several is False:
         return
     results = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else ()
@@ -45,13 +45,17 @@ def mark_cache(documents: Documents, given: dict[str, Any], result: Any) -> None
     if cache is None:
         return
     if torch.compiler.is_compiling() and cache.is_compileable:
-        documents.refuse(_CONTINUED)  # under CUDA graphs, a static cache outlives any tensor that marks it
+        # The mark would be an output of the compiled graph, which a CUDA graph's next replay overwrites.
+        documents.refuse(_CONTINUED)
     else:
         setattr(cache, _MARK, documents.several)
 
 
 def check_prompts() -> None:
-    """For a static cache `generate` makes the masks itself, where no pass would see the documents."""
+    """Makes `generate` refuse a packed prompt.
+
+    For a static cache `generate` builds the masks itself, so the forward pass would not see the documents.
+    """
     base: Any = GenerationMixin
     generate = base.generate
 

@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from regard import distributed
 from regard._arguments import choice
 from regard.transformers._documents import from_offsets, from_positions
-from regard.transformers._lazy_mask import is_finished
+from regard.transformers._lazy_mask import is_prepared
 from regard.transformers._models import has_relative_positions
 from regard.transformers._passes import OFFSETS
 from regard.transformers._probe import (
@@ -63,6 +63,8 @@ def context_parallel(
 
 
 class _SplitForward:
+    """Replaces a model's `forward`: shards the inputs, runs the model on the shard, and joins the results."""
+
     def __init__(
         self, model: PreTrainedModel, group: ProcessGroup | None, strategy: str, average_gradients: bool
     ) -> None:
@@ -101,7 +103,7 @@ class _SplitForward:
         return outputs if given.get("return_dict", self._model.config.return_dict) else outputs.to_tuple()
 
     def _check(self, given: dict[str, Any]) -> None:
-        """First that the ranks agree, so that all of them raise or none does."""
+        """Refuses bad inputs. It first checks that all ranks got the same, so that all raise or none does."""
         batches: list[Any] = [None] * dist.get_world_size(self._group)
         dist.all_gather_object(batches, {name: _digest(value) for name, value in given.items()}, self._group)
         for rank, batch in enumerate(batches):
@@ -114,8 +116,8 @@ class _SplitForward:
                 refuse(_PURPOSE, f"{name} is given, and a split pass does not take it")
         if ("input_ids" in given) == ("inputs_embeds" in given):
             refuse(_PURPOSE, "give either input_ids or inputs_embeds")
-        if is_finished(given.get("attention_mask")):
-            refuse(_PURPOSE, "attention_mask is a finished one; it must be [batch, tokens]")
+        if is_prepared(given.get("attention_mask")):
+            refuse(_PURPOSE, "attention_mask is 4-D or a dict; it must be [batch, tokens]")
         shape = given["input_ids" if "input_ids" in given else "inputs_embeds"].shape
         for name in ("position_ids", "token_type_ids", "attention_mask", "labels", "shift_labels"):
             if name in given and given[name].shape[1:] != shape[1:2]:
@@ -124,7 +126,7 @@ class _SplitForward:
                 )
 
     def _targets(self, given: dict[str, Any], segments: Tensor | None) -> Tensor | None:
-        """Labels are shifted while they are whole, since the next token may be another rank's."""
+        """Each token's next label. The shift comes before sharding, since the next may be another rank's."""
         if "labels" not in given:
             return None
         if not self._predicts_next_token:
@@ -151,6 +153,7 @@ class _SplitForward:
         )
 
     def _loss(self, logits: Tensor, targets: Tensor, count: Tensor | int | None) -> Tensor:
+        """A loss whose value is that of the whole batch, and whose gradient comes from this rank's shard."""
         targets = targets.to(logits.device)
         own = self._shard(targets - _IGNORED) + _IGNORED  # `shard` pads with zeros
         share = F.cross_entropy(logits.flatten(0, 1).float(), own.flatten(), reduction="sum")
@@ -160,6 +163,7 @@ class _SplitForward:
         return (total + (self._scaled(share) - share.detach())) / count
 
     def _whole(self, name: str, own: Any, length: int) -> Any:
+        """Gathers one field of the model's output from all ranks."""
         if name in ("logits", "last_hidden_state"):
             return distributed.unshard(self._scaled(own), length=length, group=self._group)
         if name != "hidden_states":
@@ -167,12 +171,12 @@ class _SplitForward:
         return tuple(self._whole("last_hidden_state", state, length) for state in own)
 
     def _scaled(self, own: Tensor) -> Tensor:
-        """Each rank's gradient is a share of a sum. Times the ranks, it suits the mean that DDP takes."""
+        """Multiplies the gradient by the number of ranks, so that the mean over ranks gives the sum."""
         ranks = dist.get_world_size(self._group)
         return _with_hook(own, lambda gradient: gradient * ranks)
 
     def _hook_gradients(self, whole: dict[str, Tensor]) -> None:
-        """At each pass, since adapters may be added or unfrozen at any time."""
+        """Averages gradients over the ranks. Each pass does this, since adapters may be added later."""
         mean = partial(_mean, self._group)
         if "inputs_embeds" in whole:
             whole["inputs_embeds"] = _with_hook(whole["inputs_embeds"], mean)
@@ -204,6 +208,7 @@ def _segments(model: PreTrainedModel, given: dict[str, Any], tokens: Tensor) -> 
 
 
 def _has_next_token_loss(model: PreTrainedModel) -> bool:
+    """Whether the model's own loss, on a tiny batch, is the plain cross-entropy of the next token."""
     if not model.can_generate():
         return False
     tokens = probe_tokens(model)
@@ -217,7 +222,7 @@ def _shifted(labels: Tensor) -> Tensor:
 
 
 def _digest(value: Any) -> Any:
-    """Enough to tell one batch from another."""
+    """A small checksum, by which ranks compare their batches."""
     if not isinstance(value, Tensor):
         return value if isinstance(value, int) else type(value).__name__
     rows = (value.detach().sum(-1) if value.ndim == 3 else value.detach()).flatten().double()
@@ -225,7 +230,7 @@ def _digest(value: Any) -> Any:
 
 
 def _with_hook(tensor: Tensor, hook: Any) -> Tensor:
-    """On a view, so that it changes only the gradient that comes this way."""
+    """A view of `tensor` with a gradient hook, which leaves the tensor's other uses alone."""
     view = tensor.view_as(tensor)
     if view.requires_grad:
         view.register_hook(hook)

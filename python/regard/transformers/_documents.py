@@ -1,4 +1,4 @@
-"""The documents that are packed into a batch's rows, as a number for each token that rises along its row."""
+"""Finds the documents that are packed into a batch's rows."""
 
 import torch
 import torch.nn.functional as F
@@ -9,18 +9,20 @@ from regard.torch._private import assert_async
 
 
 class Documents:
+    """`ids`, [batch, tokens], numbers each token's document, and never falls along a row."""
+
     def __init__(self, ids: Tensor, several: Tensor) -> None:
         self.ids = ids
         self.several: Tensor | bool = several  # whether any row has more than one; a bool once it is read
-        self.kept_apart = False
+        self.kept_apart = False  # whether a mask has taken them into account
 
     def refuse(self, reason: str, where: Tensor | bool = True) -> None:
-        """Raises if there are several."""
+        """Raises if any row has several documents and `where` holds."""
         refuse_where(self.several & where, reason)
 
 
 def refuse_where(faulty: Tensor | bool, reason: str) -> None:
-    """A graph cannot tell yet, so it checks when it runs."""
+    """Raises if `faulty`. While a compiler traces, this becomes an assertion in the graph."""
     message = f'attn_implementation="regard" cannot keep these packed documents apart: {reason}'
     if isinstance(faulty, Tensor) and is_tracing(faulty):
         assert_async(~faulty, message)

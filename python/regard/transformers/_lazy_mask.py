@@ -19,16 +19,17 @@ _VIEWS = frozenset(["__getitem__", "view", "reshape", "squeeze", "select", "narr
 
 
 class LazyMask(Tensor):
-    """Eager attention's additive mask, [batch, 1, queries, keys], with no elements behind it.
+    """Stands for eager attention's additive mask, [batch, 1, queries, keys], without storing its elements.
 
-    It holds the `options` of `attention` that hide the same keys. A model that computes with it gets the
-    elements. They are made for that one operation, unless it writes to the mask or takes a view of it.
+    It holds the `options` of `attention` that hide the same keys. If a model computes with the mask, the
+    elements are built for that one operation. If it writes to the mask or takes a view, they are built and
+    kept.
     """
 
     options: dict[str, Any]
-    blank: Tensor  # of the mask's shape and type, in one element
+    blank: Tensor  # one element, expanded to the mask's shape, which answers queries for metadata
 
-    # To `__torch_function__` all properties look alike, and these have elements.
+    # `__torch_function__` sees every property as `__get__`, and takes it for metadata. These need elements.
     T = property(lambda mask: _elements(mask).T)
     mT = property(lambda mask: _elements(mask).mT)  # noqa: N815
     data = property(lambda mask: _elements(mask))
@@ -65,19 +66,19 @@ def lazy_mask(shape: tuple[int, ...], dtype: torch.dtype, device: Any, options: 
     return mask
 
 
-def is_finished(mask: Any) -> bool:
-    """Then it says all that is visible, whatever the positions."""
+def is_prepared(mask: Any) -> bool:
+    """Whether the mask is more than 2-D padding, such as 4-D. It then decides alone what is visible."""
     return mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2)
 
 
 def is_callers_own(mask: Any) -> bool:
-    """Finished, and not by transformers' functions, as `generate` does for a static cache."""
+    """Whether the caller prepared the mask. `generate` prepares lazy ones itself, for a static cache."""
     masks = mask.values() if isinstance(mask, dict) else [mask]
-    return is_finished(mask) and not any(isinstance(one, LazyMask) for one in masks)
+    return is_prepared(mask) and not any(isinstance(one, LazyMask) for one in masks)
 
 
 def _converted(mask: LazyMask, like: Tensor) -> LazyMask:
-    """A model that is spread over devices moves its mask for each layer."""
+    """The mask with the type and device of `like`. A model spread over devices moves it for each layer."""
     options = {
         name: value.to(like if name == "bias" else like.device) if isinstance(value, Tensor) else value
         for name, value in mask.options.items()
@@ -86,7 +87,7 @@ def _converted(mask: LazyMask, like: Tensor) -> LazyMask:
 
 
 def _takes_last_queries(index: Any) -> bool:
-    """Layers that only serve the last tokens' logits do."""
+    """Whether the index is `[:, :, n:]`, as in layers that compute only the last tokens' logits."""
     if not isinstance(index, tuple) or len(index) not in (3, 4):
         return False
     return all(
@@ -96,7 +97,7 @@ def _takes_last_queries(index: Any) -> bool:
 
 
 def _last_queries(mask: LazyMask, queries: slice) -> LazyMask:
-    """The diagonal ends at the bottom right, so it stays where it is."""
+    """The mask of the last queries. Its diagonal is aligned at the bottom right, so the band is unchanged."""
     options = dict(mask.options)
     if "segment_ids_q" in options:
         options["segment_ids_q"] = options["segment_ids_q"][:, queries]
@@ -108,12 +109,14 @@ def _last_queries(mask: LazyMask, queries: slice) -> LazyMask:
 
 
 def _spelled_out(value: Any) -> Any:
+    """Replaces each `LazyMask` in an argument by its elements."""
     if type(value) in (list, tuple):
         return type(value)([_spelled_out(part) for part in value])
     return _elements(value) if isinstance(value, LazyMask) else value
 
 
 def _elements(mask: LazyMask) -> Tensor:
+    """The dense additive mask: 0 where a key is visible, and the type's minimum elsewhere."""
     options, (_, _, queries, keys) = mask.options, mask.shape
     if "bias" in options:
         return options["bias"]  # type: ignore[no-any-return]

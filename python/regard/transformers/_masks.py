@@ -34,21 +34,27 @@ def create_mask(
     allow_is_causal_skip: bool = True,
     **_: Any,
 ) -> LazyMask:
-    """Never None, which would leave each layer to guess. Memory is linear wherever the rule can be read."""
+    """transformers' mask function for Regard. The result is never None, which would make each layer guess.
+
+    The mask takes linear memory if `read_rule` understands `mask_function`, and is dense otherwise.
+    """
     real = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if real is not None and real.shape[1] > kv_length:
         real = real[:, kv_offset : kv_offset + kv_length]
     packed = _packed_pass(config, batch_size, q_length)
-    # For one token, a wait costs more than a key mask wherever SDPA too would not look for padding.
-    look = q_length > 1 or (allow_is_causal_skip and (local_size is None or kv_length < local_size))
-    if look and not _read_flags(real, None if packed is None else packed.documents):
+    # Dropping a padding mask that hides nothing takes a device sync. A decoding step only pays for one where
+    # transformers' SDPA path would too.
+    look_for_padding = q_length > 1 or (
+        allow_is_causal_skip and (local_size is None or kv_length < local_size)
+    )
+    if look_for_padding and not _read_flags(real, None if packed is None else packed.documents):
         real = None
     documents = None if packed is None or config is None else _take_documents(packed, config, q_offset)
 
     if mask_function is masking_utils.causal_mask_function:
         rule: Rule | None = _CAUSAL
     else:
-        rule = None if use_vmap else read_rule(mask_function)  # vmap marks a function of the model's own
+        rule = None if use_vmap else read_rule(mask_function)  # only custom functions set use_vmap
     start = q_offset - kv_offset  # the first query's place among the keys
     options = None if rule is None else _band(rule, start + q_length, batch_size, kv_length, device)
     if rule is not None and rule.documents is not None:
@@ -85,7 +91,7 @@ def _packed_pass(config: PreTrainedConfig | None, batch: int, length: int) -> Pa
 
 
 def _read_flags(real: Tensor | None, documents: Documents | None) -> bool:
-    """Whether any key may be padding. The same wait finds out if there are several documents."""
+    """Whether any key may be padding. The same device sync turns `documents.several` into a bool."""
     several = None if documents is None else documents.several
     if real is None and not isinstance(several, Tensor):
         return False
@@ -101,7 +107,7 @@ def _read_flags(real: Tensor | None, documents: Documents | None) -> bool:
 
 
 def _take_documents(running: Pass, config: PreTrainedConfig, cached: int | Tensor) -> Tensor | None:
-    """Their ids, for a mask. Refuses wherever a mask would not be enough to run each as if it were alone."""
+    """The documents' ids, or None for one in each row. Raises if a mask cannot keep the documents apart."""
     documents, arguments, name = running.documents, running.arguments, type(running.model).__name__
     documents.kept_apart = True
     if documents.several is False:
@@ -126,7 +132,10 @@ def _take_documents(running: Pass, config: PreTrainedConfig, cached: int | Tenso
 def _band(
     rule: Rule, end: int | Tensor, batch: int, kv_length: int, device: torch.device | str
 ) -> dict[str, Any] | None:
-    """Options for the rule's bounds, where the last query's diagonal is at key `end - 1`."""
+    """Options for the rule's bounds, where the last query's diagonal is at key `end - 1`.
+
+    Returns None if options cannot express them.
+    """
     options: dict[str, Any] = {}
     if rule.left is None and rule.right is None:
         return options
@@ -144,7 +153,7 @@ def _band(
 
 
 def _in_cache(ids: Tensor, start: int | Tensor, kv_length: int) -> Tensor:
-    """The ids of a static cache's slots: the first query's before `start`, and 0 where they are unused."""
+    """The ids of a static cache's slots. Those before `start` get the first query's, and unused ones 0."""
     queries = torch.arange(kv_length, device=ids.device) - start
     return ids[:, queries.clamp(0, ids.shape[1] - 1)] * (queries < ids.shape[1])
 

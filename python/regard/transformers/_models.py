@@ -1,4 +1,4 @@
-"""What a model's own code allows."""
+"""Inspects a model's code and configuration, to find what Regard can do for it."""
 
 import inspect
 import sys
@@ -15,7 +15,7 @@ _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention", "mo
 
 
 def uses_regard(config: PreTrainedConfig) -> bool:
-    """In any of its parts."""
+    """Whether the configuration, or that of any sub-model, selects Regard."""
     parts = [getattr(config, name, None) for name in config.sub_configs]
     return config._attn_implementation == NAME or any(
         part is not None and uses_regard(part) for part in parts
@@ -23,7 +23,7 @@ def uses_regard(config: PreTrainedConfig) -> bool:
 
 
 def check_models() -> None:
-    """Makes a model that would never call Regard say so as it is built. transformers lets any name pass."""
+    """Makes a model that would never call Regard raise as it is built. transformers does not check that."""
     base: Any = PreTrainedModel
     init, post_init = base.__init__, base.post_init
 
@@ -49,14 +49,17 @@ def check_models() -> None:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def knows_only_eager(file: str) -> bool:
-    """Eager attention never reads `is_causal`, so in the layers of such a model it may be wrong."""
+    """Whether the models in this module support only eager attention.
+
+    Eager attention never reads a layer's `is_causal`, so in those models the flag may be wrong.
+    """
     values = vars(sys.modules[file]).values() if file.startswith("transformers.models.") else ()
     models = [value for value in values if isinstance(value, type) and issubclass(value, PreTrainedModel)]
     return bool(models) and not any(model._supports_sdpa or model._supports_flash_attn for model in models)
 
 
 def unmaskable_layers(config: PreTrainedConfig) -> str | None:
-    """A kind of layer that carries one token into another where no mask can stop it, as a recurrence does."""
+    """The name of a kind of layer that mixes tokens outside attention, as a recurrent one does, or None."""
     config = config.get_text_config()
     for kind in getattr(config, "layer_types", None) or ():
         if kind not in _PLAIN_LAYERS:
@@ -65,7 +68,7 @@ def unmaskable_layers(config: PreTrainedConfig) -> str | None:
 
 
 def has_convolutions(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
-    """In the part of the model that `config` describes, and not in the audio tower beside it or inside it."""
+    """Whether the sub-model that `config` describes convolves over tokens. An audio tower does not count."""
     own = [part for part in model.modules() if type(getattr(part, "config", None)) is type(config)]
     layers = own[:1]
     while layers:
@@ -78,11 +81,12 @@ def has_convolutions(model: PreTrainedModel, config: PreTrainedConfig) -> bool:
 
 
 def has_relative_positions(config: PreTrainedConfig) -> bool:
-    """Then it does not matter where a document's positions start."""
+    """Whether only distances between positions matter, so that a document may start at any position."""
     return any(getattr(config, name, None) for name in ("rope_parameters", "relative_attention_num_buckets"))
 
 
 def has_dynamic_frequencies(config: PreTrainedConfig) -> bool:
+    """Whether the rotary frequencies depend on the largest position in a pass."""
     rope = getattr(config, "rope_parameters", None) or {}
     kinds = [part.get("rope_type", "") for part in (rope, *rope.values()) if isinstance(part, dict)]
     return any("dynamic" in kind or kind == "longrope" for kind in kinds)
@@ -94,7 +98,7 @@ def is_scaled_by_place(config: PreTrainedConfig, length: int = sys.maxsize) -> b
 
 
 def globals_of(cls: type) -> dict[str, Any]:
-    """Of the file that defines a class."""
+    """A copy of the globals of the module that defines `cls`."""
     return dict(getattr(sys.modules.get(cls.__module__), "__dict__", {}))
 
 
@@ -104,7 +108,10 @@ def _calls_interface(model: PreTrainedModel) -> bool:
 
 
 def _has_interface(cls: type) -> bool:
-    """transformers' layers call it in their own methods. Others may do so anywhere in their file."""
+    """Whether a layer's class uses an `AttentionInterface`.
+
+    One of transformers' classes must name it in a method. For any other, one in its module is enough.
+    """
     names = {name for name, value in globals_of(cls).items() if isinstance(value, AttentionInterface)}
     if not names or not cls.__module__.startswith("transformers."):
         return bool(names)
@@ -113,7 +120,7 @@ def _has_interface(cls: type) -> bool:
 
 
 def _is_part(model: PreTrainedModel) -> bool:
-    """Whether a larger model is building this one. That is judged as a whole, and may have a ResNet in it."""
+    """Whether a larger model is building this one. That model is checked whole, since a part may be a CNN."""
     builders = (call.frame.f_locals.get("self") for call in inspect.stack(0) if call.function == "__init__")
     return any(isinstance(builder, PreTrainedModel) and builder is not model for builder in builders)
 

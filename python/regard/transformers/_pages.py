@@ -17,19 +17,21 @@ from regard.transformers._probe import refuse
 
 PURPOSE = "continuous batching"
 
-_LEAST_ROOM = 4096  # tokens. Each width of the page table costs a CUDA graph
+_LEAST_ROOM = 4096  # tokens that the narrowest page table covers. Each width needs its own CUDA graph
 
 
 def window_of(config: PreTrainedConfig, layer: int) -> tuple[int, int] | None:
-    """By the rule with which transformers gives a layer a ring of pages."""
+    """The layer's `window`, by the rule with which transformers decides that a layer's cache slides."""
     size, kinds = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
     return (size - 1, 0) if size and (kinds is None or kinds[layer] == "sliding_attention") else None
 
 
 def with_longer_ring(config: PreTrainedConfig, settings: Any) -> PreTrainedConfig:
-    """A sliding layer keeps its keys in a ring as long as its window, where a step would overwrite its own.
+    """A copy of `config` whose `sliding_window` makes transformers allocate a longer ring buffer.
 
-    In whole pages that hold a window and a step, a page table need only go round and round the ring.
+    Its own ring is one window long, so a step's new keys would overwrite keys that the step still reads. This
+    one is a whole number of pages that hold a window and a step. A page table then just repeats the ring's
+    pages.
     """
     if not getattr(config, "sliding_window", None):
         return config
@@ -40,9 +42,9 @@ def with_longer_ring(config: PreTrainedConfig, settings: Any) -> PreTrainedConfi
 
 
 class _Group(NamedTuple):
-    """Layers whose pages are numbered alike."""
+    """Layers that share one page table."""
 
-    blocks: dict[str, list[int]]  # of each request
+    blocks: dict[str, list[int]]  # by request id
     pages_in_block: int
     page_size: int
 

@@ -1,7 +1,7 @@
 """Finds a forward pass's packed documents in the model's own arguments.
 
-transformers tells a mask of positions only where there is no cache and no padding, and never of offsets, and
-many models tell their layers of neither. So each model's `forward` is wrapped.
+transformers lets a mask function see `position_ids` only when there is no cache and no padding, and never
+lets it see `cu_seq_lens_q`. Many models pass neither to their layers. So each model's `forward` is wrapped.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from regard.transformers._caches import check_cache, mark_cache
 from regard.transformers._documents import Documents, from_offsets, from_positions
-from regard.transformers._lazy_mask import is_finished
+from regard.transformers._lazy_mask import is_prepared
 from regard.transformers._models import unmaskable_layers, uses_regard
 from regard.transformers._windows import pack_windows
 
@@ -23,6 +23,8 @@ OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Pass(NamedTuple):
+    """A running call of a model's `forward`, whose tokens may be packed."""
+
     model: PreTrainedModel
     arguments: dict[str, Any]
     takes_positions: bool
@@ -33,7 +35,7 @@ _thread = threading.local()
 
 
 def current_pass() -> Pass | None:
-    """That of the innermost running model, if its tokens may be packed."""
+    """The pass of the innermost running model, or None if its tokens cannot be packed."""
     return getattr(_thread, "current", None)
 
 
@@ -62,6 +64,7 @@ def _watch(cls: Any) -> None:
 
 
 def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps `forward` to publish its documents to `create_mask`, and to raise if no mask took them."""
     names = tuple(inspect.signature(forward).parameters)[1:]
 
     def watched(model: PreTrainedModel, /, *arguments: Any, **keywords: Any) -> Any:
@@ -75,7 +78,7 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
         if new is not None and (kind := unmaskable_layers(model.config)):
             new.refuse(f"{type(model).__name__}'s {kind} layers would mix them; pad them instead")
         if documents is not None and keywords.get("cu_seq_lens_q") is not None:
-            # The masks will hold them. As keywords they would reach every layer, a vision tower's too.
+            # The masks will carry the offsets. As keywords they would also reach a vision tower's layers.
             keywords = {name: value for name, value in keywords.items() if name not in OFFSETS}
         _thread.current = (
             None if documents is None else Pass(model, given, "position_ids" in names, documents)
@@ -90,11 +93,12 @@ def _watched(forward: Callable[..., Any]) -> Callable[..., Any]:
             mark_cache(new, given, result)
         return result
 
-    watched.__code__ = watched.__code__.replace()  # the compiler limits the graphs of each code object
+    watched.__code__ = watched.__code__.replace()  # Dynamo's recompile limit is per code object
     return wraps(forward)(watched)
 
 
 def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass | None) -> Documents | None:
+    """The documents of this call. A sub-model that gets as many tokens as `outer` inherits its documents."""
     positions = given.get("position_ids")
     offsets = given.get("cu_seq_lens_q")
     if outer is None and offsets is None and (not isinstance(positions, Tensor) or positions.shape[-1] == 1):
@@ -113,13 +117,13 @@ def _find_documents(model: PreTrainedModel, given: dict[str, Any], outer: Pass |
     if offsets is not None:
         return from_offsets(offsets, batch, length, tokens.device)
     padding = given.get("attention_mask")
-    if not isinstance(positions, Tensor) or positions.shape[-1] != length or is_finished(padding):
+    if not isinstance(positions, Tensor) or positions.shape[-1] != length or is_prepared(padding):
         return None
     real = None if padding is None else padding[:, -length:].to(positions.device, bool)
     return from_positions(positions, real, batch)
 
 
 def _why_no_mask(model: PreTrainedModel, given: dict[str, Any]) -> str:
-    if is_finished(given.get("attention_mask")):
-        return "both cu_seq_lens_q and a finished attention_mask say what is visible; give only one"
+    if is_prepared(given.get("attention_mask")):
+        return "both cu_seq_lens_q and a 4-D attention_mask say what is visible; give only one"
     return f"{type(model).__name__} does not ask transformers for a mask of these tokens; pad them instead"

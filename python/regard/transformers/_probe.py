@@ -1,7 +1,8 @@
-"""Tries whether a model's tokens may be rearranged, as continuous batching and context parallelism do.
+"""Tests whether a model's tokens may be rearranged, as continuous batching and context parallelism do.
 
-They may if, outside attention, each token's result depends only on the token and its `position_ids`. Two tiny
-passes show that. Attention lets each token see only itself, and the second pass has the tokens shuffled.
+They may be if, outside attention, each token's result depends only on the token and its `position_ids`. Two
+tiny passes test that. In both, attention lets each token see only itself. The second has the tokens shuffled,
+and must give the first one's results, shuffled in the same way.
 """
 
 from collections.abc import Callable, Mapping
@@ -39,20 +40,21 @@ def require_regard(model: PreTrainedModel, purpose: str) -> None:
 
 
 def attending(attend: Callable[..., Tensor], tokens: Tensor, dtype: torch.dtype) -> dict[str, Any]:
-    """Keywords for a pass in which `attend` alone says what is visible."""
+    """Keywords for a pass in which every layer calls `attend`, with a mask that hides nothing."""
     batch, length = tokens.shape[:2]
     mask = lazy_mask((batch, 1, length, length), dtype, tokens.device, {})
     return {"attention_mask": mask, "use_cache": False, ATTEND: attend}
 
 
 def probe_tokens(model: PreTrainedModel) -> Tensor:
-    """From the middle of the vocabulary, where none is special."""
+    """Token ids from two thirds of the way through the vocabulary, away from the special tokens."""
     words: int = model.config.get_text_config().vocab_size
     return ((torch.arange(len(_SHUFFLE), device=model.device) + words * 2 // 3) % words).view(_SHAPE)
 
 
 @torch.no_grad()
 def evaluate(model: PreTrainedModel, **inputs: Any) -> Any:
+    """Runs the model in evaluation mode, and restores each module's mode."""
     training = [(module, module.training) for module in model.modules()]
     try:
         return model.eval()(**inputs, return_dict=True)
@@ -67,7 +69,7 @@ def are_close(a: Tensor, b: Tensor, dtype: torch.dtype) -> bool:
 
 
 def read_layers(model: PreTrainedModel, purpose: str) -> list[Layer]:
-    """Refuses a model whose tokens may not be rearranged."""
+    """The model's calls of attention, in order. Raises if its tokens may not be rearranged."""
     require_regard(model, purpose)
     name = type(model).__name__
     if reason := _known_obstacle(model):
@@ -79,7 +81,7 @@ def read_layers(model: PreTrainedModel, purpose: str) -> list[Layer]:
         first.add(evaluate(model, input_ids=tokens, use_cache=False, **{ATTEND: first}))
         second.add(evaluate(model, **shuffled, **attending(second, tokens, model.dtype)))
     except (AttributeError, IndexError, RuntimeError, TypeError) as error:
-        refuse(purpose, f"{name} fails on input_ids with position_ids and a finished mask: {error}")
+        refuse(purpose, f"{name} fails on input_ids with position_ids and a 4-D mask: {error}")
     if not first.layers or first.tensors.keys() != second.tensors.keys():
         refuse(purpose, f"{name} does not hand its keywords on to attention")
     for what, tensor in first.tensors.items():
@@ -93,7 +95,7 @@ def read_layers(model: PreTrainedModel, purpose: str) -> list[Layer]:
 
 
 def _known_obstacle(model: PreTrainedModel) -> str | None:
-    """Some of these would not show in so short a pass."""
+    """A reason to refuse that the configuration shows. Some of these would not show in a tiny pass."""
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder or model.main_input_name != "input_ids":
         return "is not one stack of layers over input_ids"

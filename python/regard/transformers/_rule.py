@@ -1,6 +1,7 @@
 """Reads the rule of one of transformers' mask functions, by calling it on symbols in place of indices.
 
-That depends on what the function computes and not on how it is named, and `torch.compile` can trace it.
+The result depends on what the function computes and not on its name, and `torch.compile` can trace the
+reading.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ class Rule(NamedTuple):
 
 
 def read_rule(mask_function: Callable[..., Any]) -> Rule | None:
-    """None if the function computes anything else."""
+    """The function's rule, or None if it computes anything that a `Rule` cannot express."""
     with _SymbolicTensors():
         result = mask_function(_Symbol(), _Symbol(), _Sum(q=1, kv=0), _Sum(q=0, kv=1))
     return result.rule if isinstance(result, _Condition) else None
@@ -56,6 +57,8 @@ class _Symbol:
 
 
 class _Condition(_Symbol):
+    """A truth value that is known to follow `rule`."""
+
     def __init__(self, rule: Rule) -> None:
         self.rule = rule
 
@@ -69,10 +72,10 @@ class _Condition(_Symbol):
 
 
 class _Sum(_Symbol):
-    """q * i + kv * j + constant, for query i and key j, or for what `table` holds at them.
+    """`q * i + kv * j + constant` for query i and key j, or the element of `table` at that index.
 
-    transformers looks up two tables: the documents of a packed row, which it tests for equality, and its
-    positions, which it compares in place of indices, and which rise by one in a document as indices do.
+    transformers looks up two tables. It tests a packed row's document ids for equality. It compares positions
+    by order, and within a document those rise by one as indices do, so they are treated as indices.
     """
 
     def __init__(self, q: int, kv: int, constant: int = 0, table: Tensor | None = None) -> None:
@@ -110,12 +113,14 @@ class _Sum(_Symbol):
 
 
 class _Distance(_Symbol):
+    """`abs(i - j)`."""
+
     def __le__(self, size: Any) -> Any:
         return _Condition(Rule(size, size)) if isinstance(size, int) else _Symbol()
 
 
 class _Chunk(_Symbol):
-    """An index less its row's left padding, and then that divided by a chunk's size."""
+    """An index minus its row's left padding. Once `size` is set, that divided by the size of a chunk."""
 
     def __init__(self, size: int | None = None) -> None:
         self.size = size

@@ -1,7 +1,8 @@
 """One call for all the windows of a vision or audio layer, as in Qwen2.5-VL.
 
-Such a layer hands over its windows' offsets only if the implementation has "flash" in its name, and otherwise
-calls it for each window. Elsewhere in a model that test decides on masks, so only the layer's own is changed.
+Such a layer passes its windows' offsets only if `is_flash_attention_requested`, and otherwise calls attention
+once for each window. The rest of the model's file uses the same function to decide on masks, so the name is
+replaced in the code of the layer's `forward` and not in the file's globals.
 """
 
 import inspect
@@ -16,7 +17,7 @@ _THEIRS, _OURS = "is_flash_attention_requested", "_is_flash_attention_or_regard_
 
 
 def pack_windows(model_class: type) -> None:
-    """In the layers that the class's file has defined so far."""
+    """Patches each such layer that the file of `model_class` has defined so far."""
     if not model_class.__module__.startswith("transformers.models."):
         return
     for layer in globals_of(model_class).values():
