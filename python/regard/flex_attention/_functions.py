@@ -118,7 +118,8 @@ class ScoreFunction:
             if index.op in INDICES and self._length(index.op) <= node.value:
                 return operands[0]
             if index.op == "number":
-                return self._integers.number(node, clamped(node.value, index.value) % node.value)
+                # `node` itself is the name under which the axis's size is stored.
+                return self._integers.number(("index", node), clamped(node.value, index.value) % node.value)
             size = self._size_of(node)
             return _wrapped(maximum(minimum(operands[0], size - 1), -size), size)
         if op == "load":
