@@ -64,6 +64,7 @@ def test_awkward_masks_get_pytorchs_lists(device):
         lambda b, h, i, j: reals[i] != reals[j],
         lambda b, h, i, j: (i - j).sqrt() < 9,
         lambda b, h, i, j: i // (j - 300) < -1,
+        lambda b, h, i, j: (i // 40 - j // 40).to(bool) & torch.ones_like(i, dtype=bool),
         lambda b, h, i, j: (chosen[h, i // 16] == (j // 16).unsqueeze(-1)).any(dim=-1),
         lambda b, h, i, j: (j >= small[100:103]).sum() == (i >= small[100:103]).sum(),
     ):
@@ -126,6 +127,7 @@ def test_random_lists_agree_with_the_oracle(backend, seed, monkeypatch):
         (noop_mask, 200, {}),
         (causal, 200, {"causal": True}),
         (causal, 300, {"causal": True}),
+        (torch.no_grad()(causal), 200, {"causal": True}),
         (lambda b, h, i, j: i + 100 >= j, 300, {"causal": True}),
         (and_masks(causal, lambda b, h, i, j: i - j < 50), 200, {"causal": True, "window_left": 49}),
         (lambda b, h, i, j: (i - j).abs() <= 7, 200, {"window_left": 7, "window_right": 7}),
@@ -133,6 +135,7 @@ def test_random_lists_agree_with_the_oracle(backend, seed, monkeypatch):
         (lambda b, h, i, j: i > j, 200, None),
         (lambda b, h, i, j: (i - j) % 2 == 0, 200, None),
         (lambda b, h, i, j: i + h >= j, 200, None),
+        (lambda b, h, i, j: (j + 0.5).long() >= i, 200, None),
     ],
 )
 def test_a_band_needs_no_lists(device, monkeypatch, mask_mod, keys, expected):

@@ -182,6 +182,50 @@ def test_each_operation_in_the_kernel(operation):
     check(inputs("cpu", queries=12), score_mod)
 
 
+def hidden_by_finfo(s, b, h, i, j, *_):
+    s = 2 * torch.tanh(s / 2) + j / 9
+    return torch.where(i >= j, s, torch.finfo(s.dtype).min)
+
+
+def branches_in_a_loop(s, b, h, i, j, *_):
+    for key in range(TOKENS):  # each round uses `s` twice
+        s = torch.where(j == key, s + key / 20, s)
+    return s
+
+
+IDIOMS = {
+    "constant last index": lambda s, b, h, i, j, t, u, v: s * v[1, 0, (i + j) % 5, 3],
+    "constant middle index": lambda s, b, h, i, j, t, u, v: s + t[b, -1, (i * j) % 7],
+    "truth value subtracted": lambda s, b, h, i, j, *_: s - (i // 6 != j // 6).float(),
+    "rounded index": lambda s, b, h, i, j, *_: s + ((j + 0.5).long() - i) / 3,
+    "Python's types": lambda s, b, h, i, j, *_: +s + (j / 3).to(int) / 9 + (j % 3).to(bool),
+    "tensor type": lambda s, b, h, i, j, *_: s + (j / 3).type(torch.LongTensor) / 9,
+    "tensor type's name": lambda s, b, h, i, j, *_: s + (j / 3).type("torch.IntTensor") / 9,
+    "rsub": lambda s, b, h, i, j, *_: torch.rsub(s, 1, alpha=2),
+    "asinh at 0": lambda s, b, h, i, j, *_: (s - s.detach()).asinh(),
+    "embedding": lambda s, b, h, i, j, t, u, v: s + F.embedding((i - j).abs(), u.T)[..., 1],
+    "finfo": hidden_by_finfo,
+    "loop": branches_in_a_loop,
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_idioms_agree_with_the_oracle(name):
+    check(inputs("cpu", queries=TOKENS), IDIOMS[name], None, captured("cpu"))
+
+
+def test_a_learned_term_of_the_query_may_hide_its_row(device):
+    qkv, gate = inputs(device, queries=TOKENS), torch.rand(TOKENS, device=device)
+    gate[3] = 0
+    padding = gate.log()
+    gate.requires_grad_()
+    for score_mod in (
+        lambda s, b, h, i, j: s + gate[i].log(),
+        lambda s, b, h, i, j: s + gate[i] + padding[i],
+    ):
+        assert_close(flex_attention(*qkv, score_mod), unfused(*qkv, score_mod)[0])
+
+
 def test_rows_of_captured_tensors_unroll(device):
     places = torch.randn(TOKENS, 3, device=device)
 
@@ -261,6 +305,25 @@ def test_the_default_type_changes_nothing():
     assert_close(out, unfused(*qkv, score_mod)[0])
 
 
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j, t: s * t[h].sin() * t[(i + j) % 2],
+        lambda s, b, h, i, j, t: s + t[h] * (i - j).abs() / 9 + t[i % 2],
+    ],
+    ids=["function", "tables"],
+)
+def test_a_captured_tensor_has_a_gradient_under_vmap(score_mod):
+    qkv, tables = inputs("cpu", queries=9), torch.randn(3, 2)
+
+    def attend(table):
+        return flex_attention(*qkv, lambda *own: score_mod(*own, table))
+
+    looped = with_gradients(lambda tables: torch.stack([attend(table) for table in tables]), tables)
+    for actual, expected in zip(with_gradients(torch.vmap(attend), tables), looped, strict=True):
+        assert_close(actual, expected)
+
+
 def test_captured_gradients_repeat(device, monkeypatch):
     monkeypatch.setenv("REGARD_DETERMINISTIC", "1")
     qkv, table = inputs(device, queries=300), torch.randn(2, 8, device=device, requires_grad=True)
@@ -289,6 +352,9 @@ class Rounded(torch.autograd.Function):
         (lambda s, b, h, i, j: s.round(decimals=1), NotImplementedError, "`round` with decimals"),
         (lambda s, b, h, i, j: s.atan(), NotImplementedError, "`atan` to a score"),
         (lambda s, b, h, i, j: Rounded.apply(s), NotImplementedError, "autograd.Function"),
+        (lambda s, b, h, i, j: s.type("long tensor"), NotImplementedError, "`type"),
+        (lambda s, b, h, i, j: torch.eye(4)[i] @ torch.ones(4), NotImplementedError, "`@`"),
+        (lambda s, b, h, i, j: F.embedding(i, torch.eye(4), 0), NotImplementedError, "with padding_idx"),
         (lambda s, b, h, i, j: None, NotImplementedError, "NoneType"),
         (lambda s, b, h, i, j: s + torch.ones(3), ValueError, r"not shape \[3\]"),
         (lambda s, b, h, i, j: torch.ones(3)[s], IndexError, "by torch.float32"),

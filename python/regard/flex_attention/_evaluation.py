@@ -9,6 +9,7 @@ from torch import Tensor
 
 from regard.flex_attention._graph import Node, in_order, widened
 from regard.flex_attention._pointwise import POINTWISE
+from regard.flex_attention._private import needs_gradient
 from regard.flex_attention._symbols import INDICES
 
 Places = Mapping[str, Tensor | range]
@@ -76,7 +77,7 @@ def view_of(node: Node, places: Places) -> View | None:
 
 def _gather(tensor: Tensor, *indices: Tensor | int) -> Tensor:
     dtype = widened(tensor.dtype)
-    if tensor.requires_grad:
+    if needs_gradient(tensor):
         # Backward sums in this type. On a CPU, PyTorch sums float32 in no fixed order, but float64 in one.
         tensor = tensor.to(torch.float64 if tensor.is_cpu else dtype)
     values = tensor[indices].to(dtype)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from regard.flex_attention._pointwise import COMPARISONS, POINTWISE
+from regard.flex_attention._private import needs_gradient
 from regard.flex_attention._symbols import INDICES, Trace
 
 _SERIALS = count()
@@ -93,7 +94,11 @@ def _drift(node: Node) -> int | None:
         return 0
     if op in ("add", "sub"):
         return drifts[0] + drifts[1] if op == "add" else drifts[0] - drifts[1]
-    return -drifts[0] if op == "neg" else drifts[0] if op == "cast" and node.dtype.itemsize >= 4 else None
+    if op == "cast":
+        # A narrow integer wraps, and a real is rounded towards 0, which depends on its sign.
+        rounds = node.operands[0].dtype.is_floating_point and not node.dtype.is_floating_point
+        return None if rounds or node.dtype.itemsize < 4 else drifts[0]
+    return -drifts[0] if op == "neg" else None
 
 
 def number(value: float) -> Node:
@@ -143,12 +148,12 @@ def load(source: int | Tensor, like: Tensor, indices: Sequence[Node]) -> Node:
                 f"a score_mod or mask_mod indexes a tensor by {index.dtype}, and not by an integer"
             )
     places = [Node("within", [index], torch.int64, n) for index, n in zip(indices, like.shape, strict=True)]
-    return Node("load", places, widened(like.dtype), source, like.requires_grad)
+    return Node("load", places, widened(like.dtype), source, needs_gradient(like))
 
 
 def signature(trace: Trace) -> Hashable:
     """A cache key: everything in the trace that `read` depends on, which excludes the tensors' values."""
-    tensors = [(tensor.shape, tensor.dtype, tensor.requires_grad) for tensor in trace.tensors]
+    tensors = [(tensor.shape, tensor.dtype, needs_gradient(tensor)) for tensor in trace.tensors]
     return trace.text, *trace.integers, *trace.reals, *tensors
 
 

@@ -51,7 +51,7 @@ ALIASES = {
     "special_exp2": "exp2", "special_erf": "erf", "arctan": "atan", "arctan2": "atan2",
 }
 # fmt: on
-REFLECTED = {f"__r{own}__": name for own, name in ARITHMETIC.items()} | {"__rdiv__": "div", "rsub": "sub"}
+REFLECTED = {f"__r{own}__": name for own, name in ARITHMETIC.items()} | {"__rdiv__": "div"}
 IN_PLACE = {f"__i{own}__": name for own, name in ARITHMETIC.items()} | {"__idiv__": "div"}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import get_unwrapped, is_functorch_wrapped_tensor
 from torch._higher_order_ops.wrap import dynamo_bypassing_wrapper
 from torch.nn.attention import flex_attention as stock
 
@@ -15,6 +16,13 @@ from regard.torch._private import TRACED_TYPES, outside_dispatch_modes
 def is_traced(tensor: Tensor) -> bool:
     """Whether a compiler is tracing, or the tensor is fake or meta, so that its values cannot be read."""
     return torch.compiler.is_compiling() or isinstance(tensor, TRACED_TYPES) or tensor.is_meta
+
+
+def needs_gradient(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of `torch.func`. A wrapper, such as `vmap`'s, hides that of its tensor."""
+    while not tensor.requires_grad and is_functorch_wrapped_tensor(tensor):
+        tensor = get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def version_of(tensor: Tensor) -> int | None:

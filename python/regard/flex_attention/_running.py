@@ -10,6 +10,7 @@ from torch import Tensor
 from regard._arguments import DEFAULTS, Options
 from regard.flex_attention._evaluation import Sizes
 from regard.flex_attention._masks import Lists, MaskPlan, plan_mask
+from regard.flex_attention._private import needs_gradient
 from regard.flex_attention._scores import plan_score
 from regard.flex_attention._symbols import Trace, on_device
 from regard.torch._launch import Tensors
@@ -60,7 +61,7 @@ def run(call: Call, attend: Callable[[Options, Tensors], Sequence[Tensor]]) -> l
         return [out, *rows]
     if plan.hides_rows:
         out = out.masked_fill(shift[..., None] == -math.inf, 0)
-    if shift.requires_grad:
+    if needs_gradient(shift):
         out = _WithZeroGradient.apply(out, shift)
     shifted = [row + shift for row in rows]
     return [out, *(row.masked_fill(row == -math.inf, -math.inf) for row in shifted)]

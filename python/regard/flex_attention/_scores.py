@@ -1,6 +1,5 @@
 """A score function as arguments of `attention`. Each term takes the cheapest option that can hold it."""
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from regard.flex_attention._evaluation import Places, Program, Sizes, view_of
 from regard.flex_attention._functions import ScoreFunction
-from regard.flex_attention._graph import Node, in_order, read, signature
+from regard.flex_attention._graph import Node, read, signature
 from regard.flex_attention._masks import Band
 from regard.flex_attention._plan_cache import PlanCache
 from regard.flex_attention._symbols import Trace
@@ -54,8 +53,8 @@ class ScorePlan:
         if of_query:
             shift = total(of_query)
             self._add_table("shift", shift, sizes.every_pair(), lambda table: table[..., 0])
-            is_infinite = (node.op == "number" and math.isinf(node.value) for node in in_order([shift]))
-            self.hides_rows = not shift.learned or any(is_infinite)
+            # Hiding rows costs a pass over `out`, so learned values that are only added count as finite.
+            self.hides_rows = not all(node.op == "load" and node.learned for node, _ in of_query)
 
     def arguments(self, captured: Sequence[Tensor]) -> dict[str, Tensor]:
         """The tensors for `attention`. There may also be `shift`, the query's term, which `run` applies."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from regard.flex_attention._pointwise import (
     ALIASES,
     ARITHMETIC,
+    COMPARISONS,
     COMPOSITES,
     IN_PLACE,
     OPERATORS,
@@ -23,6 +24,7 @@ from regard.flex_attention._pointwise import (
 
 INDICES = ("batch", "head", "query", "key")
 _MOST_UNROLLED = 4096
+_PYTHON_TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}  # which PyTorch takes as dtypes
 
 
 class Trace(NamedTuple):
@@ -59,7 +61,7 @@ class Recorder:
 
     def __init__(self, with_score: bool, device: torch.device) -> None:
         self.with_score, self.device = with_score, device
-        self.with_grad = torch.is_grad_enabled()
+        self.with_grad = with_score and torch.is_grad_enabled()
         self.lines: list[str] = []
         self.integers: list[int] = []
         self.reals: list[float] = []
@@ -103,6 +105,16 @@ class Recorder:
             return self.write("real").line
         raise untraceable(f"a value of type {type(value).__name__}")
 
+    def has_type_of_score(self, line: int) -> bool:
+        """Whether the line is the score, or follows from it with no comparison or cast to another type."""
+        found: set[str] = set()
+        for n, text in enumerate(self.lines[: line + 1]):
+            op, *operands = text.split()
+            keeps_type = op == "cast:float32" or (op in POINTWISE and op not in COMPARISONS)
+            if op == "score" or (keeps_type and not found.isdisjoint(operands)):
+                found.add(str(n))
+        return str(line) in found
+
     def load(self, tensor: Tensor, indices: Sequence[Any]) -> "Symbol":
         for slot, known in enumerate(self.tensors):
             if known is tensor:
@@ -144,6 +156,12 @@ class Symbol:
     def where(self, condition: Any, other: Any) -> Any:
         return _pointwise("where", condition, self, other)
 
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __matmul__(self, other: Any) -> Any:
+        raise untraceable("`@`", "; use torch.dot")
+
     def __bool__(self) -> bool:
         raise untraceable(
             "a Python branch (if, and, or, not, min, max) on a score or an index",
@@ -159,8 +177,8 @@ class Symbol:
 
     @property
     def dtype(self) -> "TypeOf":
-        """The score's is known already. Any other serves only to give a value the same type."""
-        return torch.float32 if self.recorder.lines[self.line] == "score" else TypeOf(self)  # type: ignore[return-value]
+        """A score has a true dtype, so that `torch.finfo(score.dtype)` works, also after it was modified."""
+        return torch.float32 if self.recorder.has_type_of_score(self.line) else TypeOf(self)  # type: ignore[return-value]
 
     @property
     def ndim(self) -> int:
@@ -309,6 +327,7 @@ def _cast(value: Any, dtype: Any) -> Any:
         return _pointwise("cast_like", value, dtype.symbol)
     if isinstance(value, Tensor):
         return value.to(dtype)
+    dtype = _PYTHON_TYPES.get(dtype, dtype)
     return _pointwise(f"cast:{str(dtype).removeprefix('torch.')}", value)
 
 
@@ -317,9 +336,26 @@ def _to(value: Any, *arguments: Any, **keywords: Any) -> Any:
     for target in (*arguments, keywords.get("dtype")):
         if isinstance(target, (Symbol, Tensor)):
             return _cast(value, target.dtype)
-        if isinstance(target, (torch.dtype, TypeOf)):
+        if isinstance(target, (torch.dtype, TypeOf)) or target in _PYTHON_TYPES:
             return _cast(value, target)
     return value
+
+
+def _type(value: Any, dtype: Any = None, non_blocking: bool = False) -> Any:
+    """`dtype` may also be a class such as `torch.LongTensor`, or its name, which is what Dynamo passes."""
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype.rpartition(".")[2], dtype)
+    dtype = getattr(dtype, "dtype", dtype)
+    if not isinstance(dtype, (torch.dtype, TypeOf)) and dtype not in _PYTHON_TYPES:
+        raise untraceable(f"`type({dtype!r})`", "; use `to` with a torch.dtype")
+    return _cast(value, dtype)
+
+
+def _embedding(indices: Any, weight: Tensor, **options: Any) -> Symbol:
+    for name in ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse"):
+        if options.get(name) is not None and options[name] is not False:
+            raise untraceable(f"`embedding` with {name}", "; index its weight")
+    return index(weight, indices)
 
 
 def _full(like: Symbol, size: Sequence[int], fill_value: Any, dtype: Any = None, device: Any = None) -> Any:
@@ -364,9 +400,10 @@ def _unsqueeze(value: Any, dim: int) -> Any:
 _COMPOSITES: dict[str, Callable[..., Any]] = {
     **COMPOSITES,
     "__getitem__": index,
+    "embedding": _embedding,
     "unsqueeze": _unsqueeze,
     "to": _to,
-    "type": _to,
+    "type": _type,
     "type_as": _to,
     "new_full": _full,
     "new_ones": lambda x, size, **keywords: _full(x, size, 1, **keywords),
@@ -377,6 +414,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "zeros_like": lambda x, **keywords: _full(x, x.shape, 0, **keywords),
     "add": lambda a, b, alpha=None: _pointwise("add", a, b if alpha is None else b * alpha),
     "sub": lambda a, b, alpha=None: _pointwise("sub", a, b if alpha is None else b * alpha),
+    "rsub": lambda a, b, alpha=None: _pointwise("sub", b, a if alpha is None else a * alpha),
     "div": _divide,
     "clamp_min": lambda x, min: _pointwise("clamp_min", x, min),
     "clamp_max": lambda x, max: _pointwise("clamp_max", x, max),

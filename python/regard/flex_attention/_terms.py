@@ -1,13 +1,13 @@
 """Takes a score function apart into the terms of a sum, and recognises those that have an option."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
 import torch
 
-from regard.flex_attention._graph import Affine, Node, apply, cast, number
+from regard.flex_attention._graph import Affine, Node, apply, cast, in_order, number
 from regard.flex_attention._masks import Band
 
 
@@ -16,23 +16,30 @@ class Term(NamedTuple):
     sign: int = 1
 
 
-def terms_of(node: Node) -> list[Term]:
+def terms_of(result: Node) -> list[Term]:
+    """Terms whose sum is `result`. Each node is split once, however many others use it."""
+    terms: dict[Node, list[Term]] = {}
+    for node in in_order([result]):
+        terms[node] = _split(node, terms) or [Term(node)]
+    return terms[result]
+
+
+def _split(node: Node, terms: Mapping[Node, list[Term]]) -> list[Term]:
+    """The node's terms, given those of its operands. Empty if it is not a sum."""
     if not node.dtype.is_floating_point or _is_one_table(node):
-        return [Term(node)]
+        return []
     if node.op == "cast":
-        return terms_of(node.operands[0])
+        return terms[node.operands[0]]
     if node.op == "neg":
-        return _negated(terms_of(node.operands[0]))
+        return _negated(terms[node.operands[0]])
     if node.op in ("add", "sub"):
-        left, right = map(terms_of, node.operands)
+        left, right = (terms[operand] for operand in node.operands)
         return left + (right if node.op == "add" else _negated(right))
-    if (scaled := _scaled_by_number(node)) and "score" in node.inputs:
-        terms = terms_of(scaled[0])
-        if len(terms) > 1:
-            return [Term(apply("mul", term.node, number(scaled[1])), term.sign) for term in terms]
+    if (scaled := _scaled_by_number(node)) and "score" in node.inputs and len(terms[scaled[0]]) > 1:
+        return [Term(apply("mul", term.node, number(scaled[1])), term.sign) for term in terms[scaled[0]]]
     if node.op == "where" and "score" not in node.operands[0].inputs:
-        return _outside_the_choice(*node.operands) or [Term(node)]
-    return [Term(node)]
+        return _outside_the_choice(node, terms)
+    return []
 
 
 def total(terms: Sequence[Term]) -> Node:
@@ -43,7 +50,8 @@ def total(terms: Sequence[Term]) -> Node:
     result = first.node if first.node.dtype.is_floating_point else cast(first.node, torch.float32)
     result = result if first.sign > 0 else apply("neg", result)
     for node, sign in others:
-        result = apply("add" if sign > 0 else "sub", result, node)
+        is_bool = node.dtype == torch.bool  # which PyTorch refuses to subtract
+        result = apply("add" if sign > 0 else "sub", result, cast(node, torch.float32) if is_bool else node)
     return cast(result, torch.float32)
 
 
@@ -73,17 +81,17 @@ def _scaled_by_number(node: Node) -> tuple[Node, float] | None:
     return None
 
 
-def _outside_the_choice(condition: Node, *branches: Node) -> list[Term]:
+def _outside_the_choice(where: Node, terms: Mapping[Node, list[Term]]) -> list[Term]:
     """Rewrites where(c, s + x, s + y) as s + where(c, x, y). A branch of -inf counts as s + -inf.
 
     Returns no terms if the branches use the score differently.
     """
+    condition, *branches = where.operands
     scores, rests = [], []
     for branch in branches:
-        terms = terms_of(branch)
         if _number_in(branch) != -math.inf:
-            scores.append([term for term in terms if "score" in term.node.inputs])
-        rests.append([term for term in terms if "score" not in term.node.inputs])
+            scores.append([term for term in terms[branch] if "score" in term.node.inputs])
+        rests.append([term for term in terms[branch] if "score" not in term.node.inputs])
     # Only a scale or a cap may move out. Another function may be NaN where `where` would have discarded it.
     if not scores or not scores[0] or scores[0] != scores[-1] or not as_scale_and_cap(scores[0]):
         return []

@@ -110,6 +110,12 @@ def _pow(x: Value, y: Value) -> Value:
     return power(x, y) if x.is_real or y.is_real else _round(power(x, y)).to_integer()
 
 
+def _asinh(x: Value) -> Value:
+    """Takes the magnitude as x times its sign, because `absolute` would give a derivative of 0 at 0."""
+    sign = select(less(x, 0), -1.0, 1.0)
+    return sign * log(sign * x + sqrt(x * x + 1))
+
+
 def _fmod(x: Value, y: Value) -> Value:
     size = absolute(y)
     return select(less(x, 0), -(-x % size), x % size)
@@ -168,7 +174,7 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "tanh": _operation("tanh", of_reals=True),
     "sinh": lambda x: (exp(x) - exp(-x)) * 0.5,
     "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
-    "asinh": lambda x: select(less(x, 0), -1, 1) * log(absolute(x) + sqrt(x * x + 1)),
+    "asinh": _asinh,
     "acosh": lambda x: log(x + sqrt(x * x - 1)),
     "atanh": lambda x: log((1 + x) / (1 - x)) * 0.5,
 }
