@@ -83,8 +83,11 @@ __attribute__((noinline)) void compute(const Product& product, int row, int colu
 #pragma GCC unroll 8
     for (int r = 0; r < rows; ++r) __builtin_prefetch(product.c[row + r] + column);
   }
-  int left = product.depth;
-  do {
+  const int depth = product.depth;
+  if (depth < 1) __builtin_unreachable();
+  // With AVX2 a step is only 12 multiply-adds, beside which the loop's own instructions count.
+#pragma GCC unroll 4
+  for (int n = 0; n < depth; ++n) {
     Words b_row[vectors];
 #pragma GCC unroll 8
     for (int v = 0; v < vectors; ++v) b_row[v] = load<Words>(b + v * lanes);
@@ -96,7 +99,7 @@ __attribute__((noinline)) void compute(const Product& product, int row, int colu
     }
     a += depth_step;
     b += product.b.pitch;
-  } while (--left > 0);
+  }
   write(product, row, column, sums);
 }
 
