@@ -64,6 +64,7 @@ def test_awkward_masks_get_pytorchs_lists(device):
         lambda b, h, i, j: reals[i] != reals[j],
         lambda b, h, i, j: (i - j).sqrt() < 9,
         lambda b, h, i, j: i // (j - 300) < -1,
+        lambda b, h, i, j: reals[:1][(i - j) // 256] * i > j,
         lambda b, h, i, j: (i // 40 - j // 40).to(bool) & torch.ones_like(i, dtype=bool),
         lambda b, h, i, j: (chosen[h, i // 16] == (j // 16).unsqueeze(-1)).any(dim=-1),
         lambda b, h, i, j: (j >= small[100:103]).sum() == (i >= small[100:103]).sum(),

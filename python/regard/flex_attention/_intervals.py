@@ -118,7 +118,7 @@ def _through(node: Node, function: Function, operands: list[Interval]) -> Interv
         op in ("div", "floor_divide") and by_positive_number
     ):
         return _at_corners(function, operands, _both(known, _fits(node, function, operands)))
-    return _at_points(function, operands)
+    return _at_points(function, operands, stand_in=0 if op == "load" else 1)
 
 
 def _span(values: list[Tensor], known: Any) -> Interval:
@@ -139,14 +139,14 @@ def _fits(node: Node, function: Function, operands: list[Interval]) -> Any:
     return (low >= max(limits.min, -(2**62))) & (high <= min(limits.max, 2**62))
 
 
-def _at_points(function: Function, operands: list[Interval]) -> Interval:
+def _at_points(function: Function, operands: list[Interval], stand_in: int) -> Interval:
     """Bounds any operation in the blocks where each operand has a single value.
 
-    In the other blocks the operands are replaced by 1, which raises no error, and the result is unknown.
+    In the other blocks the result is unknown, and the operands are `stand_in`, which must raise no error.
     """
     points = [operand.is_point() for operand in operands]
     values = [
-        o.low if p is True else torch.where(p, o.low, o.low.new_ones(()))
+        o.low if p is True else torch.where(p, o.low, o.low.new_full((), stand_in))
         for o, p in zip(operands, points, strict=True)
     ]
     value = function(*values)
