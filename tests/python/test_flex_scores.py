@@ -137,6 +137,14 @@ def test_a_choice_hides_nan(device):
     assert_close(flex_attention(*qkv, score_mod), unfused(*qkv, score_mod)[0])
 
 
+def test_two_hidden_scores_sum_to_a_hidden_one():
+    def score_mod(s, b, h, i, j):
+        return torch.logaddexp(s.masked_fill(j > i, -math.inf), (2 * s).masked_fill(j > i + 2, -math.inf))
+
+    qkv = inputs("cpu", queries=9)
+    assert_close(flex_attention(*qkv, score_mod), unfused(*qkv, score_mod)[0])
+
+
 def test_a_table_that_is_only_added_is_not_copied(device, monkeypatch):
     qkv, (_, table, pairs) = inputs(device, torch.bfloat16, queries=TOKENS), captured(device)
     pairs = pairs.bfloat16()
@@ -182,6 +190,67 @@ def test_each_operation_in_the_kernel(operation):
     check(inputs("cpu", queries=12), score_mod)
 
 
+def in_the_kernel(function, x):
+    """`function` of each element of `x`, and its derivative. With one key, `lse` is the score."""
+    q, one = x.view(1, 1, -1, 1).clone().requires_grad_(), torch.ones(1, 1, 1, 1)
+    _, lse = flex_attention(q, one, one, lambda s, *_: function(s), scale=1.0, return_lse=True)
+    return lse.flatten(), torch.autograd.grad(lse.sum(), q)[0].flatten()
+
+
+def spread(least, most, signs=(1, -1)):
+    sizes = torch.logspace(math.log10(least), math.log10(most), 200)
+    return torch.cat([sign * sizes for sign in signs])
+
+
+SMALL_RESULTS = {
+    "log1p": (torch.log1p, torch.cat([spread(1e-30, 1e30, [1]), spread(1e-30, 0.9999, [-1])])),
+    "expm1": (torch.expm1, spread(1e-30, 80)),
+    "softplus": (F.softplus, spread(1e-3, 80)),
+    "logsigmoid": (F.logsigmoid, spread(1e-3, 80)),
+    "log of sigmoid": (lambda x: x.sigmoid().log(), spread(1e-3, 80, [-1])),
+    "silu": (F.silu, torch.cat([spread(2, 80), spread(1e3, 1e38)])),
+    "mish": (F.mish, torch.cat([spread(1e-30, 1), spread(2, 80)])),
+    "elu": (F.elu, torch.cat([spread(1e-30, 80), torch.zeros(1)])),
+    "sinh": (torch.sinh, spread(1e-30, 80)),
+    "cosh": (torch.cosh, spread(1e-30, 80)),
+    "asinh": (torch.asinh, spread(1e-30, 1e30)),
+    "acosh": (torch.acosh, 1 + spread(1e-6, 1e30, [1])),
+    "atanh": (torch.atanh, spread(1e-30, 0.9999)),
+    "erfc": (torch.erfc, spread(0.1, 9)),
+    "logaddexp": (lambda x: torch.logaddexp(x, torch.zeros_like(x)), spread(1e-3, 80)),
+    "clamp": (lambda x: x.clamp(-1, 1) + F.hardtanh(x, -2, 2), torch.tensor([-3, -1.5, 0.5, 2.0])),
+}
+
+
+@pytest.mark.parametrize("name", SMALL_RESULTS)
+def test_small_results_keep_their_digits(name):
+    function, x = SMALL_RESULTS[name]
+    wide = x.double().requires_grad_()
+    value = function(wide)
+    # In float64, PyTorch's derivative of expm1 is the result plus 1, which has no digits left either.
+    slope = wide.exp() if name == "expm1" else torch.autograd.grad(value.sum(), wide)[0]
+    for actual, expected in zip(in_the_kernel(function, x), (value, slope), strict=True):
+        torch.testing.assert_close(actual, expected.float(), rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: torch.log2(1 << n % 50).floor(),
+        lambda n: torch.log2((2 << n % 18) - 1).floor(),
+        lambda n: torch.log10(10 ** (n % 11)).ceil() + torch.log10(10 ** (n % 11)).floor(),
+        lambda n: torch.exp2(n % 50).long() % 7,
+        lambda n: (n + 100) ** 4 % 7 + 3 ** (n % 39) % 5 + (n % 4 - 1) ** (n % 5 - 2),
+    ],
+)
+def test_whole_results_are_exact(function):
+    q, i = torch.zeros(1, 1, 64, 1), torch.arange(64)
+    _, lse = flex_attention(
+        q, q[:, :, :1], q[:, :, :1], lambda s, b, h, i, j: function(i ^ j), return_lse=True
+    )
+    assert_same(lse.flatten(), function(i).float())
+
+
 def hidden_by_finfo(s, b, h, i, j, *_):
     s = 2 * torch.tanh(s / 2) + j / 9
     return torch.where(i >= j, s, torch.finfo(s.dtype).min)
@@ -203,6 +272,7 @@ IDIOMS = {
     "tensor type's name": lambda s, b, h, i, j, *_: s + (j / 3).type("torch.IntTensor") / 9,
     "rsub": lambda s, b, h, i, j, *_: torch.rsub(s, 1, alpha=2),
     "asinh at 0": lambda s, b, h, i, j, *_: (s - s.detach()).asinh(),
+    "elu at 0": lambda s, b, h, i, j, t, *_: s + F.elu(t[b, h, j] - t[b, h, j].detach()),
     "embedding": lambda s, b, h, i, j, t, u, v: s + F.embedding((i - j).abs(), u.T)[..., 1],
     "finfo": hidden_by_finfo,
     "loop": branches_in_a_loop,

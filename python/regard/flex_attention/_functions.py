@@ -16,10 +16,23 @@ from regard.flex_attention._evaluation import Program, Sizes, clamped, view_of
 from regard.flex_attention._graph import Node, cast, in_order
 from regard.flex_attention._pointwise import COMPARISONS
 from regard.flex_attention._symbols import INDICES
-from regard.flex_attention._text import FORMULAS, Text, Value, detach, equal, less, maximum, minimum, select
+from regard.flex_attention._text import (
+    FORMULAS,
+    Text,
+    Value,
+    detach,
+    equal,
+    less,
+    less_equal,
+    maximum,
+    minimum,
+    select,
+)
 
 # The kernel computes these itself. Any other operation is loaded from a table where it can be.
 _CHEAP = ("number", "cast", "within", "add", "sub", "neg", "abs", *INDICES, *COMPARISONS)
+# The base of each of these, and the greatest exponent whose power and its reciprocal are normal in float32.
+_BASES = {"exp2": (2, 126), "log2": (2, 126), "log10": (10, 37)}
 
 
 class _Memory:
@@ -41,6 +54,11 @@ class _Memory:
         """Stores a number under `name`, and loads it. A callable is called once the layout is final."""
         self.numbers[name] = value
         return detach(self.load(list(self.numbers).index(name)))
+
+    def one_of(self, name: Hashable, values: Sequence[float], place: Value) -> Value:
+        """Stores several numbers under `name`, and loads the one at `place`."""
+        self.numbers.update({(name, n): value for n, value in enumerate(values)})
+        return detach(self.load(place + list(self.numbers).index((name, 0))))
 
     def start_of(self, part: Any) -> int:
         return len(self.numbers) + sum(list(self.parts.values())[: list(self.parts).index(part)])
@@ -140,6 +158,11 @@ class ScoreFunction:
         if op in ("bitwise_left_shift", "bitwise_right_shift"):
             factor = self._power_of_two(last)
             return a * factor if op == "bitwise_left_shift" else a // factor
+        if op in _BASES and "score" not in node.inputs:
+            return self._exact_at_powers(op, a)
+        if op in ("clamp_min", "clamp_max") and last.op == "number" and a.is_real:
+            bound = operands[1]  # a value that equals it gets no gradient, where `maximum` would give half
+            return select(less_equal(a, bound) if op == "clamp_min" else less_equal(bound, a), bound, a)
         if op not in FORMULAS:
             raise NotImplementedError(
                 f"Regard cannot apply `{op}` to a score, but only to what one token or the distance decides"
@@ -148,11 +171,20 @@ class ScoreFunction:
 
     def _power_of_two(self, exponent: Node) -> Value:
         """Loads 2 ** exponent from a table, because the kernel's `power` is not exact."""
-        numbers = self._integers.numbers
-        numbers.update({(2, n): 2**n for n in range(63)})
-        return self._integers.load(
-            maximum(minimum(self._values[exponent], 62), 0) + list(numbers).index((2, 0))
-        )
+        place = maximum(minimum(self._values[exponent], 62), 0)
+        return self._integers.one_of("powers", [2**n for n in range(63)], place)
+
+    def _exact_at_powers(self, op: str, x: Value) -> Value:
+        """An operation of `_BASES`, exact at a whole exponent, as `log2(i ^ j).floor()` needs.
+
+        The nearest power is loaded from a table, and the formula is applied only to what is left.
+        """
+        (base, most), formula = _BASES[op], FORMULAS[op]
+        rough = x if op == "exp2" else formula(x)
+        place = maximum(minimum((rough + (most + 0.5)).to_integer(), 2 * most), 0)
+        power = self._floats.one_of(base, [float(base) ** n for n in range(-most, most + 1)], place)
+        exponent = place - most
+        return power * formula(x - exponent) if op == "exp2" else exponent + formula(x / power)
 
     def arguments(self) -> Callable[[Sequence[Tensor]], dict[str, Tensor]]:
         """A function that builds `score_floats` and `score_integers` from the captured tensors."""

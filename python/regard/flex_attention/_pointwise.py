@@ -66,6 +66,16 @@ def _gelu(x: Any, approximate: str = "none") -> Any:
     return 0.5 * x * (1 + (x * math.sqrt(0.5)).erf())
 
 
+def _elu(x: Any, alpha: float = 1.0, inplace: bool = False) -> Any:
+    """The exponential must not overflow where it is unused. `clamp` would lose the gradient at 0."""
+    return torch.where(x > 0, x, alpha * torch.where(x > 0, 0, x).expm1())
+
+
+def _logaddexp(a: Any, b: Any) -> Any:
+    gap = torch.where(a == b, 0, a - b)  # equal infinities have no difference
+    return torch.maximum(a, b) + (-gap.abs()).exp().log1p()
+
+
 # Operations that are traced as a combination of others.
 COMPOSITES: dict[str, Callable[..., Any]] = {
     "bool": lambda x: x.to(torch.bool),
@@ -79,7 +89,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "frac": lambda x: x - x.trunc(),
     "lerp": lambda start, end, weight: start + weight * (end - start),
     "hypot": lambda a, b: (a * a + b * b).sqrt(),
-    "logaddexp": lambda a, b: torch.maximum(a, b) + (-(a - b).abs()).exp().log1p(),
+    "logaddexp": _logaddexp,
     "dot": lambda a, b: (a * b).sum(),
     "clamp": _clamp,
     "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
@@ -94,7 +104,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "logical_not": lambda x: ~x.bool(),
     "relu": lambda x, inplace=False: torch.where(x <= 0, 0, x),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: torch.where(x > 0, x, x * negative_slope),
-    "elu": lambda x, alpha=1.0, inplace=False: torch.where(x > 0, x, alpha * x.clamp(max=0).expm1()),
+    "elu": _elu,
     "hardtanh": lambda x, min_val=-1.0, max_val=1.0, inplace=False: x.clamp(min_val, max_val),
     "silu": lambda x, inplace=False: x * x.sigmoid(),
     "mish": lambda x, inplace=False: x * F.softplus(x).tanh(),

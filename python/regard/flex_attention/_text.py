@@ -59,8 +59,8 @@ def _reflected(operation: Callable[..., "Value"]) -> Callable[..., "Value"]:
 
 minimum, maximum, absolute = map(_operation, ("minimum", "maximum", "absolute"))
 less, less_equal, equal = (_operation(op, gives_truth=True) for op in ("less", "less_equal", "equal"))
-exp, log, sqrt, sin, cos, erf, power = (
-    _operation(op, of_reals=True) for op in ("exp", "log", "sqrt", "sin", "cos", "erf", "power")
+exp, log, sqrt, sin, cos, tanh, erf, power = (
+    _operation(op, of_reals=True) for op in ("exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "power")
 )
 
 
@@ -78,6 +78,8 @@ class Value:
     __rtruediv__ = _reflected(__truediv__)
     __floordiv__ = _operation("floor_divide")
     __mod__ = _operation("remainder")
+    __and__ = _operation("bit_and")
+    __or__ = _operation("bit_or")
     __xor__ = _operation("bit_xor")
 
     def __neg__(self) -> "Value":
@@ -107,13 +109,64 @@ def _round(x: Value) -> Value:
 
 
 def _pow(x: Value, y: Value) -> Value:
-    return power(x, y) if x.is_real or y.is_real else _round(power(x, y)).to_integer()
+    """A power of integers is found by squaring, since float32 would round it. Six bits of y fill an int64."""
+    if x.is_real or y.is_real:
+        return power(x, y)
+    result, square = select(y & 1, x, 1), x
+    for bit in (2, 4, 8, 16, 32):
+        square = square * square
+        result = select(y & bit, result * square, result)
+    return select(equal(y & 63, y) | equal(absolute(x), 1), result, 0)
+
+
+def _log1p(x: Value) -> Value:
+    """Adds back the digits of x that 1 + x rounds away."""
+    rounded = x + 1.0
+    return log(rounded) + select(less(x, 1.0), x - (rounded - 1), 0)
+
+
+def _expm1(x: Value) -> Value:
+    grown = exp(x)
+    return select(less(absolute(x), 1.0), tanh(x * 0.5) * (grown + 1), grown - 1)
+
+
+def _sigmoid(x: Value) -> Value:
+    """The exponential is at most 1, so that neither it nor a derivative overflows."""
+    is_negative = less(x, 0.0)
+    small = exp(select(is_negative, x, -x))
+    return select(is_negative, small, 1) / (small + 1)
+
+
+def _sinh(x: Value) -> Value:
+    grown = exp(absolute(x))
+    return tanh(x) * (grown + 1 / grown) * 0.5
+
+
+def _cosh(x: Value) -> Value:
+    """The sum of two exponentials would have their difference as its derivative."""
+    half = _sinh(x * 0.5)
+    return half * half * 2 + 1
 
 
 def _asinh(x: Value) -> Value:
     """Takes the magnitude as x times its sign, because `absolute` would give a derivative of 0 at 0."""
     sign = select(less(x, 0), -1.0, 1.0)
-    return sign * log(sign * x + sqrt(x * x + 1))
+    size = sign * x
+    capped = minimum(size, 1e9)  # its square is finite, and from there on the quotient is 1
+    return sign * _log1p(size * (1 + capped / (1 + sqrt(capped * capped + 1))))
+
+
+# A least-squares fit of erfc(x) * exp(x * x) on [1, 11], to a relative 2e-6. These are the coefficients of
+# the powers of 1 / (x + 3), from the sixth to the first.
+_ERFC_TAIL = (200.609412, -12.8491861, 19.9220672, 4.14257518, 1.72331719, 0.563599623)
+
+
+def _erfc(x: Value) -> Value:
+    t = 1 / (x + 3.0)
+    tail = t * _ERFC_TAIL[0]
+    for coefficient in _ERFC_TAIL[1:]:
+        tail = t * (tail + coefficient)
+    return select(less(x, 1.0), 1 - erf(x), tail * exp(-x * x))
 
 
 def _fmod(x: Value, y: Value) -> Value:
@@ -121,7 +174,8 @@ def _fmod(x: Value, y: Value) -> Value:
     return select(less(x, 0), -(-x % size), x % size)
 
 
-# Each has the meaning of PyTorch's operation of that name, except that every integer is an int64.
+# Each has the meaning of PyTorch's operation of that name, except that every integer is an int64. None
+# subtracts nearly equal numbers, so a small result has as many right digits as a large one.
 FORMULAS: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
     "sub": Value.__sub__,
@@ -145,8 +199,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "eq": equal,
     "ne": lambda x, y: equal(x, y) ^ 1,
     "where": select,
-    "bitwise_and": _operation("bit_and"),
-    "bitwise_or": _operation("bit_or"),
+    "bitwise_and": Value.__and__,
+    "bitwise_or": Value.__or__,
     "bitwise_xor": Value.__xor__,
     "bitwise_not": lambda x: x ^ -1,
     "floor": floor,
@@ -156,25 +210,24 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "detach": detach,
     "exp": exp,
     "exp2": lambda x: exp(x * math.log(2)),
-    "expm1": lambda x: exp(x) - 1,
+    "expm1": _expm1,
     "log": log,
     "log2": lambda x: log(x) * (1 / math.log(2)),
     "log10": lambda x: log(x) * (1 / math.log(10)),
-    "log1p": lambda x: log(x + 1),
+    "log1p": _log1p,
     "sqrt": sqrt,
     "rsqrt": lambda x: 1 / sqrt(x),
-    # These two never take an infinite exponential, whose derivative would be NaN.
-    "sigmoid": lambda x: 1 / (1 + exp(minimum(-x, 80))),
-    "softplus": lambda x: select(less(20, x), x, log(1 + exp(minimum(x, 21)))),
+    "sigmoid": _sigmoid,
+    "softplus": lambda x: select(less(20, x), x, _log1p(exp(minimum(x, 21)))),
     "erf": erf,
-    "erfc": lambda x: 1 - erf(x),
+    "erfc": _erfc,
     "sin": sin,
     "cos": cos,
     "tan": lambda x: sin(x) / cos(x),
-    "tanh": _operation("tanh", of_reals=True),
-    "sinh": lambda x: (exp(x) - exp(-x)) * 0.5,
-    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
+    "tanh": tanh,
+    "sinh": _sinh,
+    "cosh": _cosh,
     "asinh": _asinh,
-    "acosh": lambda x: log(x + sqrt(x * x - 1)),
-    "atanh": lambda x: log((1 + x) / (1 - x)) * 0.5,
+    "acosh": lambda x: _log1p(x - 1 + sqrt(x - 1) * sqrt(x + 1)),
+    "atanh": lambda x: (_log1p(x) - _log1p(-x)) * 0.5,
 }
