@@ -273,6 +273,10 @@ IDIOMS = {
     "rsub": lambda s, b, h, i, j, *_: torch.rsub(s, 1, alpha=2),
     "asinh at 0": lambda s, b, h, i, j, *_: (s - s.detach()).asinh(),
     "elu at 0": lambda s, b, h, i, j, t, *_: s + F.elu(t[b, h, j] - t[b, h, j].detach()),
+    "unsigned overflow": lambda s, b, h, i, j, *_: (
+        s + ~((7 * i).to(torch.uint8) - (5 * j).to(torch.uint8)) / 99
+    ),
+    "signed overflow": lambda s, b, h, i, j, *_: s * (i * j).to(torch.int8) / 99,
     "embedding": lambda s, b, h, i, j, t, u, v: s + F.embedding((i - j).abs(), u.T)[..., 1],
     "finfo": hidden_by_finfo,
     "loop": branches_in_a_loop,
@@ -282,6 +286,20 @@ IDIOMS = {
 @pytest.mark.parametrize("name", IDIOMS)
 def test_idioms_agree_with_the_oracle(name):
     check(inputs("cpu", queries=TOKENS), IDIOMS[name], None, captured("cpu"))
+
+
+@pytest.mark.parametrize(
+    "score_mod",
+    [
+        lambda s, b, h, i, j, t: s + (t[j] - t[i]),
+        lambda s, b, h, i, j, t: (s + (t[i] - t[j]).float()) / 2,
+        lambda s, b, h, i, j, t: s * (t[i] - t[j]).cos(),
+        lambda s, b, h, i, j, t: torch.where(t[i] >= t[j], s, -math.inf),
+    ],
+)
+def test_float64_times_keep_their_differences(score_mod):
+    times = 1.7e9 + torch.arange(TOKENS, dtype=torch.float64) / 4
+    check(inputs("cpu", queries=TOKENS), score_mod, None, [times])
 
 
 def test_a_learned_term_of_the_query_may_hide_its_row(device):

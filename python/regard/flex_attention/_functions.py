@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from regard.flex_attention._evaluation import Program, Sizes, clamped, view_of
-from regard.flex_attention._graph import Node, cast, in_order
+from regard.flex_attention._graph import Node, apply, cast, in_order, number
 from regard.flex_attention._pointwise import COMPARISONS
 from regard.flex_attention._symbols import INDICES
 from regard.flex_attention._text import (
@@ -143,8 +143,10 @@ class ScoreFunction:
         if op == "load":
             return self._element(node, node.value, operands, [(axis, axis.value) for axis in node.operands])
         value = operands[0] if op == "cast" else self._formula(node, operands)
+        if node.dtype.is_floating_point:
+            return text.value(value, is_real=True)
         if node.dtype != torch.bool:
-            return text.value(value, is_real=True) if node.dtype.is_floating_point else value.to_integer()
+            return _overflowed(value.to_integer(), node.dtype)
         return equal(value, 0) ^ 1 if op in ("cast", "add") else value
 
     def _formula(self, node: Node, operands: list[Value]) -> Value:
@@ -163,11 +165,22 @@ class ScoreFunction:
         if op in ("clamp_min", "clamp_max") and last.op == "number" and a.is_real:
             bound = operands[1]  # a value that equals it gets no gradient, where `maximum` would give half
             return select(less_equal(a, bound) if op == "clamp_min" else less_equal(bound, a), bound, a)
+        if op in ("add", "sub", *COMPARISONS) and all(
+            o.dtype == torch.float64 and o.token for o in node.operands
+        ):
+            return self._in_two_halves(node, operands)
         if op not in FORMULAS:
             raise NotImplementedError(
                 f"Regard cannot apply `{op}` to a score, but only to what one token or the distance decides"
             )
         return FORMULAS[op](*operands)
+
+    def _in_two_halves(self, node: Node, highs: list[Value]) -> Value:
+        """Adds, subtracts or compares the float64 values of two tokens, such as their times, to 48 bits."""
+        formula, lows = FORMULAS[node.op], [self._table(_low_half(operand)) for operand in node.operands]
+        if node.op in COMPARISONS:
+            return select(equal(*highs), formula(*lows), formula(*highs))
+        return formula(*highs) + formula(*lows)
 
     def _power_of_two(self, exponent: Node) -> Value:
         """Loads 2 ** exponent from a table, because the kernel's `power` is not exact."""
@@ -217,6 +230,21 @@ class ScoreFunction:
         kept = {"key" if axis == "distance" else axis for axis in axes}
         shape = [len(places[index]) if index in kept else 1 for index in INDICES]
         return lambda captured: program(captured)[0].expand(shape)
+
+
+def _low_half(node: Node) -> Node:
+    """What rounding to float32 takes from a float64 node, or 0 if that rounds to an infinity."""
+    rest = apply("detach", apply("sub", node, cast(node, torch.float32)))
+    return apply("where", apply("lt", apply("abs", rest), number(math.inf)), rest, number(0.0))
+
+
+def _overflowed(value: Value, dtype: torch.dtype) -> Value:
+    """Brings an int64 into the range of a type of 8 or 16 bits, as overflow does."""
+    if dtype.itemsize > 2:
+        return value
+    limits = torch.iinfo(dtype)
+    ones = limits.max - limits.min
+    return ((value - limits.min) & ones) + limits.min if limits.min else value & ones
 
 
 def _wrapped(index: Value, size: Value) -> Value:

@@ -69,6 +69,11 @@ class Node:
         """Whether the node depends on nothing but `inputs`, the batch entry and the head."""
         return self.inputs <= {"batch", "head", *inputs}
 
+    @property
+    def token(self) -> str | None:
+        """Which of "query" and "key" the node depends on, if on just one, and not on the score."""
+        return next((t for t in ("query", "key") if t in self.inputs and self.depends_only_on(t)), None)
+
 
 def _affine(node: Node) -> Affine | None:
     op, forms = node.op, [operand.affine for operand in node.operands if operand.affine is not None]

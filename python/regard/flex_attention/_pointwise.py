@@ -48,7 +48,8 @@ ALIASES = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "negative": "neg",
     "absolute": "abs", "clip": "clamp", "less": "lt", "less_equal": "le", "greater": "gt",
     "greater_equal": "ge", "not_equal": "ne", "fix": "trunc", "sgn": "sign", "special_expit": "sigmoid",
-    "special_exp2": "exp2", "special_erf": "erf", "arctan": "atan", "arctan2": "atan2",
+    "special_exp2": "exp2", "special_erf": "erf", "special_erfc": "erfc", "special_expm1": "expm1",
+    "special_log1p": "log1p", "arctan": "atan", "arctan2": "atan2",
 }
 # fmt: on
 REFLECTED = {f"__r{own}__": name for own, name in ARITHMETIC.items()} | {"__rdiv__": "div"}

@@ -13,7 +13,14 @@ from regard.flex_attention._graph import Node, read, signature
 from regard.flex_attention._masks import Band
 from regard.flex_attention._plan_cache import PlanCache
 from regard.flex_attention._symbols import Trace
-from regard.flex_attention._terms import Term, as_scale_and_cap, as_slopes, terms_of, total
+from regard.flex_attention._terms import (
+    Term,
+    as_scale_and_cap,
+    as_slopes,
+    terms_of,
+    total,
+    with_float64_joined,
+)
 from regard.flex_attention._text import MOST_NODES
 
 Maker = Callable[[Sequence[Tensor]], dict[str, Tensor]]
@@ -38,7 +45,7 @@ class ScorePlan:
         kinds: dict[str, list[Term]] = {
             kind: [] for kind in ("score", "query", "key", "distance", "dense", "other")
         }
-        for term in terms_of(result):
+        for term in with_float64_joined(terms_of(result)):
             kinds[self._kind_of(term.node)].append(term)
         scores, of_query, of_key, of_distance, dense, others = kinds.values()
         # If broadcasting would make the bias larger than any of its terms, the kernel adds them instead.

@@ -42,17 +42,27 @@ def _split(node: Node, terms: Mapping[Node, list[Term]]) -> list[Term]:
     return []
 
 
-def total(terms: Sequence[Term]) -> Node:
-    """The sum of the terms, in float32."""
+def total(terms: Sequence[Term], dtype: torch.dtype = torch.float32) -> Node:
+    """The sum of the terms, cast to `dtype`."""
     if not terms:
-        return cast(number(0), torch.float32)
+        return cast(number(0), dtype)
     first, *others = sorted(terms, key=lambda term: -term.sign)
     result = first.node if first.node.dtype.is_floating_point else cast(first.node, torch.float32)
     result = result if first.sign > 0 else apply("neg", result)
     for node, sign in others:
         is_bool = node.dtype == torch.bool  # which PyTorch refuses to subtract
         result = apply("add" if sign > 0 else "sub", result, cast(node, torch.float32) if is_bool else node)
-    return cast(result, torch.float32)
+    return cast(result, dtype)
+
+
+def with_float64_joined(terms: list[Term]) -> list[Term]:
+    """Makes one term of the query's and the key's float64 terms, which may cancel, as in `t[j] - t[i]`."""
+    wide = [term for term in terms if term.node.dtype == torch.float64]
+    of_query, of_key = ([term for term in wide if term.node.token == token] for token in ("query", "key"))
+    if not of_query or not of_key:
+        return terms
+    joined = apply("add", total(of_query, torch.float64), total(of_key, torch.float64))
+    return [*(term for term in terms if term not in of_query + of_key), Term(joined)]
 
 
 def _is_one_table(node: Node) -> bool:

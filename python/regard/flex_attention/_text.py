@@ -174,8 +174,8 @@ def _fmod(x: Value, y: Value) -> Value:
     return select(less(x, 0), -(-x % size), x % size)
 
 
-# Each has the meaning of PyTorch's operation of that name, except that every integer is an int64. None
-# subtracts nearly equal numbers, so a small result has as many right digits as a large one.
+# Each has the meaning of PyTorch's operation of that name, except that every integer is an int64. The
+# formulas avoid cancellation, so that small results and derivatives keep their relative accuracy.
 FORMULAS: dict[str, Callable[..., Value]] = {
     "add": Value.__add__,
     "sub": Value.__sub__,
@@ -199,8 +199,8 @@ FORMULAS: dict[str, Callable[..., Value]] = {
     "eq": equal,
     "ne": lambda x, y: equal(x, y) ^ 1,
     "where": select,
-    "bitwise_and": Value.__and__,
-    "bitwise_or": Value.__or__,
+    "bitwise_and": _operation("bit_and"),
+    "bitwise_or": _operation("bit_or"),
     "bitwise_xor": Value.__xor__,
     "bitwise_not": lambda x: x ^ -1,
     "floor": floor,
