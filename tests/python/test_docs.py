@@ -30,8 +30,12 @@ def test_snippets_run(page, tmp_path, monkeypatch):
 
 
 def run_apart(page, start, check):
-    block = re.search(rf"^```py\n({start}.*?)^```$", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL)
-    subprocess.run([sys.executable, "-c", block[1] + textwrap.dedent(check)], check=True, cwd=Path(__file__).parent)
+    block = re.search(
+        rf"^```py\n({start}.*?)^```$", (ROOT / "docs" / page).read_text(), re.MULTILINE | re.DOTALL
+    )
+    subprocess.run(
+        [sys.executable, "-c", block[1] + textwrap.dedent(check)], check=True, cwd=Path(__file__).parent
+    )
 
 
 def test_the_snippet_that_installs_flash_attn():
