@@ -219,6 +219,14 @@ def test_new_tokens_may_be_views_of_the_caches(device, first, wrap):
     assert_same((q, caches), (expected_q, expected))
 
 
+def test_what_is_only_read_may_be_lazily_negated(device):
+    call = a_step(device)
+    plain = copied(call)
+    negated = {name: torch._neg_view(-tensor) for name, tensor in call.items() if "cache" not in name}
+    assert_same(append(**call | negated), append(**plain))
+    assert_same(call, plain)
+
+
 def test_packed_queries_that_no_sequence_covers_are_zero(device):
     k, cache = torch.randn(4, 1, 8, device=device), torch.zeros(1, 4, 1, 8, device=device)
     call = {
@@ -248,6 +256,7 @@ def test_packed_queries_that_no_sequence_covers_are_zero(device):
         ),
         (lambda c: {"v_cache": c["v_cache"].half()}, TypeError, "v_cache is float16"),
         (lambda c: {"v_cache": c["v_cache"][1:]}, ValueError, "v_cache has shape"),
+        (lambda c: {"v_cache": torch._neg_view(c["v_cache"])}, ValueError, "v_cache is a lazily negated"),
         (lambda c: {"v": None}, ValueError, "v_cache needs v"),
         (lambda c: {"k": c["k"].requires_grad_()}, ValueError, "k requires a gradient"),
         (lambda c: {"slots": torch.zeros(BATCH, 2).long()}, ValueError, "one of seqlens_kv and slots"),

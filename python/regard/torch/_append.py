@@ -124,13 +124,21 @@ def _kernel(*arguments: Any) -> None:
     launch_append(_apart_from_caches(_by_name(arguments)), *arguments[len(_TENSORS) :])
 
 
+def _with_negated(*arguments: Any) -> None:
+    """Resolves lazily negated tensors. PyTorch's own fallback fails on one that the operator writes."""
+    for name, tensor in _by_name(arguments).items():
+        if name in _WRITTEN and tensor.is_neg():
+            raise ValueError(f"{name} is a lazily negated view, which cannot be written; use resolve_neg()")
+    torch.ops.regard.append(*(x.resolve_neg() if isinstance(x, Tensor) else x for x in arguments))
+
+
 def _fake(*arguments: Any) -> None:
-    require_dense_beside(
-        "k", _by_name(arguments)
-    )  # a call with one meta tensor among real ones comes here too
+    # A call with one meta tensor among real ones comes here too.
+    require_dense_beside("k", _by_name(arguments))
 
 
 _DECLARED = ", ".join(f"Tensor{f'({name}!)' if name in _WRITTEN else ''}? {name}" for name in _TENSORS)
 LIBRARY.define(f"append({_DECLARED}, str layout, bool interleaved, bool q_at_first_position) -> ()")
 LIBRARY.impl("append", _kernel, "CompositeExplicitAutograd")
+LIBRARY.impl("append", _with_negated, "Negative")
 torch.library.register_fake("regard::append", _fake, lib=LIBRARY)
