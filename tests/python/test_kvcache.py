@@ -295,6 +295,20 @@ def test_a_decoding_step_launches_only_the_append_and_the_attention(gpu, form):
         assert kernel in name
 
 
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"v_cache": torch.zeros(18, 4, 2, 16)}, ValueError, r"v_cache has shape \[18, 4, 2, 16\]"),
+        ({"block_table": torch.full((2, 3), 0.5)}, TypeError, "block_table has type torch.float32"),
+    ],
+)
+def test_left_padding_hides_no_bad_argument(change, error, message):
+    store = Store("cpu", "blocks leftpad", torch.float32)
+    call = {"q": torch.zeros(2, 1, 4, 16), "k_cache": store.caches[0], "v_cache": store.caches[1]}
+    with pytest.raises(error, match=message):
+        flash_attn_with_kvcache(**call | store.keywords | change)
+
+
 def test_autocast_converts_nothing(device):
     store = Store(device, "blocks", torch.float16)
     q, k, v = qkv(device, torch.float16, queries=2, kv_heads=2)

@@ -59,7 +59,7 @@ def flash_lse(lse: Tensor) -> Tensor:
 
 
 @without_autocast
-@renaming(**NAMES, page_table="block_table")
+@renaming(**NAMES, page_table="block_table", seqlens_kv="cu_seqlens_k.diff()")
 def attend(
     q: Tensor, k: Tensor, v: Tensor, dropout_p: float, return_attn_probs: bool, keywords: Keywords
 ) -> Tensor | tuple[Tensor, Tensor, Tensor]:

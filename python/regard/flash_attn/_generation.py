@@ -62,9 +62,7 @@ def generate(
     The lengths and the page table are first added to `keywords`.
     """
     packed = keywords.get("cu_seqlens_q")
-    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
-        if tensor.dim() != (rank := 3 if name == "q" and packed is not None else 4):
-            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {rank} axes")
+    _check_forms(q, k_cache, v_cache, packed)
     batch = _Batch(q.shape[0] if packed is None else packed.shape[0] - 1, q.device)
     cache = _open(batch, k_cache, v_cache, places)
     if packed is not None:
@@ -74,6 +72,8 @@ def generate(
     high, why = cache.capacity, _CAPACITY
     if appends:
         high, why = high - _count(new, places, cache), "to leave room for k"
+    if new.rotary_seqlens is not None:
+        batch.tensor("rotary_seqlens", new.rotary_seqlens)
     used = cache.capacity if places.cache_seqlens is None else places.cache_seqlens
     if places.cache_leftpad is None:
         first, lengths = None, batch.integers("cache_seqlens", used, high, why)
@@ -93,6 +93,19 @@ def generate(
     except (TypeError, ValueError) as error:
         error.args = (_in_their_names(str(error), places, new),)
         raise
+
+
+def _check_forms(q: Tensor, k_cache: Tensor, v_cache: Tensor, cu_seqlens_q: Tensor | None) -> None:
+    if cu_seqlens_q is not None:
+        _require_indices("cu_seqlens_q", cu_seqlens_q)
+    for name, tensor in (("q", q), ("k_cache", k_cache), ("v_cache", v_cache)):
+        if tensor.dim() != (rank := 3 if name == "q" and cu_seqlens_q is not None else 4):
+            raise ValueError(f"{name} has shape {list(tensor.shape)}; it must have {rank} axes")
+    # Left padding flattens these two axes, so `attention` would not see that they differ.
+    if v_cache.shape[:2] != k_cache.shape[:2]:
+        raise ValueError(
+            f"v_cache has shape {list(v_cache.shape)}; it must begin with k_cache's {list(k_cache.shape[:2])}"
+        )
 
 
 _of_attention = renaming(**NAMES, k="k_cache", v="v_cache")
@@ -136,6 +149,7 @@ def _append(q: Tensor, cache: Cache, lengths: Tensor, new: New, keywords: Keywor
     return q if rotated is None else rotated, new_lengths
 
 
+@renaming(cu_seqlens="cu_seqlens_q")
 def _rotated(q: Tensor, starts: Tensor | None, rotary: Keywords) -> Tensor:
     """Rotates queries that are not packed as the new keys are, by an `append` that writes no token."""
     nowhere = torch.full(q.shape[:-2], -1, device=q.device)
@@ -182,6 +196,13 @@ def _in_their_names(message: str, places: Places, new: New) -> str:
     return re.sub(r"positions or seqlens_kv|\w+", lambda word: sources.get(word[0], word[0]), message)
 
 
+def _require_indices(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} has type {value.dtype}; it must be int32 or int64")
+
+
 class _Batch(NamedTuple):
     """Reads the arguments that have one integer for each sequence."""
 
@@ -195,8 +216,10 @@ class _Batch(NamedTuple):
             return torch.full((self.size,), value, dtype=torch.int32, device=self.device)
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} is {value!r}; it must be an integer or a tensor")
-        if value.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"{name} has type {value.dtype}; it must be int32 or int64")
+        return self.tensor(name, value)
+
+    def tensor(self, name: str, value: Tensor) -> Tensor:
+        _require_indices(name, value)
         if value.shape != (self.size,) or value.device != self.device:
             raise ValueError(
                 f"{name} is {list(value.shape)} on {value.device}; it must be [{self.size}] on {self.device}"
@@ -214,8 +237,10 @@ class _Batch(NamedTuple):
 def _open(batch: _Batch, k_cache: Tensor, v_cache: Tensor, places: Places) -> Cache:
     """The caches with one entry, or one row of the page table, for each of q's sequences."""
     table, entries = places.table, places.cache_batch_idx
-    if table is not None and table.dim() != 2:
-        raise ValueError(f"{places.table_name} has shape {list(table.shape)}; it must be [batch, pages]")
+    if table is not None:
+        _require_indices(places.table_name, table)
+        if table.dim() != 2:
+            raise ValueError(f"{places.table_name} has shape {list(table.shape)}; it must be [batch, pages]")
     name, rows = ("k_cache", k_cache.shape[0]) if table is None else (places.table_name, table.shape[0])
     if rows < (batch.size if entries is None else min(batch.size, 1)):
         raise ValueError(f"{name} has {rows} entries, which is too few for q's {batch.size} sequences")
