@@ -2,6 +2,7 @@
 
 import inspect
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -173,6 +174,58 @@ def test_too_wide_a_qv_is_refused_before_the_cache_is_written():
     with pytest.raises(ValueError, match="qv has head dim 512 and q 128"):
         fa.flash_attn_with_kvcache(q, *caches, k, v, qv, cache_seqlens=0)
     assert not any(cache.any() for cache in caches)
+
+
+@pytest.mark.parametrize("longest", [1, 2**40])
+def test_chunks_of_a_cache_are_right_whatever_max_seqlen_q(device, longest):
+    q, k, v = qkv(device, queries=3, kv_heads=2)
+
+    def step(max_seqlen_q):
+        caches = k.new_zeros(2, 2, 8, 2, 16)
+        return caches, fa.flash_attn_with_kvcache(
+            q.flatten(0, 1), *caches, k, v, cache_seqlens=indices(device, 1, 4), attention_chunk=2,
+            cu_seqlens_q=indices(device, 0, 3, 6), max_seqlen_q=max_seqlen_q,
+        )  # fmt: skip
+
+    torch.testing.assert_close(step(longest), step(3))
+
+
+def test_chunks_of_packed_keys_need_max_seqlen_to_cover_them():
+    q, k, v = (tensor.flatten(0, 1) for tensor in qkv("cpu", queries=3))
+    starts = indices("cpu", 0, 3, 6)
+    call = partial(fa.flash_attn_varlen_func, q, k, v, starts, starts, attention_chunk=2)
+    assert_same(call(2**40, 2**40), call(3, 3))
+    for longest in ((2, 3), (3, 2)):
+        with pytest.raises(ValueError, match="max_seqlen_q and max_seqlen_k must cover"):
+            call(*longest)
+
+
+def test_dense_values_beside_packed_queries_must_have_the_keys_shape():
+    q, k, v = qkv("cpu", queries=3)
+    with pytest.raises(ValueError, match=r"v has shape \[3, 2, 4, 16\]"):
+        fa.flash_attn_varlen_func(
+            q.flatten(0, 1), k, v.transpose(0, 1), indices("cpu", 0, 3, 6), None, 3, None
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"attention_chunk": 2.0}, TypeError, "attention_chunk is 2.0"),
+        ({"qv": torch.zeros(6, 4, 16, device="meta")}, ValueError, "qv is on meta"),
+        ({"rotary_seqlens": 2}, TypeError, "rotary_seqlens has type int"),
+        ({"rotary_seqlens": torch.tensor([2])}, ValueError, r"rotary_seqlens is \[1\]"),
+        ({"cu_seqlens_q": [0, 3, 6]}, TypeError, "cu_seqlens_q has type list"),
+        ({"cu_seqlens_q": torch.tensor([0, 3, 9])}, ValueError, "cu_seqlens_q holds 9"),
+    ],
+)
+def test_a_bad_step_is_named_and_leaves_the_cache_alone(change, error, message):
+    q, k, v = qkv("cpu", queries=3)
+    caches, (cos, sin) = torch.zeros(2, 2, 8, 4, 16), torch.rand(2, 8, 8)
+    keywords = {"cache_seqlens": 1, "cu_seqlens_q": torch.tensor([0, 3, 6])} | change
+    with pytest.raises(error, match=message):
+        fa.flash_attn_with_kvcache(q.flatten(0, 1), *caches, k, v, rotary_cos=cos, rotary_sin=sin, **keywords)
+    assert not caches.any()
 
 
 def test_new_tokens_in_e4m3_are_rotated_beside_a_float16_q(device):

@@ -1,5 +1,6 @@
 """The options that FlashAttention-3 has and FlashAttention-2 does not, in terms of Regard's."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from regard._arguments import WIDEST_K
 from regard.torch import attention
 from regard.torch._attention import Keywords
 from regard.torch._private import needs_dispatcher
+from regard.torch._scalars import plain
 
 
 class Extras(NamedTuple):
@@ -19,10 +21,17 @@ class Extras(NamedTuple):
     return_lse: bool
 
     def check(self, q: Tensor, v: Tensor, keywords: Keywords) -> None:
-        if self.attention_chunk < 0:
-            raise ValueError(f"attention_chunk is {self.attention_chunk}; it must not be negative")
+        chunk = plain(self.attention_chunk)
+        if not _is_integer(chunk):
+            raise TypeError(f"attention_chunk is {chunk!r}; it must be an integer")
+        if chunk < 0:
+            raise ValueError(f"attention_chunk is {chunk}; it must not be negative")
         if self.qv is None:
             return
+        if not isinstance(self.qv, Tensor):
+            raise TypeError(f"qv has type {type(self.qv).__name__}; it must be a torch.Tensor")
+        if self.qv.device != q.device:
+            raise ValueError(f"qv is on {self.qv.device}; it must be on {q.device}, as q is")
         expected = [*q.shape[:-1], v.shape[-1]]
         if list(self.qv.shape) != expected:
             raise ValueError(f"qv has shape {list(self.qv.shape)}; it must be {expected}")
@@ -41,7 +50,18 @@ class Extras(NamedTuple):
         if self.qv is not None:  # q·k + qv·v is one longer dot product, whose length sets the default scale
             q, k = torch.cat((self.qv, q), -1), _joined(v, k)
             v = k[..., : v.shape[-1]]
-        return attention(q, k, v, return_lse=self.return_lse, **keywords)
+        try:
+            return attention(q, k, v, return_lse=self.return_lse, **keywords)
+        except ValueError as error:
+            if self.attention_chunk and "must cover the longest sequence" in str(error):
+                raise ValueError(
+                    "with attention_chunk, max_seqlen_q and max_seqlen_k must cover the longest sequence"
+                ) from error
+            raise
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, (int, Integral, torch.SymInt))  # int is far quicker to test for than Integral
 
 
 def _joined(v: Tensor, k: Tensor) -> Tensor:
@@ -75,7 +95,11 @@ def _extent(x: Tensor, side: str, keywords: Keywords) -> tuple[int, Tensor]:
     """How many tokens a sequence may have, and how many each has."""
     starts, counts = keywords.get(f"cu_seqlens_{side}"), keywords.get(f"seqlens_{side}")
     if starts is not None:
-        return keywords.get(f"max_seqlen_{side}") or x.shape[0], starts.diff() if counts is None else counts
+        room, longest = x.shape[0], keywords[f"max_seqlen_{side}"]
+        # The hint keeps the ids small. With a cache it is not trusted, or it could fail after the append.
+        if _is_integer(longest) and longest > 0 and keywords.get("page_table") is None:
+            room = min(room, longest)
+        return room, starts.diff() if counts is None else counts
     table = keywords.get("page_table") if side == "kv" else None
     room = x.shape[1] * (1 if table is None else table.shape[1])
     return room, torch.full(x.shape[:1], room, device=x.device) if counts is None else counts

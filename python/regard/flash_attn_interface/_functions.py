@@ -114,7 +114,10 @@ def flash_attn_varlen_func(
         return extras.attend(q, k, v, keywords)
 
     if cu_seqlens_k is None:
-        cu_seqlens_k, max_seqlen_k, k, v = _rows("k", k), k.shape[1], k.flatten(0, 1), v.flatten(0, 1)
+        cu_seqlens_k, max_seqlen_k = _rows("k", k), k.shape[1]
+        if v.shape[:2] != k.shape[:2]:
+            raise ValueError(f"v has shape {list(v.shape)}; it must begin with k's {list(k.shape[:2])}")
+        k, v = k.flatten(0, 1), v.flatten(0, 1)
     if cu_seqlens_q is not None:
         return extras.attend(
             q, k, v, {**keywords, **packing(cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)}
