@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from support import assert_same, qkv, with_gradients
@@ -279,6 +280,41 @@ def test_vmap_over_queries_shares_the_pages(device):
     function = partial(attention, k=pools[0], v=pools[1], **{n: t.to(device) for n, t in pages.items()})
     queries = torch.randn(3, 2, 1, 4, 16, device=device)
     torch.testing.assert_close(torch.vmap(function)(queries), torch.stack(list(map(function, queries))))
+
+
+def test_vmap_over_no_entries_where_it_must_loop(device):
+    q, k, v = qkv(device, torch.float16, grad=True)
+    sinks, state = torch.zeros(0, 4, device=device), torch.tensor([1, 2], device=device)
+
+    def function(sinks):
+        return attention(q, k, v, sinks=sinks, dropout_p=0.5, rng_state=state, return_lse=True)
+
+    out, lse = torch.vmap(function)(sinks)
+    assert_same((out, lse), (q.new_empty(0, *q.shape), sinks.new_empty(0, 2, 4, 19)))
+    assert_same(torch.autograd.grad(out.sum(), k)[0], torch.zeros_like(k))
+    assert torch.vmap(torch.func.hessian(lambda sinks: function(sinks)[1].sum()))(sinks).shape == (0, 4, 4)
+
+
+def test_integers_beyond_int64_saturate_as_in_eager_mode():
+    inputs, function = qkv("cpu"), partial(attention, window=(2**70, 1), max_seqlen_q=2**63)
+    assert_same(compile_whole(function)(*inputs), function(*inputs))
+    assert_same(torch.func.functionalize(function)(*inputs), function(*inputs))
+
+
+@pytest.mark.parametrize("function", [attention, scaled_dot_product_attention])
+def test_a_scale_from_numpy_compiles(function):
+    def scaled(q, k, v):
+        return function(q, k, v, scale=1 / np.sqrt(q.shape[-1] + 1))
+
+    inputs = qkv("cpu")
+    assert_same(compile_whole(scaled)(*inputs), scaled(*inputs))
+
+
+def test_a_compiled_call_follows_numpy_scalars_that_change():
+    inputs, compiled = qkv("cpu"), torch.compile(attention, backend="aot_eager")
+    for n in (1, 2):
+        options = {"scale": np.float32(n), "window": (np.int64(n), None), "causal": np.bool_(n == 1)}
+        assert_same(compiled(*inputs, **options), attention(*inputs, **options))
 
 
 def test_jacrev(device):

@@ -32,6 +32,7 @@ from regard._arguments import (
 from regard._native import check_options
 from regard._shapes import Spec, result_spec
 from regard.torch._launch import Names, Tensors, launch
+from regard.torch._scalars import with_plain_numbers
 from regard.torch._vmap import map_over
 
 LIBRARY = torch.library.Library("regard", "FRAGMENT")
@@ -96,6 +97,7 @@ OPERATORS = {
 def dispatch(operation: str, options: Options, tensors: Tensors, results: Names) -> Sequence[Tensor]:
     """Like `launch`, but differentiable."""
     require_derivative(operation, options, tensors)
+    options = with_plain_numbers(options)
     check(options, tensors)
     name = "forward_with_max" if "max_scores" in results else operation
     name = "forward_with_tangent" if operation == "tangent" and "out" in results else name

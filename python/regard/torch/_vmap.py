@@ -24,6 +24,11 @@ def map_over(
         for name, tensor in tensors.items()
     }
     axes = joined_axes(options, {name: stack.shape[1:] for name, stack in stacks.items()}, mapped, results)
+    if axes is None and count == 0:
+        # An entry on meta gives the results' shapes. They come from the inputs, so that those get gradients.
+        entry = {name: torch.empty(s.shape[1:], dtype=s.dtype, device="meta") for name, s in stacks.items()}
+        zero = torch.stack([stack.float().sum() for stack in stacks.values()]).sum()
+        return [zero.to(like.dtype).repeat(0, *like.shape) for like in function(options, entry, results)]
     if axes is None:
         each = [function(options, {name: s[n] for name, s in stacks.items()}, results) for n in range(count)]
         return [torch.stack(parts) for parts in zip(*each, strict=True)]
