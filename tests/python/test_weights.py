@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from calls import calls
@@ -50,6 +51,30 @@ def test_keys_may_be_wider_than_any_v(device):
     torch.testing.assert_close(weights(q, k), scores.softmax(-1).float())
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": (2**70, 0)},
+        {"window": (1, 2**63)},
+        {"window": (np.uint8(2), np.uint64(1))},
+        {"softcap": 2**70},
+        {"dropout_p": np.float16(0.3), "rng_state": torch.tensor([1, 2])},
+    ],
+    ids=str,
+)
+def test_numbers_mean_what_they_do_to_attention(options):
+    q, k, v = qkv("cpu")
+    out = torch.einsum("bhij,bjhd->bihd", weights(q, k, **options), v)
+    torch.testing.assert_close(out, attention(q, k, v, **options))
+
+
+def test_there_may_be_no_heads_and_no_pages():
+    q, k, _ = qkv("cpu")
+    assert weights(q[:, :, :0], k[:, :, :0]).shape == (2, 0, 19, 19)
+    zeros = torch.zeros(2, 1, dtype=torch.int32)
+    assert_same(weights(q, k[:0], page_table=zeros, seqlens_kv=zeros[:, 0]), torch.zeros(2, 4, 19, 19))
+
+
 def test_no_argument_is_newer_than_the_unfused_arithmetic():
     """It declares no features, and would ignore a new row of the table."""
     assert (INPUTS[-1], list(DEFAULTS)[-1]) == ("score_integers", "score_function")
@@ -69,6 +94,8 @@ def test_bad_calls_get_attentions_errors():
     for name, value in {"return_lse": True, "return_max_logit": True, "out": qkv("cpu")[0]}.items():
         with pytest.raises(TypeError, match=f"unexpected keyword argument '{name}'"):
             call(**{name: value})
+    with pytest.raises(TypeError, match="queries has elements of type"):
+        call(queries=[1.5])
     with pytest.raises(NotImplementedError, match="score_function is given"):
         call(score_function="score")
 

@@ -32,7 +32,7 @@ def dropout_mask(shape: Sequence[int], p: float, rng_state: Tensor) -> Tensor:
     zero = torch.zeros_like(seed)
     key = _philox((*_halves(offset), zero, zero), _halves(seed))[:2]
     counter = (key_cells, query_cells[:, None], heads[:, None, None], batch[:, None, None, None])
-    cells = _kept_in_cells(_philox(counter, key), p).int()
+    cells = _kept_in_cells(_philox(counter, key), float(p)).int()
 
     bits = cells[:, :, _cell(queries)][..., _cell(keys)]
     bit = (4 * _place(queries)[:, None] + _place(keys)).int()
@@ -40,7 +40,7 @@ def dropout_mask(shape: Sequence[int], p: float, rng_state: Tensor) -> Tensor:
 
 
 def _check(shape: Sequence[int], p: float, rng_state: Tensor) -> None:
-    if len(shape) != 4 or min(shape) < 0:
+    if len(shape) != 4 or any(isinstance(size, float) or size < 0 for size in shape):
         raise ValueError(f"shape is {list(shape)}; it must be [b, h, sq, skv]")
     if not 0 <= p <= 1:
         raise ValueError(f"p is {p}; it must be from 0 to 1")

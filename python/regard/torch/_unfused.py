@@ -33,7 +33,8 @@ def spread(call: Call, name: str, room: int) -> Tokens:
     side = "q" if name == "q" else "kv"
     values, lengths, table = call[name].float(), call.get(f"seqlens_{side}"), call.get("page_table")
     if side == "kv" and table is not None:
-        values = values[table.clamp(0, values.shape[0] - 1)].flatten(1, 2)
+        pool = values if values.shape[0] else values.new_zeros(1, *values.shape[1:])
+        values = pool[table.clamp(0, pool.shape[0] - 1)].flatten(1, 2)
     elif call["layout"] == "thd":
         starts, ends = call[f"cu_seqlens_{side}"][:-1], call[f"cu_seqlens_{side}"][1:]
         lengths = ends - starts if lengths is None else lengths
@@ -70,7 +71,7 @@ def softmax(call: Call, q: Tokens, k: Tokens, rows: Tensor) -> tuple[Tensor, Ten
 
 def product(by_query_head: Tensor, by_kv_head: Tensor) -> Tensor:
     """A matrix product in which groups of query heads share a key-value head."""
-    groups = by_kv_head.shape[1], by_query_head.shape[1] // by_kv_head.shape[1]
+    groups = by_kv_head.shape[1], by_query_head.shape[1] // (by_kv_head.shape[1] or 1)
     return (torch.unflatten(by_query_head, 1, groups) @ by_kv_head[:, :, None]).flatten(1, 2)
 
 

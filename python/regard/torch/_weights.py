@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from regard._arguments import WIDEST_V
+from regard._arguments import DEFAULTS, WIDEST_V, window_sides
 from regard.torch import _unfused
 from regard.torch._attention import attention
 from regard.torch._dropout import draw_rng_state, dropout_mask
+from regard.torch._scalars import with_plain_numbers
 from regard.torch._without_autocast import without_autocast
 
 
@@ -35,26 +36,34 @@ def weights(
     for name in ("out", "return_lse", "return_max_logit"):
         if name in keywords:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-    if (p := keywords.get("dropout_p")) and keywords.get("rng_state") is None:
+    if keywords.get("dropout_p") and keywords.get("rng_state") is None and isinstance(q, Tensor):
         keywords["rng_state"] = draw_rng_state(q.device)
     v = k[..., :WIDEST_V] if isinstance(k, Tensor) and k.shape[-1:] > (WIDEST_V,) else k
     with torch.no_grad():
         out = attention(q, k, v, **keywords)  # checks the call
-    call: dict[str, Any] = {"layout": "bshd", **keywords, "q": q, "k": k}
-    call["window_left"], call["window_right"] = call.get("window") or (None, None)
+    call: dict[str, Any] = {**DEFAULTS, **keywords, "q": q, "k": k}
+    call["window_left"], call["window_right"] = window_sides(call.get("window"))
+    call |= with_plain_numbers({name: call[name] for name in DEFAULTS})
 
     (room_q, cut_q), (room_kv, cut_kv) = _room(call, "q"), _room(call, "kv")
     tokens_q, tokens_k = _unfused.spread(call, "q", room_q), _unfused.spread(call, "k", room_kv)
     places = torch.arange(tokens_q.ids.shape[1], device=q.device)
-    rows = places[queries if isinstance(queries, Tensor | slice) else list(queries)].reshape(-1)
+    rows = places[queries if isinstance(queries, slice) else _as_index(queries)].reshape(-1)
     result = _unfused.softmax(call, tokens_q, tokens_k, rows)[0]
-    if p:
+    if p := call["dropout_p"]:
         keep = dropout_mask((*result.shape[:2], len(places), result.shape[3]), p, call["rng_state"])
         result = result * keep[:, :, rows] * (1 / (1 - p) if p < 1 else 0)
 
     # On a GPU, what the host could not check gives NaN, as it does in `out`.
     bad = _unfused.spread(call | {"q": out[..., :1]}, "q", room_q).values[:, :, rows].isnan()
     return result.masked_fill(bad | cut_q | cut_kv, math.nan)
+
+
+def _as_index(queries: Tensor | Sequence[int]) -> Tensor:
+    index = torch.as_tensor(queries)
+    if index.is_floating_point() and index.numel():
+        raise TypeError(f"queries has elements of type {index.dtype}; they must be integers")
+    return index if index.dtype == torch.bool else index.long()
 
 
 def _room(call: dict[str, Any], side: str) -> tuple[int, Tensor | bool]:
