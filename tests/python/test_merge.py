@@ -52,3 +52,5 @@ def test_merge_refuses_parts_that_do_not_fit():
         merge([out, out], [lse])
     with pytest.raises(ValueError, match=r"lses\[0\] has shape \[2, 4, 19\]"):
         merge([out], [lse], layout="bhsd")
+    with pytest.raises(TypeError, match=r"outs\[1\] has type ndarray"):
+        merge([out, out.numpy()], [lse, lse])

@@ -63,6 +63,19 @@ def test_causal_bias_objects(device, bias, diagonal):
     torch.testing.assert_close(scaled_dot_product_attention(*inputs, bias(5, 9)), in_float64(*inputs, mask))
 
 
+@pytest.mark.parametrize(("leading", "keys"), [((2, 0, 2), (2, 0, 2)), ((2, 0), (1, 1))])
+def test_empty_results_give_gradients_of_zero(leading, keys):
+    inputs = (
+        torch.randn(*leading, 5, 8),
+        torch.randn(*keys, 9, 8),
+        torch.randn(*leading, 9, 8),
+        torch.randn(5, 9),
+    )
+    out, *gradients = with_gradients(scaled_dot_product_attention, *inputs)
+    assert out.shape == inputs[0].shape
+    torch.testing.assert_close(gradients, list(map(torch.zeros_like, inputs)))
+
+
 def test_it_has_pytorchs_arguments():
     stock = torch.ops.aten.scaled_dot_product_attention.default._schema.arguments
     ours = inspect.signature(scaled_dot_product_attention).parameters.values()
@@ -79,6 +92,8 @@ def test_what_it_cannot_do_is_refused_by_name():
         scaled_dot_product_attention(key, key, key, torch.zeros(5, 3))
     with pytest.raises(ValueError, match="attn_mask"):
         scaled_dot_product_attention(key, key, key, torch.zeros(1, 2, 2, 5, 5))
+    with pytest.raises(ValueError, match=r"attn_mask .* must broadcast to \[1, 2, 2, 5, 5\]"):
+        scaled_dot_product_attention(*[key[None]] * 3, torch.zeros(3, 1, 1, 5, 5))
     with pytest.raises(TypeError, match="attn_mask has type list"):
         scaled_dot_product_attention(key, key, key, [True])
     with pytest.raises(TypeError, match=r"query has type float64; .* bool for a mask$"):

@@ -38,6 +38,11 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
     choice("layout", layout, LAYOUTS)
     if len(outs) != len(lses) or len(outs) == 0:
         raise ValueError(f"there are {len(outs)} outs and {len(lses)} lses; give as many of each, 1 or more")
+    for name, parts in (("outs", outs), ("lses", lses)):
+        for index, part in enumerate(parts):
+            if not (isinstance(part, Tensor) and part.is_floating_point()):
+                found = part.dtype if isinstance(part, Tensor) else type(part).__name__
+                raise TypeError(f"{name}[{index}] has type {found}; it must be a floating-point torch.Tensor")
     shape = list(outs[0].shape)
     if len(shape) != len(layout):
         raise ValueError(f"outs[0] has shape {shape}; layout {layout!r} needs {len(layout)} axes")

@@ -92,7 +92,11 @@ def _translate(
         raise ValueError(f"attn_mask has shape {list(attn_mask.shape)}, with more axes than the scores")
     rank = max(given_rank, 4)
     q, k, v = _broadcast(_with_rank(query, rank), _with_rank(key, rank), _with_rank(value, rank), enable_gqa)
-    out = _attend(q, k, v, None if attn_mask is None else _with_rank(attn_mask, rank), options)
+    mask = None if attn_mask is None else _with_rank(attn_mask, rank)
+    if mask is not None and any(m != 1 and m != n for m, n in zip(mask.shape[:-3], q.shape, strict=False)):
+        scores = [*q.shape[rank - given_rank : -1], k.shape[-2]]
+        raise ValueError(f"attn_mask has shape {list(attn_mask.shape)}, but must broadcast to {scores}")
+    out = _attend(q, k, v, mask, options)
     return out if rank == given_rank else out.reshape(out.shape[rank - given_rank :])
 
 
@@ -135,7 +139,7 @@ def _broadcast(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> Sequence[Te
     if k.shape[-3] != v.shape[-3]:
         heads = math.lcm(k.shape[-3], v.shape[-3])
         k, v = (
-            t.unsqueeze(-3).expand(*t.shape[:-2], heads // t.shape[-3], -1, -1).flatten(-4, -3)
+            t.unsqueeze(-3).expand(*t.shape[:-2], heads // (t.shape[-3] or 1), -1, -1).flatten(-4, -3)
             for t in (k, v)
         )
     return q, k.expand(*q.shape[:-3], -1, -1, -1), v.expand(*q.shape[:-3], -1, -1, -1)
@@ -151,7 +155,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, options: Optio
         masks = mask.expand(batch[0], *mask.shape[1:])
         return torch.stack([_attend(*part, options) for part in zip(q, k, v, masks, strict=True)])
     q, k, v = (tensor.flatten(0, -4) for tensor in (q, k, v))
-    joined = None if mask is None or q.shape[0] == 0 else mask.flatten(0, -4)
+    joined = None if mask is None else mask.flatten(0, -4)[: q.shape[0]]  # an empty batch takes none of it
     return torch.unflatten(_attend(q, k, v, joined, options), 0, batch)
 
 
