@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax_support import jax, saved_and_loaded
 from models import small, tokens
 from support import Recorder, assert_same, from_numpy, qkv, to_numpy
+from torch.utils.checkpoint import checkpoint
 
 import regard
 import regard.flash_attn_interface as fa
@@ -133,6 +134,21 @@ def test_the_newest_patch_gives_its_precision_to_calls_in_16_bits():
         with pytest.raises(ValueError, match=r"^precision"):
             F.scaled_dot_product_attention(*halves).sum().backward()
     assert patch(precision="8bit")(used)(*halves) == {"8bit"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_repeats_a_patched_call_in_its_own_precision(reentrant):
+    def loss():
+        halves = qkv("cpu", torch.bfloat16, grad=True)
+        return checkpoint(F.scaled_dot_product_attention, *halves, use_reentrant=reentrant).sum()
+
+    with patch():
+        exact = loss()
+        with patch(precision="8bit"):
+            rounded = loss()
+            assert precisions_in(exact.backward) == {None}
+        with pytest.raises(ValueError, match=r"^precision"):
+            rounded.backward()
 
 
 def test_transformers_models_take_the_registered_precision():

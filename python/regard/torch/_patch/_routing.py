@@ -32,7 +32,8 @@ _patches: dict[Patch, Span] = {}
 def start(patch: Patch) -> None:
     with _lock:
         _overrides.install()
-        _replace({patch: Span()} | _patches)
+        if patch not in _patches:
+            _replace({patch: Span(patch.precision)} | _patches)
 
 
 def stop(patch: Patch) -> None:
@@ -48,18 +49,14 @@ def stop(patch: Patch) -> None:
 def _replace(patches: dict[Patch, Span]) -> None:
     global _patches
     # The compiler's disk cache keys a graph by its calls, which a patch does not change. So it needs a tag.
-    _private.tag_compiler_caches(f"regard{_precision_of(patches) or ''}" if patches else None)
+    _private.tag_compiler_caches(f"regard{next(iter(patches)).precision or ''}" if patches else None)
     _patches = patches
-
-
-def _precision_of(patches: dict[Patch, Span]) -> str | None:
-    return next(iter(patches)).precision if patches else None
 
 
 @_private.hidden_from_dynamo
 def _attention(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -> Tensor:
     patches = _patches
-    if not _checkpoints.is_patched(patches.values()):
+    if (span := _checkpoints.newest_over_call(patches.values())) is None:
         return stock(*arguments, **keywords)
     call = Call(*arguments, **keywords)
     if (reason := why_not(call)) is None:
@@ -67,7 +64,7 @@ def _attention(stock: Callable[..., Tensor], *arguments: Any, **keywords: Any) -
         reason = why_not_unfused(call) if backend == _private.MATH else None
     for patch in patches:
         patch._count(reason)
-    return stock(*arguments, **keywords) if reason else serve(call, backend, _precision_of(patches))
+    return stock(*arguments, **keywords) if reason else serve(call, backend, span.precision)
 
 
 @_private.hidden_from_dynamo
