@@ -479,3 +479,15 @@ def assert_sample_accurate(results, inputs, options):
     assert_accurate(
         {"out": out, "dk": dk, "dv": dv} | ({"dq": dq} if len(q) == len(k) else {}), call, fixed_dout(out)
     )
+
+
+def test_a_decorator_covers_each_step_of_a_generator_and_counts():
+    counts = patch()
+
+    @counts
+    def steps():
+        yield runs_on_regard()
+        yield runs_on_regard()
+
+    assert [(inside, runs_on_regard()) for inside in steps()] == [(True, False)] * 2
+    assert counts.served == 2

@@ -18,6 +18,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 from torch.nn.attention import SDPBackend
+from torch.utils._contextlib import context_decorator
 from torch.utils._python_dispatch import _disable_current_modes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -120,6 +121,8 @@ DENSE_AND_NESTED_KEYS = (*_DEVICE_KEYS, *(f"NestedTensor{key}" for key in _DEVIC
 unfused_attention = torch._scaled_dot_product_attention_math
 next_node_number = torch._C._autograd._get_sequence_nr
 outside_dispatch_modes = _disable_current_modes
+# How `torch.no_grad` decorates: around each call of a function, and around each step of a generator.
+decorate_with = context_decorator
 
 
 def _kernel(operator: str, key: str) -> Callable[..., Any]:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from functools import wraps
 from typing import ParamSpec, Self, TypeVar
 
 from torch.nn.attention import register_flash_attention_impl
@@ -10,6 +9,7 @@ from torch.nn.attention import register_flash_attention_impl
 from regard import Unsupported
 from regard._arguments import PRECISIONS, choice
 from regard.torch._patch import _routing
+from regard.torch._private import decorate_with
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -47,16 +47,17 @@ class patch:  # noqa: N801
 
     def __call__(self, function: Callable[P, Result]) -> Callable[P, Result]:
         self.remove()
-
-        @wraps(function)
-        def patched(*arguments: P.args, **keywords: P.kwargs) -> Result:
-            with patch(strict=self.strict, precision=self.precision):
-                return function(*arguments, **keywords)
-
+        patched: Callable[P, Result] = decorate_with(self._twin, function)  # type: ignore[no-untyped-call]
         return patched
 
     def __repr__(self) -> str:
         return f"patch(served={self.served}, passed_on={dict(self.passed_on)})"
+
+    def _twin(self) -> "patch":
+        """A patch for one of a decorated function's calls, which may overlap. It counts into this one."""
+        twin = patch(strict=self.strict, precision=self.precision)
+        twin._count = self._count  # type: ignore[method-assign]
+        return twin
 
     def _count(self, reason: str | None) -> None:
         if reason is None:
