@@ -317,6 +317,15 @@ def test_a_compiled_call_follows_numpy_scalars_that_change():
         assert_same(compiled(*inputs, **options), attention(*inputs, **options))
 
 
+@pytest.mark.parametrize("function", [attention, scaled_dot_product_attention, flash_attn_with_kvcache])
+def test_a_tensor_may_outlive_its_transform(device, function):
+    q, k, v = qkv(device)
+    kept = []
+    torch.func.grad(lambda x: kept.append(x * 2) or x.sum())(q)
+    with torch.no_grad():
+        assert_same(function(kept[0], k, v), function(q * 2, k, v))
+
+
 def test_jacrev(device):
     q, k, v = qkv(device, batch=1, queries=3, heads=1, dim=4)
     function = partial(attention, k=k, v=v, causal=True)

@@ -24,7 +24,6 @@ from regard.torch._operators import LIBRARY, OPERATORS, Operator, dispatch
 from regard.torch._private import (
     Derivative,
     below_autograd,
-    has_storage,
     is_legacy_batched,
     needs_dispatcher,
     register_derivative,
@@ -103,9 +102,7 @@ class RegardAttention(Derivative):
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
         needed, tensors = ctx.needs_input_grad, backward_inputs(ctx, dout, dlse)
-        plain = not (is_grad_enabled() or needs_dispatcher(tensors.values()))
-        plain = plain and has_storage(tensors["out"]) and has_storage(tensors["dout"])
-        run = launch if plain and (dlse is None or has_storage(dlse)) else dispatch
+        run = dispatch if is_grad_enabled() or needs_dispatcher(tensors.values()) else launch
         gradients = iter(run("backward", ctx.options, tensors, gradients_of(compress(ctx.names, needed))))
         return tuple([next(gradients) if wanted else None for wanted in needed])
 

@@ -30,7 +30,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 profiled = torch._C._profiler._RecordFunctionFast
 # The public `is_autocast_enabled` needs a device type, and raises for some, such as "meta".
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-# Backward meets wrappers that have no memory after `torch.func.vjp`, and under `is_grads_batched`.
+# Wrappers have no memory of their own. They outlive `torch.func`, and `is_grads_batched` makes them too.
 has_storage = torch._C._has_storage
 # The older `vmap`, behind `torch.autograd.functional`'s `vectorize`, has no public test for its tensors.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
@@ -41,7 +41,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def needs_dispatcher(tensors: Iterable[Any]) -> bool:
-    """Whether a compiler, tracer, mode or transform is active, or a tensor is a subclass, lazy or on meta.
+    """Whether a compiler, tracer, mode or transform is active, or a tensor is a subclass, wrapped, lazy or meta.
 
     The dispatcher would double a small call's host time, and no public name tells when it can be skipped.
     """
@@ -49,6 +49,8 @@ def needs_dispatcher(tensors: Iterable[Any]) -> bool:
         return True
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta:
+            return True
+        if not has_storage(tensor):
             return True
     return False
 
