@@ -10,6 +10,7 @@ from support import assert_same, qkv, with_gradients
 
 import regard
 from bench.measure import memory
+from bench.measure.process import in_new_process
 from regard.torch import attention, explain
 
 SEGMENTS = torch.arange(700)[None] // 260 + 1
@@ -131,7 +132,7 @@ def test_children_and_grandchildren_of_a_fork_get_the_same_bits(before, monkeypa
 
 def test_memory_is_linear_in_the_tokens():
     long_causal = partial(memory.causal, 32768, 2, 64, torch.bfloat16, "cpu")
-    measured = memory.extra_host_memory(long_causal)
+    measured = in_new_process(partial(memory.extra_memory, long_causal))
     assert measured["backend"] == "cpu"
     assert 0 < measured["extra bytes"] < 150e6
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from regard._arguments import Options, results_for
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._launch import Tensors, launch, shares_storage
+from regard.torch._operators import require_dense_beside
 from regard.torch._private import needs_dispatcher
 
 
@@ -59,9 +60,9 @@ def check_inference(tensors: Tensors, work_list: WorkList | None) -> None:
 
 
 def _copy(result: Tensor, out: Tensor) -> Tensor:
+    require_dense_beside("q", {"q": result, "out": out})
     if out.dtype != result.dtype:
         raise TypeError(f"out is {out.dtype}, but must be {result.dtype}")
-    if out.shape != result.shape or out.device != result.device:
-        found, wanted = (f"{list(tensor.shape)} on {tensor.device}" for tensor in (out, result))
-        raise ValueError(f"out has shape {found}, but must be {wanted}")
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {list(out.shape)}, but must be {list(result.shape)}")
     return out.copy_(result)

@@ -8,7 +8,7 @@ from torch import Tensor, get_num_threads
 
 from regard._arguments import RESULT_TYPES, Options
 from regard._native import run
-from regard.torch._private import allocator_for, has_storage, profiled
+from regard.torch._private import allocator_for, profiled
 
 Tensors = dict[str, Tensor]
 Names = tuple[str, ...]
@@ -33,10 +33,8 @@ def launch(
 
 def shares_storage(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     """Whether any of `others` is a view of the same allocation."""
-    if not has_storage(tensor):
-        return False
     storage = tensor.untyped_storage()
-    return any(has_storage(other) and other.untyped_storage() is storage for other in others)
+    return any(other.untyped_storage() is storage for other in others)
 
 
 def result_type(q: Tensor) -> torch.dtype:

@@ -30,8 +30,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 profiled = torch._C._profiler._RecordFunctionFast
 # The public `is_autocast_enabled` needs a device type, and raises for some, such as "meta".
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-# Wrappers have no memory of their own. They outlive `torch.func`, and `is_grads_batched` makes them too.
-has_storage = torch._C._has_storage
+# Sparse tensors have no storage, nor have the wrappers that outlive `torch.func` or `is_grads_batched` makes.
+_has_storage = torch._C._has_storage
 # The older `vmap`, behind `torch.autograd.functional`'s `vectorize`, has no public test for its tensors.
 is_legacy_batched = torch._C._functorch.is_legacy_batchedtensor
 # `torch.cuda.current_device` calls this after two Python calls of its own. A CPU-only build lacks it.
@@ -41,7 +41,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def needs_dispatcher(tensors: Iterable[Any]) -> bool:
-    """Whether a compiler, tracer, mode or transform is active, or a tensor is a subclass, wrapped, lazy or meta.
+    """Whether a compiler, tracer, mode or transform is active, or a tensor is more than plain memory.
 
     The dispatcher would double a small call's host time, and no public name tells when it can be skipped.
     """
@@ -50,7 +50,7 @@ def needs_dispatcher(tensors: Iterable[Any]) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN_TYPES or tensor.is_neg() or tensor._is_zerotensor() or tensor.is_meta:
             return True
-        if not has_storage(tensor):
+        if not _has_storage(tensor):
             return True
     return False
 
