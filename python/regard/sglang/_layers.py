@@ -59,9 +59,8 @@ class Layers:
         _refuse_unknown(layer, others)
         step, slots = self.forward_metadata.step, forward_batch.out_cache_loc
         reach = layer.sliding_window_size if layer.sliding_window_size >= 0 else None
-        if (
-            reach is not None and step.draft_mask is not None
-        ):  # in a tree, a draft's index is not its position
+        # In a tree, a draft's index is not its position.
+        if reach is not None and step.draft_mask is not None:
             raise NotImplementedError("regard does not take a sliding window with trees of drafts")
         scores = Scores(layer.scaling, reach, layer.logit_cap or None, None, sinks, self.deterministic)
         causal = layer.attn_type.value == "decoder"
