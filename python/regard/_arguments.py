@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 from regard._native import check_options, table
 
@@ -112,6 +112,11 @@ def window_sides(window: Any) -> Window:
 
 def environment_flag(name: str) -> bool:
     return os.environ.get(name, "") not in ("", "0")
+
+
+def saturated(value: SupportsInt) -> int:
+    """An integer option as the library reads it: clamped to int64, so that a huge window is an open one."""
+    return max(-(2**63), min(int(value), 2**63 - 1))
 
 
 def choice(name: str, value: object, allowed: tuple[object, ...]) -> None:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +16,8 @@ from regard.torch import append
 from regard.torch._attention import Keywords, read_arguments
 from regard.torch._launch import result_type
 from regard.torch._private import needs_dispatcher
+from regard.torch._refusals import not_a_tensor
+from regard.torch._scalars import is_integer
 
 Attend = Callable[[Tensor, Tensor, Tensor, Keywords], Any]
 
@@ -198,7 +199,7 @@ def _in_their_names(message: str, places: Places, new: New) -> str:
 
 def _require_indices(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
-        raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
+        raise not_a_tensor(name, value)
     if value.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{name} has type {value.dtype}; it must be int32 or int64")
 
@@ -211,7 +212,7 @@ class _Batch(NamedTuple):
 
     def integers(self, name: str, value: int | Tensor, high: int, why: str) -> Tensor:
         """The argument as a tensor [batch]. Only a Python integer's range is checked here."""
-        if isinstance(value, Integral | torch.SymInt):
+        if is_integer(value):
             require_within(name, value, high, why)
             return torch.full((self.size,), value, dtype=torch.int32, device=self.device)
         if not isinstance(value, Tensor):

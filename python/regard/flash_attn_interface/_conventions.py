@@ -1,6 +1,5 @@
 """The options that FlashAttention-3 has and FlashAttention-2 does not, in terms of Regard's."""
 
-from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from regard._arguments import WIDEST_K
 from regard.torch import attention
 from regard.torch._attention import Keywords
 from regard.torch._private import needs_dispatcher
-from regard.torch._scalars import plain
+from regard.torch._refusals import not_a_tensor
+from regard.torch._scalars import is_integer, plain
 
 
 class Extras(NamedTuple):
@@ -22,14 +22,14 @@ class Extras(NamedTuple):
 
     def check(self, q: Tensor, v: Tensor, keywords: Keywords) -> None:
         chunk = plain(self.attention_chunk)
-        if not _is_integer(chunk):
+        if not is_integer(chunk):
             raise TypeError(f"attention_chunk is {chunk!r}; it must be an integer")
         if chunk < 0:
             raise ValueError(f"attention_chunk is {chunk}; it must not be negative")
         if self.qv is None:
             return
         if not isinstance(self.qv, Tensor):
-            raise TypeError(f"qv has type {type(self.qv).__name__}; it must be a torch.Tensor")
+            raise not_a_tensor("qv", self.qv)
         if self.qv.device != q.device:
             raise ValueError(f"qv is on {self.qv.device}; it must be on {q.device}, as q is")
         expected = [*q.shape[:-1], v.shape[-1]]
@@ -58,10 +58,6 @@ class Extras(NamedTuple):
                     "with attention_chunk, max_seqlen_q and max_seqlen_k must cover the longest sequence"
                 ) from error
             raise
-
-
-def _is_integer(value: object) -> bool:
-    return isinstance(value, (int, Integral, torch.SymInt))  # int is far quicker to test for than Integral
 
 
 def _joined(v: Tensor, k: Tensor) -> Tensor:
@@ -97,7 +93,7 @@ def _extent(x: Tensor, side: str, keywords: Keywords) -> tuple[int, Tensor]:
     if starts is not None:
         room, longest = x.shape[0], keywords[f"max_seqlen_{side}"]
         # The hint keeps the ids small. With a cache it is not trusted, or it could fail after the append.
-        if _is_integer(longest) and longest > 0 and keywords.get("page_table") is None:
+        if is_integer(longest) and longest > 0 and keywords.get("page_table") is None:
             room = min(room, longest)
         return room, starts.diff() if counts is None else counts
     table = keywords.get("page_table") if side == "kv" else None

@@ -13,6 +13,7 @@ from regard.flex_attention._private import is_traced
 from regard.flex_attention._running import Call, run
 from regard.flex_attention._tracing import trace_mask, trace_score, with_tracing
 from regard.torch._autograd import attend
+from regard.torch._refusals import not_a_tensor
 
 _UNBOUNDED = 1 << 30  # the block size of PyTorch's mask that hides nothing, which fits any lengths
 
@@ -86,7 +87,7 @@ def flex_attention(
 def _check(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} has type {type(tensor).__name__}; it must be a torch.Tensor")
+            raise not_a_tensor(name, tensor)
         if tensor.is_nested or tensor.dim() != 4:
             raise NotImplementedError(f"{name} must be a dense tensor of 4 axes, [b, h, s, d]")
     if query.shape[1] != key.shape[1] and not enable_gqa:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import product
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
@@ -21,6 +21,7 @@ from regard.flex_attention._pointwise import (
     UNARY,
     untraceable,
 )
+from regard.torch._scalars import is_integer
 
 INDICES = ("batch", "head", "query", "key")
 _MOST_UNROLLED = 4096
@@ -97,8 +98,8 @@ class Recorder:
             return self.load(value, ()).line
         if isinstance(value, bool):
             return self.write("true" if value else "false").line
-        if isinstance(value, (int, torch.SymInt, Integral)):
-            self.integers.append(value)  # type: ignore[arg-type]
+        if is_integer(value):
+            self.integers.append(value)
             return self.write("integer").line
         if isinstance(value, (float, torch.SymFloat, Real)):
             self.reals.append(float(value))

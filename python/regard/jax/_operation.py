@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, Options
+from regard._arguments import ARGUMENTS, DEFAULTS, GRADIENTS, Options, saturated
 from regard._shapes import Spec, axes_of, dense_strides, result_spec
 
 Arrays = dict[str, Array]
@@ -23,7 +23,7 @@ BATCH, HEAD, KV_HEAD, OTHER = "b", "h", "g", "."
 _PLAIN: dict[str, Callable[[Any], Any]] = {
     "flag": bool,
     "real": float,
-    "integer": lambda value: max(-(2**63), min(int(value), 2**63 - 1)),
+    "integer": saturated,
     "origin": tuple,
 }
 

@@ -9,8 +9,9 @@ from torch import Tensor
 from regard import _native
 from regard._arguments import LAYOUTS, choice
 from regard.torch._launch import Tensors, shares_storage
-from regard.torch._operators import LIBRARY, require_dense_beside
+from regard.torch._operators import LIBRARY
 from regard.torch._private import needs_dispatcher, profiled, tangent_of
+from regard.torch._refusals import not_a_tensor, require_dense_beside
 
 _WRITTEN = ("k_cache", "v_cache", "q_out", "new_seqlens_kv")
 _READ = ("k", "v", "k_descale", "v_descale", "seqlens_kv", "cu_seqlens", "page_table", "slots")
@@ -87,7 +88,7 @@ def append(
 
 def _checked(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} has type {type(tensor).__name__}; it must be a torch.Tensor")
+        raise not_a_tensor(name, tensor)
     if torch.is_grad_enabled() and tensor.requires_grad:
         raise ValueError(f"{name} requires a gradient, but none flows through a cache; use torch.no_grad()")
     if tangent_of(tensor) is not None:

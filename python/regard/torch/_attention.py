@@ -15,6 +15,7 @@ from regard.torch._inference import WorkList, check_inference, infer
 from regard.torch._launch import Tensors
 from regard.torch._operators import check
 from regard.torch._private import is_any_autocast_enabled
+from regard.torch._refusals import not_a_tensor
 
 Keywords = dict[str, Any]
 
@@ -247,7 +248,7 @@ def _read_tensors(given: Mapping[str, Any]) -> Tensors:
         if value is None and name not in ("q", "k", "v"):
             continue
         if not isinstance(value, Tensor):
-            raise TypeError(f"{name} has type {type(value).__name__}; it must be a torch.Tensor")
+            raise not_a_tensor(name, value)
         tensors[name] = value
     return _autocast(tensors) if is_any_autocast_enabled() else tensors
 

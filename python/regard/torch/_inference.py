@@ -9,8 +9,8 @@ from torch import Tensor
 from regard._arguments import Options, results_for
 from regard.torch._autograd import attend, needs_backward, with_determinism
 from regard.torch._launch import Tensors, launch, shares_storage
-from regard.torch._operators import require_dense_beside
 from regard.torch._private import needs_dispatcher
+from regard.torch._refusals import require_dense_beside
 
 
 class WorkList:

@@ -32,6 +32,7 @@ from regard._arguments import (
 from regard._native import check_options
 from regard._shapes import Spec, result_spec
 from regard.torch._launch import Names, Tensors, launch
+from regard.torch._refusals import require_dense_beside
 from regard.torch._scalars import with_plain_numbers
 from regard.torch._vmap import map_over
 
@@ -122,18 +123,6 @@ def check(options: Options, tensors: Tensors) -> None:
     for name, tensor in tensors.items():
         if (name == "q" and tensor.dim() != len(layout)) or (name == "v" and tensor.dim() == 0):
             raise ValueError(f"{name} has shape {list(tensor.shape)}; {layout!r} has {len(layout)} axes")
-
-
-def require_dense_beside(first: str, tensors: Tensors) -> None:
-    """Raises unless all tensors are dense, and on the device of the one called `first`."""
-    device = tensors[first].device
-    for name, tensor in tensors.items():
-        if tensor.layout != torch.strided or tensor.is_nested:
-            raise TypeError(f"{name} must be a dense tensor with storage, not a sparse or nested one")
-        if tensor.device != device:
-            raise ValueError(
-                f"{name} is on {tensor.device} and {first} on {device}; all must be on one device"
-            )
 
 
 def _fake(operation: str, options: Options, tensors: Tensors, results: Names) -> list[Tensor]:

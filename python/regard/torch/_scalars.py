@@ -1,15 +1,14 @@
 """Python's own numbers, from the other types in which callers give them."""
 
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
-from regard._arguments import ARGUMENTS, Options
+from regard._arguments import ARGUMENTS, Options, saturated
 
 _USUAL_TYPES = frozenset((type(None), bool, int, float))  # far quicker to test for than Tensor
-_LARGEST = 2**63 - 1
 
 
 def plain(value: Any) -> Any:
@@ -22,6 +21,10 @@ def plain(value: Any) -> Any:
     return value.item() if value.numel() == 1 and not value.requires_grad else value
 
 
+def is_integer(value: object) -> TypeGuard[int]:
+    return isinstance(value, (int, Integral, torch.SymInt))  # int is far quicker to test for than Integral
+
+
 def with_plain_numbers(options: Options) -> Options:
     """The options with each number as the library reads it. Values of a wrong type are left to be refused."""
     return {name: _as_read(name, value) for name, value in options.items()}
@@ -32,7 +35,7 @@ def _as_read(name: str, value: Any) -> Any:
         return None
     kind, value = ARGUMENTS[name].kind, value.item() if _is_numpy_scalar(value) else value
     if kind == "integer" and isinstance(value, Integral):
-        return max(-_LARGEST, min(int(value), _LARGEST))
+        return saturated(value)
     return float(value) if kind == "real" and isinstance(value, Real) else value
 
 

@@ -14,6 +14,7 @@ from regard.torch._attention import attend_as_given
 from regard.torch._autograd import attend
 from regard.torch._jagged import attend_jagged
 from regard.torch._private import is_any_autocast_enabled
+from regard.torch._refusals import not_a_tensor
 from regard.torch._scalars import plain
 
 _NAMES = {
@@ -78,7 +79,7 @@ def _translate(
         return attend_jagged(query, key, value, attn_mask, *numbers, enable_gqa)
     shapes = _shape("query", query), _shape("key", key), _shape("value", value)
     if attn_mask is not None and not isinstance(attn_mask, Tensor):
-        raise TypeError(f"attn_mask has type {type(attn_mask).__name__}; it must be a torch.Tensor")
+        raise not_a_tensor("attn_mask", attn_mask)
     if attn_mask is not None and hasattr(attn_mask, "variant"):  # from torch.nn.attention.bias, with no data
         if options["causal"]:
             raise ValueError("is_causal is true and attn_mask is a CausalBias; give only one")
