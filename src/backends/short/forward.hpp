@@ -88,7 +88,8 @@ class Forward {
   REGARD_DEVICE void attend(const Step& step, const Rows& queries, const typename Tokens::Held& q) const {
     Pass pass{step.first_tile + walk_.wave(), q, Keys(params_, step),
               Sight<Arch>(step.sequence.keys_seen(problem_.band), queries),
-              tile::RunningSoftmax<Arch, side>(has_table(problem_) ? 1 : problem_.scale)};
+              tile::RunningSoftmax<Arch, side>(has_table(problem_) ? 1 : problem_.scale,
+                                               /*exact=*/params_.outputs.max_scores.given())};
     cover<widest>(pass, pass.sight.tiles());
     write_results(pass, queries);
   }

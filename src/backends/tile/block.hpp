@@ -133,7 +133,9 @@ class Block : public Strip<Arch, config> {
   REGARD_DEVICE FetchOf<Rows, Columns> fetch_other(Staged<T, Rows, Columns> to, const Tensor& tensor,
                                                    Step step, int32_t first_column) const {
     if (!step.exists) return {};
-    const Region from = this->other_region(tensor, step, first_column);
+    Region from = this->other_region(tensor, step, first_column);
+    // Forward hides scores by selecting, which drops a NaN of k's.
+    if (config.job == Job::out && &tensor == &params_.other.qk) from.tokens = nullptr;
     if constexpr (config.has_options() && config.job == Job::out) {
       const Paging& paging = params_.problem.paging;
       if (tensor.view.dtype == DType::e4m3) {

@@ -88,28 +88,23 @@ class Fetch {
   template <class Locate>
   REGARD_DEVICE void start(Staged<T, Rows, Columns> to, const Region& from, bool chunked, Locate locate) {
     const auto place = [&](int down, int across) { return Lanes::place(to.plane(0), down, across); };
-    if (chunked && from.tokens == nullptr) {
+    const uint32_t padding = Lanes::template padding_in<Rows>(from);
+    if (chunked) {
       Lanes::template cover<Rows, Columns>([&](int down, int across) {
         Arch::copy_async(place(down, across), locate(down, true) + across,
-                         Lanes::present(from, down, across) > 0);
+                         Lanes::present(from, down, across, padding) > 0);
       });
       return;
     }
     constexpr int panels = ceil_div(Columns, arch::panel_columns);
     const int64_t stride = from.tensor.view.column_stride;
-    const uint32_t padding = Lanes::template padding_in<Rows>(from);
     REGARD_NO_UNROLL
     for (int n = 0; n < Rows / Lanes::rows * panels; ++n) {
       const int down = n / panels * Lanes::rows;
       const int across = n % panels * arch::panel_columns;
-      const int present = Lanes::present(from, down, across, padding);
-      if (chunked) {
-        Arch::copy_async(place(down, across), locate(down, true) + across, present > 0);
-      } else {
-        const auto elements =
-            gpu::load_elements<Arch>(locate(down, false) + across * stride, stride, present, false);
-        Arch::store_shared(place(down, across), bits_as<arch::Chunk>(elements));
-      }
+      const auto elements = gpu::load_elements<Arch>(locate(down, false) + across * stride, stride,
+                                                     Lanes::present(from, down, across, padding), false);
+      Arch::store_shared(place(down, across), bits_as<arch::Chunk>(elements));
     }
   }
 

@@ -11,7 +11,8 @@ class Forward {
  public:
   REGARD_DEVICE Forward(const Params& params, int64_t block)
       : block_(params, assignment_of<config>(params, block)),
-        softmax_(config.general() ? 1 : params.problem.scale) {}
+        softmax_(config.general() ? 1 : params.problem.scale,
+                 /*exact=*/config.type == DType::float32 || params.max_scores.given()) {}
 
   REGARD_DEVICE void run() {
     if (block_.empty()) return;

@@ -14,8 +14,10 @@ class RunningSoftmax {
  public:
   static constexpr int lane_rows = Tile<Arch, Rows, side>::lane_rows;
 
-  // `weigh` is given the scores divided by `scale`, which must be positive.
-  REGARD_DEVICE explicit RunningSoftmax(float scale) : scale_(scale) {
+  // `weigh` is given the scores divided by `scale`, which must be positive. Unless `exact`, a row's max moves
+  // only when a weight would pass 2^8, so that most steps rescale nothing.
+  REGARD_DEVICE explicit RunningSoftmax(float scale, bool exact)
+      : scale_(scale), slack_(exact ? 0 : 8 * ln_2 * Arch::reciprocal(scale)) {
     REGARD_UNROLL
     for (float& max : max_) max = -FLT_MAX;  // finite, so that a hidden score less the max is never NaN
   }
@@ -27,28 +29,19 @@ class RunningSoftmax {
   REGARD_DEVICE void weigh(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
     constexpr float quick_limit = 256;
     const float to_exponent = scale_ * log2_e;
-    float max[lane_rows];
-    float factor[lane_rows];
+    raise_maxima(scores, out);
     float offset[lane_rows];
     bool large = false;
     REGARD_UNROLL
-    for (int r = 0; r < lane_rows; ++r) max[r] = max_[r];
-    scores.for_each([&](float x, int r, int) { max[r] = __builtin_fmaxf(max[r], x); });
-    REGARD_UNROLL
     for (int r = 0; r < lane_rows; ++r) {
-      max[r] = across_row(max[r], arch::Greatest{});
-      factor[r] = Arch::exp2((max_[r] - max[r]) * to_exponent);
-      max_[r] = max[r];
-      sum_[r] *= factor[r];
-      offset[r] = max[r] * to_exponent;
+      offset[r] = max_[r] * to_exponent;
       large |= __builtin_fabsf(offset[r]) > quick_limit;
     }
     if (!Quick || Arch::any(large)) {
-      scores.for_each([&](float& x, int r, int) { x -= max[r]; });
+      scores.for_each([&](float& x, int r, int) { x -= max_[r]; });
       REGARD_UNROLL
       for (float& value : offset) value = 0;
     }
-    out.for_each([&](float& x, int r, int) { x *= factor[r]; });
     scores.for_each([&](float& x, int r, int) {
       x = Arch::exp2(__builtin_fmaf(x, to_exponent, -offset[r]));
       sum_[r] += x;
@@ -62,12 +55,37 @@ class RunningSoftmax {
   }
 
  private:
+  template <int Columns, int Width>
+  REGARD_DEVICE void raise_maxima(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
+    float max[lane_rows];
+    REGARD_UNROLL
+    for (int r = 0; r < lane_rows; ++r) max[r] = max_[r];
+    scores.for_each([&](float x, int r, int) { max[r] = __builtin_fmaxf(max[r], x); });
+    const auto moves = [&](int r) { return max[r] - max_[r] > slack_; };
+    bool some_move = false;
+    REGARD_UNROLL
+    for (int r = 0; r < lane_rows; ++r) some_move |= moves(r);
+    if (!Arch::any(some_move)) return;
+
+    float factor[lane_rows];
+    REGARD_UNROLL
+    for (int r = 0; r < lane_rows; ++r) {
+      max[r] = across_row(max[r], arch::Greatest{});
+      if (!moves(r)) max[r] = max_[r];
+      factor[r] = Arch::exp2((max_[r] - max[r]) * (scale_ * log2_e));
+      max_[r] = max[r];
+      sum_[r] *= factor[r];
+    }
+    out.for_each([&](float& x, int r, int) { x *= factor[r]; });
+  }
+
   template <class Join>
   REGARD_DEVICE static float across_row(float value, Join join) {
     return arch::reduce<Arch, Arch::Layout::row_lanes>(value, join);
   }
 
   float scale_;
+  float slack_;
   float max_[lane_rows];
   float sum_[lane_rows] = {};  // over this lane's columns
 };
