@@ -44,7 +44,9 @@ SANITIZE := compute-sanitizer --target-processes all --error-exitcode 1 --report
 ONCE := --repeats 1 --jobs 1 --timeout 100
 DIST_SETTINGS := CPU=ON TILE_CUDA=ON HOPPER=ON TILE_HIP=ON BUNDLE_OPENMP=ON CUDA_ARCHITECTURES=80;90;100;120 \
   HIP_ARCHITECTURES=gfx942;gfx1100
-SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# The last option makes each check a call, which compiles a third faster.
+SANITIZERS := -Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all \
+  --param=asan-instrumentation-with-call-threshold=0
 
 .PHONY: run dist test test-gpu test-oldest test-amd test-engines bench sweep tune-hopper format support clean installed run-packages test-packages wheel arm-build gpu-tools $(CHECKS) $(GPU_CHECKS) $(ENGINES)
 

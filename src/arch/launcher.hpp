@@ -14,6 +14,12 @@ struct DeviceLimits {
   int multiprocessors = 0;
   int shared_bytes = 0;  // the most that one block can have
   int l2_bytes = 0;
+
+  // How many blocks fit in a multiprocessor's shared memory, if each asks for `bytes`.
+  constexpr int blocks_that_fit(int64_t bytes) const {
+    constexpr int64_t reserved = 1024;  // by the system, for each block
+    return static_cast<int>((shared_bytes + reserved) / (bytes + reserved));
+  }
 };
 
 struct Grid {

@@ -13,11 +13,11 @@
 namespace regard::decode {
 
 // `T` is the cache's type. It is also q's, except that with Float8 q's type is a run-time value.
-template <class Arch, class T, int Dim>
+template <class Arch, class T, int Dim, bool Solo = false>
 struct Attend {
   using Params = decode::Params;
-  static constexpr Tiling tiling{Dim, std::is_same_v<T, Float8>};
-  static constexpr int waves = block_waves;
+  static constexpr Tiling tiling{.dim = Dim, .e4m3 = std::is_same_v<T, Float8>, .solo = Solo};
+  static constexpr int waves = tiling.waves();
   static constexpr int resident_blocks = tiling.resident_blocks();
   static constexpr bool waits_itself = true;
 

@@ -9,7 +9,7 @@
 namespace regard::decode {
 namespace {
 
-// Tests force the splitting with these.
+// Tests force the splitting with these. Both also keep to the usual tiling.
 constexpr const char* split_variant = "split";
 constexpr const char* unsplit_variant = "unsplit";
 
@@ -24,6 +24,16 @@ Splitting splitting_of(const Call& call) {
 bool is_short_window(const Problem& problem) {
   return problem.queries.ragged() && problem.may_have_cache() && !problem.deterministic &&
          has_short_window(problem);
+}
+
+// Under a short window, `hopper` is faster for each row of a prompt, but slower to start, and slower for each
+// decode. This is where the two meet on an H200.
+bool window_suits_hopper(const Problem& problem, const arch::DeviceLimits& limits) {
+  const Tiling tiling = tiling_for(problem);
+  if (tiling.dim > 128) return !tiling.wide();
+  const double tokens = 1.0 * problem.queries.capacity * (problem.queries.packed() ? 1 : problem.batch);
+  const double decodes = 1.0 * problem.batch * problem.kv_heads;
+  return tokens * problem.heads / tiling.rows() > decodes + 4 * limits.multiprocessors;
 }
 
 // Whether to take more than `most_queries` because a prefill kernel would have only a few blocks, each with
@@ -45,6 +55,7 @@ bool is_short_prefill(const Problem& problem) {
 
 int32_t queries_per_sweep(const Problem& problem, Tiling tiling) {
   const int32_t longest = longest_queries(problem);
+  if (tiling.solo) return lesser(longest, queries_in_a_tile(problem, tiling));
   return longest <= most_queries || is_short_prefill(problem) ? longest : queries_in_a_tile(problem, tiling);
 }
 
@@ -63,7 +74,7 @@ class Decode final : public Backend {
     // An e4m3 cache stays here unless it has prompts, since no other kernel widens e4m3 as cheaply. A caller
     // who names this back end may also give packed queries of any length, which run slowly.
     const bool takes_more =
-        is_short_prefill(problem) || is_short_window(problem) ||
+        is_short_prefill(problem) || (is_short_window(problem) && !is_better_on_hopper(call)) ||
         (problem.has_e4m3_cache() && !problem.deterministic && (call.named || !expects_prompts(problem))) ||
         (is_latent(call) && !problem.deterministic) || (call.named && problem.queries.packed());
     if (queries < 1 || (queries > most_queries && !takes_more))
@@ -80,19 +91,20 @@ class Decode final : public Backend {
 
   Plan plan(const Call& call) const override {
     const Problem& problem = call.problem;
-    const Tiling tiling = is_latent(call) ? latent_tiling : tiling_for(problem);
-    const auto plan = tiling.latent ? plan_latent_kernel : plan_kernels;
-    return gpu::make_plan(platform_, call, kernel_name(problem, tiling),
-                          gpu::choose_copies(call, is_addressable),
-                          plan(problem, queries_per_sweep(problem, tiling),
-                               platform_.limits(call.device.index), splitting_of(call)));
+    const arch::DeviceLimits limits = platform_.limits(call.device.index);
+    const Tiling tiling = is_latent(call)        ? latent_tiling
+                          : call.variant.empty() ? fastest_tiling(problem, limits)
+                                                 : tiling_for(problem);
+    return gpu::make_plan(
+        platform_, call, kernel_name(problem, tiling), gpu::choose_copies(call, is_addressable),
+        plan_kernels(problem, tiling, queries_per_sweep(problem, tiling), limits, splitting_of(call)));
   }
 
   bool append(const Append& append, regard_device device, const Execution& execution) const override {
     Call on_device;
     on_device.device = device;
     const std::unique_ptr<arch::Launcher> launcher = platform_.launcher(on_device, execution, 0);
-    const AppendParams params{append, launcher->map_host_memory(execution.pending)};
+    const AppendParams params(append, launcher->map_host_memory(execution.pending));
     launcher->launch("append_tokens", gpu::SmallKernel::grid_of_waves(params.waves()), params);
     if (!environment_flag("REGARD_CHECK") || launcher->is_capturing()) return true;
     IndexFault fault;
@@ -103,6 +115,11 @@ class Decode final : public Backend {
   }
 
  private:
+  bool is_better_on_hopper(const Call& call) const {
+    return !call.named && platform_.has_warpgroups(call.device.index) &&
+           window_suits_hopper(call.problem, platform_.limits(call.device.index));
+  }
+
   bool is_latent(const Call& call) const {
     return platform_.has_warpgroups(call.device.index) && suits_latent_kernel(call.problem);
   }

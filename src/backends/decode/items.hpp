@@ -27,7 +27,7 @@ class Items {
       Arch::store(params_.parts.checks_passed, uint64_t{0});
     if (writes_joins() && params_.schedule.splits_freely())
       Arch::store(params_.parts.joins + partition_, Join{});
-    walk_ = PartitionSearch<Arch>::start_walk(params_, partition_);
+    walk_ = PartitionSearch<Arch, tiling.item_waves()>::start_walk(params_, partition_);
   }
 
   // Skips the items that have no rows in this block's head tile.

@@ -49,6 +49,18 @@ class Launch {
   Tiling tiling_;
 };
 
+// A run in which v is not a view of k falls back to the usual kernel.
+gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
+                                const arch::DeviceLimits& limits, Splitting splitting) {
+  return [latent = Launch(problem, latent_tiling, queries_per_sweep, limits, splitting),
+          usual = Launch(problem, tiling_for(problem), queries_per_sweep, limits, splitting)](
+             const gpu::Context& context) {
+    const Params for_latent = latent.bind(context);
+    const Params for_usual = usual.bind(context);
+    for_latent.v_is_in_k ? latent.queue(context, for_latent) : usual.queue(context, for_usual);
+  };
+}
+
 }  // namespace
 
 bool is_addressable(const View& view, const Shape& shape) { return gpu::is_chunked(view, shape.columns); }
@@ -65,12 +77,13 @@ std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLim
 
 std::string kernel_name(const Problem& problem, Tiling tiling) {
   return sentence("decode_", tiling.e4m3 ? "e4m3" : name_of(problem.result_type()), '_',
-                  tiling.latent ? "latent" : sentence(tiling.dim));
+                  tiling.latent ? "latent" : sentence(tiling.dim), tiling.solo ? "_solo" : "");
 }
 
-gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
-                          Splitting splitting) {
-  return [launch = Launch(problem, tiling_for(problem), queries_per_sweep, limits, splitting)](
+gpu::Kernels plan_kernels(const Problem& problem, Tiling tiling, int32_t queries_per_sweep,
+                          const arch::DeviceLimits& limits, Splitting splitting) {
+  if (tiling.latent) return plan_latent_kernel(problem, queries_per_sweep, limits, splitting);
+  return [launch = Launch(problem, tiling, queries_per_sweep, limits, splitting)](
              const gpu::Context& context) { launch.queue(context, launch.bind(context)); };
 }
 
@@ -78,17 +91,6 @@ bool suits_latent_kernel(const Problem& problem) {
   const Tiling usual = tiling_for(problem);
   return usual.wide() && is_start_of_k(problem) &&
          int64_t{problem.group} * longest_queries(problem) > usual.rows();
-}
-
-gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
-                                const arch::DeviceLimits& limits, Splitting splitting) {
-  return [latent = Launch(problem, latent_tiling, queries_per_sweep, limits, splitting),
-          usual = Launch(problem, tiling_for(problem), queries_per_sweep, limits, splitting)](
-             const gpu::Context& context) {
-    const Params for_latent = latent.bind(context);
-    const Params for_usual = usual.bind(context);
-    for_latent.v_is_in_k ? latent.queue(context, for_latent) : usual.queue(context, for_usual);
-  };
 }
 
 }  // namespace regard::decode

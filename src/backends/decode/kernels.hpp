@@ -21,14 +21,11 @@ std::optional<Refusal> check_sizes(const Problem& problem, const arch::DeviceLim
 std::string kernel_name(const Problem& problem, Tiling tiling);
 inline std::string kernel_name(const Problem& problem) { return kernel_name(problem, tiling_for(problem)); }
 
-gpu::Kernels plan_kernels(const Problem& problem, int32_t queries_per_sweep, const arch::DeviceLimits& limits,
-                          Splitting splitting = Splitting::automatic);
+// A latent tiling needs `Platform::has_warpgroups`.
+gpu::Kernels plan_kernels(const Problem& problem, Tiling tiling, int32_t queries_per_sweep,
+                          const arch::DeviceLimits& limits, Splitting splitting = Splitting::automatic);
 
 // Whether v is a view of a wide k, under more rows than the usual kernel takes at once.
 bool suits_latent_kernel(const Problem& problem);
-
-// Needs `Platform::has_warpgroups`. A run in which v is not a view of k falls back to the usual kernel.
-gpu::Kernels plan_latent_kernel(const Problem& problem, int32_t queries_per_sweep,
-                                const arch::DeviceLimits& limits, Splitting splitting);
 
 }  // namespace regard::decode

@@ -42,6 +42,8 @@ class KeyCursor {
     find_key();
   }
 
+  REGARD_DEVICE static int first_of_wave() { return Waves == 1 ? 0 : Arch::wave() * keys_per_wave; }
+
   // The number of keys in the current tile.
   REGARD_DEVICE int keys() const { return lesser(left_.size(), int32_t{TileKeys}); }
 
@@ -60,7 +62,7 @@ class KeyCursor {
   // for it, so `slot` clamps it later, and only the low word of an int64 is read.
   REGARD_DEVICE void find_key() {
     const Paging& paging = params_.problem.paging;
-    const int in_tile = Arch::wave() * keys_per_wave + Arch::lane() % keys_per_wave;
+    const int in_tile = first_of_wave() + Arch::lane() % keys_per_wave;
     if (in_tile >= left_.size()) return;
     const int32_t key = left_.begin + in_tile;
     if (!paging.given()) {
@@ -102,7 +104,7 @@ class Loader {
 
  private:
   using Element = std::conditional_t<tiling.e4m3, uint8_t, uint16_t>;
-  using Cursor = KeyCursor<Arch, Stage<tiling>::keys, block_waves>;
+  using Cursor = KeyCursor<Arch, Stage<tiling>::keys, tiling.waves()>;
   static constexpr int chunk_width = arch::Chunk::bytes / sizeof(uint16_t);
   static constexpr int lanes_per_key = (tiling.wide() ? arch::panel_columns : tiling.k_width()) / chunk_width;
   static constexpr int keys_at_once = Arch::wave_size / lanes_per_key;
@@ -126,7 +128,7 @@ class Loader {
     REGARD_UNROLL
     for (int first = 0; first < keys_per_wave; first += keys_at_once) {
       const int in_wave = first + Arch::lane() / lanes_per_key;
-      const int in_tile = Arch::wave() * keys_per_wave + in_wave;
+      const int in_tile = Cursor::first_of_wave() + in_wave;
       chunk = OnePage && first > 0
                   ? chunk + keys_at_once * from.row_stride
                   : from.at<Element>(arch::shuffle_wide<Arch>(offset, in_wave) + column * packing);

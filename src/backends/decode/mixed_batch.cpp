@@ -78,7 +78,7 @@ gpu::Kernels plan_mixed_batch(const Problem& problem, const arch::DeviceLimits& 
       problem.deterministic ? 1 : lesser(queries_in_a_tile(problem), widens ? INT32_MAX : most_queries);
   return [least = widens ? least_queries(problem) : sweep + 1,
           pages = widens ? pages_for_prompts(problem, limits) : 0, for_prompts = std::move(for_prompts),
-          for_others = plan_kernels(problem, sweep, limits)](const gpu::Context& whole) {
+          for_others = plan_kernels(problem, tiling_for(problem), sweep, limits)](const gpu::Context& whole) {
     // With widening, the choice of prompts depends on the keys' lengths, so it cannot be reused from an
     // earlier run.
     gpu::Context context{whole.call, whole.workspace, whole.launcher,

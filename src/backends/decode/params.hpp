@@ -25,15 +25,20 @@ struct Tiling {
   int dim = 0;
   bool e4m3 = false;
   bool latent = false;  // for latent/kernel.cuh, which is wide too
+  // A *solo* block is one wave. With few keys, most of an item's time goes on its start and its end, which
+  // every wave of a block repeats. Four solo blocks get through four items in that time.
+  bool solo = false;
 
   // Above head dim 256, one wave's registers cannot hold a fragment of rows. In such a *wide* kernel the
   // waves share one fragment of rows, and divide its columns.
   REGARD_INLINE constexpr bool wide() const { return dim > 256; }
   REGARD_INLINE constexpr int column_waves() const { return wide() ? block_waves : 1; }
+  // The waves that divide an item among them. A latent block has three such sets, with different jobs.
+  REGARD_INLINE constexpr int item_waves() const { return solo ? 1 : block_waves; }
   REGARD_INLINE constexpr int rows() const {
-    return (latent ? block_waves : block_waves / column_waves()) * arch::side;
+    return (latent ? block_waves : item_waves() / column_waves()) * arch::side;
   }
-  REGARD_INLINE constexpr int waves() const { return latent ? 3 * block_waves : block_waves; }
+  REGARD_INLINE constexpr int waves() const { return (latent ? 3 : 1) * item_waves(); }
   REGARD_INLINE constexpr int dim_v() const { return lesser(dim, int{largest_head_dim_v}); }
 
   // Shared memory and fragments are measured in 16-bit units, and so are the two widths below. One unit holds
@@ -47,9 +52,10 @@ struct Tiling {
   // A *step* is the keys that a wave scores at once. A tile of keys is `steps()` of them.
   REGARD_INLINE constexpr int step_keys() const {
     if (latent) return 64;
+    if (solo && dim <= 64 && !e4m3) return 16;  // so that 16 blocks fit, with three stages each
     return wide() ? 16 * packing() : dim <= 128 ? 32 : 16;
   }
-  REGARD_INLINE constexpr int steps() const { return wide() ? 1 : 2 * packing(); }
+  REGARD_INLINE constexpr int steps() const { return wide() || solo ? 1 : 2 * packing(); }
   REGARD_INLINE constexpr int tile_keys() const { return steps() * step_keys(); }
 
   // Shared memory in front of the stages. A wide block sums its waves' partial dot products there, and a
@@ -64,7 +70,10 @@ struct Tiling {
   REGARD_INLINE constexpr int shared_bytes(int stages) const {
     return exchange_bytes() + stages * stage_bytes();
   }
-  REGARD_INLINE constexpr int resident_blocks() const { return dim <= 64 ? 3 : 2; }
+  REGARD_INLINE constexpr int resident_blocks() const {
+    if (solo) return dim <= 64 ? 16 : 8;
+    return dim <= 64 ? 3 : 2;
+  }
 };
 
 inline constexpr Tiling latent_tiling{.dim = largest_head_dim, .latent = true};
@@ -86,6 +95,8 @@ struct Schedule {
   Divisor queries_per_sweep;
   Pace paces[3];                    // by `fragment_bits`. In paces[0], a stretch is one tile of keys
   Divisor partitions_per_sequence;  // where `partitions` is a multiple of the batch; otherwise 1
+  // Whether each sequence is a line of its own, which spares a block the search for its place.
+  bool by_sequence = false;
   // With 0, splits are *free*: a sweep is split wherever a partition ends. Otherwise they are *fixed*: a
   // sweep's own length decides, and it has at most this many parts.
   int32_t most_parts = 0;

@@ -8,7 +8,7 @@ namespace regard::decode {
 
 // The whole block calls it together. It uses the start of shared memory as scratch, which is free again
 // afterwards.
-template <class Arch>
+template <class Arch, int Waves>
 class PartitionSearch {
  public:
   REGARD_DEVICE static Walk start_walk(const Params& params, int32_t partition) {
@@ -21,6 +21,8 @@ class PartitionSearch {
               int64_t{first} * schedule.sequence_length};
     }
 
+    if (schedule.by_sequence) return Walk::in_sequence(params, partition);
+
     // A search with one branch for each lane. Each round divides the candidate sequences among the lanes, and
     // keeps those of the first lane whose sequences end beyond the partition's start.
     Interval candidates{0, batch};
@@ -29,7 +31,7 @@ class PartitionSearch {
     int64_t partition_length = 0;
     do {
       const Interval mine = part_of(candidates, Arch::lane());
-      const int64_t length = measure(params, mine, candidates.size() > Arch::wave_size);
+      const int64_t length = measure(params, mine, Waves > 1 && candidates.size() > Arch::wave_size);
       const int64_t end = start + arch::sum_up_to_lane<Arch>(length);
       if (line_length == 0) {
         line_length = arch::shuffle_wide<Arch>(end, Arch::wave_size - 1);
@@ -59,7 +61,7 @@ class PartitionSearch {
   REGARD_DEVICE static int64_t measure(const Params& params, Interval sequences, bool shares) {
     int64_t length = 0;
     REGARD_NO_UNROLL
-    for (int32_t n = shares ? Arch::wave() : 0; n < sequences.size(); n += block_waves)
+    for (int32_t n = shares ? Arch::wave() : 0; n < sequences.size(); n += Waves)
       length += work_of(params, sequences.begin + n).length();
     if (!shares) return length;
     const auto place = [](int wave) { return (wave * Arch::wave_size + Arch::lane()) * sizeof(int64_t); };
@@ -67,7 +69,7 @@ class PartitionSearch {
     Arch::barrier();
     int64_t sum = 0;
     REGARD_UNROLL
-    for (int wave = 0; wave < block_waves; ++wave) sum += Arch::template load_shared<int64_t>(place(wave));
+    for (int wave = 0; wave < Waves; ++wave) sum += Arch::template load_shared<int64_t>(place(wave));
     Arch::barrier();
     return sum;
   }

@@ -26,14 +26,31 @@ constexpr int32_t most_fixed_parts = 64;
 constexpr int32_t least_forced_partitions = 7;
 
 int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
-  return clamped(limits.shared_bytes / tiling.shared_bytes(2), 1, tiling.resident_blocks());
+  return clamped(limits.blocks_that_fit(tiling.shared_bytes(2)), 1, tiling.resident_blocks());
+}
+
+// Whether the sweeps are so many and so short that whole ones balance well, with nothing split.
+bool has_many_short_sweeps(const Problem& problem, const arch::DeviceLimits& limits) {
+  constexpr int64_t short_keys = 256;
+  const int64_t keys = lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right);
+  const int64_t usual_blocks = int64_t{limits.multiprocessors} * resident_blocks(tiling_for(problem), limits);
+  return keys <= 4 * short_keys &&
+         int64_t{problem.batch} * problem.kv_heads > usual_blocks * greater(keys, short_keys) / short_keys;
+}
+
+// Whether blocks will enter several sequences each, which is cheaper for solo blocks. With fewer sweeps they
+// would only leave more parts to merge, and in a huge batch one wave is slow to measure the line.
+bool has_many_uneven_sweeps(const Problem& problem, const arch::DeviceLimits& limits) {
+  constexpr int32_t largest_batch = 1024;
+  return problem.keys.ragged() && problem.batch <= largest_batch &&
+         int64_t{problem.batch} * problem.kv_heads >= limits.multiprocessors;
 }
 
 void choose_stages(Params& params, Tiling tiling, const arch::DeviceLimits& limits) {
   const int64_t blocks = int64_t{params.schedule.partitions} * params.head_tiles.value();
   const int64_t resident =
       lesser<int64_t>(ceil_div<int64_t>(blocks, limits.multiprocessors), resident_blocks(tiling, limits));
-  params.stages = resident * tiling.shared_bytes(3) <= limits.shared_bytes ? 3 : 2;
+  params.stages = resident <= limits.blocks_that_fit(tiling.shared_bytes(3)) ? 3 : 2;
   // A wide kernel keeps all its stages, since a latent cache fills only half of each.
   const bool is_enough = !tiling.wide() && resident * tiling.stage_bytes() >= enough_bytes_in_flight;
   params.steady_stages = is_enough ? 2 : params.stages;
@@ -54,8 +71,9 @@ void prepare_divisors(Params& params, Tiling tiling, int32_t queries, int wave_s
 void choose_paces(Params& params, Tiling tiling) {
   const Problem& problem = params.problem;
   auto& paces = params.schedule.paces;
-  for (Schedule::Pace& pace : paces) pace = {Divisor(tiling.tile_keys())};
-  if (problem.deterministic || !problem.queries.ragged() || tiling.wide()) return;
+  const int32_t finishing = tiling.solo ? 4 : 1;  // a solo block's tiles are smaller
+  for (Schedule::Pace& pace : paces) pace = {Divisor(tiling.tile_keys()), finishing};
+  if (problem.deterministic || !problem.queries.ragged() || tiling.wide() || tiling.solo) return;
   if (!tiling.e4m3 && !has_short_window(problem)) return;
   const auto eighths = [&](int count) { return Divisor(tiling.tile_keys() * count / 8); };
   paces[1].stretch_keys = eighths(tiling.e4m3 ? 6 : 8);
@@ -133,6 +151,32 @@ void measure_line(Params& params) {
       ceil_div<int64_t>(int64_t{params.problem.batch} * schedule.sequence_length, schedule.partitions);
 }
 
+// With more blocks than fit on the GPU at once, its own scheduler balances them.
+void give_each_sequence_a_partition(Params& params) {
+  params.schedule.partitions = params.problem.batch;
+  params.schedule.by_sequence = true;
+  params.schedule.most_parts = 1;
+}
+
+void choose_partitions(Params& params, Tiling tiling, const arch::DeviceLimits& limits, Splitting splitting) {
+  const Problem& problem = params.problem;
+  Schedule& schedule = params.schedule;
+  const bool has_one_sweep_each = problem.queries.length_hint <= schedule.queries_per_sweep.value();
+  if (tiling.solo && has_many_short_sweeps(problem, limits)) {
+    if (has_one_sweep_each) return give_each_sequence_a_partition(params);
+    splitting = Splitting::never;
+  }
+  const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
+  schedule.partitions =
+      greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);
+  choose_splits(params, blocks, splitting);
+  // The latent kernel is bound by its products, and so needs every multiprocessor.
+  if (splitting != Splitting::always && has_one_sweep_each && !tiling.latent) align_partitions(params);
+  if (is_even(params)) measure_line(params);
+  schedule.by_sequence =
+      problem.batch == 1 && schedule.partitions == schedule.partitions_per_sequence.value();
+}
+
 // Whether gpu/finish_kernel.hpp also does the merge. That spares an eager caller a launch, but costs the GPU
 // a microsecond or two, so it is not for packed queries: those come from engines, which replay graphs. Each
 // merging wave may also have to check a row of the page table, so the row must be short beside the keys.
@@ -147,6 +191,26 @@ bool merges_in_last_kernel(const Problem& problem) {
 Tiling tiling_for(const Problem& problem) {
   const int32_t dim = greater(problem.dim, problem.dim_v);
   return {dim <= 64 ? 64 : dim <= 128 ? 128 : dim <= 256 ? 256 : largest_head_dim, problem.has_e4m3_cache()};
+}
+
+Tiling fastest_tiling(const Problem& problem, const arch::DeviceLimits& limits) {
+  // Solo blocks hide each other's latency only if enough of them fit. AMD's GPUs have no such kernels.
+  constexpr Tiling largest_solo{.dim = 128, .solo = true};
+  constexpr int least_resident = 6;
+  const Tiling usual = tiling_for(problem);
+  const Tiling solo{.dim = usual.dim, .e4m3 = usual.e4m3, .solo = true};
+  if (problem.deterministic || usual.dim > largest_solo.dim || problem.group > solo.rows() ||
+      resident_blocks(largest_solo, limits) < least_resident)
+    return usual;
+  const int64_t queries = longest_queries(problem);
+  const bool are_short = has_many_short_sweeps(problem, limits);
+  if (queries * problem.group <= solo.rows())
+    return are_short || has_many_uneven_sweeps(problem, limits) ? solo : usual;
+  // A prompt's keys are read again for every 16 rows, so a step with prompts must be mostly decodes.
+  const bool is_mostly_decodes =
+      problem.queries.packed() && queries > most_queries &&
+      int64_t{problem.queries.capacity} * problem.group <= int64_t{problem.batch} * usual.rows();
+  return are_short && is_mostly_decodes ? solo : usual;
 }
 
 bool has_short_window(const Problem& problem) {
@@ -170,14 +234,7 @@ Params choose_schedule(const Problem& problem, Tiling tiling, int32_t queries_pe
   Params params{.problem = problem};
   prepare_divisors(params, tiling, queries_per_sweep, limits.wave_size);
   choose_paces(params, tiling);
-  const int32_t blocks = limits.multiprocessors * resident_blocks(tiling, limits);
-  params.schedule.partitions =
-      greater(blocks / params.head_tiles, splitting == Splitting::always ? least_forced_partitions : 1);
-  choose_splits(params, blocks, splitting);
-  // The latent kernel is bound by its products, and so needs every multiprocessor.
-  if (splitting != Splitting::always && problem.queries.length_hint <= queries_per_sweep && !tiling.latent)
-    align_partitions(params);
-  if (is_even(params)) measure_line(params);
+  choose_partitions(params, tiling, limits, splitting);
   choose_stages(params, tiling, limits);
   return params;
 }

@@ -13,7 +13,11 @@ inline constexpr int32_t most_queries = gpu::few_queries;
 // Whether several blocks share a sequence's keys. Only tests force it.
 enum class Splitting : uint8_t { automatic, always, never };
 
+// The tiling of the usual kernel, which takes any call.
 Tiling tiling_for(const Problem& problem);
+
+// That tiling, or its solo form where that is faster.
+Tiling fastest_tiling(const Problem& problem, const arch::DeviceLimits& limits);
 
 // Whether a query sees so few keys that arithmetic, and not memory, bounds the kernel.
 bool has_short_window(const Problem& problem);

@@ -21,7 +21,7 @@ struct StagedQueries {
     const Problem& problem = params.problem;
     REGARD_NO_UNROLL
     for (uint32_t chunk = Arch::thread(); chunk < static_cast<uint32_t>(roles.padded_rows() * chunks);
-         chunk += block_waves * Arch::wave_size) {
+         chunk += tiling.waves() * Arch::wave_size) {
       const auto n = static_cast<int>(chunk / chunks);
       const auto column = static_cast<int>(chunk % chunks * chunk_columns);
       Arch::copy_async(to.at(n, column), problem.q.at<uint16_t>(roles.query_offset(params, item, n) + column),

@@ -21,8 +21,8 @@ struct WaveRoles {
       : kv_head(head_tile / params.row_tiles),
         first_row(head_tile % params.row_tiles * tiling.rows()),
         rows(lesser(item.queries.size() * params.problem.group - first_row, tiling.rows())),
-        row_bits(fragment_bits(rows)),
-        key_teams(lesser(block_waves >> row_bits, tiling.steps())) {}
+        row_bits(tiling.solo ? 0 : fragment_bits(rows)),
+        key_teams(lesser(tiling.item_waves() >> row_bits, tiling.steps())) {}
 
   REGARD_INLINE int padded_rows() const { return arch::side << row_bits; }
 
@@ -48,7 +48,7 @@ struct Columns {
   static constexpr int of_k = tiling.k_width() / arch::side / tiling.column_waves();
   static constexpr int of_v = tiling.v_width() / arch::side / tiling.column_waves();
 
-  REGARD_DEVICE static int team() { return tiling.wide() ? 0 : Arch::wave(); }
+  REGARD_DEVICE static int team() { return tiling.wide() || tiling.solo ? 0 : Arch::wave(); }
   REGARD_DEVICE static int member() { return tiling.wide() ? Arch::wave() & (block_waves - 1) : 0; }
   // The first column of this wave's nth fragment.
   REGARD_DEVICE static int first(int n) { return (n * tiling.column_waves() + member()) * arch::side; }

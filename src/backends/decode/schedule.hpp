@@ -78,6 +78,16 @@ class Walk {
         position_(partition * partition_length),
         end_(lesser(position_ + partition_length, line_length)) {}
 
+  // For `Schedule::by_sequence`. The line is laid out as if all sequences were like this partition's.
+  REGARD_INLINE static Walk in_sequence(const Params& params, int32_t partition) {
+    const Divisor& each = params.schedule.partitions_per_sequence;
+    const int32_t batch = partition / each;
+    const int64_t length = work_of(params, batch).length();
+    const int64_t partition_length = ceil_div<int64_t>(length, each.value());
+    const int64_t start = partition_length * batch * each.value();
+    return {partition, partition_length, start + length, batch, start};
+  }
+
   REGARD_INLINE bool next(const Params& params, WorkItem& item) {
     while (position_ < end_) {
       const SequenceWork work = work_of(params, batch_);

@@ -40,9 +40,8 @@ class Planner {
   }
 
   int32_t resident_blocks(const Schedule& schedule) const {
-    constexpr uint32_t reserved = 1024;  // by the system, for each block
-    return lesser<int32_t>(resident_waves(job_.backward, dim_) / schedule.waves,
-                           (limits_.shared_bytes + reserved) / (schedule.shared.bytes + reserved));
+    return lesser(resident_waves(job_.backward, dim_) / schedule.waves,
+                  limits_.blocks_that_fit(schedule.shared.bytes));
   }
 
   // For this size of step, the division into blocks with the least estimated time.

@@ -46,6 +46,30 @@ void add_mixes(Catalogue& all) {
   });
 }
 
+// More short decodes than a GPU has blocks. With a `prompt`, one request is longer than `max_seqlen_q` says.
+void add_short_decodes(Catalogue& all) {
+  const auto add = [&](DType type, int64_t dim, bool e4m3, int64_t prompt) {
+    all.add("short-decodes", type, {1, 1, dim}, [&](Case& c) {
+      Requests requests;
+      for (int n = 0; n < 205; ++n)
+        requests.add(n == 7 ? prompt : all.random().pick({0, 1, 1, 2}), all.random().between(20, 90));
+      c.heads = 4;
+      c.group = 2;
+      c.left = 50;
+      c.sinks = Pattern{};
+      c.e4m3_cache = e4m3;
+      serve(c, requests, all.random().pick({1, 16}));
+      c.queries.hint = 2;
+      c.launch = Launch::replayed;
+    });
+  };
+  add(DType::bfloat16, 64, false, 0);
+  add(DType::float16, 40, false, 19);
+  add(DType::bfloat16, 128, false, 19);
+  add(DType::bfloat16, 64, true, 19);
+  add(DType::float16, 96, true, 0);
+}
+
 // A few requests with long caches, whose keys must be split to fill a GPU.
 void add_long_caches(Catalogue& all) {
   const std::array<Shaper, 7> options{
@@ -131,6 +155,7 @@ void add_drafts(Catalogue& all) {
 void add_step_cases(Catalogue& catalogue) {
   catalogue.family("step");
   add_mixes(catalogue);
+  add_short_decodes(catalogue);
   add_long_caches(catalogue);
   add_groups(catalogue);
   add_invariance(catalogue);

@@ -35,7 +35,8 @@ Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = tr
 
 Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
   Workspace workspace;
-  Params params = choose_schedule(problem, tiling_for(problem), problem.queries.length_hint, h100, splitting);
+  Params params =
+      choose_schedule(problem, fastest_tiling(problem, h100), problem.queries.length_hint, h100, splitting);
   take_parts(params, workspace);
   return params;
 }
@@ -45,7 +46,9 @@ std::vector<Partition> partitions_of(const Params& params) {
   for (int32_t batch = 0; batch < params.problem.batch; ++batch) line += work_of(params, batch).length();
   std::vector<Partition> partitions(params.schedule.partitions);
   for (int32_t partition = 0; partition < params.schedule.partitions; ++partition) {
-    Walk walk(partition, ceil_div<int64_t>(line, params.schedule.partitions), line, 0, 0);
+    Walk walk = params.schedule.by_sequence
+                    ? Walk::in_sequence(params, partition)
+                    : Walk(partition, ceil_div<int64_t>(line, params.schedule.partitions), line, 0, 0);
     for (WorkItem item; walk.next(params, item);) partitions[partition].push_back(item);
   }
   return partitions;
@@ -148,6 +151,37 @@ TEST(DecodeSchedule, NeedsNoMergeWhereWholeSequencesFillTheDevice) {
   for (const int32_t batch : {1, 8, 16, 34}) {
     EXPECT_GT(params_of(problem_of(Lengths(batch), 8192, false)).parts.most_joins, 0) << batch;
   }
+}
+
+TEST(DecodeSchedule, GivesManyShortSequencesASoloBlockEach) {
+  const Lengths lengths(200, 5000);
+  Problem problem = problem_of(lengths, 8192);
+  problem.band = {127, 0};
+  EXPECT_TRUE(fastest_tiling(problem, h100).solo);
+  const Params params = params_of(problem);
+  EXPECT_EQ(params.parts.most_joins, 0);
+  const std::vector<Partition> partitions = partitions_of(params);
+  ASSERT_EQ(partitions.size(), lengths.size());
+  for (int32_t batch = 0; batch < problem.batch; ++batch) {
+    ASSERT_EQ(partitions[batch].size(), 1U);
+    EXPECT_EQ(partitions[batch][0].batch, batch);
+    EXPECT_EQ(partitions[batch][0].keys.size(), 128);
+  }
+}
+
+TEST(DecodeSchedule, KeepsToTheUsualBlocksWhereSoloOnesWouldLose) {
+  const Lengths lengths(200, 5000);
+  const auto is_solo = [&](const arch::DeviceLimits& limits, auto change) {
+    Problem problem = problem_of(lengths, 8192);
+    change(problem);
+    return fastest_tiling(problem, limits).solo;
+  };
+  EXPECT_TRUE(is_solo(h100, [](Problem&) {}));
+  EXPECT_FALSE(is_solo(h100, [](Problem& p) { p.queries = {5, 5, 5}; }));
+  EXPECT_FALSE(is_solo(h100, [](Problem& p) { p.batch = 1; }));
+  EXPECT_FALSE(is_solo(h100, [](Problem& p) { p.dim = 256; }));
+  EXPECT_FALSE(is_solo(h100, [](Problem& p) { p.deterministic = true; }));
+  EXPECT_FALSE(is_solo({64, 304, 64 * 1024, 4 << 20}, [](Problem& p) { p.dim = p.dim_v = 64; }));
 }
 
 TEST(DecodeSchedule, DeterministicCutsFollowFromASequencesOwnLength) {

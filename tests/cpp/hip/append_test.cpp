@@ -35,6 +35,17 @@ class PagedAppend {
     call_.page_table = indices(table, {3, 2});
   }
 
+  // In place of those tokens, unrotated ones in 16 bits, with more heads than one wave copies.
+  PagedAppend& in_whole_chunks() {
+    call_.q = call_.q_out = call_.cos = call_.sin = {};
+    call_.k = bfloats({7, 20, 64});
+    call_.v = bfloats({7, 20, 24});
+    call_.k_descale = floats({3, 20});
+    call_.k_cache = place(Bytes(size_t{6} * 4 * 20 * 64), REGARD_FLOAT8_E4M3, {6, 4, 20, 64});
+    call_.v_cache = bfloats({6, 4, 20, 24});
+    return *this;
+  }
+
   // Every tensor's bytes afterwards.
   std::vector<Bytes> run() {
     append(call_, {.stream = device_->stream()});
@@ -78,6 +89,12 @@ class PagedAppend {
     return place(values, REGARD_FLOAT32, shape);
   }
 
+  regard_tensor bfloats(std::initializer_list<int64_t> shape) {
+    std::vector<uint16_t> bits(std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies{}));
+    for (uint16_t& value : bits) value = static_cast<uint16_t>(random_.between(0x3C00, 0x4500));
+    return place(bits, REGARD_BFLOAT16, shape);
+  }
+
   std::unique_ptr<Device> device_;
   Random random_{1};
   regard_append_call call_{};
@@ -90,6 +107,14 @@ constexpr regard_device host{REGARD_DEVICE_CPU, 0};
 TEST(HipAppend, GivesTheHostsBytes) {
   const auto on = [](regard_device device) {
     return PagedAppend(device, {3, 0, 6}, {5, 2, 0, -1, 3, 1}).run();
+  };
+  for (const int gpu : {stand_in::gfx942, stand_in::gfx1100})
+    EXPECT_EQ(on({REGARD_DEVICE_HIP, gpu}), on(host));
+}
+
+TEST(HipAppend, GivesTheHostsBytesWhereItCopiesChunks) {
+  const auto on = [](regard_device device) {
+    return PagedAppend(device, {3, 0, 6}, {5, 2, 0, -1, 3, 1}).in_whole_chunks().run();
   };
   for (const int gpu : {stand_in::gfx942, stand_in::gfx1100})
     EXPECT_EQ(on({REGARD_DEVICE_HIP, gpu}), on(host));
