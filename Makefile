@@ -166,7 +166,7 @@ test-gpu-memory: gpu-tools
 
 test-gpu-races: gpu-tools
 	$(SANITIZE) --tool racecheck regard check --backend auto --backend tile: \
-	  --only '^(step/(mixed|long-cache) bf16 d64|cache/latent-step)' $(ONCE)
+	  --only '^(step/(mixed|short-decodes|long-cache) bf16 d64|cache/latent-step)' $(ONCE)
 
 test-gpu-python: gpu-tools
 	python -m pytest --quiet -k cuda --require-gpu

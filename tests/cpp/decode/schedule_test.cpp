@@ -33,10 +33,11 @@ Problem problem_of(const Lengths& lengths, int32_t capacity, bool on_device = tr
   return problem;
 }
 
-Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic) {
+Params params_of(const Problem& problem, Splitting splitting = Splitting::automatic,
+                 bool may_be_solo = false) {
   Workspace workspace;
-  Params params =
-      choose_schedule(problem, fastest_tiling(problem, h100), problem.queries.length_hint, h100, splitting);
+  const Tiling tiling = may_be_solo ? fastest_tiling(problem, h100) : tiling_for(problem);
+  Params params = choose_schedule(problem, tiling, problem.queries.length_hint, h100, splitting);
   take_parts(params, workspace);
   return params;
 }
@@ -93,7 +94,8 @@ TEST(DecodeSchedule, ReadsEachKeyOnceAndGivesEachPartASlotOfItsOwn) {
     for (int32_t& length : lengths) length = up_to(capacity) >> up_to(1) * up_to(15);
     Problem problem = problem_of(lengths, capacity);
     problem.deterministic = trial % 2 == 0;
-    expect_each_key_once(params_of(problem, static_cast<Splitting>(trial % 3)), lengths);
+    for (const bool may_be_solo : {false, true})
+      expect_each_key_once(params_of(problem, static_cast<Splitting>(trial % 3), may_be_solo), lengths);
   }
 }
 
@@ -157,8 +159,9 @@ TEST(DecodeSchedule, GivesManyShortSequencesASoloBlockEach) {
   const Lengths lengths(200, 5000);
   Problem problem = problem_of(lengths, 8192);
   problem.band = {127, 0};
+  problem.bottom_right = true;
   EXPECT_TRUE(fastest_tiling(problem, h100).solo);
-  const Params params = params_of(problem);
+  const Params params = params_of(problem, Splitting::automatic, /*may_be_solo=*/true);
   EXPECT_EQ(params.parts.most_joins, 0);
   const std::vector<Partition> partitions = partitions_of(params);
   ASSERT_EQ(partitions.size(), lengths.size());
