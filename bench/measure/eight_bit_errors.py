@@ -59,9 +59,14 @@ def to_e4m3(tensor: torch.Tensor, kv_heads: int) -> tuple[torch.Tensor, torch.Te
 
 def errors(inputs: Inputs, device: str) -> dict[str, float]:
     inputs = tuple(tensor.to(device) for tensor in inputs)
-    # By name, so that these few queries run in 8 bits too.
+    # These few queries should run as many would: in 8 bits, and with their keys unsplit.
     backend = "hopper:8bit" if device == "cuda" else None
-    options: dict[str, Any] = {"causal": True, "align": "bottom_right", "backend": backend}
+    options: dict[str, Any] = {
+        "causal": True,
+        "align": "bottom_right",
+        "backend": backend,
+        "deterministic": True,
+    }
     rounded, descales, meant = zip(*(to_e4m3(tensor, inputs[1].shape[2]) for tensor in inputs), strict=True)
     named: dict[str, Any] = dict(zip(("q_descale", "k_descale", "v_descale"), descales, strict=True))
     q, k, v = rounded

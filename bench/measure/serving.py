@@ -62,6 +62,7 @@ _LATENT = Step("latent", "120 decodes", caches(120, 8000), heads=16, kv_heads=1,
 STEPS = [
     _DECODE,
     replace(_DECODE, name="decode-page-1", page=1),
+    replace(_DECODE, name="decode-window", heads=64, dim=64, window=128),
     Step("skewed", "63 decodes at 1,000 and one at 100,000", [(1, 1000)] * 63 + [(1, 100_000)]),
     Step("one-user", "one decode at 3,000", [(1, 3000)]),
     Step("drafts", "64 requests of 5 queries", caches(64, 12000, 5)),

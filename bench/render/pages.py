@@ -10,7 +10,9 @@ from bench.render import tables
 from bench.render.plots import PLOTS
 from bench.render.tables import paragraphs
 
-PAGES = (ROOT / "README.md", ROOT / "docs/performance.md")
+PAGES = tuple(
+    ROOT / page for page in ("README.md", "docs/performance.md", "docs/eight-bit.md", "docs/short.md")
+)
 BLOCK = re.compile(r"^<!-- bench: (.+?) -->\n.*?^<!-- end -->$", re.MULTILINE | re.DOTALL)
 
 
@@ -35,6 +37,10 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
             image("gpu-eight-bit", gpu), tables.races(gpu, ["fp8", "quantized"], 1e12, ["forward"])
         ),
         "patterns": paragraphs(image("gpu-patterns", gpu), tables.races(gpu, ["mask", "score"], 1e12)),
+        "8-bit errors": paragraphs(tables.machine(gpu), tables.eight_bit_errors(gpu)),
+        "max logit": tables.max_logit(gpu),
+        "compiling": paragraphs(tables.machine(serving), tables.compiling(serving)),
+        "short": paragraphs(tables.machine(gpu), tables.races(gpu, ["short"], 1e12)),
         "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
         "serving": paragraphs(tables.machine(serving), image("serving", serving), tables.serving(serving)),
         "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
@@ -44,6 +50,7 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
         "host time": paragraphs(
             tables.machine(serving), image("host-time", serving), tables.host_time(serving)
         ),
+        "whole models": tables.whole_models(serving),
         "memory": tables.memory(gpu, cpu),
         "ring": tables.ring(gpu),
         "cpu summary": paragraphs(tables.machine(cpu), cpu_summary),

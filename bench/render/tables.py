@@ -130,6 +130,41 @@ def host_time(results: Results) -> str:
     return table(["Case", "Regard's call", "Regard, µs", "PyTorch, µs", "Regard's time over PyTorch's"], rows)
 
 
+def whole_models(results: Results) -> str:
+    rows = (
+        [name, who, rate(case["tokens"], seconds, 1), f"{case['seconds']['sdpa'] / seconds:.2f}"]
+        for name, case in results.group("whole").items()
+        for who, seconds in case["seconds"].items()
+    )
+    return table(["Case", "Attention", "Tokens a second", "Speed over `sdpa`'s"], rows)
+
+
+def max_logit(results: Results) -> str:
+    rows = (
+        [name, f"{c['without'] * 1e6:,.0f}", f"{c['with'] * 1e6:,.0f}"]
+        for name, c in results.group("max-logit").items()
+    )
+    return table(["Case", "Without, µs", "With `return_max_logit`, µs"], rows)
+
+
+def compiling(results: Results) -> str:
+    rows = (
+        [name, kernels, *(f"{seconds[phase]:.2f}" for phase in PHASES)]
+        for name, case in results.group("compile").items()
+        for kernels, seconds in case.items()
+    )
+    return table(["Case", "Kernels", "First forward, s", "First backward, s"], rows)
+
+
+def eight_bit_errors(results: Results) -> str:
+    rows = (
+        [name.removeprefix("error/"), inputs, *(f"{percent:.1f}" for percent in errors.values())]
+        for name, case in results.group("error").items()
+        for inputs, errors in case.items()
+    )
+    return table(["Source", "Inputs", '`precision="8bit"`', "e4m3", "e4m3, less the inputs' rounding"], rows)
+
+
 def memory(*devices: Results) -> str:
     rows = (
         [
