@@ -17,7 +17,8 @@ class KeyLoader {
 
   // Starts to copy the item's next keys, if there are any, as tile n.
   REGARD_SM90 void copy_next(uint32_t n) {
-    if (cursor_.keys() == 0 || (mapped_.is_mapped() && (first_key() & (mapped_.keys.box_rows - 1)) != 0))
+    if (cursor_.keys() == 0 ||
+        (mapped_.is_mapped() && (Cursor::first_of_wave() & (mapped_.keys.box_rows - 1)) != 0))
       return;
     if (mapped_.is_mapped()) {
       copy_box(n);
@@ -57,8 +58,6 @@ class KeyLoader {
   template <class Element>
   static constexpr int lanes_per_key = sm90::panel_columns / Elements<Element>::count;
 
-  REGARD_SM90 static int first_key() { return Arch::wave() * keys_per_warp; }
-
   template <class Element>
   REGARD_SM90 static int column() {
     return sm90::lane() % lanes_per_key<Element> * Elements<Element>::count;
@@ -68,7 +67,7 @@ class KeyLoader {
   template <class Element>
   REGARD_SM90 static arch::SharedAddress place(uint32_t n, int key) {
     return Stage<tiling>(n % stages)
-        .matrix.at(first_key() + key + sm90::lane() / lanes_per_key<Element>, column<Element>());
+        .matrix.at(Cursor::first_of_wave() + key + sm90::lane() / lanes_per_key<Element>, column<Element>());
   }
 
   REGARD_SM90 int64_t offset() const {
@@ -79,12 +78,12 @@ class KeyLoader {
   REGARD_SM90 void copy_box(uint32_t n) const {
     const Slot slot = cursor_.slot();
     const sm90::Box box(mapped_.keys, sm90::uniform(slot.batch), kv_head_, sm90::uniform(slot.row),
-                        clamped(cursor_.keys() - first_key(), 0, mapped_.keys.box_rows));
+                        clamped(cursor_.keys() - Cursor::first_of_wave(), 0, mapped_.keys.box_rows));
     shared().key_ring.acquire(n);
     if (sm90::elected()) {
       sm90::Mbarrier& landed = shared().key_ring.full(n);
       landed.arrive_expecting(mapped_.keys.box_rows * Tile::panels * sm90::panel_row_bytes);
-      box.load(shared().tiles[n % stages], landed, first_key());
+      box.load(shared().tiles[n % stages], landed, Cursor::first_of_wave());
     }
     __syncwarp();
   }
@@ -99,7 +98,7 @@ class KeyLoader {
       const int first_column = column<Element>();
       const Element* from = problem_.k.at<Element>(arch::shuffle_wide<Arch>(found, key) + first_column);
       const arch::SharedAddress to = place<Element>(n, round * keys_at_once);
-      const int present = first_key() + key < cursor_.keys() ? problem_.dim - first_column : 0;
+      const int present = Cursor::first_of_wave() + key < cursor_.keys() ? problem_.dim - first_column : 0;
       unrolled<Tile::panels>([&](int panel) {
         Arch::copy_async(to + panel * Matrix::panel_bytes, from + panel * sm90::panel_columns,
                          panel * sm90::panel_columns < present);
