@@ -1,6 +1,8 @@
 #include "conformance/trial.hpp"
 
+#include <atomic>
 #include <mutex>
+#include <shared_mutex>
 #include <utility>
 
 #include "base/environment.hpp"
@@ -9,10 +11,11 @@
 namespace regard::conformance {
 namespace {
 
-// One pass at a time runs on a GPU, so that a crash or a hang is blamed on the right one.
+// One pass at a time runs on a GPU, so that a crash or a hang is blamed on the right one. Only passes with a
+// score function share a turn, since each may spend seconds of it in the compiler.
 struct GpuTurn {
-  std::mutex mutex;
-  bool lost = false;
+  std::shared_mutex mutex;
+  std::atomic<bool> lost = false;
 };
 
 GpuTurn& gpu_turn() {
@@ -193,7 +196,9 @@ class Trial {
       return;
     }
     if (spec_.launch == Launch::direct) tensors.poison_outputs(pass);
-    const std::scoped_lock lock(gpu_turn().mutex);
+    std::shared_lock shared(gpu_turn().mutex, std::defer_lock);
+    std::unique_lock alone(gpu_turn().mutex, std::defer_lock);
+    spec_.function.given() && spec_.flaw == Flaw::none ? shared.lock() : alone.lock();
     if (gpu_turn().lost) fail(REGARD_DEVICE_ERROR, "the GPU is lost");
     try {
       launch_on_gpu(tensors, pass, way);
