@@ -48,7 +48,8 @@ class Derivative {
     kept_ = {};  // otherwise its registers would stay live from step to step
     if (extras_.has(Extras::dropout))
       kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
-    FunctionOfStep<T> function(params_, shared_.steps[n], consumer_);
+    FunctionOf<T> function(params_, shared_.steps[n], consumer_);
+    function.begin_step(shared_.steps[n]);
     wait_for_products<T.makes_ds() ? 1 : 0>(scores);
     changes_.cap(scores, extras_);
     if constexpr (T.general() && T.makes_ds()) {
@@ -106,7 +107,7 @@ class Derivative {
   }
 
   // Applies the score function to the scores, and takes dp back through it.
-  REGARD_SM90 void apply(FunctionOfStep<T>& function, Tile& scores, Tile& dp, uint32_t n, bool masked) const {
+  REGARD_SM90 void apply(FunctionOf<T>& function, Tile& scores, Tile& dp, uint32_t n, bool masked) const {
     const Step& step = shared_.steps[n];
     if constexpr (!T.makes_ds()) {
       function.apply(scores);

@@ -35,11 +35,12 @@ class Forward {
   REGARD_SM90 void run() {
     for (; !cursor_.flags().stop(); cursor_.advance(), own_ += T.groups) {
       begin_item();
+      FunctionOf<T> function(params_, shared_.steps[cursor_.number()], consumer_);
       for (;; cursor_.advance()) {
         if (!cursor_.flags().visible(consumer_.group)) {
           sit_out(cursor_.number(), cursor_.flags());
         } else {
-          attend();
+          attend(function);
         }
         if (cursor_.flags().last()) break;
       }
@@ -62,18 +63,18 @@ class Forward {
   // Runs one step or, in an `overlapped` kernel, a run of visible steps in which each q·k starts before the
   // previous p·v has ended. No product may be running where two branches rejoin, or ptxas serialises all
   // products.
-  REGARD_SM90 void attend() {
+  REGARD_SM90 void attend(FunctionOf<T>& function) {
     const bool dropping = extras_.has(Extras::dropout);
     Scores scores;
     KeptBits<T> kept;
-    score<false>(scores, kept);
+    score<false>(scores, kept, function);
     for (;;) {
       change(scores, cursor_.number(), cursor_.flags());
       const bool goes_on = !cursor_.flags().last() && cursor_.next_flags().visible(consumer_.group);
       if (!T.has(overlapped) || dropping || !goes_on) break;
       accumulate<false>(scores, kept, cursor_.number());
       cursor_.advance();
-      score<true>(scores, kept);
+      score<true>(scores, kept, function);
     }
     if (T.has(overlapped)) keep_order();
     if (dropping) {
@@ -88,7 +89,7 @@ class Forward {
 
   // Computes the step's scores. If `Overlapping`, it also waits for the previous p·v and frees that v tile.
   template <bool Overlapping>
-  REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept) {
+  REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept, FunctionOf<T>& function) {
     const uint32_t n = cursor_.number();
     cursor_.await_qk_tile();
     ping_pong_.take();
@@ -103,7 +104,7 @@ class Forward {
     cursor_.read_next_flags();
     if (!Overlapping && extras_.has(Extras::dropout)) draw(kept);
     values_landed_ = T.has_spare_registers() && shared_.vo_ring.ready(n);
-    FunctionOfStep<T> function(params_, shared_.steps[n], consumer_);
+    function.begin_step(shared_.steps[n]);
     wait_for_products<0>(scores, out_);
     release_qk_tiles(n, cursor_.flags());
     if constexpr (T.has_function()) function.apply(scores);

@@ -16,20 +16,22 @@ class TileFunction {
  public:
   using Tile = Fragment<T.columns>;
 
-  // Computes the rows' and columns' subexpressions. They need no scores, so this overlaps the product q·k.
+  // Computes the rows' subexpressions, which serve every step with this head and these own tokens.
   REGARD_SM90 TileFunction(const Params& params, const Step& step, Consumer consumer)
-      : params_(params),
-        rows_{evaluation_of(params), evaluation_of(params)},
-        first_column_(step.other.begin + lane_column()) {
-    const auto place = [&](int half, int32_t other) {
+      : params_(params), rows_{evaluation_of(params), evaluation_of(params)} {
+    unrolled<2>([&](int half) {
       const int32_t own = step.own.begin + consumer.row(half);
-      return ScorePlace{step.batch, step.head, T.owns_queries() ? own : other,
-                        T.owns_queries() ? other : own};
-    };
-    unrolled<2>([&](int half) { rows_[half].update(of_head | of_row, 0, place(half, 0)); });
+      rows_[half].update(of_head | of_row, 0, {step.batch, step.head, own, own});
+    });
+  }
+
+  // Computes the columns' subexpressions. They need no scores, so this overlaps the product q·k.
+  REGARD_SM90 void begin_step(const Step& step) {
+    first_column_ = step.other.begin + lane_column();
     unrolled<own_columns>([&](int n) {
+      const int32_t other = first_column_ + n / 2 * 64 + lane_row(0) * 8 + n % 2;
       Evaluation column = rows_[0];
-      column.update(of_column, 0, place(0, first_column_ + n / 2 * 64 + lane_row(0) * 8 + n % 2));
+      column.update(of_column, 0, {.query = other, .key = other});
       each_passed_node([&](int32_t number, const ScoreNode&) { columns_[n][number] = column.value(number); });
     });
   }
@@ -127,15 +129,16 @@ class TileFunction {
   const Params& params_;
   Evaluation rows_[2];
   Value columns_[own_columns][Nodes::size];  // for the columns that this lane computes
-  int32_t first_column_;                     // the token in the lane's first column of scores
+  int32_t first_column_ = 0;                 // the token in the lane's first column of scores
 };
 
 // Stands in for `TileFunction` in a kernel that has no score function.
 struct NoFunction {
   REGARD_SM90 NoFunction(const Params& /*params*/, const Step& /*step*/, Consumer /*consumer*/) {}
+  REGARD_SM90 void begin_step(const Step& /*step*/) {}
 };
 
 template <Tiling T>
-using FunctionOfStep = std::conditional_t<T.has_function(), TileFunction<T>, NoFunction>;
+using FunctionOf = std::conditional_t<T.has_function(), TileFunction<T>, NoFunction>;
 
 }  // namespace regard::hopper
