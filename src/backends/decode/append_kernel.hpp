@@ -126,8 +126,7 @@ struct AppendTokens : gpu::SmallKernel {
     uint64_t bytes = 0;
     REGARD_UNROLL
     for (int n = 0; n < gpu::Elements<uint16_t>::count; ++n) {
-      const float element =
-          type == DType::float16 ? Arch::widen(Float16{halves.at[n]}) : Arch::widen(BFloat16{halves.at[n]});
+      const float element = gpu::to_float<Arch>(type, halves.at[n]);
       bytes |= uint64_t{bits_as<uint8_t>(Float8::from(element / descale))} << 8 * n;
     }
     return bytes;

@@ -49,8 +49,7 @@ bool is_short_prefill(const Problem& problem) {
   const double head_tiles =
       1.0 * problem.batch * problem.kv_heads *
       static_cast<double>(ceil_div<int64_t>(problem.group * queries, tiling_for(problem).rows()));
-  return queries <= longest && head_tiles <= most_head_tiles &&
-         lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right) >= least_keys;
+  return queries <= longest && head_tiles <= most_head_tiles && most_keys_seen(problem, 1) >= least_keys;
 }
 
 int32_t queries_per_sweep(const Problem& problem, Tiling tiling) {

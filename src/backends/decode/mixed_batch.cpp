@@ -18,8 +18,7 @@ int32_t pages_for_prompts(const Problem& problem, const arch::DeviceLimits& limi
   const Side& queries = problem.queries;
   const int64_t prompts =
       queries.packed() ? lesser(problem.batch, queries.capacity / least_queries(problem)) : problem.batch;
-  const int64_t keys =
-      lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right + queries.max_length);
+  const int64_t keys = most_keys_seen(problem, queries.max_length);
   const int64_t page_bytes = int64_t{2} * page_size * problem.kv_heads * (problem.dim + problem.dim_v);
   return static_cast<int32_t>(
       clamped<int64_t>(prompts * (keys / page_size + 4), 1,

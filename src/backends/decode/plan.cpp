@@ -31,8 +31,8 @@ int resident_blocks(Tiling tiling, const arch::DeviceLimits& limits) {
 
 // Whether the sweeps are so many and so short that whole ones balance well, with nothing split.
 bool has_many_short_sweeps(const Problem& problem, const arch::DeviceLimits& limits) {
-  constexpr int64_t short_keys = 256;
-  const int64_t keys = lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right);
+  constexpr int64_t short_keys = 257;  // a query's own key, and a window of 256
+  const int64_t keys = most_keys_seen(problem, 1);
   const int64_t usual_blocks = int64_t{limits.multiprocessors} * resident_blocks(tiling_for(problem), limits);
   return keys <= 4 * short_keys &&
          int64_t{problem.batch} * problem.kv_heads > usual_blocks * greater(keys, short_keys) / short_keys;
@@ -82,10 +82,8 @@ void choose_paces(Params& params, Tiling tiling) {
 
 // The most tiles of keys that any sweep can have.
 int32_t most_tiles(const Params& params) {
-  const Problem& problem = params.problem;
-  const int64_t in_band = problem.band.left + problem.band.right + params.schedule.queries_per_sweep.value();
-  const auto keys = static_cast<int32_t>(lesser<int64_t>(problem.keys.max_length, in_band));
-  return params.schedule.tile_keys().units_in(keys);
+  const Schedule& schedule = params.schedule;
+  return schedule.tile_keys().units_in(most_keys_seen(params.problem, schedule.queries_per_sweep.value()));
 }
 
 // Drops the partitions that would not shorten the longest one, where sequences are never split.
@@ -211,6 +209,11 @@ Tiling fastest_tiling(const Problem& problem, const arch::DeviceLimits& limits) 
       problem.queries.packed() && queries > most_queries &&
       int64_t{problem.queries.capacity} * problem.group <= int64_t{problem.batch} * usual.rows();
   return are_short && is_mostly_decodes ? solo : usual;
+}
+
+int32_t most_keys_seen(const Problem& problem, int32_t queries) {
+  return static_cast<int32_t>(
+      lesser<int64_t>(problem.keys.max_length, problem.band.left + problem.band.right + queries));
 }
 
 bool has_short_window(const Problem& problem) {

@@ -19,6 +19,9 @@ Tiling tiling_for(const Problem& problem);
 // That tiling, or its solo form where that is faster.
 Tiling fastest_tiling(const Problem& problem, const arch::DeviceLimits& limits);
 
+// The most keys that so many neighbouring queries see between them.
+int32_t most_keys_seen(const Problem& problem, int32_t queries);
+
 // Whether a query sees so few keys that arithmetic, and not memory, bounds the kernel.
 bool has_short_window(const Problem& problem);
 

@@ -68,7 +68,9 @@ struct ScaledQueries {
       for (int r = 0; r < Layout::rows; ++r) {
         REGARD_UNROLL
         for (int c = 0; c < Layout::columns; ++c)
-          scaled.at[r][c] = scale[r] * value_of(problem.q.dtype, words[r][n / 2][c] >> n % 2 * 16);
+          scaled.at[r][c] =
+              scale[r] *
+              gpu::to_float<Arch>(problem.q.dtype, static_cast<uint16_t>(words[r][n / 2][c] >> n % 2 * 16));
       }
       fragment[n] = Arch::template to_left<Float16>(scaled);
     }
@@ -101,11 +103,6 @@ struct ScaledQueries {
   }
 
   REGARD_DEVICE static float power_of_two(int exponent) { return bits_as<float>((exponent + 127) << 23); }
-
-  REGARD_DEVICE static float value_of(DType type, uint32_t word) {
-    const auto bits = static_cast<uint16_t>(word);
-    return type == DType::float16 ? Arch::widen(Float16{bits}) : Arch::widen(BFloat16{bits});
-  }
 };
 
 template <class Arch, Tiling tiling>

@@ -29,15 +29,10 @@ class RunningRows {
   // q * transpose(k) for one step of keys. In a wide block all waves must call it together, with a barrier
   // between calls.
   REGARD_DEVICE Step dot_products(Matrix k, int first_key) const {
-    // A product waits for the one before it into the same sums. So one fragment of keys gets several sums.
-    constexpr int chains = Step::fragments == 1 && tiling.wide() ? 3 : 1;
-    Step partial[chains];
+    Step step;
     each_operand<Arch::load_right, 0, Mine::of_k>(k, first_key, [&](int keys, int n, const auto& operand) {
-      Arch::template multiply<T>(partial[n % chains].fragment[keys], q_.fragment[n], operand);
+      Arch::template multiply<T>(step.fragment[keys], q_.fragment[n], operand);
     });
-    Step step = partial[0];
-    REGARD_UNROLL
-    for (int n = 1; n < chains; ++n) step.add(partial[n]);
     if constexpr (tiling.e4m3) step.each([&](float& x, int r, int) { x *= q_.factor[r]; });
     if constexpr (tiling.wide()) sum_over_waves(step);
     return step;

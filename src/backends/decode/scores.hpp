@@ -29,16 +29,6 @@ struct Scores {
       }
     }
   }
-
-  REGARD_DEVICE void add(const Scores& other) {
-    REGARD_UNROLL
-    for (int n = 0; n < fragments * Layout::rows; ++n) {
-      REGARD_UNROLL
-      for (int c = 0; c < Layout::columns; ++c)
-        fragment[n / Layout::rows].at[n % Layout::rows][c] +=
-            other.fragment[n / Layout::rows].at[n % Layout::rows][c];
-    }
-  }
 };
 
 // `T` is the cache's type.

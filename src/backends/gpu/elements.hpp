@@ -31,6 +31,12 @@ REGARD_DEVICE float to_float(T value) {
   }
 }
 
+// The value of a 16-bit element whose type is known only at run time.
+template <class Arch>
+REGARD_DEVICE float to_float(DType type, uint16_t bits) {
+  return type == DType::float16 ? Arch::widen(Float16{bits}) : Arch::widen(BFloat16{bits});
+}
+
 template <class Arch, class T>
 REGARD_DEVICE T from_float(float value) {
   if constexpr (std::is_same_v<T, float>) {
