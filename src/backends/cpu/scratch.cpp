@@ -11,18 +11,18 @@ constexpr std::align_val_t alignment{64};
 // A thread that holds more than this when it needs none gives all of it back.
 constexpr size_t most_kept_bytes = size_t{32} << 20;
 
-struct Release {
-  void operator()(void* memory) const { ::operator delete(memory, alignment); }
-};
-
-struct Allocation {
-  std::unique_ptr<void, Release> memory;
-  size_t bytes = 0;
-};
-
 }  // namespace
 
 struct Scratch::Stack {
+  struct Release {
+    void operator()(void* memory) const { ::operator delete(memory, alignment); }
+  };
+
+  struct Allocation {
+    std::unique_ptr<void, Release> memory;
+    size_t bytes = 0;
+  };
+
   std::vector<Allocation> allocations;
   size_t height = 0;
   size_t bytes = 0;
@@ -43,7 +43,7 @@ void* Scratch::take_bytes(int64_t count, size_t size) {
   if (static_cast<size_t>(count) > PTRDIFF_MAX / size) throw std::bad_alloc();
   const size_t bytes = greater<size_t>(count * size, 1);
   if (stack_->height == stack_->allocations.size()) stack_->allocations.emplace_back();
-  Allocation& allocation = stack_->allocations[stack_->height];
+  Stack::Allocation& allocation = stack_->allocations[stack_->height];
   if (allocation.bytes < bytes) {
     allocation.memory.reset(::operator new(bytes, alignment));
     stack_->bytes += bytes - allocation.bytes;

@@ -1,4 +1,5 @@
 regard_library_part(regard_tile mixed_batch.cpp passes.cpp selection.cpp tile.cpp)
+regard_compile_as_one(regard_tile)
 regard_kernels(regard_tile_kernels "${REGARD_WITH_TILE_CUDA}"
   kernels/backward_bfloat16.cu kernels/backward_float16.cu kernels/float32.cu
   kernels/forward_bfloat16.cu kernels/forward_float16.cu kernels/interpreted.cu kernels/small.cu

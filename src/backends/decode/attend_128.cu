@@ -1,9 +1,0 @@
-#include "arch/entry.hpp"
-#include "backends/decode/attend_kernel.hpp"
-
-namespace regard::decode {
-
-REGARD_KERNEL(decode_float16_128, Attend<arch::Target, Float16, 128>);
-REGARD_KERNEL(decode_bfloat16_128, Attend<arch::Target, BFloat16, 128>);
-
-}  // namespace regard::decode
