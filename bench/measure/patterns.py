@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as functorch_config
+from torch.nn.attention import flex_attention as torch_flex
 
 from bench.measure.expected import require_close
 from bench.measure.timing import median_seconds
@@ -31,6 +34,7 @@ class Pattern:
     dim: int
     mods: Callable[["Pattern"], Mods]
     per_head: bool = False
+    recorded: bool = True  # otherwise PyTorch's FlexAttention is compiled, and runs beside Regard
 
 
 def _prefix_documents(p: Pattern) -> Mods:
@@ -96,6 +100,12 @@ def _softcap(_: Pattern) -> Mods:
     return Mods(lambda b, h, i, j: (i >= j) & (i - j < 4096), lambda s, b, h, i, j: 30 * torch.tanh(s / 30))
 
 
+def _gate(p: Pattern) -> Mods:
+    """No sum of terms, so Regard too compiles a kernel for it."""
+    gate = torch.rand(p.batch, p.heads, p.tokens)
+    return Mods(None, lambda s, b, h, i, j: s * gate[b, h, j])
+
+
 PATTERNS = [
     Pattern("mask/prefix-documents", 1, 32768, 16, 128, _prefix_documents),
     Pattern("mask/streaming", 1, 32768, 16, 128, _streaming),
@@ -106,6 +116,7 @@ PATTERNS = [
     Pattern("score/forgetting", 2, 4096, 16, 128, _forgetting),
     Pattern("score/alibi", 2, 4096, 16, 128, _alibi),
     Pattern("score/softcap", 1, 8192, 16, 128, _softcap),
+    Pattern("score/gate", 2, 4096, 16, 128, _gate, recorded=False),
 ]
 
 
@@ -120,6 +131,11 @@ def _last_head(p: Pattern, mods: Mods, inputs: Sequence[Tensor]) -> tuple[Tensor
     return scores.softmax(-1) @ v, int(scores.isfinite().sum())
 
 
+def _compiled_flex_attention() -> Callable[..., Any]:
+    functorch_config.donated_buffer = False  # backward runs many times
+    return torch.compile(torch_flex.flex_attention, dynamic=False)
+
+
 def time_pattern(p: Pattern, device: str) -> Record:
     """Making the block mask is not timed."""
     torch.manual_seed(0)
@@ -132,14 +148,19 @@ def time_pattern(p: Pattern, device: str) -> Record:
     blocks = (
         create_block_mask(mods.mask, None, heads, p.tokens, p.tokens, device=device) if mods.mask else None
     )
-    forward = partial(flex_attention, q, k, v, mods.score, blocks)
-    out = forward()
-    assert isinstance(out, Tensor)
-    require_close(out[-1, -1], expected, 1e-2)
-    backward = partial(torch.autograd.grad, out, [q, k, v, *mods.learned], dout, retain_graph=True)
+    contenders: dict[str, Callable[..., Any]] = {"regard": flex_attention}
+    if not p.recorded:
+        contenders["flex"] = _compiled_flex_attention()
+    forwards = {name: partial(attend, q, k, v, mods.score, blocks) for name, attend in contenders.items()}
+    backwards = {}
+    for name, forward in forwards.items():
+        out = forward()
+        require_close(out[-1, -1], expected, 1e-2)
+        backwards[name] = partial(torch.autograd.grad, out, [q, k, v, *mods.learned], dout, retain_graph=True)
+        backwards[name]()
     product = 2 * p.dim * pairs * p.batch * p.heads
     passes = {
-        phase: {"work": products * product, "seconds": median_seconds({"regard": step}, device)}
-        for phase, step, products in (("forward", forward, 2), ("backward", backward, 5))
+        "forward": {"work": 2 * product, "seconds": median_seconds(forwards, device)},
+        "backward": {"work": 5 * product, "seconds": median_seconds(backwards, device)},
     }
     return {"sizes": f"{p.batch}, {p.tokens}, {p.heads}, {p.dim}", "passes": passes}

@@ -56,6 +56,9 @@ def caches(count: int, longest: int, queries: int = 1) -> list[Request]:
 
 
 _MIXED = Step("mixed", "120 decodes and a prompt of 2,000", [*caches(120, 7000), (2000, 2000)])
+_WINDOW = replace(_MIXED, name="mixed-window", heads=64, dim=64, window=128)
+_EXTENDS = Step("extends", "40 decodes and 24 requests of 40", [*caches(40, 9000), *caches(24, 9000, 40)])
+_CHUNK = Step("long-chunk", "64 decodes and 512 queries at 32,768", [*caches(64, 8000), (512, 32768)])
 _PREFILL = Step("prefill", "4 prompts of 4,096", [(4096, 4096)] * 4)
 _DECODE = Step("decode", "100 decodes", caches(100, 8000))
 _LATENT = Step("latent", "120 decodes", caches(120, 8000), heads=16, kv_heads=1, dim=576, page=64, latent=512)
@@ -68,14 +71,14 @@ STEPS = [
     Step("drafts", "64 requests of 5 queries", caches(64, 12000, 5)),
     _MIXED,
     replace(_MIXED, name="mixed-deterministic", deterministic=True),
-    replace(_MIXED, name="mixed-window", heads=64, dim=64, window=128),
-    Step("extends", "40 decodes and 24 requests of 40", [*caches(40, 9000), *caches(24, 9000, 40)]),
-    Step("long-chunk", "64 decodes and 512 queries at 32,768", [*caches(64, 8000), (512, 32768)]),
+    _WINDOW,
+    _EXTENDS,
+    _CHUNK,
     _PREFILL,
     replace(_PREFILL, name="prefill-page-1", page=1),
     *(
         replace(step, name=f"{step.name}-e4m3", cache=torch.float8_e4m3fn)
-        for step in (_DECODE, _MIXED, _PREFILL)
+        for step in (_DECODE, _MIXED, _WINDOW, _EXTENDS, _CHUNK, _PREFILL)
     ),
     _LATENT,
     replace(_LATENT, name="latent-e4m3", cache=torch.float8_e4m3fn),

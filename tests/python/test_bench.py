@@ -57,7 +57,7 @@ def test_every_workload_is_checked_timed_and_drawn(tmp_path):
 
 
 def test_8_bit_products_and_patterns_are_checked_timed_and_drawn(tmp_path):
-    small = [replace(p, batch=1, tokens=256, heads=2, dim=16) for p in patterns.PATTERNS]
+    small = [replace(p, batch=1, tokens=256, heads=2, dim=16, recorded=True) for p in patterns.PATTERNS]
     cases = {p.name: partial(patterns.time_pattern, p, "cpu") for p in small}
     cases |= {w.name: partial(eight_bit.time_in_8_bits, tiny(w), "cpu") for w in eight_bit.WORKLOADS[-4:]}
     assert suite.run("cpu", cases, tmp_path) == 0
@@ -85,7 +85,8 @@ def test_a_partial_run_keeps_only_the_figures_of_this_machine(tmp_path):
 
 
 def test_recorded_peers_are_marked_and_count_only_on_a_gpu_like_their_own():
-    assert set(RECORDED.cases) == {w.name for w in (*workloads.GPU, *eight_bit.WORKLOADS, *patterns.PATTERNS)}
+    recorded = [pattern for pattern in patterns.PATTERNS if pattern.recorded]
+    assert set(RECORDED.cases) == {w.name for w in (*workloads.GPU, *eight_bit.WORKLOADS, *recorded)}
     seconds = RECORDED.cases["dense/d128-s16k"]["forward"]["flash3"]
     cases = {"dense/d128-s16k": timed("forward", 1e12, regard=2 * seconds, cudnn=3 * seconds)}
     same, other = (
