@@ -2,6 +2,8 @@ regard_library_part(regard_cpu
   ../../arch/simd/isa.cpp backward.cpp bias_gradient.cpp cpu.cpp entries.cpp exact_sums.cpp forward.cpp
   key_index.cpp lookahead.cpp scratch.cpp threads.cpp)
 regard_compile_as_one(regard_cpu)
+# The tests link the rest without this file, which needs the kernels.
+set_source_files_properties(cpu.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(regard_cpu PUBLIC OpenMP::OpenMP_CXX)
 
 # The kernels for one instruction set, and the compiler's switches for it.
