@@ -3,7 +3,6 @@ add_subdirectory(semantics)
 if(REGARD_WITH_CUDA)
   regard_library_part(regard_cuda_runtime arch/cuda/context.cpp arch/cuda/launcher.cpp arch/cuda/runtime.cpp
     arch/cuda/compiler/compiled_kernel.cpp arch/cuda/compiler/disk_cache.cpp arch/cuda/compiler/nvrtc.cpp)
-  regard_compile_as_one(regard_cuda_runtime)
   target_link_libraries(regard_cuda_runtime PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
   regard_embed_headers(regard_cuda_runtime arch/cuda backends/gpu backends/hopper backends/tile base semantics)
 endif()

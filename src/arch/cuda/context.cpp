@@ -23,7 +23,7 @@ const Driver& driver() {
   return once;
 }
 
-void check_driver(CUresult result, const char* action) {
+void check(CUresult result, const char* action) {
   if (result != CUDA_SUCCESS) fail(REGARD_DEVICE_ERROR, "CUDA failed to ", action, ": error ", result);
 }
 
@@ -31,7 +31,7 @@ void check_driver(CUresult result, const char* action) {
 
 DeviceScope::DeviceScope(int index, void* stream, Primary primary) : index_(index) {
   CUcontext context = nullptr;
-  check_driver(driver().get_current(&context), "name the current context");
+  check(driver().get_current(&context), "name the current context");
   previous_ = current_ = context;
   if (stream != nullptr &&
       driver().context_of_stream(static_cast<CUstream>(stream), &context) == CUDA_SUCCESS)
@@ -41,7 +41,7 @@ DeviceScope::DeviceScope(int index, void* stream, Primary primary) : index_(inde
     return;
 
   enter(previous_);  // so that a failure leaves the thread as it was
-  check_driver(driver().retain_primary(&context, index), "start the device's context");
+  check(driver().retain_primary(&context, index), "start the device's context");
   borrowed_ = primary == Primary::borrowed;
   enter(context);
 }
@@ -52,14 +52,13 @@ DeviceScope::~DeviceScope() {
 }
 
 void DeviceScope::enter(void* context) {
-  if (context != current_)
-    check_driver(driver().set_current(static_cast<CUcontext>(context)), "select a context");
+  if (context != current_) check(driver().set_current(static_cast<CUcontext>(context)), "select a context");
   current_ = context;
 }
 
 uint64_t DeviceScope::context_id() const {
   unsigned long long id = 0;  // NOLINT(google-runtime-int): the driver's type
-  check_driver(driver().get_id(static_cast<CUcontext>(current_), &id), "tell a context's id");
+  check(driver().get_id(static_cast<CUcontext>(current_), &id), "tell a context's id");
   return id + 1;
 }
 
