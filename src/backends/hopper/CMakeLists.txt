@@ -15,10 +15,10 @@ function(regard_hopper_part name)
 endfunction()
 
 regard_hopper_part(regard_hopper
-  choice.cpp estimates.cpp hopper.cpp launch.cpp needs.cpp passes.cpp work_list.cpp
-  "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
+  choice.cpp estimates.cpp hopper.cpp launch.cpp needs.cpp passes.cpp work_list.cpp)
 regard_compile_as_one(regard_hopper)
-regard_hopper_part(regard_hopper_helpers small/finish.cu small/work_list.cu)
+regard_hopper_part(regard_hopper_helpers
+  small/finish.cu small/work_list.cu "${PROJECT_SOURCE_DIR}/src/arch/cuda/sm90/tensor_map.cpp")
 regard_hopper_part(regard_hopper_tangents tangents/launch.cu)
 add_subdirectory(eight_bit)
 
