@@ -72,9 +72,8 @@ struct CopyLists : SmallKernel {
   }
 
   REGARD_DEVICE static void pack_quarter(const Params& params, int32_t mask, int query_half, int key_half) {
-    const MaskSquare<Arch> square(params.given.masks,
-                                  {0, mask, query_half * block_tokens, key_half * block_tokens}, block_tokens,
-                                  block_tokens);
+    const MaskSquare<Arch> square(params.given.masks, sparse_block_tokens, sparse_block_tokens,
+                                  {0, mask, query_half * block_tokens, key_half * block_tokens});
     const auto store = [&](PackedBlockMask* masks, Role role, int own_half, int other_half) {
       if (masks == nullptr) return;
       if (Arch::lane() == 0) Arch::store(&masks[mask].quarters[own_half][other_half], square.summary());

@@ -9,18 +9,26 @@ namespace regard::gpu {
 template <class Arch>
 class MaskSquare {
  public:
-  // `first` is the square's corner in the mask. Only `queries` rows and `keys` columns are read: later rows
-  // repeat the last, and later columns are 0.
-  REGARD_DEVICE MaskSquare(const View& mask, const Shape& first, int32_t queries, int keys) {
+  // `first` is the square's corner in a mask of `queries` rows and `keys` columns. Rows past the mask's end
+  // repeat its last, and columns past it are 0.
+  REGARD_DEVICE MaskSquare(const View& mask, int32_t queries, int32_t keys, const Shape& first) {
+    const Bytes bytes{mask.at<uint8_t>(mask.offset(first.batch, first.heads)), mask.row_stride,
+                      mask.column_stride, queries, keys};
+    const int count = lesser(keys - first.columns, block_tokens);
+    if (!bytes.has_chunks_around(first)) {
+      read_singly(bytes, first, count);
+    } else {
+      read_chunks(bytes, first);
+      if (!bytes.aligned()) realign(bytes, first);
+    }
+    const uint64_t present = ~uint64_t{0} >> (block_tokens - count);
     bool visible = false;
     bool hidden = false;
     REGARD_UNROLL
-    for (int n = 0; n < rows_per_lane; ++n) {
-      const int32_t query = first.rows + lesser(n * Arch::wave_size + Arch::lane(), queries - 1);
-      rows_[n] = read_bits(mask.at<uint8_t>(mask.offset(first.batch, first.heads, query, first.columns)),
-                           mask.column_stride, keys);
-      visible |= rows_[n] != 0;
-      hidden |= rows_[n] != ~uint64_t{0} >> (block_tokens - keys);
+    for (uint64_t& row : rows_) {
+      row &= present;
+      visible |= row != 0;
+      hidden |= row != present;
     }
     summary_ = (Arch::any(visible) ? some_visible : 0) | (Arch::any(hidden) ? some_hidden : 0);
   }
@@ -32,7 +40,7 @@ class MaskSquare {
   REGARD_DEVICE void for_each_word(Role own, Store store) const {
     REGARD_UNROLL
     for (int n = 0; n < 2 * rows_per_lane; ++n) {
-      const int query = n / 2 * Arch::wave_size + Arch::lane();
+      const int query = row_of_lane(n / 2);
       const int key = n % 2 * word_bits;
       const auto word = static_cast<uint32_t>(rows_[n / 2] >> key);
       if (own == Role::query) {
@@ -46,25 +54,85 @@ class MaskSquare {
  private:
   static constexpr int word_bits = 32;
   static constexpr int rows_per_lane = block_tokens / Arch::wave_size;
+  static constexpr int chunk_keys = arch::Chunk::bytes;
+  static constexpr int row_chunks = block_tokens / chunk_keys;
 
-  // Bit n is set where byte n is not 0.
-  REGARD_DEVICE static uint32_t nonzero_bytes(uint32_t word) {
-    return ((((word & 0x7F7F7F7FU) + 0x7F7F7F7FU) | word) & 0x80808080U) * 0x00204081U >> 28;
+  // The mask of one batch entry and head.
+  struct Bytes {
+    const uint8_t* start;
+    int64_t row_stride, column_stride;
+    int32_t rows, columns;
+
+    REGARD_DEVICE const uint8_t* at(int32_t row, int32_t column) const {
+      return start + lesser(row, rows - 1) * row_stride + column * column_stride;
+    }
+
+    REGARD_DEVICE bool aligned() const { return skew_of(start) == 0 && row_stride % chunk_keys == 0; }
+
+    // Whether all the aligned chunks that a square's rows touch lie between the mask's first and last bytes.
+    REGARD_DEVICE bool has_chunks_around(const Shape& first) const {
+      const int margin = aligned() ? 0 : chunk_keys;
+      return column_stride == 1 && row_stride >= 0 && at(first.rows, first.columns) - start >= margin &&
+             at(rows, columns) - at(first.rows + block_tokens - 1, first.columns) >= block_tokens + margin;
+    }
+  };
+
+  REGARD_DEVICE static int row_of_lane(int n) { return n * Arch::wave_size + Arch::lane(); }
+  REGARD_DEVICE static int skew_of(const uint8_t* row) {
+    return reinterpret_cast<uintptr_t>(row) % chunk_keys;
   }
 
-  REGARD_DEVICE static uint64_t read_bits(const uint8_t* row, int64_t stride, int count) {
-    uint64_t bits = 0;
-    if (stride == 1 && count == block_tokens && reinterpret_cast<uintptr_t>(row) % arch::Chunk::bytes == 0) {
-      REGARD_UNROLL
-      for (int first = 0; first < block_tokens; first += arch::Chunk::bytes) {
-        const arch::Chunk bytes = Arch::load(reinterpret_cast<const arch::Chunk*>(row + first));
-        REGARD_UNROLL
-        for (int n = 0; n < 4; ++n) bits |= uint64_t{nonzero_bytes(bytes.word[n])} << (first + 4 * n);
-      }
-    } else {
-      for (int n = 0; n < count; ++n) bits |= uint64_t{Arch::load(row + n * stride) != 0} << n;
+  // The nth aligned chunk that a row touches, with a bit for each byte that is not 0.
+  REGARD_DEVICE static uint32_t read_chunk(const uint8_t* row, int n) {
+    const arch::Chunk chunk = Arch::load(reinterpret_cast<const arch::Chunk*>(row - skew_of(row)) + n);
+    const auto top_bits = [](uint32_t word) {
+      return (((word & 0x7F7F7F7FU) + 0x7F7F7F7FU) | word) & 0x80808080U;
+    };
+    const auto eight = [&](int first) {
+      return (top_bits(chunk.word[first]) / 16 + top_bits(chunk.word[first + 1])) * 0x00204081U >> 24;
+    };
+    return eight(0) + eight(2) * 256;
+  }
+
+  // Four neighbouring lanes read each of their four rows together, so that the wave's loads coalesce.
+  REGARD_DEVICE void read_chunks(const Bytes& bytes, const Shape& first) {
+    const int mine = Arch::lane() % row_chunks;
+    REGARD_UNROLL
+    for (int n = 0; n < rows_per_lane * row_chunks; ++n) {
+      const int nth = n / row_chunks;
+      const int turn = n % row_chunks;
+      const int row = row_of_lane(nth) - mine + turn;
+      uint32_t word = read_chunk(bytes.at(first.rows + row, first.columns), mine) << mine % 2 * chunk_keys;
+      word |= Arch::shuffle_xor(word, 1);
+      const uint32_t other = Arch::shuffle_xor(word, 2);
+      if (turn == mine)
+        rows_[nth] = turn < 2 ? uint64_t{other} << word_bits | word : uint64_t{word} << word_bits | other;
     }
-    return bits;
+  }
+
+  // For rows that start within a chunk: drops the bits before each, and takes its last from one more chunk.
+  REGARD_DEVICE void realign(const Bytes& bytes, const Shape& first) {
+    REGARD_UNROLL
+    for (int n = 0; n < rows_per_lane; ++n) {
+      const uint8_t* row = bytes.at(first.rows + row_of_lane(n), first.columns);
+      const uint64_t last = read_chunk(row, row_chunks);
+      rows_[n] = rows_[n] >> skew_of(row) | last << 1 << (block_tokens - 1 - skew_of(row));
+    }
+  }
+
+  REGARD_DEVICE void read_singly(const Bytes& bytes, const Shape& first, int count) {
+    REGARD_UNROLL
+    for (int n = 0; n < rows_per_lane; ++n) {
+      const uint8_t* row = bytes.at(first.rows + row_of_lane(n), first.columns);
+      REGARD_NO_UNROLL
+      for (int done = 0; done < count; done += chunk_keys) {
+        uint32_t bits = 0;
+        REGARD_UNROLL
+        for (int key = 0; key < chunk_keys; ++key)
+          bits |= uint32_t{Arch::load(row + lesser(done + key, count - 1) * bytes.column_stride) != 0} << key;
+        rows_[n] |= uint64_t{bits} << done;
+      }
+    }
   }
 
   // Transposes 32x32 bits over 32 lanes: lane r gives row r, and gets column r.
@@ -78,7 +146,7 @@ class MaskSquare {
     return bits;
   }
 
-  uint64_t rows_[rows_per_lane];
+  uint64_t rows_[rows_per_lane] = {};
   uint8_t summary_;
 };
 

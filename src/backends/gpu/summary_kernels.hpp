@@ -24,11 +24,10 @@ struct PackMask : SmallKernel {
     const Shape at = coordinates_in(params.blocks, task);
     const int32_t first_query = at.rows * block_tokens;
     const int32_t first_key = at.columns * block_tokens;
-    const int keys =
-        params.shape.columns == 1 ? block_tokens : lesser(params.shape.columns - first_key, block_tokens);
+    const int32_t keys = params.shape.columns == 1 ? block_tokens : params.shape.columns;
 
-    const MaskSquare<Arch> square(params.mask, {at.batch, at.heads, first_query, first_key},
-                                  params.shape.rows - first_query, keys);
+    const MaskSquare<Arch> square(params.mask, params.shape.rows, keys,
+                                  {at.batch, at.heads, first_query, first_key});
     const View& blocks = params.summary.mask_blocks;
     if (Arch::lane() == 0)
       Arch::store(blocks.at<uint8_t>(blocks.offset(at.batch, at.heads, at.rows, at.columns)),
