@@ -109,7 +109,7 @@ class Forward {
     for (int n = 0; n < Width; ++n) scores.fragment[0][n] = pass.keys.k(first + n).dot_products_with(pass.q);
     if (has_table(problem_)) table_.score(scores, pass.tile, first);
     pass.sight.hide(scores, first * side);
-    pass.softmax.template weigh<true>(scores, pass.out);
+    pass.softmax.template weigh<true>(scores, pass.out, first == pass.sight.tiles().begin);
     REGARD_UNROLL
     for (int n = 0; n < Width; ++n)
       pass.keys.v(first + n).add_weighted(pass.out, Arch::template to_left<T>(scores.fragment[0][n]));

@@ -22,7 +22,10 @@ class Planner {
 
   // Long steps have fewer barriers and fetch the keys less often. Short ones let more blocks be resident.
   std::optional<Schedule> choose() const {
-    const int32_t longest = job_.backward ? key_tiles_ : resident_waves(false, dim_) / 2;
+    // Forward's waves share only the keys and the table, so with no table small blocks fill the GPU best.
+    constexpr int32_t few_waves = 4;
+    const int32_t in_forward = has_table(problem_) ? resident_waves(false, dim_) / 2 : few_waves;
+    const int32_t longest = job_.backward ? key_tiles_ : in_forward;
     std::optional<Schedule> best;
     for (int32_t most = lesser(longest, query_tiles_); most > 0; --most) {
       const Schedule schedule = with_steps_of(even_part(query_tiles_, most));

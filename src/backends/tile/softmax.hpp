@@ -24,12 +24,13 @@ class RunningSoftmax {
 
   // Turns scores into unnormalised weights, and rescales `out` to the new maxima. `Quick` folds the
   // subtraction of the max into the multiply-add before exp2. That saves an instruction for each score, at a
-  // relative error of up to 2^-17, and is skipped where a max is large.
+  // relative error of up to 2^-17, and is skipped where a max is large. Zeros need no rescaling.
   template <bool Quick, int Columns, int Width>
-  REGARD_DEVICE void weigh(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
+  REGARD_DEVICE void weigh(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out,
+                           bool out_is_zero = false) {
     constexpr float quick_limit = 256;
     const float to_exponent = scale_ * log2_e;
-    raise_maxima(scores, out);
+    raise_maxima(scores, out, out_is_zero);
     float offset[lane_rows];
     bool large = false;
     REGARD_UNROLL
@@ -56,7 +57,8 @@ class RunningSoftmax {
 
  private:
   template <int Columns, int Width>
-  REGARD_DEVICE void raise_maxima(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out) {
+  REGARD_DEVICE void raise_maxima(Tile<Arch, Rows, Columns>& scores, Tile<Arch, Rows, Width>& out,
+                                  bool out_is_zero) {
     float max[lane_rows];
     REGARD_UNROLL
     for (int r = 0; r < lane_rows; ++r) max[r] = max_[r];
@@ -76,7 +78,7 @@ class RunningSoftmax {
       max_[r] = max[r];
       sum_[r] *= factor[r];
     }
-    out.for_each([&](float& x, int r, int) { x *= factor[r]; });
+    if (!out_is_zero) out.for_each([&](float& x, int r, int) { x *= factor[r]; });
   }
 
   template <class Join>
