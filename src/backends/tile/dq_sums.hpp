@@ -7,9 +7,10 @@
 
 namespace regard::tile {
 
-// Calls visit(element, its address in the workspace) for a tile that begins at the region's first query and
-// column. The sums are stored in the order in which lanes hold them, so a wave's accesses coalesce. `columns`
-// is `DqSums::columns`, passed separately so that it can be a compile-time constant.
+// Calls visit(element, its address in the workspace, its fragment's first column) for a tile that begins at
+// the region's first query and column. The sums are stored in the order in which lanes hold them, so a wave's
+// accesses coalesce. `columns` is `DqSums::columns`, passed separately so that it can be a compile-time
+// constant.
 template <class Arch, int Rows, int Columns, class Visit>
 REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries, int32_t columns,
                                    Tile<Arch, Rows, Columns>& tile, Visit visit) {
@@ -23,8 +24,8 @@ REGARD_DEVICE void for_each_dq_sum(const Params& params, const Region& queries, 
                  queries.first_column * side + Arch::lane();
   tile.for_each([&](float& value, int r, int c) {
     const int in_fragment = (r % Layout::rows * Layout::columns + c % Layout::columns) * Arch::wave_size;
-    visit(value,
-          first + (r / Layout::rows * side * columns + c / Layout::columns * side * side + in_fragment));
+    const int column = c / Layout::columns * side;
+    visit(value, first + (r / Layout::rows * side * columns + column * side + in_fragment), column);
   });
 }
 
@@ -49,14 +50,16 @@ class DqShare {
     Region queries = block.other_region(block.params().other.qk, step, first_column);
     queries.first_token += first_query;
     for_each_dq_sum(block.params(), queries, config.dim, share,
-                    [](float value, float* sum) { Arch::atomic_add(sum, value); });
+                    [](float value, float* sum, int /*column*/) { Arch::atomic_add(sum, value); });
   }
 
  private:
-  static_assert(DqSums::rows % config.columns == 0 && config.dim % arch::panel_columns == 0);
-  static constexpr int rows = config.dim * config.columns / config.waves > 2 * side* side ? 2 * side : side;
+  // A wave's share is two fragments high if it can also be several wide.
+  static constexpr int fragments = config.dim / side * (config.columns / side) / config.waves;
+  static constexpr int rows = fragments > 2 && fragments % 2 == 0 ? 2 * side : side;
   static constexpr int waves_down = config.columns / rows;
   static constexpr int columns = config.dim * waves_down / config.waves;
+  static_assert(DqSums::rows % config.columns == 0 && columns % side == 0);
 
   REGARD_DEVICE static auto ds_buffer() {
     return Staged<typename Block::T, config.rows, config.columns>{Block::shared().ds};
@@ -89,9 +92,11 @@ struct WriteDq {
     const Region dq = strip.own_region(params.results.qk, assignment.slice * config.dim);
     Region mine = dq;
     mine.first_token += Arch::wave() * side;
-    Tile<Arch, side, config.dim> tile;
+    Tile<Arch, side, config.dim> tile{};
     for_each_dq_sum(params, mine, params.dq_sums.columns, tile,
-                    [&](float& value, const float* sum) { value = Arch::load(sum) * params.problem.scale; });
+                    [&](float& value, const float* sum, int column) {
+                      if (column < mine.columns()) value = Arch::load(sum) * params.problem.scale;
+                    });
     gpu::with_type(dq.tensor.view.dtype,
                    [&]<class T>(T) { write_tile<T, waves, Family::general>(tile, dq, 0); });
   }

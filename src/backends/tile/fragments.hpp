@@ -62,7 +62,6 @@ struct Staged {
 
   REGARD_DEVICE Matrix plane(int n) const { return {start + n * Matrix::bytes}; }
   REGARD_DEVICE Staged in_stage(int n) const { return {start + n * planes<T> * Matrix::bytes}; }
-  REGARD_DEVICE Staged from_panel(int n) const { return {start + n * Matrix::panel_bytes}; }
   // `row` is a multiple of 8.
   REGARD_DEVICE Staged from_row(int row) const { return {start + row * arch::SharedFragment::row_bytes}; }
 };

@@ -10,8 +10,11 @@
 // clang-format off
 //        job    family   dim  dim_v piece rows columns waves resident across stages
 #define REGARD_TILE_FORWARD_16(X, type)                       \
+  X(type, out,   plain,    32,  32,    0, 128,  64,     4,    3) \
   X(type, out,   plain,    64,  64,    0, 128, 128,     4,    2) \
+  X(type, out,   plain,    96,  96,    0, 128,  64,     4,    2) \
   X(type, out,   plain,   128, 128,    0, 128,  64,     4,    2) \
+  X(type, out,   plain,   192, 192,    0,  64,  64,     4,    2) \
   X(type, out,   plain,   256, 256,    0,  64,  64,     4,    2) \
   X(type, out,   general,  64,  64,    0,  64,  64,     4,    3) \
   X(type, out,   general, 128, 128,    0,  64,  64,     4,    2) \
@@ -26,9 +29,12 @@
   X(type, dq,    general, 128, 128,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 256, 256,    0,  64,  32,     4,    2) \
   X(type, dq,    general, 256, 256,  128,  64,  32,     4,    2) \
+  X(type, dqkv,  plain,    32,  32,    0, 128,  64,     4,    2) \
   X(type, dqkv,  plain,    64,  64,    0, 128,  32,     4,    2) \
+  X(type, dqkv,  plain,    96,  96,    0,  64,  64,     4,    2,     2,     1) \
   X(type, dqkv,  plain,   128, 128,    0, 128,  64,     8,    1,     2,     2) \
   X(type, dqkv,  plain,   128, 128,    0,  64,  64,     4,    2,     2,     1) \
+  X(type, dqkv,  plain,   192, 192,    0,  64,  64,     8,    1,     2,     2) \
   X(type, dqkv,  plain,   256, 256,    0,  64,  64,     8,    1,     2,     1) \
   X(type, dqkv,  general,  64,  64,    0,  64,  32,     4,    3) \
   X(type, dqkv,  general, 128, 128,    0,  64,  32,     4,    2) \

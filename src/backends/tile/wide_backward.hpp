@@ -1,7 +1,7 @@
 // Backward at head dims above 64, where the bandwidth of shared memory is the limit. In backward.hpp a wave
 // has registers for the dk and dv of only 16 keys, so it loads one fragment for each that it multiplies. Here
-// P and dS pass through shared memory, and each wave sums a 64x64 square of dk or dv. Every product is then
-// cut into squares, which load a half or a quarter as much.
+// P and dS pass through shared memory, and each wave sums a *patch* of dk or dv, of 64 keys by up to 64
+// columns. Every product is then cut into such patches, which load a half or a quarter as much.
 #pragma once
 
 #include "backends/tile/backward_block.hpp"
@@ -33,7 +33,7 @@ class WideBackward {
       if (two_stages && !sums_dk()) fetch_queries(next, stage ^ 1);
       Arch::barrier();
       if (next.exists) block_.fetch_terms(next);
-      add_to_square(stage);
+      add_to_patch(stage);
       if (!two_stages) {
         Arch::barrier();
         fetch_queries(next, 0);
@@ -42,7 +42,7 @@ class WideBackward {
       step = next;
     }
     block_.arrive();
-    write_square();
+    write_patch();
   }
 
  private:
@@ -51,16 +51,17 @@ class WideBackward {
   using Weights = Staged<T, config.rows, config.columns>;
 
   static constexpr bool two_stages = config.stages == 2;
-  // Each wave sums one square: half of them of dk, and half of dv.
-  static constexpr int square = arch::panel_columns;
-  static constexpr int squares_across = config.dim / square;
-  static constexpr int squares = config.rows / square * squares_across;
+  // Half of the waves sum a patch of dk each, and half one of dv.
+  static constexpr int patches = config.waves / 2;
+  static constexpr int patch_rows = 64;
+  static constexpr int patches_across = patches / (config.rows / patch_rows);
+  static constexpr int patch_columns = config.dim / patches_across;
   static_assert(config.job == Job::dqkv && !config.general() && config.dim == config.dim_v && planes<T> == 1);
-  static_assert(2 * squares == config.waves);
+  static_assert(patch_columns % side == 0 && patch_columns <= arch::panel_columns);
 
-  REGARD_DEVICE static bool sums_dk() { return Arch::wave() < squares; }
-  REGARD_DEVICE static int first_key() { return Arch::wave() % squares / squares_across * square; }
-  REGARD_DEVICE static int first_column() { return Arch::wave() % squares_across * square; }
+  REGARD_DEVICE static bool sums_dk() { return Arch::wave() < patches; }
+  REGARD_DEVICE static int first_key() { return Arch::wave() % patches / patches_across * patch_rows; }
+  REGARD_DEVICE static int first_column() { return Arch::wave() % patches_across * patch_columns; }
 
   REGARD_DEVICE void fetch_queries(Step step, int stage) const {
     block_.fetch_other_qk(step, stage).finish();
@@ -78,19 +79,18 @@ class WideBackward {
   }
 
   // dk += dS * q, or dv += P * dout.
-  REGARD_DEVICE void add_to_square(int stage) {
+  REGARD_DEVICE void add_to_patch(int stage) {
     constexpr SharedPlan shared = Block::shared();
     const Weights left = Weights{sums_dk() ? shared.ds : shared.weights}.from_row(first_key());
-    const auto right =
-        (sums_dk() ? Block::other_qk(stage) : Block::other_vo(stage)).from_panel(first_column() / square);
+    const auto right = sums_dk() ? Block::other_qk(stage) : Block::other_vo(stage);
     add_product<T, config.columns, false>(
         sums_, [&](int row, int depth) { return load_planes<Arch::load_left>(left, row, depth); },
         [&](int column, int depth) {
-          return load_planes<Arch::load_right_transposed>(right, depth, column);
+          return load_planes<Arch::load_right_transposed>(right, depth, first_column() + column);
         });
   }
 
-  REGARD_DEVICE void write_square() {
+  REGARD_DEVICE void write_patch() {
     const Params& params = block_.params();
     const float factor = sums_dk() ? params.problem.scale : 1;
     sums_.for_each([&](float& x, int, int) { x *= factor; });
@@ -100,7 +100,7 @@ class WideBackward {
   }
 
   Block block_;
-  Tile<Arch, square, square> sums_{};
+  Tile<Arch, patch_rows, patch_columns> sums_{};
 };
 
 }  // namespace regard::tile
