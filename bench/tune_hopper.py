@@ -24,7 +24,7 @@ HEADER = (
     "// Written by `make tune-hopper`, from candidates.inc. The columns are those of Tiling: job, family,\n"
     "// dim, dim_v, consumer warpgroups, columns, the stages of own, qk, vo and bias tiles, and pipelining."
 )
-GRADIENTS = {"forward": "", "dq": "q", "dkdv": "kv", "dk": "k", "dv": "v", "dqdkdv": "qkv"}
+GRADIENTS = {"forward": "", "dq": "q", "dkdv": "kv", "dqdkdv": "qkv"}
 
 # (tokens, causal). They are no multiples of a tile, so that no tiling wins by dividing them.
 SHAPES = ((450, False), (1100, True), (2700, False), (5000, True))

@@ -13,6 +13,7 @@
 #include "backends/hopper/cursor.cuh"
 #include "backends/hopper/derivative.cuh"
 #include "backends/hopper/fused_dq.cuh"
+#include "backends/hopper/gradient_store.cuh"
 #include "backends/hopper/line_gradients.cuh"
 
 namespace regard::hopper {
@@ -60,11 +61,11 @@ class Backward {
     derivative_.begin_step(n);
     if constexpr (T.vo_stages > 1) shared_.vo_ring.wait(n);
     ping_pong_.take();
-    start_against(scores, shared_.own_qk[own_], shared_.other_qk[n],
-                  [&] { derivative_.fold_into_scores(scores); });
+    start_dot_products<Element>(scores, shared_.own_qk[own_], shared_.other_qk[n],
+                                [&] { derivative_.fold_into_scores(scores); });
     if constexpr (T.vo_stages == 1) shared_.vo_ring.wait(n);  // a single buffer is refilled late
-    if constexpr (T.makes_ds())
-      start_against(dp, shared_.own_vo[own_], shared_.other_vo[n], [&] { derivative_.fold_into_dp(dp); });
+    start_dot_products<Element>(dp, shared_.own_vo[own_], shared_.other_vo[n],
+                                [&] { derivative_.fold_into_dp(dp); });
     ping_pong_.hand_on();
     if constexpr (T.fused()) dq_.await_ds(n - 1);
     derivative_.prepare(scores, dp, n, flags.masked(consumer_.group) || !flags.visible(consumer_.group));
@@ -87,13 +88,6 @@ class Backward {
     look_ahead(n, flags);
   }
 
-  template <int Dim, class More>
-  REGARD_SM90 static void start_against(Tile& into, const SharedTile<group_rows, Dim>& own,
-                                        const SharedTile<T.columns, Dim>& other, More more) {
-    start_product<Element, Dim>(into, own.template operand<Depth::columns>(),
-                                other.template operand<Depth::columns>(), more);
-  }
-
   // Makes p and ds, and runs the gradients' products. Each slice of 16 columns enters those as soon as it is
   // ready, so that they overlap the next slice's exponentials.
   template <bool Dropping>
@@ -102,18 +96,17 @@ class Backward {
     PackedTile ds;
     derivative_.weigh(scores, 0);
     keep_order();
-    if constexpr (T.makes_ds()) derivative_.await_dp(dp, n);
+    derivative_.await_dp(dp, n);
     release_early(n, flags);
     unrolled<Tile::slices>([&](int slice) {
-      if constexpr (T.makes_ds()) derivative_.differentiate(scores, dp, slice);
+      derivative_.differentiate(scores, dp, slice);
       if constexpr (Dropping) derivative_.drop(scores, slice);
       if constexpr (T.makes_dv()) weights.pack(scores, slice);
-      if constexpr (T.makes_ds()) ds.pack(dp, slice);
+      ds.pack(dp, slice);
       fence_products();
       if constexpr (T.makes_dv())
         start_slice(dv_, weights, shared_.other_vo[n].template operand<Depth::rows>(), slice);
-      if constexpr (T.makes_ds())
-        start_slice(dqk_, ds, shared_.other_qk[n].template operand<Depth::rows>(), slice);
+      start_slice(dqk_, ds, shared_.other_qk[n].template operand<Depth::rows>(), slice);
       if constexpr (T.fused()) dq_.write_ds(n, ds, slice);
       if (slice + 1 == Tile::slices) return;
       derivative_.weigh(scores, slice + 1);
@@ -129,7 +122,7 @@ class Backward {
     look_ahead(n, flags);
     wait_for_products<T.fused() ? 1 : 0>();
     if constexpr (T.makes_dv()) pin_all(dv_, weights);
-    if constexpr (T.makes_ds()) pin_all(dqk_, ds);
+    pin_all(dqk_, ds);
     release_late(n);
     if constexpr (T.fused()) dq_.end_step(dq, n, flags.first());
     if (derivative_.extras().has(Extras::line_gradients))
@@ -145,49 +138,20 @@ class Backward {
   // Frees the tiles that only the products for the scores and dp read.
   REGARD_SM90 void release_early(uint32_t n, StepFlags flags) {
     if constexpr (!T.makes_dv()) shared_.vo_ring.release(n);
-    if constexpr (!T.makes_ds() && T.has(folded)) shared_.qk_ring.release(n);
     if (!T.fused() && !T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
   REGARD_SM90 void release_late(uint32_t n) {
     if constexpr (T.makes_dv()) shared_.vo_ring.release(n);
-    if constexpr (T.makes_ds() || !T.has(folded)) shared_.qk_ring.release(n);
+    shared_.qk_ring.release(n);
   }
 
   REGARD_SM90 void finish(uint32_t n) {
-    const Problem& problem = params_.problem;
-    const Gradients& gradients = params_.gradients;
-    const Step& step = shared_.steps[n];
-    const float dv_scale = T.general() ? problem.dropout.keep_scale : 1;
+    const GradientStore<Element, T> store(params_, shared_.steps[n], consumer_);
     if constexpr (T.fused()) dq_.end_item(n, own_);
-    if constexpr (T.job == Job::dv) {
-      store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_qk[own_]);
-    } else {
-      if constexpr (T.makes_dv())
-        store(dv_, dv_scale, gradients.dv, problem.dim_v, step, shared_.own_vo[own_]);
-      store(dqk_, problem.scale, T.owns_queries() ? gradients.dq : gradients.dk, problem.dim, step,
-            shared_.own_qk[own_]);
-    }
+    if constexpr (T.makes_dv()) store.dv(dv_, shared_.own_vo[own_]);
+    store.dqk(dqk_, shared_.own_qk[own_]);
     if constexpr (T.stages_results()) shared_.own_ring.release(own_);
-  }
-
-  // Stores dq, dk or dv. `to` is float32 if the item has only part of a group, whose parts are summed later.
-  template <int Dim, class Staging>
-  REGARD_SM90 void store(const Fragment<Dim>& gradient, float scale, const View& to, int dim,
-                         const Step& step, Staging& staging) const {
-    if (!to.given()) return;
-    const auto offset_of = [&](OwnRow row) {
-      return to.offset(step.batch, step.head_set, step.own.row + row.token);
-    };
-    if (!T.owns_queries() && to.dtype == DType::float32) {
-      store_rows<T>(params_, gradient, {scale, scale}, dim, step, consumer_,
-                    [&](OwnRow row) { return to.at<float>(offset_of(row)); });
-    } else if constexpr (T.stages_results()) {
-      staging.template write<Element>(consumer_.warp * warp_rows, gradient, {scale, scale});
-    } else {
-      store_rows<T>(params_, gradient, {scale, scale}, dim, step, consumer_,
-                    [&](OwnRow row) { return to.at<Element>(offset_of(row)); });
-    }
   }
 
   const Params& params_;

@@ -65,9 +65,12 @@ const Tiling* choose_forward(const Call& call, int32_t multiprocessors) {
   const Tiling* alternate = find_alternate(call, usual);
   if (call.variant == alternate_variant) return alternate;
   // With `deterministic`, a sequence's bits must not depend on the size of its batch.
-  if (alternate == nullptr || !call.variant.empty() || problem.deterministic || problem.queries.ragged() ||
-      problem.keys.ragged() || problem.segmented()) {
-    return usual;
+  if (alternate == nullptr || !call.variant.empty() || problem.deterministic) return usual;
+  // Where the lengths are on the device, only short documents are known to gain, and only in a larger tile.
+  if (problem.queries.ragged() || problem.keys.ragged() || problem.segmented()) {
+    const bool has_short_documents =
+        problem.keys.packed() && typical_length(problem.keys, problem.batch) < 512;
+    return has_short_documents && usual->plain() && alternate->rows() > usual->rows() ? alternate : usual;
   }
   // On whole tiles and a full GPU, an alternate has about this share of the usual kernel's speed.
   const double alternate_speed = usual->plain() ? 0.92 : 0.82;
@@ -155,12 +158,10 @@ std::optional<Choice> choose_kernels(const Call& call, int32_t multiprocessors) 
              (call.variant.empty() && can_fuse(call) && fusing_pays(call))) {
     choice.of_keys = require(find_tiling(call, Job::dqdkdv));
   } else {
-    const bool needs_ds = wanted.dk.given() || wanted.drelative_bias.given() || wanted.dscore_floats.given();
-    if (needs_ds || wanted.dv.given()) choice.of_keys = find_tiling(call, Job::dkdv);
-    if (choice.of_keys == nullptr && needs_ds) choice.of_keys = require(find_tiling(call, Job::dk));
-    if (wanted.dv.given() && (choice.of_keys == nullptr || !choice.of_keys->makes_dv()))
-      choice.of_values = require(find_tiling(call, Job::dv));
-    if (wanted.dq.given() || (wanted.dbias.given() && !sums_key_bias(call, choice.of_keys)))
+    if (wanted.dk.given() || wanted.dv.given() || wanted.drelative_bias.given())
+      choice.of_keys = require(find_tiling(call, Job::dkdv));
+    if (wanted.dq.given() || wanted.dscore_floats.given() ||
+        (wanted.dbias.given() && !sums_key_bias(call, choice.of_keys)))
       choice.of_queries = require(find_tiling(call, Job::dq));
   }
   choice.sums_key_bias = sums_key_bias(call, choice.of_keys);
@@ -168,10 +169,10 @@ std::optional<Choice> choose_kernels(const Call& call, int32_t multiprocessors) 
 }
 
 std::string describe(const Choice& choice) {
-  constexpr const char* jobs[] = {"forward", "dq", "dkdv", "dk", "dv", "dqdkdv"};
+  constexpr const char* jobs[] = {"forward", "dq", "dkdv", "dqdkdv"};
   constexpr const char* families[] = {"plain", "lean", "general"};
   std::string text;
-  for (const Tiling* tiling : {choice.of_queries, choice.of_keys, choice.of_values}) {
+  for (const Tiling* tiling : {choice.of_queries, choice.of_keys}) {
     if (tiling == nullptr) continue;
     text += sentence(text.empty() ? "" : " + ", jobs[static_cast<int>(tiling->job)], ' ',
                      families[static_cast<int>(tiling->family)], " d", tiling->dim, "/", tiling->dim_v, " ",

@@ -9,8 +9,7 @@ namespace regard::hopper {
 // The kernels of one call, as rows of `tilings`. A null one does not run.
 struct Choice {
   const Tiling* of_queries = nullptr;  // forward or dq
-  const Tiling* of_keys = nullptr;     // dkdv, dqdkdv, or dk
-  const Tiling* of_values = nullptr;   // dv, where it does not fit beside dk
+  const Tiling* of_keys = nullptr;     // dkdv or dqdkdv
   bool sums_key_bias = false;          // dbias comes from `of_keys`, and not from the dq kernel
 
   bool fused() const { return of_keys != nullptr && of_keys->fused(); }

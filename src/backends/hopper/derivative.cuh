@@ -44,17 +44,22 @@ class Derivative {
   }
 
   // Waits for the scores, and applies all options and masking, so that the loop over slices has no branch.
+  // The first warpgroup of a pair has no dp. In its place it gets the slope of the cap or the score function.
   REGARD_SM90 void prepare(Tile& scores, Tile& dp, uint32_t n, bool masked) {
-    kept_ = {};  // otherwise its registers would stay live from step to step
-    if (extras_.has(Extras::dropout))
-      kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
+    draw(n);
     FunctionOf<T> function(params_, shared_.steps[n], consumer_);
     function.begin_step(shared_.steps[n]);
-    wait_for_products<T.makes_ds() ? 1 : 0>(scores);
+    wait_for_products<T.has(paired) ? 0 : 1>(scores);
     changes_.cap(scores, extras_);
-    if constexpr (T.general() && T.makes_ds()) {
+    if constexpr (T.general() && !T.has(paired)) {
       wait_for_products<0>(dp);
-      if (subtracts_early()) subtract_deltas(scores, dp);
+      if (subtracts_early()) subtract_deltas(dp);
+    }
+    // This must precede the bias, which overwrites the tanh: there are no registers for a copy.
+    if (extras_.has(Extras::cap_slope)) {
+      dp.each([&](float& x, int i) { x = (T.has(paired) ? 1 : x) * cap_derivative<FastMath>(scores[i]); });
+    } else if constexpr (T.has(paired)) {
+      dp.each([](float& x, int) { x = 1; });
     }
     changes_.add_terms(scores, n, extras_);
     if constexpr (T.has_function()) apply(function, scores, dp, n, masked);
@@ -66,6 +71,14 @@ class Derivative {
     if (terms_.huge()) [[unlikely]] {
       subtract_maxima(scores, n);
     }
+  }
+
+  // Replaces `prepare` and `await_dp` in the second warpgroup of a pair, which has no scores.
+  REGARD_SM90 void prepare_dp(Tile& dp, uint32_t n) {
+    draw(n);
+    wait_for_products<0>(dp);
+    if (subtracts_early()) subtract_deltas(dp);
+    fetch(0);
   }
 
   // Turns one slice of `scores` into weights.
@@ -103,25 +116,34 @@ class Derivative {
  private:
   REGARD_SM90 void fetch(int slice) {
     offsets_ = terms_.offsets(slice);
-    if constexpr (T.makes_ds()) deltas_ = terms_.deltas(slice);
+    deltas_ = terms_.deltas(slice);
   }
+
+  REGARD_SM90 void draw(uint32_t n) {
+    kept_.keep_all();  // also, its registers would otherwise stay live from step to step
+    if (extras_.has(Extras::dropout))
+      kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
+  }
+
+  REGARD_SM90 static TokenTile queries_of(const Step& step) {
+    return T.owns_queries() ? step.own : step.other;
+  }
+
+  // The query of the lane's value i, in its tile, is the sum of these two.
+  REGARD_SM90 int first_query() const { return T.owns_queries() ? consumer_.row(0) : lane_column(); }
+  REGARD_SM90 static int query_of(int i) { return T.owns_queries() ? 8 * half_of(i) : column_of(i); }
 
   // Applies the score function to the scores, and takes dp back through it.
   REGARD_SM90 void apply(FunctionOf<T>& function, Tile& scores, Tile& dp, uint32_t n, bool masked) const {
     const Step& step = shared_.steps[n];
-    if constexpr (!T.makes_ds()) {
-      function.apply(scores);
-    } else {
-      if (masked) Hiding<T>(params_, step, consumer_).apply(dp, 0);
-      // On the slow path the offsets lack the maxima, which are read from global memory. Otherwise this
-      // source is given no rows, and returns maxima of 0.
-      const QueryTermSource huge(params_, step, terms_.huge() ? step.other : TokenTile{});
-      const int first = lane_column();
-      function.apply(scores, dp, [&](float score, int i) {
-        return fast_exp2(
-            fmaf(score - huge.stats(first + column_of(i)).max, log2_e, -terms_.offsets(i / 8)[i]));
-      });
-    }
+    if (masked) Hiding<T>(params_, step, consumer_).apply(dp, 0);
+    // On the slow path the offsets lack the maxima, which are read from global memory. Otherwise this
+    // source is given no rows, and returns maxima of 0.
+    const QueryTermSource huge(params_, step, terms_.huge() ? queries_of(step) : TokenTile{});
+    const int first = first_query();
+    function.apply(scores, dp, [&](float score, int i) {
+      return fast_exp2(fmaf(score - huge.stats(first + query_of(i)).max, log2_e, -terms_.offsets(i / 8)[i]));
+    });
   }
 
   // The slow path for a tile in which some query has a huge maximum; see weights.cuh.
@@ -138,10 +160,10 @@ class Derivative {
   template <class Body>
   REGARD_SM90 void each_query(Tile& tile, uint32_t n, Body body) const {
     const Step& step = shared_.steps[n];
-    const QueryTermSource source(params_, step, T.owns_queries() ? step.own : step.other);
-    const int first = T.owns_queries() ? consumer_.row(0) : lane_column();
+    const QueryTermSource source(params_, step, queries_of(step));
+    const int first = first_query();
     tile.each([&](float& x, int i) {
-      body(x, source.load(first + (T.owns_queries() ? 8 * half_of(i) : column_of(i))));
+      body(x, source.load(first + query_of(i)));
       if (i % 4 != 3) return;
       unrolled<4>([&](int k) { pin_value(tile[i - k]); });
       keep_order();
@@ -153,17 +175,14 @@ class Derivative {
     return T.has_function() || extras_.has(Extras::dropout | Extras::cap_slope);
   }
 
-  // Applies dropout to dp, subtracts delta, and multiplies by the cap's derivative. That must precede the
-  // bias, which overwrites the tanh: there are no registers for a copy.
-  REGARD_SM90 void subtract_deltas(const Tile& tanh, Tile& dp) const {
+  // Applies dropout to dp, and subtracts delta.
+  REGARD_SM90 void subtract_deltas(Tile& dp) const {
     if (extras_.has(Extras::dropout)) kept_.zero_dropped(dp);
     unrolled<Tile::slices>([&](int slice) {
       const SliceTerm deltas = terms_.deltas(slice);
       dp.each_in(slice,
                  [&](float& x, int i) { x = fmaf(x, params_.problem.dropout.keep_scale, -deltas[i]); });
     });
-    if (extras_.has(Extras::cap_slope))
-      dp.each([&](float& x, int i) { x *= cap_derivative<FastMath>(tanh[i]); });
   }
 
   const Params& params_;

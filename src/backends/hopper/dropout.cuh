@@ -19,6 +19,10 @@ class KeptBits {
     }
   }
 
+  REGARD_SM90 void keep_all() {
+    unrolled<words>([&](int w) { word_[w] = ~0U; });
+  }
+
   REGARD_SM90 bool operator[](int i) const { return (word_[i / 32] >> bit_of(i) & 1) != 0; }
 
   REGARD_SM90 void zero_dropped(Fragment<T.columns>& values) const {

@@ -72,7 +72,7 @@ class Forward {
       change(scores, cursor_.number(), cursor_.flags());
       const bool goes_on = !cursor_.flags().last() && cursor_.next_flags().visible(consumer_.group);
       if (!T.has(overlapped) || dropping || !goes_on) break;
-      accumulate<false>(scores, kept, cursor_.number());
+      accumulate<false, /*Overlapped=*/true>(scores, kept, cursor_.number());
       cursor_.advance();
       score<true>(scores, kept, function);
     }
@@ -92,10 +92,9 @@ class Forward {
   REGARD_SM90 void score(Scores& scores, KeptBits<T>& kept, FunctionOf<T>& function) {
     const uint32_t n = cursor_.number();
     cursor_.await_qk_tile();
-    ping_pong_.take();
-    start_product<Element, T.dim>(scores, shared_.own_qk[own_].template operand<Depth::columns>(),
-                                  shared_.other_qk[n].template operand<Depth::columns>());
-    ping_pong_.hand_on();
+    if constexpr (T.has(ping_pong) && !(Overlapping && T.has(ping_pong_pv))) ping_pong_.take();
+    start_dot_products<Element>(scores, shared_.own_qk[own_], shared_.other_qk[n]);
+    if constexpr (T.has(ping_pong)) ping_pong_.hand_on();
     if constexpr (Overlapping) {
       wait_for_products<1>();
       shared_.vo_ring.release(n - 1);
@@ -156,13 +155,17 @@ class Forward {
     if (!T.stages_results() && flags.last()) shared_.own_ring.release(own_);
   }
 
-  // Turns the scores into weights and starts out += p·v. The caller waits for the product.
-  template <bool Dropping>
+  // Turns the scores into weights and starts out += p·v. The caller waits for the product or, if
+  // `Overlapped`, starts the next q·k.
+  template <bool Dropping, bool Overlapped = false>
   REGARD_SM90 void accumulate(Scores& scores, const KeptBits<T>& kept, uint32_t n) {
     if (!values_landed_) [[unlikely]] {
       shared_.vo_ring.wait(n);
     }
 
+    // With `ping_pong` too, the turn that is taken here is the next step's, and `score` hands it on.
+    constexpr bool takes_turn = T.has(ping_pong_pv) && (Overlapped || !T.has(ping_pong));
+    constexpr bool hands_on = takes_turn && !T.has(ping_pong);
     PackedFragment<Element, T.columns> weights;
     const auto values = shared_.other_vo[n].template operand<Depth::rows>();
     out_.pin();
@@ -172,8 +175,10 @@ class Forward {
         softmax_.add(scores, slice);
         if constexpr (Dropping) kept.zero_dropped(scores, slice);
         weights.pack(scores, slice);
+        if (takes_turn && slice == 0) ping_pong_.take();
         fence_products();
         start_slice(out_, weights, values, slice);
+        if (hands_on && slice == Scores::slices - 2) ping_pong_.hand_on();
       }
       if (beat >= 1 && beat <= Scores::slices) softmax_.make_weights(scores, beat - 1);
       if (beat < Scores::slices) softmax_.make_exponents(scores, beat, unit());
@@ -225,7 +230,7 @@ class Forward {
   Consumer consumer_;
   StepCursor<T> cursor_;
   ScoreChanges<Element, T> changes_;
-  PingPong<T.groups, T.has(ping_pong)> ping_pong_;
+  PingPong<T.groups, T.has(ping_pong) || T.has(ping_pong_pv)> ping_pong_;
   ExtrasOf<T> extras_;
 
   uint32_t own_;  // this group's current use of the own ring

@@ -66,8 +66,7 @@ class FusedDq {
   REGARD_SM90 void hand_over(const Piece& piece, uint32_t n) {
     auto& values = shared_.dq[consumer_.group * group_warps + consumer_.warp].value;
     const int me = lane();
-    unrolled<Piece::size / 4>(
-        [&](int k) { values[k][me] = {piece[4 * k], piece[4 * k + 1], piece[4 * k + 2], piece[4 * k + 3]}; });
+    unrolled<Piece::size / 4>([&](int k) { values[k][me] = piece.four(k); });
     shared_.dq_ring.full(use_of(n)).arrive();
   }
 

@@ -14,10 +14,11 @@ using RowBits = std::conditional_t<(Columns > 128), uint64_t, uint32_t>;
 REGARD_SM90 constexpr int bit_of(int i) { return i / 4 * 2 + i % 2; }
 REGARD_SM90 int column_of_bit(int bit) { return bit / 2 * 8 + bit % 2 + lane_column(); }
 
-// The bits of the lane's values that lie left of `column`.
+// The bits of the lane's values that lie left of `column`, which must not be negative.
 template <int Columns>
 REGARD_SM90 RowBits<Columns> bits_before(int column) {
-  const int count = column / 8 * 2 + clamped(column % 8 - lane_column(), 0, 2);
+  const uint32_t rounded_up = column + 7 - lane_column();
+  const uint32_t count = rounded_up / 8 + (rounded_up - 1) / 8;  // of even columns, and of odd ones
   if constexpr (Columns > 128) {
     return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1;
   } else {
@@ -30,9 +31,20 @@ template <Tiling T>
 class Hiding {
  public:
   REGARD_SM90 Hiding(const Params& params, const Step& step, Consumer consumer) {
+    const int rows[2] = {own_row<T>(params, consumer, 0).token, own_row<T>(params, consumer, 1).token};
+    // A row sees the columns of `sees`, moved right by `moves`.
+    Interval sees[2] = {step.band, step.band};
+    int moves[2] = {rows[0], rows[1]};
+    if (params.problem.segmented()) [[unlikely]] {
+      keep_branch(gridDim.y);
+      unrolled<2>([&](int half) {
+        sees[half] = own_token<T>(params, step.batch, step.own.begin + rows[half]).sees;
+        moves[half] = -step.other.begin;
+      });
+    }
     unrolled<2>([&](int half) {
-      const int row = own_row<T>(params, consumer, half).token;
-      visible_[half] = by_interval(params, step, row);
+      const int row = rows[half];
+      visible_[half] = within(sees[half], moves[half], row < step.own.count ? step.other.count : 0);
       if constexpr (T.takes_blocks()) {
         if (step.block_mask >= 0) visible_[half] &= by_block_mask(params, step, row);
       }
@@ -60,15 +72,12 @@ class Hiding {
  private:
   using Bits = RowBits<T.columns>;
 
-  REGARD_SM90 static Bits by_interval(const Params& params, const Step& step, int row) {
-    Interval sees{step.band.begin + row, step.band.end + row};
-    if (params.problem.segmented()) {
-      sees = own_token<T>(params, step.batch, step.own.begin + row).sees;
-      sees = {sees.begin - step.other.begin, sees.end - step.other.begin};
-    }
-    const int count = row < step.own.count ? step.other.count : 0;
-    return bits_before<T.columns>(clamped(sees.end, 0, count)) &
-           ~bits_before<T.columns>(clamped(sees.begin, 0, count));
+  // The bits of the columns that lie both in the moved interval and among the first `count`.
+  REGARD_SM90 static Bits within(Interval sees, int move, int count) {
+    const auto before = [&](int end) {
+      return bits_before<T.columns>(__viaddmin_s32_relu(end, move, count));
+    };
+    return before(sees.end) & ~before(sees.begin);
   }
 
   // Picks the lane's 8 bits from a word that covers the tile's nth 32 columns. The lane has two bits in each
@@ -80,8 +89,9 @@ class Hiding {
   REGARD_SM90 static Bits by_block_mask(const Params& params, const Step& step, int row) {
     const gpu::PackedBlockMask& mask = block_lists<T>(params).masks[step.block_mask];
     const uint32_t first = static_cast<uint32_t>(step.other.begin) % sparse_block_tokens / 32;
+    const int own = row_in_block<T>(step.own) + row;
     Bits bits = 0;
-    unrolled<T.columns / 32>([&](int n) { bits |= lane_bits(__ldg(&mask.words[first + n][row]), n); });
+    unrolled<T.columns / 32>([&](int n) { bits |= lane_bits(__ldg(&mask.words[first + n][own]), n); });
     return bits;
   }
 

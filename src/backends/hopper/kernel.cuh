@@ -11,8 +11,8 @@
 //
 // In a fused backward kernel, warp 1 also does the work of warp 2, which adds to dq instead (fused_dq.cuh).
 //
-// The other warpgroups are consumers (forward.cuh, backward.cuh). Each runs the matrix products and the
-// softmax for 64 own rows. All warps follow the same sequence of steps at their own pace, and meet at the
+// The other warpgroups are consumers (forward.cuh, backward.cuh, paired.cuh). Each runs matrix products and
+// the softmax for 64 own rows. All warps follow the same sequence of steps at their own pace, and meet at the
 // rings of mbarriers in shared.cuh. docs/hopper.md says who fills and frees each ring.
 #pragma once
 
@@ -20,6 +20,7 @@
 #include "backends/hopper/forward.cuh"
 #include "backends/hopper/loaders.cuh"
 #include "backends/hopper/own_tiles.cuh"
+#include "backends/hopper/paired.cuh"
 #include "backends/hopper/registers.hpp"
 #include "backends/hopper/scheduler.cuh"
 #include "backends/hopper/term_loader.cuh"
@@ -52,7 +53,7 @@ REGARD_SM90 void produce(const Params& params, Shared<T>& shared, int warp) {
 // The kernel's body. Kernels that are compiled at run time call it too.
 template <class Element, Tiling T>
 REGARD_SM90 void run_block(const Params& params) {
-  constexpr Registers registers(T.groups, T.accumulator_registers() > 192);
+  constexpr Registers registers(T.consumers(), T.accumulator_registers() > 192);
   static_assert(!T.has(folded) || !(T.general() || T.owns_queries()));
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<T>*>(memory);
@@ -71,8 +72,12 @@ REGARD_SM90 void run_block(const Params& params) {
     const Consumer consumer{warp / group_warps - 1, warp % group_warps};
     if constexpr (T.job == Job::forward) {
       Forward<Element, T>(params, shared, consumer).run();
-    } else {
+    } else if constexpr (!T.has(paired)) {
       Backward<Element, T>(params, shared, consumer).run();
+    } else if (consumer.group == 0) {
+      PairedBackward<Element, T, /*MakesDv=*/true>(params, shared, consumer.warp).run();
+    } else {
+      PairedBackward<Element, T, /*MakesDv=*/false>(params, shared, consumer.warp).run();
     }
   }
 }

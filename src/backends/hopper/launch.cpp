@@ -190,8 +190,8 @@ void KernelLaunch::map_results() {
   const auto map = [&](const View& result, int32_t dim) {
     return result.given() && result.dtype != DType::float32 ? map_own(result, dim) : sm90::TensorMap{};
   };
-  if (!tiling_.makes_ds()) {
-    params_.qk_result = map(tiling_.owns_queries() ? params_.outputs.out : gradients.dv, problem.dim_v);
+  if (tiling_.job == Job::forward) {
+    params_.qk_result = map(params_.outputs.out, problem.dim_v);
     return;
   }
   params_.qk_result = map(tiling_.owns_queries() ? gradients.dq : gradients.dk, problem.dim);

@@ -96,7 +96,7 @@ class OwnTiles {
       shared_.own_ring.await_release(use);
       fence_async_proxy();
       send(params_.qk_result, shared_.own_qk[use]);
-      if constexpr (T.makes_ds() && T.makes_dv()) send(params_.vo_result, shared_.own_vo[use]);
+      if constexpr (T.makes_dv()) send(params_.vo_result, shared_.own_vo[use]);
       __syncwarp();
     }
     finished_.tile.count = 0;

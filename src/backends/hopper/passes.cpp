@@ -15,7 +15,7 @@ using Mode = BiasGradient::Mode;
 // The item counter of each launch, and the largest |ds|. All are cleared once, at the start of backward.
 struct alignas(16) Counters {
   uint32_t of_queries[3];  // the dq kernel runs up to three times; see `launch_queries`
-  uint32_t of_keys, of_values;
+  uint32_t of_keys;
   uint32_t largest_bias_term;
 };
 
@@ -69,15 +69,17 @@ bool may_need_counters(const Context& context) {
   return tiles * greater(problem.heads, problem.kv_heads) > context.launcher.limits().multiprocessors;
 }
 
-// Runs the dq kernel, which also computes dbias. Under a soft cap, dq needs ds times tanh's derivative and
-// dbias needs ds alone, so each gets a launch. A deterministic sum of dbias takes one more, to find the
-// largest term.
+// Runs the dq kernel, which also computes dbias and dscore_floats. Under a soft cap, dq needs ds times tanh's
+// derivative and dbias needs ds alone, so each gets a launch. A deterministic sum of dbias takes one more, to
+// find the largest term.
 void launch_queries(const Context& context, const VisibilitySummary& visibility, const Tiling& tiling,
-                    const View& delta, BiasGradient bias, Counters* counters) {
+                    const View& delta, BiasGradient bias, const gpu::ScatteredSums& floats,
+                    Counters* counters) {
   const Call& call = context.call;
   KernelLaunch kernel(context, visibility, tiling);
   Params& params = kernel.params();
   params.delta = delta;
+  params.term_gradients.floats = floats;
   bias.largest = &counters->largest_bias_term;
   uint32_t* counter = counters->of_queries;
 
@@ -120,14 +122,15 @@ void launch_keys(const Context& context, const VisibilitySummary& visibility, co
   const Problem& problem = context.call.problem;
   const Gradients& wanted = context.call.gradients;
   const int32_t parts = parts_of_group(problem, tiling, context.launcher.limits().multiprocessors);
-  const bool sums_dk = parts > 1 && tiling.makes_ds() && wanted.dk.given();
-  const bool sums_dv = parts > 1 && tiling.makes_dv() && wanted.dv.given();
+  const bool sums_dk = parts > 1 && wanted.dk.given();
+  const bool sums_dv = parts > 1 && wanted.dv.given();
   KernelLaunch kernel(context, visibility, tiling, parts);
   Params& params = kernel.params();
   params.delta = delta;
   params.dq_sums = sums.dq;
   params.bias_gradient = sums.key_bias;
   params.term_gradients = sums.terms;
+  if (!tiling.fused()) params.term_gradients.floats = {};  // the dq kernel has summed them
   params.extras.set(Extras::key_bias_gradient, sums.key_bias.mode != Mode::none);
   params.extras.set(Extras::relative_bias_gradient, sums.terms.relative.wanted());
   if (sums_dk) params.gradients.dk = take_partial(problem, parts, problem.dim, context.workspace);
@@ -136,7 +139,6 @@ void launch_keys(const Context& context, const VisibilitySummary& visibility, co
   if (tiling.fused())
     finish_dq(problem, sums.dq, tiling.columns, tiling.dq_piece_columns(), wanted.dq, context.launcher);
   if (sums.key_bias.mode != Mode::none) finish_dbias(sums.key_bias, wanted, context.launcher);
-  gpu::write_term_gradients(context, sums.terms);
   if (sums_dk) finish_parts(problem, params.gradients.dk, parts, problem.dim, wanted.dk, context.launcher);
   if (sums_dv) finish_parts(problem, params.gradients.dv, parts, problem.dim_v, wanted.dv, context.launcher);
 }
@@ -152,10 +154,10 @@ void launch_forward(const Context& context, const Choice& choice) {
 void launch_backward(const Context& context, const Choice& choice) {
   const Call& call = context.call;
   Workspace& workspace = context.workspace;
-  const bool owns_keys = choice.of_keys != nullptr || choice.of_values != nullptr;
   const VisibilitySummary visibility =
-      gpu::summarise_visibility(context, {choice.of_queries != nullptr, owns_keys});
+      gpu::summarise_visibility(context, {choice.of_queries != nullptr, choice.of_keys != nullptr});
   const View delta = gpu::take_deltas(context);
+  const gpu::TermGradients terms = gpu::start_term_gradients(context);
 
   const Workspace::Mark cleared = workspace.mark();
   Counters unused;
@@ -168,19 +170,17 @@ void launch_backward(const Context& context, const Choice& choice) {
       gpu::clear(workspace.since(cleared), context.launcher);
     // The dq kernel also computes delta, and leaves it for the kernels that own keys.
     launch_queries(context, visibility, *choice.of_queries, delta,
-                   choice.sums_key_bias ? BiasGradient{} : bias, counters);
+                   choice.sums_key_bias ? BiasGradient{} : bias, terms.floats, counters);
   } else {
     // This kernel also clears the counters and the sums.
     gpu::compute_deltas(context, delta, workspace.since(cleared));
   }
 
   if (choice.of_keys != nullptr) {
-    const SharedSums sums{dq_sums, choice.sums_key_bias ? bias : BiasGradient{},
-                          gpu::start_term_gradients(context)};
+    const SharedSums sums{dq_sums, choice.sums_key_bias ? bias : BiasGradient{}, terms};
     launch_keys(context, visibility, *choice.of_keys, delta, sums, &counters->of_keys);
   }
-  if (choice.of_values != nullptr)
-    launch_keys(context, visibility, *choice.of_values, delta, {}, &counters->of_values);
+  gpu::write_term_gradients(context, terms);
   gpu::sum_sink_gradients(context, delta);
 }
 

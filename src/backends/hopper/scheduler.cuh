@@ -125,9 +125,11 @@ class Scheduler {
 
   REGARD_SM90 Reach reach_by_segments(int group) const {
     const Plan& plan = shared_.plan;
+    const int32_t tokens = group_tokens<T>(params_);
     Interval sees[T.groups][2];
     unrolled<2 * T.groups>([&](int part) {
-      const int row = lesser(part * warp_size + lane(), plan.own.count - 1);
+      const int in_group = lesser(part % 2 * warp_size + lane(), tokens - 1);
+      const int row = lesser(part / 2 * tokens + in_group, plan.own.count - 1);
       sees[part / 2][part % 2] = own_token<T>(params_, plan.batch, plan.own.begin + row).sees;
     });
     Reach reach{};
@@ -138,7 +140,7 @@ class Scheduler {
                                             : Interval{lesser(a.begin, b.begin), greater(a.end, b.end)});
       const Interval all{__reduce_max_sync(all_lanes, (a & b).begin),
                          __reduce_min_sync(all_lanes, (a & b).end)};
-      if (each == group && group * group_rows < plan.own.count) reach = {any, all};
+      if (each == group && group * tokens < plan.own.count) reach = {any, all};
     });
     return reach;
   }
@@ -239,13 +241,13 @@ class Scheduler {
     return (found & gpu::some_hidden) != 0 ? flags | StepFlags::masked_bit(group) : flags;
   }
 
-  REGARD_SM90 static uint32_t narrow_to_block_mask(uint32_t flags, const gpu::PackedBlockMask& mask,
-                                                   int32_t tile) {
+  REGARD_SM90 uint32_t narrow_to_block_mask(uint32_t flags, const gpu::PackedBlockMask& mask,
+                                            int32_t tile) const {
+    const auto* quarters = mask.quarters + row_in_block<T>(shared_.plan.own) / group_rows;
     const int first = tile * T.columns / block_tokens % 2;
     const int last = T.columns > block_tokens ? 1 : first;
-    unrolled<lesser(T.groups, 2)>([&](int group) {
-      flags = narrow(flags, group, mask.quarters[group][first] | mask.quarters[group][last]);
-    });
+    unrolled<lesser(T.groups, 2)>(
+        [&](int group) { flags = narrow(flags, group, quarters[group][first] | quarters[group][last]); });
     return flags;
   }
 

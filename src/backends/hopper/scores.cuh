@@ -19,7 +19,7 @@ class ScoreChanges {
   REGARD_SM90 void cap(Scores& scores, ExtrasOf<T> extras) const {
     if (!extras.has(Extras::cap | Extras::scale)) return;
     if (extras.has(Extras::precise_cap)) [[unlikely]] {
-      scale_and_cap<PreciseMath>(problem_, Terms{*this, scores, 0, extras, true}, params_.units);
+      scale_and_cap<PreciseMath>(problem_, Terms{*this, scores, 0, extras}, params_.units);
     } else {
       scale_and_cap<FastMath>(problem_, Terms{*this, scores, 0, extras}, params_.units);
     }
@@ -57,7 +57,6 @@ class ScoreChanges {
     Scores& scores;
     uint32_t n;
     ExtrasOf<T> extras;
-    bool in_pieces = false;
 
     REGARD_SM90 bool has(Term term) const {
       if (term == Term::bias)
@@ -67,11 +66,12 @@ class ScoreChanges {
       return extras.has(term == Term::cap ? Extras::cap : Extras::scale);
     }
 
+    // In pieces, so that the multiplications of one overlap the tanh of the one before.
     template <class Change>
     REGARD_SM90 void each(Change change) const {
       scores.each([&](float& x, int i) {
         change(x, i);
-        if (in_pieces && i % 8 == 7) end_piece(scores);
+        if (i % 8 == 7) end_piece(scores);
       });
     }
 

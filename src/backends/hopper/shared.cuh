@@ -33,6 +33,23 @@ struct DqPiece {
   float4 value[columns / 8][warp_size];
 };
 
+// The weights that one warpgroup of a pair passes to the other, in the order of its registers.
+template <Tiling T>
+struct PassedWeights {
+  using Tile = Fragment<T.columns>;
+  float4 value[Tile::size / 4][group_threads];
+
+  REGARD_SM90 void write(int thread, const Tile& tile, int slice) {
+    unrolled<2>([&](int half) { value[2 * slice + half][thread] = tile.four(2 * slice + half); });
+  }
+
+  REGARD_SM90 Tile read(int thread) const {
+    Tile tile;
+    unrolled<Tile::size / 4>([&](int k) { tile.set_four(k, value[k][thread]); });
+    return tile;
+  }
+};
+
 // The barrier on which a loader itself waits for a tile that it must scrub; see padding.cuh.
 struct ScrubBarrier {
   Mbarrier landed;
@@ -46,7 +63,7 @@ struct ScrubBarrier {
 
 template <Tiling T>
 struct Shared : StepQueue<T.groups> {
-  static constexpr int consumer_warps = T.groups * group_warps;
+  static constexpr int consumer_warps = T.consumers() * group_warps;
   static constexpr int own_tiles = T.own_stages * T.groups;
   // A bias tile has a row for each query, whichever side is the own one.
   using BiasTile =
@@ -69,6 +86,7 @@ struct Shared : StepQueue<T.groups> {
   Ring<T.vo_stages> vo_ring;
   Ring<greater(T.bias_buffers(), 1)> bias_ring;
   Ring<T.groups> dq_ring;  // step n's piece from group g is use n * groups + g
+  Ring<1> weight_ring;
   Mbarrier ds_written;
   ScrubBarrier own_scrub, qk_scrub, vo_scrub;
   PhiloxKey dropout_key;
@@ -80,6 +98,7 @@ struct Shared : StepQueue<T.groups> {
   [[no_unique_address]] Stages<BiasTile, T.bias_stages> bias;
   [[no_unique_address]] Stages<SharedTile<T.rows(), T.columns>, T.fused() ? 2 : 0> ds;
   [[no_unique_address]] Stages<DqPiece<T>, T.fused() ? consumer_warps : 0> dq;
+  [[no_unique_address]] Stages<PassedWeights<T>, T.has(paired) ? 1 : 0> weights;
 
   REGARD_SM90 BiasLines<T>& bias_lines(uint32_t use) {
     if constexpr (T.bias_stages == 0 && T.bias_buffers() > 0) {
@@ -92,18 +111,19 @@ struct Shared : StepQueue<T.groups> {
   REGARD_SM90 auto& float_bias(uint32_t use) { return reinterpret_cast<FloatBiasTile&>(bias[use]); }
 
   REGARD_SM90 void init() {
-    // In a fused kernel every warpgroup reads every own tile of k, for its piece of dq.
-    own_ring.init(1, T.fused() ? consumer_warps : group_warps);
+    // A pair shares its own tiles. In a fused kernel every warpgroup reads all of k's, for its piece of dq.
+    own_ring.init(1, T.fused() || T.has(paired) ? consumer_warps : group_warps);
 
     qk_ring.init(T.owns_queries() ? 1 : 2, consumer_warps);
     vo_ring.init(1, consumer_warps);
-    bias_ring.init(1, consumer_warps);
+    bias_ring.init(1, T.groups * group_warps);  // of a pair, only the first reads a bias
     dq_ring.init(group_warps, 1);
+    if constexpr (T.has(paired)) weight_ring.init(group_warps, group_warps);
     ds_written.init(consumer_warps);
     own_scrub.init();
     qk_scrub.init();
     vo_scrub.init();
-    this->init_steps(3);
+    this->init_steps(3, T.consumers());
     fence_async_proxy();
   }
 };

@@ -46,7 +46,12 @@ class BasicRunningSoftmax {
       const bool stays[2] = {raise_limit(0, top[0], unit), raise_limit(1, top[1], unit)};
       if (!any_lane(!stays[0] || !stays[1])) return;
     }
-    move_references(scores, unit, wants_max, out, out_is_zero);
+    // Where a row's maximum is positive, `top` has already found it.
+    float maxima[2] = {__int_as_float(row_max(top[0])), __int_as_float(row_max(top[1]))};
+    if (any_lane(!(maxima[0] > 0 && maxima[1] > 0))) [[unlikely]] {
+      unrolled<2>([&](int half) { maxima[half] = largest(scores, half); });
+    }
+    move_references(scores, maxima, unit, wants_max, out, out_is_zero);
   }
 
   // As `admit`, for int8 scores. Those are integers plus a `bias` that makes them positive, and their units
@@ -65,7 +70,7 @@ class BasicRunningSoftmax {
     scores.each([&](float& x, int) { x -= bias; });
     scores.pin();
     keep_order();
-    move_references(scores, units, false, out, out_is_zero);
+    move_references(scores, {largest(scores, 0), largest(scores, 1)}, units, false, out, out_is_zero);
     return 0;
   }
 
@@ -146,10 +151,10 @@ class BasicRunningSoftmax {
   }
 
   template <int Columns, class Sums>
-  REGARD_SM90 void move_references(Fragment<Columns>& scores, RowUnits units, bool wants_max, Sums& out,
-                                   bool out_is_zero) {
-    const float rescale[2] = {move_reference(0, largest(scores, 0), units.of[0], wants_max),
-                              move_reference(1, largest(scores, 1), units.of[1], wants_max)};
+  REGARD_SM90 void move_references(Fragment<Columns>& scores, const float (&maxima)[2], RowUnits units,
+                                   bool wants_max, Sums& out, bool out_is_zero) {
+    const float rescale[2] = {move_reference(0, maxima[0], units.of[0], wants_max),
+                              move_reference(1, maxima[1], units.of[1], wants_max)};
     if (any_lane(huge(0) || huge(1))) subtract_huge(scores, units);
     if (!out_is_zero) out.scale_rows(rescale);
   }

@@ -118,6 +118,12 @@ REGARD_SM90 const gpu::BlockLists& block_lists(const Params& params) {
   return T.owns_queries() ? params.visibility.lists_by_query : params.visibility.lists_by_key;
 }
 
+// The row of its block of a block-sparse mask at which an own tile starts.
+template <Tiling T>
+REGARD_SM90 int row_in_block(TokenTile own) {
+  return T.rows() < sparse_block_tokens ? own.begin % sparse_block_tokens : 0;
+}
+
 // A launch's extras. `has` is false at compile time for any that `T` lacks, so their code is left out.
 template <Tiling T>
 struct ExtrasOf {

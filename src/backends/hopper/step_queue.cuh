@@ -39,8 +39,10 @@ struct StepQueue {
   ItemPlan<Groups> plan;
   Ring<step_stages> step_ring;
 
-  // The steps are read by every consumer warp, and by `loaders` producer warps.
-  REGARD_SM90 void init_steps(int loaders) { step_ring.init(1, Groups * group_warps + loaders); }
+  // The steps are read by `loaders` producer warps, and by every warp of the `consumers` warpgroups.
+  REGARD_SM90 void init_steps(int loaders, int consumers = Groups) {
+    step_ring.init(1, loaders + consumers * group_warps);
+  }
 
   // Step n stays readable until it is released.
   REGARD_SM90 StepFlags await_step(uint32_t n) {

@@ -13,7 +13,7 @@
 namespace regard::hopper {
 
 // The results that a kernel computes. `forward` and `dq` own queries, and the rest own keys.
-enum class Job : uint8_t { forward, dq, dkdv, dk, dv, dqdkdv };
+enum class Job : uint8_t { forward, dq, dkdv, dqdkdv };
 
 // Which options are compiled into a kernel. In a `plain` one, each token sees an interval of the other side,
 // and nothing is added to the scores. A `lean` one adds the common options, at one branch a tile each; in
@@ -22,10 +22,12 @@ enum class Family : uint8_t { plain, lean, general };
 
 // Ways to schedule the same work. Which are faster depends on the rest of the tiling.
 enum Pipelining : uint8_t {
-  ping_pong = 1,   // warpgroups take turns to start products, so one's softmax overlaps another's product
-  paced = 2,       // scheduling fences make ptxas alternate slices of the softmax and of the product
-  overlapped = 4,  // in forward, a step's q·k starts before the previous step's p·v has ended
-  folded = 8,      // where keys are owned, the products themselves subtract lse and delta; see terms.cuh
+  ping_pong = 1,     // warpgroups take turns to start q·k, so one's softmax overlaps another's product
+  ping_pong_pv = 2,  // in forward, they take turns at p·v. With both, one turn spans p·v and the next q·k
+  paced = 4,         // scheduling fences make ptxas alternate slices of the softmax and of the product
+  overlapped = 8,    // in forward, a step's q·k starts before the previous step's p·v has ended
+  folded = 16,       // where keys are owned, the products themselves subtract lse and delta; see terms.cuh
+  paired = 32,       // in dkdv, two warpgroups share their keys and make one result each; see paired.cuh
 };
 
 // A kernel with a score function is compiled at run time, from a row of the table. A `learned` function is
@@ -36,7 +38,7 @@ struct Tiling {
   Job job;
   Family family;
   int dim, dim_v;  // the largest head dims that the kernel takes
-  int groups;      // consumer warpgroups, of 64 own tokens each
+  int groups;      // of 64 own tokens, each with a consumer warpgroup or a pair of them
   int columns;     // the other side's tokens in one step
   // Pipeline depths: how many buffers of shared memory each kind of tile has.
   int own_stages, qk_stages, vo_stages;
@@ -45,8 +47,9 @@ struct Tiling {
   Function function = Function::none;
 
   constexpr int rows() const { return 64 * groups; }
-  constexpr int threads() const { return 128 * (groups + 1); }
   constexpr bool has(Pipelining choice) const { return (pipelining & choice) != 0; }
+  constexpr int consumers() const { return has(paired) ? 2 * groups : groups; }  // in warpgroups
+  constexpr int threads() const { return 128 * (consumers() + 1); }
   constexpr bool plain() const { return family == Family::plain; }
   constexpr bool general() const { return family == Family::general; }
   constexpr bool has_function() const { return function != Function::none; }
@@ -56,18 +59,20 @@ struct Tiling {
     return tiling;
   }
   constexpr bool owns_queries() const { return job == Job::forward || job == Job::dq; }
-  constexpr bool makes_ds() const { return job != Job::forward && job != Job::dv; }
-  constexpr bool makes_dv() const { return !owns_queries() && job != Job::dk; }
+  constexpr bool makes_ds() const { return job != Job::forward; }
+  constexpr bool makes_dv() const { return !owns_queries(); }
   constexpr bool fused() const { return job == Job::dqdkdv; }
   // With two buffers for own tiles, an item's results are written over its own tile and stored from there by
   // TMA, while the next item uses the other buffer.
   constexpr bool stages_results() const { return own_stages > 1; }
   // Consumers that have registers to spare read some flags early, and keep them in registers.
   constexpr bool has_spare_registers() const {
-    return plain() || (groups == 2 && !has_function() && !(fused() && columns > 64));
+    return plain() || (consumers() == 2 && !has_function() && !(fused() && columns > 64));
   }
   // A block-sparse mask needs each step to lie within one of its blocks.
-  constexpr bool takes_blocks() const { return rows() == sparse_block_tokens && rows() % columns == 0; }
+  constexpr bool takes_blocks() const {
+    return sparse_block_tokens % rows() == 0 && sparse_block_tokens % columns == 0;
+  }
   // A boolean mask is read as words of 32 bits, so a tile must be whole words wide.
   constexpr bool takes_masks() const { return !plain() && columns % 32 == 0; }
   // The depth of the bias ring, which carries bias tiles or bias lines (bias_lines.cuh). A lean fused kernel
@@ -93,6 +98,7 @@ struct Tiling {
   }
   // The accumulator registers of a consumer thread: those of the results, the scores and dp.
   constexpr int accumulator_registers() const {
+    if (has(paired)) return greater(dim, dim_v) / 2 + columns;
     const int sums = (makes_ds() ? dim : 0) + (job == Job::forward || makes_dv() ? dim_v : 0);
     return (sums + (makes_ds() ? 2 : 1) * columns) / 2;
   }

@@ -84,6 +84,13 @@ Formula gate_on_key() {
   return f;
 }
 
+// Every maximum is so large that backward must subtract it before it scales the scores.
+Formula huge_bias_on_key() {
+  Formula f;
+  node(f, "add", {node(f, "add", {f("score"), f("load_float", f("key"))}), f.real(300)});
+  return f;
+}
+
 // Short enough for hopper, with values of both types from each side alone and from the two together.
 Formula gates_on_both_sides() {
   Formula f;
@@ -138,6 +145,7 @@ void add_function_cases(Catalogue& catalogue) {
   });
   add("gate-paged", gate_on_key(), DType::bfloat16, {1, 1, 128},
       [](Case& c) { serve(c, {1, 40}, {300, 90}, 16); });
+  add("huge", huge_bias_on_key(), DType::bfloat16, {130, 150, 256}, [](Case& c) { c.floats = c.skv; });
   add("both-sides", gates_on_both_sides(), DType::float16, {270, 290, 64},
       [](Case& c) { c.floats = c.integers = c.skv; });
   add("hides", decay_before_query(), DType::float16, {150, 140, 64}, [](Case&) {});

@@ -186,6 +186,19 @@ void add_segments(Catalogue& all) {
         },
         300, 300);
   }
+  // Forward packs a group's heads into one tile, which then spans fewer tokens.
+  for (const int64_t group : {3, 8}) {
+    all.in_each_dim(
+        "grouped-segments",
+        [&](Case& c) {
+          c.heads = c.group = group;
+          c.causal = group == 8;
+          c.sinks = Pattern{};
+          append_runs(c.queries.ids, c.sq, 4, all.random());
+          c.keys.ids = c.queries.ids;
+        },
+        300, 300);
+  }
   for (const bool positions : {false, true}) {
     all.in_each_dim("scattered-segments", [&](Case& c) {
       scatter_segments(c.queries, c.sq, all.random());

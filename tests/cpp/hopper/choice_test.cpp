@@ -43,7 +43,6 @@ void expect_every_result(Call call) {
   ASSERT_NE(choice.of_keys, nullptr);
   expect_fit(choice.fused() ? choice.of_keys : choice.of_queries, call);
   expect_fit(choice.of_keys, call);
-  expect_fit(choice.of_keys->makes_dv() ? choice.of_keys : choice.of_values, call);
 }
 
 void give_blocks(Call& call) {
@@ -139,6 +138,28 @@ TEST(Choice, TakesTheAlternateWhereItPadsLessOrFillsTheGpu) {
   EXPECT_EQ(forward_rows(500, 380, 64), 192);
   EXPECT_EQ(forward_rows(4, 1000, 128), 128);
   EXPECT_EQ(forward_rows(40, 5000, 128), 192);
+}
+
+TEST(Choice, TakesTheLargerTileForShortPackedDocuments) {
+  const auto rows = [](int32_t documents, int32_t dim, bool deterministic) {
+    Call call = call_of(Operation::forward, 32768, dim, dim);
+    call.problem.batch = documents;
+    call.problem.queries.offsets = call.problem.keys.offsets = {.dtype = DType::int32};
+    call.problem.deterministic = deterministic;
+    return on_h100(call).of_queries->rows();
+  };
+  EXPECT_EQ(rows(128, 64, false), 256);
+  EXPECT_EQ(rows(16, 64, false), 192);
+  EXPECT_EQ(rows(128, 128, false), 192);
+  EXPECT_EQ(rows(128, 64, true), 192);
+}
+
+TEST(Choice, SumsAFunctionsFloatsInTheDqKernel) {
+  Call call = call_of(Operation::backward, 8192, 256, 256);
+  call.gradients = {.dout = given, .dscore_floats = given};
+  const Choice choice = on_h100(call);
+  EXPECT_EQ(choice.of_queries->job, Job::dq);
+  EXPECT_EQ(choice.of_keys, nullptr);
 }
 
 TEST(Choice, IgnoresTheBatchWhereBitsMustRepeat) {

@@ -37,6 +37,14 @@ struct Fragment {
   REGARD_SM90 float& operator[](int i) { return value[i]; }
   REGARD_SM90 float operator[](int i) const { return value[i]; }
 
+  // The lane's values in the nth 8 columns.
+  REGARD_SM90 float4 four(int n) const {
+    return {value[4 * n], value[4 * n + 1], value[4 * n + 2], value[4 * n + 3]};
+  }
+  REGARD_SM90 void set_four(int n, float4 to) {
+    value[4 * n] = to.x, value[4 * n + 1] = to.y, value[4 * n + 2] = to.z, value[4 * n + 3] = to.w;
+  }
+
   // A slice is 16 columns: the depth of one wgmma instruction.
   static constexpr int slices = Columns / 16;
 
@@ -115,9 +123,10 @@ struct PackedFragment {
 };
 
 // These two reduce over the four lanes that share a row.
-REGARD_SM90 float row_max(float x) {
-  x = fmaxf(x, __shfl_xor_sync(all_lanes, x, 1));
-  return fmaxf(x, __shfl_xor_sync(all_lanes, x, 2));
+template <class Number>
+REGARD_SM90 Number row_max(Number x) {
+  x = max(x, __shfl_xor_sync(all_lanes, x, 1));
+  return max(x, __shfl_xor_sync(all_lanes, x, 2));
 }
 
 REGARD_SM90 float row_sum(float x) {

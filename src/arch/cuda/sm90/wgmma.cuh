@@ -38,6 +38,14 @@ REGARD_SM90 void start_product(Fragment<Columns>& d, A a, B b, More more = {}) {
   commit_products();
 }
 
+// Starts d = a transpose(b): the dot product of each of a's rows with each of b's.
+template <class Element, int Columns, int Dim, class More = NothingMore>
+REGARD_SM90 void start_dot_products(Fragment<Columns>& d, const SharedTile<group_rows, Dim>& a,
+                                    const SharedTile<Columns, Dim>& b, More more = {}) {
+  start_product<Element, Dim>(d, a.template operand<Depth::columns>(), b.template operand<Depth::columns>(),
+                              more);
+}
+
 // Starts one slice of d += a b, with `a` in registers; the caller fences before and commits after. A warp can
 // queue only about four wgmma instructions, so it would stall through most of a product that it issued at
 // once. Issued by slices, it can prepare the next part of `a` between them.

@@ -11,7 +11,7 @@ __device__ Fragment<Columns> read_blocks(const float* sums, int columns) {
   unrolled<Columns / 8>([&](int k) {
     const float4 four =
         8 * k < columns ? __ldcs(reinterpret_cast<const float4*>(sums) + k * warp_size + lane()) : float4{};
-    read[4 * k] = four.x, read[4 * k + 1] = four.y, read[4 * k + 2] = four.z, read[4 * k + 3] = four.w;
+    read.set_four(k, four);
   });
   return read;
 }
