@@ -52,6 +52,31 @@ def test_a_hundred_deterministic_backward_runs_give_the_same_bits(gpu_backend, d
     assert all(all(map(torch.equal, backward(), first)) for _ in range(100))
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("with_options", [False, True])
+def test_deterministic_bits_repeat_beside_other_work(gpu_backend, dim, with_options):
+    inputs = qkv("cuda", torch.bfloat16, batch=2, queries=1100, heads=8, kv_heads=2, dim=dim)
+    options = {"causal": True, "deterministic": True, "backend": gpu_backend}
+    if with_options:
+        inputs = (*inputs, torch.randn(8, 1100, 1100, device="cuda"), torch.randn(8, device="cuda"))
+        options |= {"dropout_p": 0.1, "rng_state": torch.tensor([1, 2], device="cuda")}
+
+    def attend(q, k, v, bias=None, sinks=None):
+        return attention(q, k, v, bias=bias, sinks=sinks, **options)
+
+    alone = with_gradients(attend, *inputs)
+    graph, results = captured(lambda: with_gradients(attend, *inputs))
+    matrix, other = torch.randn(4096, 4096, device="cuda"), torch.cuda.Stream()
+    for rows in range(128, 4096, 128):
+        torch.cuda._sleep(1_000_000)  # both streams' work is queued before either starts
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            for _ in range(4):
+                matrix[:rows] @ matrix  # as it grows, it holds more of the multiprocessors
+        graph.replay()
+        assert_same(results, alone)
+
+
 def test_the_compilers_own_graphs_draw_new_masks(gpu):
     zeros, identity = revealing_inputs(gpu, torch.bfloat16, 64)
     dropping = torch.compile(partial(attention, dropout_p=0.5), fullgraph=True, mode="reduce-overhead")
