@@ -39,4 +39,6 @@ def race_derivative(derive: Callable[..., Tensor], shape: Sequence[int], causal:
     steps = {name: partial(derive, attend, *tensors) for name, attend in contenders.items()}
     require_close(steps["regard"](), steps["unfused"](), 2e-2)
     batch, heads, tokens, dim = shape
-    return {"sizes": f"{batch}, {tokens}, {heads}, {dim}", "seconds": median_seconds(steps, device)}
+    # PyTorch's transforms take so long that the host can queue only a few calls ahead of a burst.
+    seconds = median_seconds(steps, device, most_calls=3)
+    return {"sizes": f"{batch}, {tokens}, {heads}, {dim}", "seconds": seconds}

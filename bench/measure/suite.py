@@ -31,6 +31,7 @@ from bench.records import Record, Results
 
 Cases = dict[str, Callable[[], Record]]
 
+QUICK_PEERS = ["cudnn", "flash2", "efficient"]  # they need no building or compiling
 BOUND_BY_MEMORY = ("decode/", "tiny/", "option/bias-bhss", "option/sinks-window")
 # Holds Regard, PyTorch's own kernels and the two libraries that it calls to AVX2.
 ONLY_AVX2 = {
@@ -42,8 +43,8 @@ ONLY_AVX2 = {
 
 
 def live_peers(w: workloads.Workload) -> list[str]:
-    """Those that start at once. Where memory is the limit, they may beat the record on a newer card."""
-    return ["cudnn", "flash2", "efficient"] if w.name.startswith(BOUND_BY_MEMORY) else ["cudnn"]
+    """Where memory is the limit, any of the quick ones may beat the record on a newer card."""
+    return QUICK_PEERS if w.name.startswith(BOUND_BY_MEMORY) else ["cudnn"]
 
 
 def gpu_cases(peers: Sequence[str]) -> Cases:
@@ -52,7 +53,8 @@ def gpu_cases(peers: Sequence[str]) -> Cases:
         **{w.name: partial(race, w, [*live_peers(w), *peers], "cuda") for w in workloads.GPU},
         **{w.name: partial(eight_bit.time_in_8_bits, w, "cuda") for w in eight_bit.WORKLOADS},
         **{p.name: partial(time_pattern, p, "cuda") for p in PATTERNS},
-        **{w.name: partial(race, w, ["flash2"], "cuda") for w in workloads.TILE},
+        **{w.name: partial(race, w, ["flash2"], "cuda") for w in (*workloads.TILE, *workloads.TILE_BETWEEN)},
+        **{w.name: partial(race, w, [*QUICK_PEERS, *peers], "cuda") for w in workloads.BETWEEN},
         **{w.name: partial(race, w, ["hopper"], "cuda") for w in workloads.SHORT},
         **{f"max-logit/d{dim}": partial(max_logit.with_and_without, 4096, dim, "cuda") for dim in (64, 128)},
         **{

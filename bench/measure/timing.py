@@ -31,10 +31,10 @@ def rounded(figure: float) -> float:
     return float(f"{figure:.5g}")
 
 
-def median_seconds(steps: Mapping[str, Step], device: str) -> dict[str, float]:
+def median_seconds(steps: Mapping[str, Step], device: str, most_calls: int = 20) -> dict[str, float]:
     """The steps take turns, so that a drifting clock hits all alike."""
     once = {name: seconds_per_call(step, 1, device) for name, step in steps.items()}
-    calls = {name: max(1, min(20, int(BURST_SECONDS / seconds))) for name, seconds in once.items()}
+    calls = {name: max(1, min(most_calls, int(BURST_SECONDS / seconds))) for name, seconds in once.items()}
     names = list(steps)
     times: dict[str, list[float]] = {name: [] for name in names}
     for turn in range(ROUNDS):

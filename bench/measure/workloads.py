@@ -85,6 +85,33 @@ GPU = [
     W("decode/b128-1k", 128, 1, 32, 128, seq_kv=1024, kv_heads=8, backward=False),
 ]
 TILE = [replace(w, name=w.name.replace("dense/", "tile/"), backend="tile") for w in GPU if "dense/" in w.name]
+# Lengths, head counts and head dims that lie between those above.
+BETWEEN = [
+    W("between/d32", 16, 1111, 16, 32),
+    W("between/d64-s577", 24, 577, 16, 64),
+    W("between/d64-s2049", 7, 2049, 25, 64, causal=True),
+    W("between/d80", 8, 2047, 32, 80, causal=True),
+    W("between/d96", 5, 3001, 32, 96, causal=True),
+    W("between/d128-s1537", 11, 1537, 24, 128),
+    W("between/d128-gqa", 6, 2500, 28, 128, kv_heads=4, causal=True),
+    W("between/d160", 8, 1999, 8, 160),
+    W("between/d192", 4, 3333, 12, 192, causal=True),
+    W("between/d256-gqa", 5, 3071, 8, 256, kv_heads=4, causal=True),
+    W("between/cross-226", 16, 1024, 20, 64, seq_kv=226),
+    W("between/repeatable-d64", 9, 1500, 20, 64, deterministic=True),
+    W("between/repeatable-d128", 5, 3001, 20, 128, causal=True, deterministic=True),
+    W("between/dropout-s197", 64, 197, 12, 64, dropout=0.1),
+    W("between/dropout-s1025", 12, 1025, 25, 64, causal=True, dropout=0.1),
+    W("between/dropout-d96", 5, 3001, 20, 96, causal=True, dropout=0.1),
+    W("between/bias-learned", 24, 577, 12, 64, bias="1hss", learned_bias=True),
+    W("between/bias-d80", 5, 3000, 20, 80, bias="b1ss"),
+    W("between/boolean-mask", 6, 3001, 20, 96, padding_mask=True),
+]
+TILE_BETWEEN = [
+    replace(w, name=f"tile-{w.name}", backend="tile")
+    for w in BETWEEN
+    if "between/d" in w.name and not w.dropout
+]
 SHORT = [
     replace(w, backend="short")
     for w in (

@@ -27,12 +27,14 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
 
     gpu_summary = tables.summary(gpu, tables.GPU_GROUPS)
     cpu_summary = tables.summary(cpu, ("float32", "bfloat16", "option", "decode", "avx2"))
+    on_tile = ("tile", "tile-between")
     return {
         "picture": image("gpu-summary", gpu),
         "gpu summary": paragraphs(tables.machine(gpu), gpu_summary),
         "dense": paragraphs(image("gpu-dense", gpu), tables.races(gpu, ["dense"], 1e12)),
         "models": tables.races(gpu, ["model", "repeatable"], 1e12),
         "options": paragraphs(image("gpu-options", gpu), tables.races(gpu, ["option", "tiny"], 1e12)),
+        "between": paragraphs(tables.summary(gpu, ["between"]), tables.races(gpu, ["between"], 1e12)),
         "8 bits": paragraphs(
             image("gpu-eight-bit", gpu), tables.races(gpu, ["fp8", "quantized"], 1e12, ["forward"])
         ),
@@ -43,7 +45,7 @@ def blocks(folder: Path, page: Path) -> dict[str, str]:
         "short": paragraphs(tables.machine(gpu), tables.races(gpu, ["short"], 1e12)),
         "decode": tables.races(gpu, ["decode"], 1e9, ["forward"]),
         "serving": paragraphs(tables.machine(serving), image("serving", serving), tables.serving(serving)),
-        "tile": paragraphs(tables.summary(gpu, ["tile"]), tables.races(gpu, ["tile"], 1e12)),
+        "tile": paragraphs(tables.summary(gpu, on_tile), tables.races(gpu, on_tile, 1e12)),
         "derivatives": paragraphs(
             tables.machine(serving), image("derivatives", serving), tables.derivatives(serving)
         ),
