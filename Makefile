@@ -167,6 +167,7 @@ test-gpu-memory: gpu-tools
 test-gpu-races: gpu-tools
 	$(SANITIZE) --tool racecheck regard check --backend auto --backend tile: \
 	  --only '^(step/(mixed|short-decodes|long-cache) bf16 d64|cache/latent-step)' $(ONCE)
+	$(SANITIZE) --tool racecheck regard check --backend auto --only '^plain/whole-tiles .* d256' $(ONCE)
 
 test-gpu-python: gpu-tools
 	python -m pytest --quiet -k cuda --require-gpu

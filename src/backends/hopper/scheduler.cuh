@@ -77,6 +77,7 @@ class Scheduler {
     plan.shift = T.owns_queries() ? sequence.shift : -sequence.shift;
     plan.other_first_row = other.first_row;
     plan.other_length = other.length;
+    __syncwarp();
     const int32_t first_draft =
         takes_drafts<T> ? DraftTree(problem, item.batch, sequence).cache().end : INT32_MAX;
     Reach reach = problem.segmented() ? reach_by_segments(group) : reach_by_position(group);
