@@ -86,7 +86,7 @@ GPU = [
 ]
 TILE = [replace(w, name=w.name.replace("dense/", "tile/"), backend="tile") for w in GPU if "dense/" in w.name]
 # Lengths, head counts and head dims that lie between those above.
-BETWEEN = [
+PLAIN_BETWEEN = [
     W("between/d32", 16, 1111, 16, 32),
     W("between/d64-s577", 24, 577, 16, 64),
     W("between/d64-s2049", 7, 2049, 25, 64, causal=True),
@@ -97,6 +97,9 @@ BETWEEN = [
     W("between/d160", 8, 1999, 8, 160),
     W("between/d192", 4, 3333, 12, 192, causal=True),
     W("between/d256-gqa", 5, 3071, 8, 256, kv_heads=4, causal=True),
+]
+BETWEEN = [
+    *PLAIN_BETWEEN,
     W("between/cross-226", 16, 1024, 20, 64, seq_kv=226),
     W("between/repeatable-d64", 9, 1500, 20, 64, deterministic=True),
     W("between/repeatable-d128", 5, 3001, 20, 128, causal=True, deterministic=True),
@@ -107,11 +110,7 @@ BETWEEN = [
     W("between/bias-d80", 5, 3000, 20, 80, bias="b1ss"),
     W("between/boolean-mask", 6, 3001, 20, 96, padding_mask=True),
 ]
-TILE_BETWEEN = [
-    replace(w, name=f"tile-{w.name}", backend="tile")
-    for w in BETWEEN
-    if "between/d" in w.name and not w.dropout
-]
+TILE_BETWEEN = [replace(w, name=f"tile-{w.name}", backend="tile") for w in PLAIN_BETWEEN]
 SHORT = [
     replace(w, backend="short")
     for w in (

@@ -85,7 +85,7 @@ class Backward {
     release_late(n);
     ping_pong_.take();
     ping_pong_.hand_on();
-    look_ahead(n, flags);
+    cursor_.look_ahead();
   }
 
   // Makes p and ds, and runs the gradients' products. Each slice of 16 columns enters those as soon as it is
@@ -119,7 +119,7 @@ class Backward {
     if (T.job == Job::dq && derivative_.extras().has(Extras::bias_gradient)) {
       BiasGradientWriter<Element, T.columns>(params_, shared_.steps[n], consumer_).write(dp);
     }
-    look_ahead(n, flags);
+    cursor_.look_ahead();
     wait_for_products<T.fused() ? 1 : 0>();
     if constexpr (T.makes_dv()) pin_all(dv_, weights);
     pin_all(dqk_, ds);
@@ -127,12 +127,6 @@ class Backward {
     if constexpr (T.fused()) dq_.end_step(dq, n, flags.first());
     if (derivative_.extras().has(Extras::line_gradients))
       add_line_gradients<Element, T>(params_, shared_.steps[n], consumer_, derivative_.extras(), ds);
-  }
-
-  REGARD_SM90 void look_ahead(uint32_t n, StepFlags flags) {
-    if (!flags.first()) shared_.step_ring.release(n - 1);
-    cursor_.look_for_next_tile();
-    cursor_.read_next_flags();
   }
 
   // Frees the tiles that only the products for the scores and dp read.

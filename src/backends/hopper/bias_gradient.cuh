@@ -72,8 +72,7 @@ class BiasGradientWriter {
   }
 
   REGARD_SM90 void add(const Fragment<Columns>& ds) const {
-    each_block<float>(
-        [&](float* sums, int i) { add_atomically(sums, {ds[i], ds[i + 1], ds[i + 2], ds[i + 3]}); });
+    each_block<float>([&](float* sums, int i) { add_atomically(sums, ds.four(i / 4)); });
   }
 
   REGARD_SM90 void measure(Fragment<Columns>& ds) const {

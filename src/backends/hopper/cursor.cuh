@@ -30,6 +30,13 @@ class StepCursor {
     qk_tile_landed_ = T.has_spare_registers() && shared_.qk_ring.ready(number_ + 1);
   }
 
+  // Both of those, and frees the previous step unless that ended an item.
+  REGARD_SM90 void look_ahead() {
+    if (!flags_.first()) shared_.step_ring.release(number_ - 1);
+    look_for_next_tile();
+    read_next_flags();
+  }
+
   REGARD_SM90 void advance() {
     flags_ = next_flags_;
     ++number_;

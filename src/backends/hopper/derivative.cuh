@@ -120,7 +120,8 @@ class Derivative {
   }
 
   REGARD_SM90 void draw(uint32_t n) {
-    kept_.keep_all();  // also, its registers would otherwise stay live from step to step
+    // A pair drops by these bits even without dropout. Setting them also frees their registers between steps.
+    kept_.keep_all();
     if (extras_.has(Extras::dropout))
       kept_.draw(params_.problem.dropout, shared_.dropout_key, shared_.steps[n], consumer_, extras_);
   }

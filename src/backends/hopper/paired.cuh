@@ -70,7 +70,7 @@ class PairedBackward {
       accumulate(weights, scores, shared_.other_vo[n], slice);
     });
     shared_.qk_ring.release(n);
-    end_step(weights, n, flags);
+    end_step(weights);
     shared_.vo_ring.release(n);
   }
 
@@ -91,7 +91,7 @@ class PairedBackward {
       derivative_.differentiate(weights, dp, slice);
       accumulate(ds, dp, shared_.other_qk[n], slice);
     });
-    end_step(ds, n, flags);
+    end_step(ds);
     shared_.qk_ring.release(n);
   }
 
@@ -106,11 +106,9 @@ class PairedBackward {
     if constexpr (T.has(paced)) keep_order();
   }
 
-  REGARD_SM90 void end_step(PackedTile& packed, uint32_t n, StepFlags flags) {
+  REGARD_SM90 void end_step(PackedTile& packed) {
     commit_products();
-    if (!flags.first()) shared_.step_ring.release(n - 1);
-    cursor_.look_for_next_tile();
-    cursor_.read_next_flags();
+    cursor_.look_ahead();
     wait_for_products<0>(sums_, packed);
   }
 
